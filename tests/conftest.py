@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 import dlpack_bridge
 
+pytest.register_assert_rewrite("tests.agreement")
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
 )
