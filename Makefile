@@ -14,7 +14,8 @@ test: .venv/.built
 	.venv/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
 
 bench: .venv/.built
-	for name in exchange pairs relayout storage; do .venv/bin/python -m bench.$$name; done
+	status=0; for name in exchange pairs relayout storage; do \
+		.venv/bin/python -m bench.$$name || status=1; done; exit $$status
 
 .venv/.ready: tests/requirements.txt
 	$(PYTHON) -m venv .venv

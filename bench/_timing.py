@@ -1,10 +1,11 @@
 """Timing several calls side by side, so that a noisy machine slows them all alike."""
 
 import platform
+import sys
 import timeit
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 
 def best_seconds(
@@ -28,6 +29,22 @@ def best_seconds(
         for name, timer in timers.items():
             best[name] = min(best[name], timer.timeit(counts[name]) / counts[name])
     return best
+
+
+class Targets:
+    """The verdicts of one benchmark."""
+
+    def __init__(self) -> None:
+        self._missed: list[str] = []
+
+    def verdict(self, label: str, met: bool) -> str:
+        if not met:
+            self._missed.append(label)
+        return "met" if met else "MISSED"
+
+    def exit(self) -> NoReturn:
+        """With status 1 if any target was missed."""
+        sys.exit(f"Missed: {'; '.join(self._missed)}" if self._missed else 0)
 
 
 def machine() -> str:

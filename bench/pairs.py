@@ -6,10 +6,10 @@ import sys
 
 import dlpack_bridge as db
 from bench._timing import best_seconds, machine
-from dlpack_bridge._matrix import runner
-from dlpack_bridge._matrix.cell import RIGHT, Cell
-from dlpack_bridge._matrix.frameworks import FRAMEWORKS
-from dlpack_bridge._matrix.grid import LAYOUTS, sample
+from dlpack_bridge._tools.matrix import runner
+from dlpack_bridge._tools.matrix.cell import RIGHT, Cell
+from dlpack_bridge._tools.matrix.frameworks import FRAMEWORKS
+from dlpack_bridge._tools.matrix.grid import LAYOUTS, sample
 
 SLACK_RATIO, SLACK_SECONDS = 0.15, 300e-9
 

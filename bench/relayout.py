@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 import dlpack_bridge as db
-from bench._timing import best_seconds, machine
+from bench._timing import Targets, best_seconds, machine
 from dlpack_bridge import _core
 
 
@@ -36,6 +36,8 @@ CASES = [
     Case("8x1024x16x64 middle axes swapped", "float16", (8, 1024, 16, 64), (0, 2, 1, 3)),
     Case("1080p BGR flip", "uint8", (1080, 1920, 3), None),
 ]
+
+targets = Targets()
 
 PEAK_MEMORY_PROGRAM = """
 import numpy as np
@@ -77,10 +79,6 @@ def time_case(case: Case, scale: int, rounds: int, with_numpy: bool) -> dict[str
     return best_seconds(calls, rounds=rounds)
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
-
-
 def report(title: str, *, threads: int, scale: int, rounds: int) -> tuple[list[float], list[float]]:
     """Print one table, and return its speed-ups and its ratios to a plain copy."""
     db.set_num_threads(threads)
@@ -109,7 +107,7 @@ def report_peak_memory() -> None:
         extra = int(subprocess.check_output([sys.executable, "-c", program]))
         print(
             f"a {side * side * 4 >> 20} MiB transpose peaks {extra} KiB above its result; "
-            f"target under 4 MiB {verdict(extra < 4096)}"
+            f"target under 4 MiB {targets.verdict('peak memory', extra < 4096)}"
         )
 
 
@@ -125,15 +123,18 @@ def main() -> None:
     print("Times are in ms and include allocation. The plain copy is NumPy's, on one thread.")
 
     speed_ups, slowdowns = report("one thread", threads=1, scale=1, rounds=15)
-    print(f"target at least 4x the best peer {verdict(geometric_mean(speed_ups) >= 4)}")
-    print(f"target no case slower {verdict(min(speed_ups) >= 1)}")
-    print(f"target within 1.5x of a plain copy {verdict(geometric_mean(slowdowns) <= 1.5)}")
-    if options.quick:
-        return
-    report(f"{cores} threads", threads=cores, scale=1, rounds=15)
-    report("one thread, ten times the size", threads=1, scale=10, rounds=3)
-    if sys.platform == "linux":
-        report_peak_memory()
+    for label, met in {
+        "at least 4x the best peer": geometric_mean(speed_ups) >= 4,
+        "no case slower": min(speed_ups) >= 1,
+        "within 1.5x of a plain copy": geometric_mean(slowdowns) <= 1.5,
+    }.items():
+        print(f"target {label} {targets.verdict(label, met)}")
+    if not options.quick:
+        report(f"{cores} threads", threads=cores, scale=1, rounds=15)
+        report("one thread, ten times the size", threads=1, scale=10, rounds=3)
+        if sys.platform == "linux":
+            report_peak_memory()
+    targets.exit()
 
 
 if __name__ == "__main__":

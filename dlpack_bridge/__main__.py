@@ -2,7 +2,7 @@
 
 import sys
 
-from dlpack_bridge._cli import main
+from dlpack_bridge._tools.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

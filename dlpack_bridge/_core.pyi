@@ -5,11 +5,12 @@ from typing import Any, ClassVar, Final, Self, SupportsIndex, TypeAlias, final
 import numpy.typing as npt
 from typing_extensions import disjoint_base
 
-from dlpack_bridge._adapter import Guard
-from dlpack_bridge._device import Device
-from dlpack_bridge._dtype import DType
-from dlpack_bridge._errors import BridgeError
-from dlpack_bridge._layout import Layout
+from dlpack_bridge._adapters.base import Adapter
+from dlpack_bridge._adapters.records import Guard, Source
+from dlpack_bridge._exchange import needs
+from dlpack_bridge._model.device import Device
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.layout import Layout, Order
 
 _Dims: TypeAlias = tuple[int, ...]
 _Geometry: TypeAlias = tuple[Sequence[int], Sequence[int]]
@@ -30,17 +31,39 @@ TENSOR_READ_ONLY: Final[int]
 TENSOR_IS_COPY: Final[int]
 TENSOR_VOUCHED_OVERLAP: Final[int]
 TENSOR_VOUCHED_DENSE: Final[int]
+TENSOR_OUTLINE: Final[int]
+TENSOR_PEEKED: Final[int]
 LAYOUTS_ANY: Final[int]
 LAYOUTS_NON_NEGATIVE: Final[int]
+LAYOUTS_GAPLESS: Final[int]
 LAYOUTS_DENSE: Final[int]
 LAYOUTS_CONTIGUOUS: Final[int]
 DELIVER_TENSOR: Final[int]
 DELIVER_CAPSULE: Final[int]
 DELIVER_NDARRAY: Final[int]
+DELIVER_BARE_CAPSULE: Final[int]
+ASK_BEFORE: Final[int]
+ASK_AFTER: Final[int]
+ASK_ON_FAILURE: Final[int]
+MISMATCH_DEVICE: Final[int]
+MISMATCH_DTYPE: Final[int]
+MISMATCH_SHAPE: Final[int]
+OBSTACLE_ALWAYS: Final[int]
+OBSTACLE_OUTLINE: Final[int]
+OBSTACLE_PEEKED: Final[int]
+OBSTACLE_OFF_HOST: Final[int]
+OBSTACLE_ELSEWHERE: Final[int]
+OBSTACLE_SHARED: Final[int]
+OBSTACLE_READ_ONLY: Final[int]
+OBSTACLE_PADDED: Final[int]
+OBSTACLE_NOT_DENSE: Final[int]
+OBSTACLE_OVERLAP: Final[int]
+OBSTACLE_DTYPE: Final[int]
 OBSTACLE_RANK: Final[int]
 OBSTACLE_LAYOUT: Final[int]
 OBSTACLE_ALIGNMENT: Final[int]
-OBSTACLE_READ_ONLY: Final[int]
+OBSTACLE_BREACH: Final[int]
+OBSTACLE_MENDABLE_BREACH: Final[int]
 
 @final
 class Tensor:
@@ -108,40 +131,51 @@ class Tensor:
 class Route:
     def __new__(
         cls,
-        table: object,
-        versioned: bool,
-        read_only: bool,
-        known: bool,
+        *,
+        adapter: Adapter | None,
+        source: Source,
         guards: tuple[Guard, ...],
-        storage: object = None,
+        table: object,
+        unwrap: Callable[[Any], object] | None,
+        storage: object,
+        is_ndarray: bool,
+        has_dlpack: bool,
+        lends_buffer: bool,
+        exports_eagerly: bool,
+        takes_version: bool,
+        takes_copy: bool,
+        read_only: bool,
+        is_target: bool,
     ) -> Self: ...
+    @property
+    def adapter(self) -> Adapter | None: ...
+    @property
+    def source(self) -> Source: ...
 
 @final
 class Target:
     def __new__(
         cls,
+        *,
         dtypes: tuple[tuple[DType, int], ...],
         layouts: int,
         alignment: int,
         ranks: tuple[int, int],
-        protects_read_only: bool,
         delivery: int,
         legacy: bool,
         table: object,
-        copying_type: type | None,
         frozen_type: type | None,
         check: Callable[[Tensor], None] | None,
-        wrap: Callable[[Any], Any],
+        wrap: Callable[[Any], Any] | None,
     ) -> Self: ...
-    def obstacles(self, tensor: Tensor, assume_no_writes: bool, /) -> int: ...
-    def alignment(self, tensor: Tensor, /) -> int: ...
-    def copy_strides(self, tensor: Tensor, /) -> _Dims: ...
+    def takes(self, tensor: Tensor, /) -> bool: ...
     def deliver(self, tensor: Tensor, /) -> Any: ...
 
-@disjoint_base
+@final
 class Contract:
-    def __init__(
-        self,
+    def __new__(
+        cls,
+        *,
         order: int,
         ndim: int,
         shape: Sequence[int] | None,
@@ -151,15 +185,49 @@ class Contract:
         device: tuple[int, int],
         align: int,
         writable: bool,
-        complete: bool,
-        copy: bool | None,
-        /,
-    ) -> None: ...
+        named_axes: tuple[tuple[int, str], ...],
+        names_repeat: bool,
+    ) -> Self: ...
+    def breach(self, tensor: Tensor, /) -> Any: ...
+
+@disjoint_base
+class Need:
+    def __new__(
+        cls,
+        *,
+        target: Target | None,
+        contract: Contract | None,
+        device: tuple[int, int],
+        watched: int,
+        replayed: int,
+        vouched: int,
+        forbids_copy: bool,
+        detaches: bool,
+        has_stream: bool,
+        own_type: type | None,
+    ) -> Self: ...
+    @property
+    def contract(self) -> Contract | Any: ...
+    @property
+    def own_type(self) -> type | None: ...
+    def exchange(self, x: object, /) -> Any: ...
+    def conform(self, x: object, extents: dict[str, int], /) -> Any: ...
+    def import_source(self, x: object, /) -> Tensor: ...
+    def examine(self, tensor: Tensor, /) -> int: ...
+    def copy_strides(self, tensor: Tensor, /) -> _Dims: ...
+    def copy_alignment(self, tensor: Tensor, /) -> int: ...
+    def fit(self, tensor: Tensor, /) -> Tensor: ...
+    def check(self, tensor: Tensor, /) -> None: ...
+    def deliver(self, tensor: Tensor, /) -> Any: ...
+
+@disjoint_base
+class SpecBase:
+    def __init__(self, need: needs.Need, /) -> None: ...
+    @property
+    def _need(self) -> needs.Need: ...
     def require(
         self, x: object, /, *, copy: bool | None = None, stream: object = None
     ) -> Tensor: ...
-    def _breach(self, tensor: Tensor, /) -> tuple[bool, BridgeError] | None: ...
-    def _required_strides(self, tensor: Tensor, /) -> _Dims | None: ...
 
 @final
 class Finalizer:
@@ -185,14 +253,46 @@ def convert(
     stream: object = None,
     assume_no_writes: bool = False,
 ) -> Any: ...
-def import_ordinary(x: object, forbid_copy: bool, /) -> Tensor | None: ...
-def import_unordered(x: object, /) -> Tensor | None: ...
-def with_context(tensor: Tensor, context: object, keep: object = ..., /) -> Tensor: ...
-def from_capsule(capsule: object, producer: object = ..., /) -> Tensor: ...
-def peek_capsule(capsule: object, /) -> Tensor: ...
+def to_dlpack(
+    x: object, /, *, legacy: bool = False, copy: bool | None = None, stream: object = None
+) -> Any: ...
+def require(
+    x: object,
+    /,
+    order: Order | None = None,
+    *,
+    strides: Sequence[int] | None = None,
+    dtype: object = None,
+    shape: Sequence[int | str | None] | None = None,
+    device: str | tuple[int, int] | None = None,
+    align: int | None = None,
+    writable: bool = False,
+    copy: bool | None = None,
+    stream: object = None,
+) -> Tensor: ...
+def copyto(destination: object, source: object) -> None: ...
+def from_pointer(
+    address: int,
+    shape: Sequence[int],
+    dtype: object,
+    *,
+    strides: Sequence[int] | None = None,
+    byte_offset: int = 0,
+    device: str | tuple[int, int] = "cpu",
+    owner: object = None,
+    readonly: bool = False,
+    nbytes: int | None = None,
+) -> Tensor: ...
+def route_of(x: object, /) -> Route: ...
+def forget() -> None: ...
+def ask_producer(
+    producer: object, stream: object, dl_device: tuple[int, ...] | None, copy: bool | None, /
+) -> Tensor: ...
+def consume(peeked: Tensor, /) -> Tensor: ...
+def with_context(tensor: Tensor, context: object, /) -> Tensor: ...
 def from_managed(address: int, /) -> Tensor: ...
-def from_table(table: object, x: object, /) -> Tensor | None: ...
-def from_ndarray(array: object, /) -> Tensor | None: ...
+def to_ndarray(tensor: Tensor, /) -> npt.NDArray[Any]: ...
+def check_bounds(tensor: Tensor, start: int, nbytes: int, holder: str, /) -> None: ...
 def from_fields(
     address: int,
     byte_offset: int,
@@ -205,13 +305,15 @@ def from_fields(
     context: object,
     /,
 ) -> Tensor: ...
-def capsule_of(tensor: Tensor, legacy: bool, copied: bool, /) -> Any: ...
+def capsule_of(tensor: Tensor, legacy: bool, /) -> Any: ...
 def capsule_address(capsule: object, /) -> int: ...
 def allocate(
     shape: Sequence[int], strides: Sequence[int], dtype: DType, align: int, /
 ) -> Tensor: ...
 def nearest_dense_strides(tensor: Tensor, /) -> _Dims: ...
 def copy_into(destination: Tensor, source: Tensor, /) -> None: ...
+def mismatch(destination: Tensor, source: Tensor, /) -> int: ...
+def spans_meet(a: Tensor, b: Tensor, /) -> bool: ...
 def set_threads(count: int, /) -> None: ...
 def threads() -> int: ...
 def simd_levels() -> list[str]: ...
@@ -226,4 +328,3 @@ def canonical_strides(shape: Sequence[int], dim_order: Sequence[int], /) -> _Dim
 def dtype_name(code: int, bits: int, lanes: int, /) -> str | None: ...
 def element_bits(dtype: DType, /) -> int: ...
 def device_info(device_type: int, /) -> tuple[str, bool] | None: ...
-def forget_adapters() -> None: ...

@@ -8,18 +8,18 @@ import pickle
 import sys
 from typing import Any, SupportsIndex
 
-from dlpack_bridge import _core
-from dlpack_bridge._core import Tensor
-from dlpack_bridge._device import CPU
-from dlpack_bridge._dtype import DType
-from dlpack_bridge._errors import DeviceError, InvalidTensorError
-from dlpack_bridge._host_copy import copy_on_host
-from dlpack_bridge._tensor import READ_ONLY, outline_of, span_of
+from dlpack_bridge import _native
+from dlpack_bridge._model.device import CPU
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.errors import DeviceError, InvalidTensorError
+from dlpack_bridge._model.host_copy import copy_on_host
+from dlpack_bridge._model.views import READ_ONLY, outline_of, span_of
+from dlpack_bridge._native import Tensor
 
 
 def _fills_its_span(tensor: Tensor) -> bool:
     """Whether every bit from its lowest element to its highest is its own."""
-    bits = _core.element_bits(tensor.dtype)
+    bits = _native.element_bits(tensor.dtype)
     if tensor.is_dense or bits % 8:
         return tensor.is_dense and tensor.size * bits % 8 == 0
     reach = 1
@@ -76,10 +76,10 @@ def rebuild_v1(
             f"a pickled {dtype} tensor of shape {shape} and strides {strides} needs {high - low} "
             f"bytes, but its buffer has {memory.nbytes}; pass the buffers whole and in their order"
         )
-    owner = _core.from_dlpack(memory.cast("B") if memory.nbytes else bytearray())
+    owner = _native.from_dlpack(memory.cast("B") if memory.nbytes else bytearray())
     readonly = readonly or (shared and memory.readonly)
     if not shared:
         owner = copy_on_host(owner)
-    return _core.from_fields(
+    return _native.from_fields(
         owner.data_ptr - low, 0, shape, strides, dtype, CPU, READ_ONLY * readonly, owner, None
     )

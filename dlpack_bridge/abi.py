@@ -9,16 +9,13 @@ Include `ffi` in your own, and your declarations can use DLPack's types:
 
 from typing import Any
 
-from dlpack_bridge import _core
-from dlpack_bridge._backends import backend_for
-from dlpack_bridge._cdef import ffi
-from dlpack_bridge._contracts import Spec
-from dlpack_bridge._core import Tensor
-from dlpack_bridge._errors import DTypeError
+from dlpack_bridge import _native
+from dlpack_bridge._model.cdef import ffi
+from dlpack_bridge._model.errors import DTypeError
+from dlpack_bridge._native import Tensor
+from dlpack_bridge.devices._backends import backend_for
 
 __all__ = ["adopt", "dltensor", "ffi"]
-
-_ANY, _WRITABLE = Spec(), Spec(writable=True)
 
 
 def dltensor(x: object, /, *, writable: bool = False, stream: object = None) -> Any:
@@ -27,11 +24,11 @@ def dltensor(x: object, /, *, writable: bool = False, stream: object = None) -> 
     A `DLTensor` has no read-only flag, so say `writable=True` for one that the function writes to.
     A device tensor is ready on `stream`, or on the default stream.
     """
-    tensor = (_WRITABLE if writable else _ANY).require(x, stream=stream)
+    tensor = _native.require(x, writable=writable, stream=stream)
     if tensor.dtype.padded:
         raise DTypeError(f"a DLTensor cannot say that {tensor.dtype} is padded; view it as uint8")
     capsule = tensor.__dlpack__(max_version=(1, 0), stream=stream)
-    managed = ffi.cast("DLManagedTensorVersioned *", _core.capsule_address(capsule))
+    managed = ffi.cast("DLManagedTensorVersioned *", _native.capsule_address(capsule))
     # The closure only holds the capsule, whose own destructor does the freeing.
     return ffi.gc(ffi.addressof(managed, "dl_tensor"), lambda _: capsule)
 
@@ -46,7 +43,7 @@ def adopt(managed: Any, /, *, stream: object = None) -> Tensor:
         if not isinstance(managed, ffi.CData) or not _is_managed(ffi.typeof(managed)):
             raise TypeError(f"expected a DLManagedTensorVersioned * or an address, not {managed!r}")
         managed = int(ffi.cast("uintptr_t", managed))
-    tensor = _core.from_managed(managed)
+    tensor = _native.from_managed(managed)
     backend = backend_for(tensor.device.type)
     backend.check_stream(stream, tensor.device)
     return backend.adopt(tensor, stream)

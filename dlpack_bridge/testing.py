@@ -4,9 +4,12 @@ import numbers as _numbers
 
 import numpy as _np
 
-from dlpack_bridge import _core, _errors, _importer, _layout
+from dlpack_bridge import _native
 from dlpack_bridge._comparison import reordering as _reordering
 from dlpack_bridge._comparison import values as _values
+from dlpack_bridge._exchange import needs as _needs
+from dlpack_bridge._model import errors as _errors
+from dlpack_bridge._model import layout as _layout
 
 __all__ = ["assert_close"]
 
@@ -26,11 +29,11 @@ def _check_tolerance(name: str, value: object) -> None:
         raise ValueError(f"{name} must be 0 or more, not {value}")
 
 
-def _imported(role: str, x: object) -> tuple[_core.Tensor, _layout.Layout]:
+def _imported(role: str, x: object) -> tuple[_native.Tensor, _layout.Layout]:
     """On the host, with the layout that it had where it was."""
     try:
-        tensor = _core.from_dlpack(_importer.detached(x))
-        on_host = tensor if tensor._on_host else _core.from_dlpack(tensor, device="cpu")
+        tensor: _native.Tensor = _needs.READING.exchange(x)
+        on_host = tensor if tensor._on_host else _native.from_dlpack(tensor, device="cpu")
     except Exception as error:
         _errors.located(error, f"assert_close() {role}")
         raise
@@ -38,7 +41,7 @@ def _imported(role: str, x: object) -> tuple[_core.Tensor, _layout.Layout]:
 
 
 def _value_fault(
-    actual: _core.Tensor, expected: _core.Tensor, tolerance: _values.Tolerance
+    actual: _native.Tensor, expected: _native.Tensor, tolerance: _values.Tolerance
 ) -> str | None:
     if actual.shape != expected.shape:
         return f"Shapes differ: actual is {actual.shape}, expected is {expected.shape}."

@@ -162,7 +162,7 @@ def test_jax_gets_what_its_public_call_would_give(has_direct_import, monkeypatch
     with monkeypatch.context() as patch:
         if not has_direct_import:
             patch.delattr(jax._src.lib._jax, "dlpack_managed_tensor_to_buffer")
-        target = adapter._target
+        target = adapter._target[1]
     array = aligned(np.arange(6, dtype="f").reshape(2, 3)).T
     ours, public = target.deliver(db.from_dlpack(array)), jnp.from_dlpack(array)
     for view in type, address, jax.typeof, lambda x: (x.format, x.committed, x.tolist()):

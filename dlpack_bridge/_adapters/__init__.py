@@ -1,1 +1,1 @@
-"""One module per framework, each defining ADAPTER. None imports its framework until used."""
+"""The base, the registry, and a module per framework, which imports it only on first use."""

@@ -5,13 +5,20 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from dlpack_bridge import _core
-from dlpack_bridge._adapter import STANDARD, Adapter
-from dlpack_bridge._backends import backend_for
-from dlpack_bridge._byte_strided import import_byte_strided
-from dlpack_bridge._core import Tensor
-from dlpack_bridge._device import ROCM, Device
-from dlpack_bridge._dtype import DType
+from dlpack_bridge._adapters.base import STANDARD, Adapter, kernels_of
+from dlpack_bridge._adapters.records import BEFORE, Guard, Source, Target
+from dlpack_bridge._model.byte_strided import import_byte_strided
+from dlpack_bridge._model.device import CPU_TYPE, ROCM, Device
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._native import Tensor
+from dlpack_bridge.devices._backends import backend_for
+from dlpack_bridge.devices._request import Streams
+
+
+def _has_odd_strides(x: Any) -> bool:
+    """Its export divides byte strides as unsigned numbers, and drops any remainder."""
+    strides = x.strides
+    return bool(min(strides, default=0) < 0 or math.gcd(*strides) % x.itemsize)
 
 
 class CuPy(Adapter):
@@ -24,23 +31,24 @@ class CuPy(Adapter):
     devices = ("cuda", "cuda_managed", "rocm")
     capsule = "versioned"
     takes = "capsule"
-    _takes_host_memory = False
-    _has_cuda_shortcut = True
 
-    def _route(self, cls: type) -> _core.Route | None:
-        return None
+    def _as_source(self, cls: type) -> Source:
+        return Source((Guard(_has_odd_strides, self._by_pointer, BEFORE),), takes_copy=False)
 
-    def unwrap(self, x: Any) -> object:
-        # Its export divides byte strides as unsigned numbers, and drops any remainder.
-        strides = x.strides
-        if min(strides, default=0) >= 0 and math.gcd(*strides) % x.itemsize == 0:
-            return x
+    def _by_pointer(self, x: Any) -> Tensor:
         device, dtype = Device(*x.__dlpack_device__()), DType(x.dtype)
-        tensor, _ = import_byte_strided(
-            x.data.ptr, x.shape, strides, dtype, owner=x, readonly=False, device=device
+        tensor = import_byte_strided(
+            x.data.ptr, x.shape, x.strides, dtype, owner=x, readonly=False, device=device
         )
-        assert isinstance(tensor, Tensor)  # only host memory is ever deferred
-        return backend_for(device.type).adopt(tensor, self.current_stream(device), self)
+        return backend_for(device.type).adopt(tensor, self.current_stream(device), self._streams)
+
+    def _as_target(self) -> Target:
+        target = super()._as_target()
+        return target._replace(devices=target.devices - {CPU_TYPE})
+
+    def _on_devices(self) -> Streams:
+        kernels = kernels_of(self, lambda x: x.flatten(), self._on_stream)
+        return Streams(self.current_stream, kernels=kernels)
 
     def current_stream(self, device: Device) -> int | None:
         handle: int = self.framework.cuda.get_current_stream(device.id).ptr
@@ -55,9 +63,6 @@ class CuPy(Adapter):
                 return
             with cuda.Stream.null if stream == 1 else cuda.Stream.from_external(_Handle(stream)):
                 yield
-
-    def _flatten(self, x: Any) -> Any:
-        return x.flatten()
 
 
 class _Handle:

@@ -1,20 +1,25 @@
 """NumPy, with ml_dtypes for the types that it lacks."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from dlpack_bridge import _core
-from dlpack_bridge._adapter import Adapter, route
-from dlpack_bridge._core import Tensor
-from dlpack_bridge._dtype import DType, scalar_types, to_numpy
-from dlpack_bridge._errors import BridgeError
+from dlpack_bridge import _native
+from dlpack_bridge._adapters.base import Adapter
+from dlpack_bridge._adapters.records import Source, Target
+from dlpack_bridge._model.dtype import DType, scalar_types
+from dlpack_bridge._model.errors import BridgeError
 
 
-def _is_masked(cls: type) -> bool:
-    return "numpy.ma" in sys.modules and issubclass(cls, np.ma.MaskedArray)
+def _as_read_only_array(scalar: Any) -> object:
+    array = np.asarray(scalar)
+    array.flags.writeable = False
+    return array
+
+
+def _refuse_mask(array: object) -> object:
+    raise BridgeError("a masked array would lose its mask; pass array.filled(value)")
 
 
 class NumPy(Adapter):
@@ -33,25 +38,15 @@ class NumPy(Adapter):
     def owns(self, cls: type) -> bool:
         return issubclass(cls, np.ndarray | np.generic)
 
-    def _route(self, cls: type) -> _core.Route | None:
-        """C knows plain arrays by itself; this is for their subclasses."""
-        plain = getattr(cls, "__dlpack__", None) is np.ndarray.__dlpack__
-        return route() if plain and not _is_masked(cls) else None
+    def _as_source(self, cls: type) -> Source:
+        if issubclass(cls, np.generic):
+            return Source(unwrap=_as_read_only_array)
+        if "numpy.ma" in sys.modules and issubclass(cls, np.ma.MaskedArray):
+            return Source(unwrap=_refuse_mask)
+        return Source(takes_copy=False)
 
-    def unwrap(self, x: Any) -> object:
-        if isinstance(x, np.generic):
-            array = np.asarray(x)
-            array.flags.writeable = False
-            return array
-        if _is_masked(type(x)):
-            raise BridgeError("a masked array would lose its mask; pass array.filled(value)")
-        return x
-
-    def _rehearse(self, tensor: Tensor, stream: object) -> None:
-        to_numpy(tensor.dtype)  # raises if ml_dtypes is missing, or too old
-
-    def _delivery(self) -> tuple[int, object, Callable[[Any], Any]]:
-        return _core.DELIVER_NDARRAY, None, self.wrap
+    def _as_target(self) -> Target:
+        return super()._as_target()._replace(delivery=_native.DELIVER_NDARRAY)
 
 
 ADAPTER = NumPy()

@@ -4,15 +4,32 @@ from typing import Any
 
 import numpy as np
 
-from dlpack_bridge import _core
-from dlpack_bridge._adapter import STANDARD, Adapter
-from dlpack_bridge._backends import opencl as backend
-from dlpack_bridge._byte_strided import element_strides
-from dlpack_bridge._core import Tensor
-from dlpack_bridge._device import OPENCL, Device
-from dlpack_bridge._dtype import DType, to_numpy
-from dlpack_bridge._errors import BridgeError, DeviceError, LayoutError
-from dlpack_bridge._tensor import LINEAR, READ_ONLY, is_outline
+from dlpack_bridge import _native
+from dlpack_bridge._adapters.base import STANDARD, Adapter, dtype_set
+from dlpack_bridge._adapters.records import Detour, Target
+from dlpack_bridge._model.byte_strided import element_strides
+from dlpack_bridge._model.device import OPENCL, Device
+from dlpack_bridge._model.dtype import DType, to_numpy
+from dlpack_bridge._model.errors import BridgeError, DeviceError, LayoutError
+from dlpack_bridge._model.views import LINEAR, READ_ONLY, is_outline
+from dlpack_bridge._native import Tensor
+from dlpack_bridge.devices import _opencl as backend
+from dlpack_bridge.devices._request import Streams
+
+
+def _device_of_queue(stream: Any) -> Device | None:
+    return backend.device_of(stream.device) if backend.is_queue(stream) else None
+
+
+def _memory_of(tensor: Tensor, stream: object) -> backend.Memory:
+    if (memory := backend.memory_of(tensor, stream)) is None:
+        raise DeviceError("pass the queue of this OpenCL handle's context as stream=")
+    return memory
+
+
+def _check_known(tensor: Tensor, stream: object) -> None:
+    if not is_outline(tensor):
+        _memory_of(tensor, stream)
 
 
 class OpenCL(Adapter):
@@ -24,8 +41,6 @@ class OpenCL(Adapter):
     alignment = 1
     ranks = (0, 64)
     devices = ("opencl",)
-    _indirect_dtypes = STANDARD
-    _takes_host_memory = False
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, self.framework.Array | self.framework.cl.Buffer)
@@ -44,7 +59,7 @@ class OpenCL(Adapter):
         if x.queue is not None:  # a kernel launched by hand leaves no event on the array
             events.append(cl.enqueue_marker(x.queue))
             x.queue.flush()
-        tensor = _core.from_fields(
+        tensor = _native.from_fields(
             0 if buffer is None else buffer.int_ptr,
             x.offset,
             x.shape,
@@ -58,18 +73,22 @@ class OpenCL(Adapter):
         backend.check_within(tensor, buffer)
         return tensor
 
-    def _device_named_by(self, stream: Any) -> Device | None:
-        return backend.device_of(stream.device) if backend.is_queue(stream) else None
+    def _on_devices(self) -> Streams:
+        return Streams(device_of=_device_of_queue)
 
-    def _rehearse(self, tensor: Tensor, stream: object) -> None:
-        if tensor.device.type != OPENCL or is_outline(tensor):
-            return
-        if backend.memory_of(tensor, stream) is None:
-            raise DeviceError("pass the queue of this OpenCL handle's context as stream=")
+    def _as_target(self) -> Target:
+        return (
+            super()
+            ._as_target()
+            ._replace(
+                devices=frozenset([OPENCL]),
+                detour=Detour(dtype_set(*STANDARD), self._wrap_array),
+                check_support=_check_known,
+            )
+        )
 
-    def _wrap_indirect(self, tensor: Tensor, stream: object) -> Any:
-        memory = backend.memory_of(tensor, stream)
-        assert memory is not None  # rehearsed
+    def _wrap_array(self, tensor: Tensor, stream: object) -> Any:
+        memory = _memory_of(tensor, stream)
         return self.framework.Array(
             backend.queue_for(memory, stream),
             tensor.shape,

@@ -1,15 +1,16 @@
 """Paddle. Its Python layer takes "uint16" to mean bfloat16, so that dtype is refused."""
 
-import functools
 from typing import Any
 
-from dlpack_bridge import _core
-from dlpack_bridge._adapter import STANDARD, Adapter, Guard, requires_grad_error, route
-from dlpack_bridge._core import Tensor
-from dlpack_bridge._dtype import DType
-from dlpack_bridge._errors import BridgeError
-from dlpack_bridge._layout import row_major
-from dlpack_bridge._tensor import view
+from dlpack_bridge import _native
+from dlpack_bridge._adapters.base import STANDARD, Adapter
+from dlpack_bridge._adapters.records import BEFORE, Autograd, Guard, Source, Target
+from dlpack_bridge._loading import once
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.errors import BridgeError
+from dlpack_bridge._model.layout import row_major
+from dlpack_bridge._model.views import view
+from dlpack_bridge._native import Tensor
 
 # What Paddle does not take from NumPy goes in as integers of the same width.
 _CARRIERS = {
@@ -19,8 +20,16 @@ _CARRIERS = {
 
 
 def _has_plain_strides(tensor: Tensor) -> bool:
-    """Or ones that need not be kept."""
+    """Whether its strides are row-major, or are such that losing them does no harm."""
     return tensor.strides == row_major(tensor.shape) or tensor.ndim == 1 or not tensor.size
+
+
+def _refuse(x: Any) -> object:
+    if x.is_sparse():
+        raise BridgeError("this paddle tensor is sparse; pass tensor.to_dense()")
+    if x.is_dist():
+        raise BridgeError("this paddle tensor is distributed; pass unshard_dtensor(tensor)")
+    raise BridgeError("this paddle tensor has no data: it was cleared or never initialised")
 
 
 class Paddle(Adapter):
@@ -35,31 +44,26 @@ class Paddle(Adapter):
     ranks = (0, 9)
     devices = ("cuda",)
     capsule = "versioned"
-    _alignments = {"complex128": 16}  # noqa: RUF012 - its kernels crash on less
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, self.framework.Tensor)
 
-    def _route(self, cls: Any) -> _core.Route | None:
-        if cls is not self.framework.Tensor:
-            return None
+    def _as_source(self, cls: type) -> Source:
+        base = self.framework.Tensor
         # The table checks nothing, and crashes on a tensor that was cleared.
-        table = getattr(cls, "__dlpack_c_exchange_api__", None)
-        usual = cls._is_dense_tensor_hold_allocation, cls.stop_gradient
-        return route(*(Guard(test, first=True, unless=True) for test in usual), table=table)
+        has_memory = Guard(base._is_dense_tensor_hold_allocation, _refuse, BEFORE, unless=True)
+        return Source(
+            (has_memory,),
+            autograd=Autograd(base.stop_gradient, base.detach, self._reattach, unless=True),
+            table=getattr(base, "__dlpack_c_exchange_api__", None) if cls is base else None,
+            takes_copy=False,
+        )
 
-    def unwrap(self, x: Any) -> object:
-        if not x.stop_gradient:
-            raise requires_grad_error()
-        if x.is_sparse():
-            raise BridgeError("this paddle tensor is sparse; pass tensor.to_dense()")
-        if x.is_dist():
-            raise BridgeError("this paddle tensor is distributed; pass unshard_dtensor(tensor)")
-        if not x._is_dense_tensor_hold_allocation():
-            raise BridgeError("this paddle tensor has no data: it was cleared or never initialised")
-        return x
+    def _as_target(self) -> Target:
+        # Its kernels crash on less.
+        return super()._as_target()._replace(alignments={"complex128": 16})
 
-    @functools.cached_property
+    @once
     def _host(self) -> Any:
         return self.framework.CPUPlace()
 
@@ -75,7 +79,7 @@ class Paddle(Adapter):
             with self.framework.base.dygraph.guard():  # making a Tensor would crash
                 return self.wrap(source)
         if source.dtype not in _CARRIERS:
-            array = _core.convert(source, "numpy")
+            array = _native.to_ndarray(source)
             if array.flags.c_contiguous and (1 not in array.shape or _has_plain_strides(source)):
                 return self.framework.Tensor(array, self._host, False, True)  # True: zero-copy
         return self._view_of_flat(source)
@@ -87,10 +91,9 @@ class Paddle(Adapter):
         result = flat.as_strided(source.shape, (1,) if source.shape == (1,) else source.strides)
         return result.view(getattr(self.framework, str(dtype))) if dtype in _CARRIERS else result
 
-    def _detach(self, x: Any) -> object:
-        return x if x.stop_gradient else x.detach()
-
-    def _reattach(self, x: Any, replacement: Any, *, is_view: bool) -> Any:
+    def _reattach(self, x: Any, replacement: Any, is_view: bool) -> Any:
+        if x.stop_gradient:
+            return replacement
         methods = {
             "forward": staticmethod(lambda context, x: replacement),
             "backward": staticmethod(lambda context, gradient: gradient),

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from dlpack_bridge import _registry
-from dlpack_bridge._adapter import Adapter
-from dlpack_bridge._errors import BridgeError, DTypeError
+from dlpack_bridge._adapters.base import Adapter
+from dlpack_bridge._model.errors import BridgeError, DTypeError
 
 
 class Pandas(Adapter):
@@ -20,7 +19,7 @@ class Pandas(Adapter):
     def unwrap(self, x: Any) -> object:
         pd = self.framework
         if isinstance(x.dtype, pd.ArrowDtype):
-            return _registry.for_target("pyarrow").unwrap(getattr(x, "array", x).__arrow_array__())
+            return getattr(x, "array", x).__arrow_array__()
         dtype = getattr(x.dtype, "numpy_dtype", x.dtype)
         if not isinstance(dtype, np.dtype) or dtype.kind not in "biufc":
             raise DTypeError(f"DLPack has no dtype for pandas' {x.dtype}; use astype first")

@@ -1,13 +1,13 @@
 """Pillow images, as a source. Pillow lends its pixels to nobody, so they are always copied."""
 
-import importlib
 from typing import Any
 
 import numpy as np
 
-from dlpack_bridge._adapter import Adapter
-from dlpack_bridge._dtype import from_numpy
-from dlpack_bridge._tensor import defer
+from dlpack_bridge._adapters.base import Adapter
+from dlpack_bridge._loading import load
+from dlpack_bridge._model.dtype import from_numpy
+from dlpack_bridge._model.views import defer
 
 
 def _pixels(image: Any) -> object:
@@ -26,7 +26,7 @@ class Pillow(Adapter):
 
     def unwrap(self, x: Any) -> object:
         x.load()  # some formats settle their size and mode only now
-        mode = importlib.import_module("PIL.ImageMode").getmode(x.mode)
+        mode = load("PIL.ImageMode").getmode(x.mode)
         shape = (x.height, x.width, len(mode.bands))[: 3 if len(mode.bands) > 1 else 2]
         dtype = from_numpy(np.dtype(mode.typestr))
         return defer("Pillow gives out only a copy of its pixels", shape, dtype, lambda: _pixels(x))

@@ -1,15 +1,14 @@
 """Arrow: a Tensor as the target, and also columns of numbers, lists or tensors as sources."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from dlpack_bridge import _core
-from dlpack_bridge._adapter import FLOATS, INTEGERS, Adapter, Guard, route
-from dlpack_bridge._dtype import DType
-from dlpack_bridge._errors import BridgeError, DTypeError
-from dlpack_bridge._tensor import defer
+from dlpack_bridge._adapters.base import FLOATS, INTEGERS, Adapter
+from dlpack_bridge._adapters.records import BEFORE, Guard, Source, Target
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.errors import BridgeError, DTypeError
+from dlpack_bridge._model.views import defer
 
 
 def _has_odd_strides(tensor: Any) -> bool:
@@ -30,19 +29,17 @@ class Arrow(Adapter):
         pa = self.framework
         return issubclass(cls, pa.Tensor | pa.Array | pa.ChunkedArray | pa.FixedShapeTensorScalar)
 
-    def _route(self, cls: type) -> _core.Route | None:
-        pa = self.framework
-        if cls is pa.Tensor:
-            return route(Guard(_has_odd_strides))
-        # These refuse nulls themselves.
+    def _as_source(self, cls: type) -> Source:
+        pa, source = self.framework, Source(exports_eagerly=True, takes_copy=False)
+        if issubclass(cls, pa.Tensor):
+            return source._replace(guards=(Guard(_has_odd_strides, pa.Tensor.to_numpy),))
         if issubclass(cls, pa.lib.IntegerArray | pa.lib.FloatingPointArray):
-            return route(read_only=True)
-        return None
+            nulls = Guard(pa.Array.null_count, self._values, BEFORE)
+            return source._replace(guards=(nulls,), read_only=True)
+        return source._replace(unwrap=self._unwrap_column)
 
-    def unwrap(self, x: Any) -> object:
+    def _unwrap_column(self, x: Any) -> object:
         pa = self.framework
-        if isinstance(x, pa.Tensor):
-            return x.to_numpy() if _has_odd_strides(x) else x
         stored, order, values = self._structure(x.type)
         if isinstance(x, pa.FixedShapeTensorScalar):
             chunks = [x.value.values if x.is_valid else pa.nulls(1)]
@@ -91,12 +88,9 @@ class Arrow(Adapter):
             return self._values(array.storage)
         return self._values(array.flatten()) if isinstance(array, pa.FixedSizeListArray) else array
 
-    def _frozen_type(self) -> type | None:
-        tensor: type = self.framework.Tensor
-        return tensor
-
-    def _delivery(self) -> tuple[int, object, Callable[[Any], Any]]:
-        return _core.DELIVER_TENSOR, None, self.framework.Tensor.from_dlpack
+    def _as_target(self) -> Target:
+        tensor = self.framework.Tensor
+        return super()._as_target()._replace(wrap=tensor.from_dlpack, frozen_type=tensor)
 
 
 ADAPTER = Arrow()

@@ -6,13 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from dlpack_bridge import _core
-from dlpack_bridge._adapter import STANDARD, Adapter, Guard, padded, route
-from dlpack_bridge._core import Tensor
-from dlpack_bridge._dtype import DType, to_numpy
-from dlpack_bridge._errors import BridgeError, DTypeError
+from dlpack_bridge import _native
+from dlpack_bridge._adapters.base import STANDARD, Adapter, dtype_set
+from dlpack_bridge._adapters.records import BEFORE, Detour, Guard, Source, Target
+from dlpack_bridge._model.dtype import DType, to_numpy
+from dlpack_bridge._model.errors import BridgeError, DTypeError
+from dlpack_bridge._native import Tensor
+from dlpack_bridge.devices._request import Streams
 
 _FLOAT8 = ("e4m3fn", "e5m2", "e4m3fnuz", "e4m3b11fnuz", "e5m2fnuz")
+# Its DLPack code and its bitcast lack these, so they cross as NumPy arrays.
+_THROUGH_NUMPY = dtype_set(*(f"float8_{kind}" for kind in _FLOAT8)) | dtype_set(
+    "float4_e2m1fn", "int4", "uint4", "int2", "uint2", padded=True
+)
 _HOST_ONLY = "tensorflow's DLPack code lacks {}, so it crosses only in host memory"
 
 
@@ -24,27 +30,25 @@ class TensorFlow(Adapter):
     ranks = (0, 64)
     devices = ("cuda",)
     takes = "capsule"
-    # Its DLPack code and its bitcast lack these, so they cross as NumPy arrays.
-    _indirect_dtypes = (
-        *(f"float8_{kind}" for kind in _FLOAT8),
-        *padded("float4_e2m1fn", "int4", "uint4", "int2", "uint2"),
-    )
-    _indirect_copies = True
-    _orders_streams = False
 
     def owns(self, cls: type) -> bool:
         tf = self.framework
         return issubclass(cls, tf.Tensor | tf.Variable | tf.__internal__.CompositeTensor)
 
-    def _route(self, cls: type) -> _core.Route | None:
-        if cls.__name__ != "EagerTensor":
-            return None
+    def _as_source(self, cls: type) -> Source:
         # Exporting a string or a resource handle aborts the process.
         exported = {self.framework.as_dtype(name).as_datatype_enum for name in self.dtypes}
-        other_dtype = Guard(lambda x: x._datatype_enum() not in exported, first=True)
-        return route(other_dtype, versioned=False, read_only=True)
+        other_dtype = Guard(lambda x: x._datatype_enum() not in exported, self._as_array, BEFORE)
+        return Source(
+            (other_dtype,),
+            unwrap=None if cls.__name__ == "EagerTensor" else self._as_eager,
+            read_only=True,
+            exports_eagerly=True,
+            takes_version=False,
+            takes_copy=False,
+        )
 
-    def unwrap(self, x: Any) -> object:
+    def _as_eager(self, x: Any) -> object:
         tf = self.framework
         if isinstance(x, tf.Variable):
             x = x.read_value()  # a later assignment leaves this one as it is
@@ -54,21 +58,40 @@ class TensorFlow(Adapter):
             raise BridgeError(f"a {type(x).__name__} has no strided memory; make it dense first")
         if tf.is_symbolic_tensor(x):
             raise BridgeError("a symbolic tensor has no data; convert it outside tf.function")
+        return x
+
+    def _as_array(self, x: Any) -> object:
+        tf = self.framework
         try:
             dtype = DType(x.dtype)
         except TypeError:
             raise DTypeError(f"DLPack has no dtype for {x.dtype!r}") from None
-        if dtype not in self._indirect:
-            return x
+        if dtype not in _THROUGH_NUMPY:
+            raise DTypeError(f"tensorflow cannot export {dtype}")
         if ":CPU:" not in x.backing_device:
             raise DTypeError(f"{_HOST_ONLY.format(dtype)}; pass tensor.numpy()")
         # With no axis, NumPy would be given a copy.
         with tf.init_scope(), tf.device(x.backing_device):
             return np.asarray(tf.reshape(x, [-1])).reshape(x.shape)
 
-    def _rehearse(self, tensor: Tensor, stream: object) -> None:
+    def _as_target(self) -> Target:
+        return (
+            super()
+            ._as_target()
+            ._replace(
+                wrap=self._importer(),
+                detour=Detour(_THROUGH_NUMPY, self._wrap_array, copies=True),
+                check_support=self._supports,
+                frozen_type=self.framework.__internal__.EagerTensor,
+            )
+        )
+
+    def _on_devices(self) -> Streams:
+        return Streams(orders_exports=False)
+
+    def _supports(self, tensor: Tensor, stream: object) -> None:
         dtype = tensor.dtype
-        if dtype not in self._indirect:
+        if dtype not in _THROUGH_NUMPY:
             return
         if not hasattr(self.framework.dtypes.experimental, str(dtype)):
             raise DTypeError(f"tensorflow {self.framework.__version__} has no {dtype}")
@@ -76,30 +99,26 @@ class TensorFlow(Adapter):
             raise DTypeError(f'{_HOST_ONLY.format(dtype)}; pass device="cpu"')
         to_numpy(dtype)
 
-    def _frozen_type(self) -> type | None:
-        tensor: type = self.framework.__internal__.EagerTensor
-        return tensor
-
-    def _delivery(self) -> tuple[int, object, Callable[[Any], Any]]:
-        public = self.framework.experimental.dlpack.from_dlpack
+    def _importer(self) -> Callable[[Any], Any]:
+        public: Callable[[Any], Any] = self.framework.experimental.dlpack.from_dlpack
         try:
             inner = importlib.import_module(public.__module__)
             context, from_capsule = inner.context.context, inner.pywrap_tfe.TFE_FromDlpackCapsule
             context()._context_handle  # noqa: B018
         except AttributeError:
-            return _core.DELIVER_CAPSULE, None, public
+            return public
 
         # Much of the public call's time goes into making sure of the context.
         def wrap(capsule: object) -> Any:
             handle = context()._context_handle
             return public(capsule) if handle is None else from_capsule(capsule, handle)
 
-        return _core.DELIVER_CAPSULE, None, wrap
+        return wrap
 
-    def _wrap_indirect(self, tensor: Tensor, stream: object) -> Any:
+    def _wrap_array(self, tensor: Tensor, stream: object) -> Any:
         tf = self.framework
         with tf.init_scope(), tf.device("CPU:0"):
-            return tf.constant(np.asarray(tensor))
+            return tf.constant(_native.to_ndarray(tensor))
 
 
 ADAPTER = TensorFlow()

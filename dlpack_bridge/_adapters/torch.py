@@ -1,33 +1,50 @@
 """PyTorch. Its C exchange table is fast but checks nothing, so guards make the checks."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
-from dlpack_bridge import _core
-from dlpack_bridge._adapter import (
-    FLOAT8_COMMON,
-    STANDARD,
-    Adapter,
+from dlpack_bridge import _native
+from dlpack_bridge._adapters.base import FLOAT8_COMMON, STANDARD, Adapter, dtype_set, kernels_of
+from dlpack_bridge._adapters.records import (
+    BEFORE,
+    ON_FAILURE,
+    Autograd,
+    Detour,
     Guard,
-    padded,
-    requires_grad_error,
-    route,
+    Source,
+    Target,
 )
-from dlpack_bridge._core import Tensor
-from dlpack_bridge._device import CPU, CUDA, CUDA_MANAGED, ROCM, Device
-from dlpack_bridge._dtype import DType
-from dlpack_bridge._errors import BridgeError, DeviceError, DTypeError
-from dlpack_bridge._tensor import defer, view
+from dlpack_bridge._loading import once
+from dlpack_bridge._model.device import CPU, CUDA, CUDA_MANAGED, ROCM, Device
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
+from dlpack_bridge._model.views import defer, view
+from dlpack_bridge._native import Tensor
+from dlpack_bridge.devices._request import Streams
 
 # A view of freed storage exports its offset as its address, and no offset is this large.
 _LARGEST_OFFSET = 2**38
 _GPUS = (CUDA, CUDA_MANAGED, ROCM)
-_SUB_BYTE = ("int1", "int2", "int4", "uint1", "uint2", "uint4")
+_SUB_BYTE = dtype_set("int1", "int2", "int4", "uint1", "uint2", "uint4", padded=True)
+_COMPLEX = tuple(dtype_set("complex32", "complex64", "complex128"))
+_BYTES = tuple(dtype_set("int8", "uint8"))
 
 
 def _storage_is_gone(x: Any) -> bool:
     return bool(x.numel()) and not x.untyped_storage().data_ptr()
+
+
+def _dtype_of(x: Any) -> DType:
+    try:
+        return DType(x.dtype)
+    except TypeError:
+        raise DTypeError(f"DLPack has no dtype for {x.dtype}; view it as uint8") from None
+
+
+def _resolved(x: Any) -> Tensor:
+    reason = f"torch has a pending {'negation' if x.is_neg() else 'conjugation'} of it"
+    device = CPU if x.is_cpu else Device(*map(int, x.__dlpack_device__()))
+    return defer(reason, x.shape, _dtype_of(x), lambda: x.resolve_conj().resolve_neg(), device)
 
 
 class Torch(Adapter):
@@ -39,43 +56,62 @@ class Torch(Adapter):
     devices = ("cuda", "rocm", "oneapi", "metal", "maia", "ext_dev")
     capsule = "versioned"
     takes = "capsule"
-    _alignments = {"complex128": 16}  # noqa: RUF012 - its kernels crash on less
-    _indirect_dtypes = padded(*_SUB_BYTE)
-    _has_cuda_shortcut = True
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, self.framework.Tensor)
 
-    def _route(self, cls: type) -> _core.Route | None:
-        torch = self.framework
-        table = getattr(cls, "__dlpack_c_exchange_api__", None)
-        if cls not in (torch.Tensor, torch.nn.Parameter) or table is None:
-            return None
-        whole_bytes = (torch.int8, torch.uint8)
-        return route(
-            Guard(torch.Tensor.requires_grad),
-            Guard(torch.Tensor.is_neg),
-            Guard(torch.Tensor.is_conj, tuple(DType(f"complex{bits}") for bits in (32, 64, 128))),
-            Guard(lambda x: x.dtype not in whole_bytes, tuple(map(DType, whole_bytes))),
-            Guard(_storage_is_gone, below_address=_LARGEST_OFFSET),
-            table=table,
-            storage=torch.Tensor.untyped_storage,
+    def _as_source(self, cls: Any) -> Source:
+        torch, base = self.framework, self.framework.Tensor
+        hook, no_hook = cls.__torch_function__, torch._C._disabled_torch_function_impl
+        is_hooked = cls is not base and hook is not no_hook
+        intercepts = (
+            is_hooked and getattr(hook, "__func__", None) is not base.__torch_function__.__func__
+        )
+        exports_itself = cls.__dlpack__ is not base.__dlpack__
+        may_only_wrap = exports_itself or cls.__torch_dispatch__ is not base.__torch_dispatch__
+        plainly = self._past_the_hook if is_hooked else lambda question: question
+
+        exported = {getattr(torch, str(name), None) for name in self.dtypes}
+        guards = [
+            Guard(self._why_no_memory, self._refuse, BEFORE if may_only_wrap else ON_FAILURE),
+            Guard(plainly(_storage_is_gone), self._refuse, below_address=_LARGEST_OFFSET),
+            Guard(plainly(base.is_neg), _resolved),
+            Guard(plainly(base.is_conj), _resolved, dtypes=_COMPLEX),
+            Guard(plainly(lambda x: x.dtype not in exported), self._as_padded, dtypes=_BYTES),
+        ]
+        if exports_itself:  # its own storage may have no part in that
+            del guards[1]
+        has_table = not (intercepts or may_only_wrap)
+        return Source(
+            tuple(guards),
+            autograd=Autograd(plainly(base.requires_grad), base.detach, self._reattach),
+            table=getattr(base, "__dlpack_c_exchange_api__", None) if has_table else None,
+            # An export holds only the tensor, and `x.data = other` would free the storage under it.
+            storage=None if exports_itself else plainly(base.untyped_storage),
+            exports_eagerly=not exports_itself,
+            takes_copy=False,
         )
 
-    def unwrap(self, x: Any) -> object:
-        if x.requires_grad:
-            raise requires_grad_error()
-        if fault := self._why_no_memory(x):
-            raise BridgeError(f"this torch tensor has no strided memory to share: {fault}")
-        try:
-            dtype = DType(x.dtype)
-        except TypeError:
-            raise DTypeError(f"DLPack has no dtype for {x.dtype}; view it as uint8") from None
-        if x.is_neg() or x.is_conj():
-            reason = f"torch has a pending {'negation' if x.is_neg() else 'conjugation'} of it"
-            device = CPU if x.is_cpu else Device(*map(int, x.__dlpack_device__()))
-            return defer(reason, x.shape, dtype, lambda: x.resolve_conj().resolve_neg(), device)
-        return x
+    def _past_the_hook(self, question: Any) -> Callable[[Any], Any]:
+        """A subclass's `__torch_function__` would make each question take microseconds."""
+        ask = question if callable(question) else question.__get__
+        unhooked = self.framework._C.DisableTorchFunctionSubclass
+
+        def plainly(x: Any) -> Any:
+            with unhooked():
+                return ask(x)
+
+        return plainly
+
+    def _as_padded(self, x: Any) -> Tensor:
+        """torch exports int4 and its kin, which have a byte each, as int8 or uint8."""
+        if not (dtype := _dtype_of(x)).padded:
+            raise DTypeError(f"torch cannot export {x.dtype}; view it as uint8")
+        return view(_native.from_dlpack(x.view(self.framework.uint8)), dtype=dtype)
+
+    def _refuse(self, x: Any) -> object:
+        fault = self._why_no_memory(x)
+        raise BridgeError(f"this torch tensor has no strided memory to share: {fault}")
 
     def _why_no_memory(self, x: Any) -> str | None:
         torch = self.framework
@@ -100,32 +136,32 @@ class Torch(Adapter):
             return "its storage was freed or never allocated"
         return None
 
-    def _repair(self, x: Any, tensor: Tensor) -> Tensor:
-        # An export holds only the tensor, and `x.data = other` would free the storage under it.
-        if type(x).__dlpack__ is self.framework.Tensor.__dlpack__:
-            tensor = _core.with_context(tensor, tensor._context, x.untyped_storage())
-        # torch exports int4 and its kin, which have a byte each, as int8 or uint8.
-        if tensor.dtype.bits == 8 and (dtype := DType(x.dtype)).padded:
-            return view(tensor, dtype=dtype)
-        return tensor
+    def _as_target(self) -> Target:
+        return (
+            super()
+            ._as_target()
+            ._replace(
+                wrap=self.framework.from_dlpack,
+                table=getattr(self.framework.Tensor, "__dlpack_c_exchange_api__", None),
+                alignments={"complex128": 16},  # its kernels crash on less
+                detour=Detour(_SUB_BYTE, self._wrap_bytes),
+                check_support=self._supports,
+            )
+        )
 
-    def _rehearse(self, tensor: Tensor, stream: object) -> None:
+    def _supports(self, tensor: Tensor, stream: object) -> None:
         if tensor.device.type in _GPUS and tensor.device.id >= self._gpu_count:
             raise DeviceError(f"this PyTorch sees {self._gpu_count} GPUs, so not {tensor.device}")
 
-    @functools.cached_property
+    @once
     def _gpu_count(self) -> int:
         count: int = self.framework.cuda.device_count()
         if count:
             self.framework.cuda.init()
         return count
 
-    def _delivery(self) -> tuple[int, object, Callable[[Any], Any]]:
-        table = getattr(self.framework.Tensor, "__dlpack_c_exchange_api__", None)
-        return _core.DELIVER_CAPSULE, table, self.framework.from_dlpack
-
-    def _wrap_indirect(self, tensor: Tensor, stream: object) -> Any:
-        as_bytes = self._target.deliver(view(tensor, dtype=DType("uint8")))
+    def _wrap_bytes(self, tensor: Tensor, stream: object) -> Any:
+        as_bytes = self._target[1].deliver(view(tensor, dtype=DType("uint8")))
         return as_bytes.view(getattr(self.framework, str(tensor.dtype)))
 
     def current_stream(self, device: Device) -> int | None:
@@ -140,18 +176,20 @@ class Torch(Adapter):
             return cuda.stream(cuda.default_stream(device.id))
         return cuda.stream(cuda.ExternalStream(stream, device.id))
 
-    def _flatten(self, x: Any) -> Any:
-        return x.clone(memory_format=self.framework.contiguous_format).view(-1)
+    def _on_devices(self) -> Streams:
+        def flatten(x: Any) -> Any:
+            return x.clone(memory_format=self.framework.contiguous_format).view(-1)
 
-    def _detach(self, x: Any) -> object:
-        return x.detach() if x.requires_grad else x
+        return Streams(self.current_stream, kernels=kernels_of(self, flatten, self._on_stream))
 
-    def _reattach(self, x: Any, replacement: Any, *, is_view: bool) -> Any:
+    def _reattach(self, x: Any, replacement: Any, is_view: bool) -> Any:
+        if not x.requires_grad:
+            return replacement
         if is_view:
             return x.as_strided(replacement.shape, replacement.stride())
         return self._relayout_function.apply(x, lambda: replacement)
 
-    @functools.cached_property
+    @once
     def _relayout_function(self) -> Any:
         def forward(context: Any, x: Any, replacement: Callable[[], Any]) -> Any:
             return replacement()

@@ -1,13 +1,16 @@
 """tvm-ffi, which holds any descriptor but forgets its flags."""
 
-from collections.abc import Callable
-from typing import Any
+from dlpack_bridge import _native
+from dlpack_bridge._adapters.base import Adapter
+from dlpack_bridge._adapters.records import BEFORE, Guard, Source, Target
+from dlpack_bridge._model.device import types_by_name
+from dlpack_bridge._model.dtype import scalar_types
+from dlpack_bridge._model.errors import BridgeError
+from dlpack_bridge.devices._request import Streams
 
-from dlpack_bridge import _core
-from dlpack_bridge._adapter import Adapter, Guard, route
-from dlpack_bridge._device import types_by_name
-from dlpack_bridge._dtype import scalar_types
-from dlpack_bridge._errors import BridgeError
+
+def _refuse_null(x: object) -> object:
+    raise BridgeError("this tvm_ffi tensor has no data: it was moved or never initialised")
 
 
 class TvmFfi(Adapter):
@@ -20,24 +23,27 @@ class TvmFfi(Adapter):
     devices = tuple(types_by_name())
     capsule = "versioned"
     takes = "capsule"
-    _takes_vectors = True
-    _orders_streams = False
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, self.framework.Tensor)
 
-    def _route(self, cls: type) -> _core.Route | None:
+    def _as_source(self, cls: type) -> Source:
         null = self.framework.Tensor.__new__(self.framework.Tensor)
-        return route(Guard(null.same_as, first=True))
+        guard = Guard(null.same_as, _refuse_null, BEFORE)
+        return Source((guard,), exports_eagerly=True, takes_copy=False)
 
-    def unwrap(self, x: Any) -> object:
-        if not x.__chandle__():
-            raise BridgeError("this tvm_ffi tensor has no data: it was moved or never initialised")
-        return x
-
-    def _delivery(self) -> tuple[int, object, Callable[[Any], Any]]:
+    def _as_target(self) -> Target:
         # Given the Tensor, it uses our exchange table, which is quicker than a capsule.
-        return _core.DELIVER_TENSOR, None, self.framework.from_dlpack
+        return (
+            super()
+            ._as_target()
+            ._replace(
+                delivery=_native.DELIVER_TENSOR, wrap=self.framework.from_dlpack, takes_vectors=True
+            )
+        )
+
+    def _on_devices(self) -> Streams:
+        return Streams(orders_exports=False)
 
 
 ADAPTER = TvmFfi()

@@ -1,16 +1,25 @@
 """Warp. It counts strides in bytes, and its export rounds them down to whole elements."""
 
-from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
-from dlpack_bridge import _core
-from dlpack_bridge._adapter import REAL, Adapter, Guard, requires_grad_error, route
-from dlpack_bridge._byte_strided import import_byte_strided
-from dlpack_bridge._core import Tensor
-from dlpack_bridge._device import CPU, CUDA, Device
-from dlpack_bridge._dtype import DType
-from dlpack_bridge._errors import BridgeError, DTypeError, LayoutError
-from dlpack_bridge._layout import row_major
+from dlpack_bridge import _native
+from dlpack_bridge._adapters.base import REAL, Adapter
+from dlpack_bridge._adapters.records import (
+    ON_FAILURE,
+    Autograd,
+    Guard,
+    Source,
+    Target,
+    refuse_gradient,
+)
+from dlpack_bridge._model.byte_strided import import_byte_strided
+from dlpack_bridge._model.device import CPU, CUDA, Device
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.errors import BridgeError, DTypeError, LayoutError
+from dlpack_bridge._model.layout import row_major
+from dlpack_bridge._model.views import view
+from dlpack_bridge._native import Tensor
 
 _INT32_MAX = 2**31 - 1
 
@@ -28,33 +37,27 @@ class Warp(Adapter):
     def owns(self, cls: type) -> bool:
         return issubclass(cls, self.framework.array | self.framework.indexedarray)
 
-    def _route(self, cls: type) -> _core.Route | None:
+    def _as_source(self, cls: type) -> Source:
         if not issubclass(cls, self.framework.array):
-            return None
-        return route(Guard(self._is_unusual), versioned=False)
-
-    def _is_unusual(self, x: Any) -> bool:
-        return x.requires_grad or (not x.is_contiguous and self._has_odd_strides(x))
+            return Source(unwrap=_refuse_indexed)
+        fix = "warp.clone(array, requires_grad=False)"
+        return Source(
+            (Guard(self._has_odd_strides, self._by_pointer), Guard(None, _exportable, ON_FAILURE)),
+            autograd=Autograd(attrgetter("requires_grad"), self._detach, self._reattach, fix=fix),
+            exports_eagerly=True,
+            takes_version=False,
+            takes_copy=False,
+        )
 
     def _has_odd_strides(self, x: Any) -> bool:
+        if x.is_contiguous:
+            return False
         size = self.framework.types.type_size_in_bytes(_scalar_type(x))
         return any(stride % size for stride in x.strides)
 
-    def unwrap(self, x: Any) -> object:
-        if not isinstance(x, self.framework.array):
-            raise BridgeError("an indexed array has no strided memory; pass array.contiguous()")
-        if x.requires_grad:
-            raise requires_grad_error("warp.clone(array, requires_grad=False)")
-        if x.device is None:
-            raise BridgeError("this warp array is a type annotation, which has no data")
-        try:
-            dtype = DType(_scalar_type(x))
-        except TypeError:
-            raise DTypeError("DLPack has no dtype for a warp struct; use array.numpy()") from None
-        if not self._has_odd_strides(x):
-            return x
+    def _by_pointer(self, x: Any) -> Tensor:
+        dtype = DType(_scalar_type(_exportable(x)))
         inner = getattr(x.dtype, "_shape_", ())
-
         return import_byte_strided(
             x.ptr,
             (*x.shape, *inner),
@@ -63,7 +66,7 @@ class Warp(Adapter):
             owner=x,
             readonly=False,
             device=CPU if x.device.is_cpu else Device(CUDA, x.device.ordinal),
-        )[0]
+        )
 
     def check(self, tensor: Tensor) -> None:
         low, high = tensor._span
@@ -75,28 +78,31 @@ class Warp(Adapter):
                 f"warp keeps extents and byte strides in 32 bits, too few for {tensor!r}"
             )
 
-    def _delivery(self) -> tuple[int, object, Callable[[Any], Any]]:
+    def _as_target(self) -> Target:
         self.framework.init()
-        return _core.DELIVER_CAPSULE, None, self.framework.from_dlpack
+        return super()._as_target()._replace(delivery=_native.DELIVER_TENSOR, wrap=self._wrap)
+
+    def _wrap(self, tensor: Tensor) -> Any:
+        # It allocates an empty array anew, as much as the strides would reach.
+        if not tensor.size and not all(0 <= step <= _INT32_MAX for step in tensor._byte_strides):
+            tensor = view(tensor, geometry=(tensor.shape, None))
+        return self.framework.from_dlpack(_native.capsule_of(tensor, True))
 
     def current_stream(self, device: Device) -> int | None:
         return self.framework.get_cuda_device(device.id).stream.cuda_stream or 1
 
     def _detach(self, x: Any) -> object:
-        # A vector dtype takes this way too, so that `_reattach` can restore it.
-        if not isinstance(x, self.framework.array) or x.device is None:
-            return x
-        if not x.requires_grad and _scalar_type(x) is x.dtype:
-            return x
         alias = self.framework.array(
             ptr=x.ptr, dtype=x.dtype, shape=x.shape, strides=x.strides, device=x.device
         )
         alias._ref = x
         return alias
 
-    def _reattach(self, x: Any, replacement: Any, *, is_view: bool) -> Any:
+    def _reattach(self, x: Any, replacement: Any, is_view: bool) -> Any:
         if x.requires_grad:
-            return super()._reattach(x, replacement, is_view=is_view)
+            refuse_gradient("it in the required layout")
+        if _scalar_type(x) is x.dtype:
+            return replacement
         try:
             return self.framework.from_dlpack(replacement, dtype=x.dtype)
         except RuntimeError:
@@ -104,6 +110,20 @@ class Warp(Adapter):
                 "warp keeps the components of a vector or matrix together, and the needed layout "
                 "does not; pass an array of scalars"
             ) from None
+
+
+def _refuse_indexed(x: object) -> object:
+    raise BridgeError("an indexed array has no strided memory; pass array.contiguous()")
+
+
+def _exportable(x: Any) -> Any:
+    if x.device is None:
+        raise BridgeError("this warp array is a type annotation, which has no data")
+    try:
+        DType(_scalar_type(x))
+    except TypeError:
+        raise DTypeError("DLPack has no dtype for a warp struct; use array.numpy()") from None
+    return x
 
 
 def _scalar_type(x: Any) -> Any:

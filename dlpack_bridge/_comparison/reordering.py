@@ -14,9 +14,9 @@ from dlpack_bridge._comparison.values import (
     row_major,
     values_at,
 )
-from dlpack_bridge._core import Tensor
-from dlpack_bridge._layout import Layout, dim_order_of, one_word
-from dlpack_bridge._tensor import view
+from dlpack_bridge._model.layout import Layout, dim_order_of, one_word
+from dlpack_bridge._model.views import view
+from dlpack_bridge._native import Tensor
 
 _MAX_ORDERS = 720  # every order of six axes
 _MAX_FULL_COMPARISONS = 16

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from dlpack_bridge import _core, _layout
-from dlpack_bridge._core import Tensor
-from dlpack_bridge._dtype import DType, from_fields, to_numpy
-from dlpack_bridge._host_copy import row_major_copy
-from dlpack_bridge._recoding import recode
-from dlpack_bridge._tensor import span_of, view
+from dlpack_bridge import _native
+from dlpack_bridge._model import layout as _layout
+from dlpack_bridge._model.dtype import DType, from_fields, to_numpy
+from dlpack_bridge._model.host_copy import row_major_copy
+from dlpack_bridge._model.recoding import recode
+from dlpack_bridge._model.views import span_of, view
+from dlpack_bridge._native import Tensor
 
 Array: TypeAlias = npt.NDArray[Any]
 _CHUNK = 16 * 1024  # elements whose temporaries stay in the cache
@@ -46,8 +47,8 @@ def as_scalars(tensor: Tensor) -> Tensor:
 
 def memory_of(dense: Tensor) -> Array:
     """The elements as they lie in memory, flat and not yet decoded."""
-    itemsize = _core.element_bits(dense.dtype) // 8
-    memory: Array = _core.convert(span_of(dense), "numpy")
+    itemsize = _native.element_bits(dense.dtype) // 8
+    memory: Array = _native.to_ndarray(span_of(dense))
     return memory.view(f"u{itemsize}" if itemsize <= 8 else "c16")
 
 

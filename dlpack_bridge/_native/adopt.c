@@ -109,9 +109,13 @@ static void *reject_name(const char *name) {
                        name ? name : "NULL", LEGACY_NAME, VERSIONED_NAME);
 }
 
-/* A rejected capsule stays unconsumed, so its own destructor calls the deleter. Without `consume`
- * the result only describes the tensor, and its memory must not be touched. */
-Tensor *tensor_from_capsule(PyObject *capsule, bool consume) {
+static void own_managed(Tensor *tensor, void *managed, bool versioned) {
+    tensor->resource = managed;
+    tensor->release = versioned ? delete_versioned : delete_legacy;
+}
+
+/* A rejected capsule stays unconsumed, so its own destructor calls the deleter. */
+static Tensor *read_capsule(PyObject *capsule, bool consume) {
     const char *name;
     bool versioned;
     if (!PyCapsule_CheckExact(capsule)) {
@@ -125,12 +129,53 @@ Tensor *tensor_from_capsule(PyObject *capsule, bool consume) {
                          ? read_versioned(managed)
                          : tensor_from_descriptor(&((DLManagedTensor *)managed)->dl_tensor, 0);
     if (tensor && consume) {
-        tensor->resource = managed;
-        tensor->release = versioned ? delete_versioned : delete_legacy;
+        own_managed(tensor, managed, versioned);
     } else {
         unclaim(capsule, name);
     }
     return tensor;
+}
+
+Tensor *tensor_from_capsule(PyObject *capsule) {
+    return read_capsule(capsule, true);
+}
+
+Tensor *peek_capsule(PyObject *capsule) {
+    Tensor *tensor = read_capsule(capsule, false);
+    if (!tensor) return NULL;
+    tensor->flags |= TENSOR_PEEKED;
+    set_owner(tensor, capsule);
+    return tensor;
+}
+
+static Tensor *twin_of(const Tensor *base) {
+    Tensor *twin = tensor_from_descriptor(&base->view, forwarded_flags(base));
+    if (twin) twin->flags = base->flags;
+    return twin;
+}
+
+/* The result has the very fields that were planned with. */
+Tensor *consume_peeked(Tensor *peeked) {
+    const char *name;
+    bool versioned;
+    Tensor *tensor = twin_of(peeked);
+    if (!tensor) return NULL;
+    void *managed = claim(peeked->owner, &name, &versioned);
+    if (!managed) {
+        Py_DECREF(tensor);
+        return reject_name(name);
+    }
+    tensor->flags &= ~(uint32_t)TENSOR_PEEKED;
+    own_managed(tensor, managed, versioned);
+    return tensor;
+}
+
+int check_has_memory(const Tensor *tensor) {
+    if (!(tensor->flags & TENSOR_NO_MEMORY)) return 0;
+    raise_error(HOOK_BRIDGE_ERROR,
+                "this tensor only describes memory that a plan has yet to get, so it cannot be "
+                "read or exported");
+    return -1;
 }
 
 static void share_memory(Tensor *view, Tensor *base) {
@@ -138,39 +183,41 @@ static void share_memory(Tensor *view, Tensor *base) {
     PyObject *holder = base->release ? (PyObject *)base : base->owner;
     if (holder) set_owner(view, holder);
     view->context = Py_XNewRef(base->context);
+    view->flags |= base->flags & TENSOR_NO_MEMORY;
 }
 
 /* A twin of `base`, for the caller to adjust within the same memory before anyone sees it. */
 Tensor *view_of(Tensor *base) {
-    Tensor *view = tensor_from_descriptor(&base->view, forwarded_flags(base));
-    if (!view) return NULL;
-    view->flags = base->flags;
-    share_memory(view, base);
+    Tensor *view = twin_of(base);
+    if (view) share_memory(view, base);
     return view;
 }
 
-/* A view with another context, which also keeps `keep` alive. */
+/* A copy is private only to the call that made it: whoever passes it on has seen it. */
+Tensor *without_copy_flag(Tensor *tensor) {
+    if (!(tensor->flags & TENSOR_IS_COPY)) return (Tensor *)Py_NewRef(tensor);
+    Tensor *view = view_of(tensor);
+    if (view) view->flags &= ~(uint32_t)TENSOR_IS_COPY;
+    return view;
+}
+
+/* A view with another context. */
 static PyObject *with_context(PyObject *Py_UNUSED(module), PyObject *args) {
     Tensor *base;
-    PyObject *context, *keep = NULL;
-    if (!PyArg_ParseTuple(args, "O!O|O", &TensorType, &base, &context, &keep)) return NULL;
+    PyObject *context;
+    if (!PyArg_ParseTuple(args, "O!O", &TensorType, &base, &context)) return NULL;
     Tensor *view = view_of(base);
     if (!view) return NULL;
     Py_XSETREF(view->context, context == Py_None ? NULL : Py_NewRef(context));
-    if (keep) also_keep(view, Py_NewRef(keep));
     return (PyObject *)view;
 }
 
-static PyObject *from_capsule(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *capsule, *producer = NULL;
-    if (!PyArg_ParseTuple(args, "O|O", &capsule, &producer)) return NULL;
-    Tensor *tensor = tensor_from_capsule(capsule, true);
-    if (tensor && producer) set_owner(tensor, producer);
-    return (PyObject *)tensor;
-}
-
-static PyObject *peek_capsule(PyObject *Py_UNUSED(module), PyObject *capsule) {
-    return (PyObject *)tensor_from_capsule(capsule, false);
+static PyObject *consume(PyObject *Py_UNUSED(module), PyObject *object) {
+    Tensor *peeked = (Tensor *)object;
+    if (!Py_IS_TYPE(object, &TensorType) || !(peeked->flags & TENSOR_PEEKED)) {
+        return PyErr_Format(PyExc_TypeError, "expected a peeked capsule");
+    }
+    return (PyObject *)consume_peeked(peeked);
 }
 
 static PyObject *from_managed(PyObject *Py_UNUSED(module), PyObject *address) {
@@ -178,47 +225,44 @@ static PyObject *from_managed(PyObject *Py_UNUSED(module), PyObject *address) {
     return PyErr_Occurred() ? NULL : (PyObject *)tensor_from_managed(managed);
 }
 
-static int parse_unsigned(PyObject *number, const char *field, uint64_t limit, uint64_t *value) {
-    PyObject *index = PyNumber_Index(number);
-    if (!index) return -1;
-    *value = PyLong_AsUnsignedLongLong(index);
-    Py_DECREF(index);
-    if (!PyErr_Occurred() && *value <= limit) return 0;
-    PyErr_Clear();
-    raise_error(HOOK_INVALID_TENSOR_ERROR, "%s is %R, outside the address space", field, number);
-    return -1;
-}
-
-static PyObject *from_fields(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *address, *offset, *shape_object, *strides_object, *owner, *context;
-    DLTensor descriptor;
-    ElementType type;
+/* `fields` are the address, the byte offset or NULL, the shape and the strides. */
+Tensor *tensor_from_fields(PyObject *const *fields, ElementType type, DLDevice device,
+                           uint64_t *address) {
+    DLTensor descriptor = {.device = device, .dtype = type.dtype};
     Dims shape, strides;
-    uint64_t data;
-    unsigned int flags;
-    if (!PyArg_ParseTuple(args, "OOOOO&O&IOO", &address, &offset, &shape_object, &strides_object,
-                          convert_element_type, &type, convert_device, &descriptor.device, &flags,
-                          &owner, &context) ||
-        parse_unsigned(address, "address", UINTPTR_MAX, &data) < 0 ||
-        parse_unsigned(offset, "byte_offset", UINT64_MAX, &descriptor.byte_offset) < 0 ||
-        parse_dims(shape_object, "shape", &shape) < 0) {
+    if (parse_unsigned(fields[0], "address", UINTPTR_MAX, address) < 0 ||
+        (fields[1] &&
+         parse_unsigned(fields[1], "byte_offset", UINT64_MAX, &descriptor.byte_offset) < 0) ||
+        parse_dims(fields[2], "shape", &shape) < 0) {
         return NULL;
     }
-    descriptor.strides = NULL;
-    if (strides_object != Py_None) {
-        if (parse_dims(strides_object, "strides", &strides) < 0) return NULL;
+    if (fields[3] != Py_None) {
+        if (parse_dims(fields[3], "strides", &strides) < 0) return NULL;
         if (strides.count != shape.count) {
             return raise_error(HOOK_INVALID_TENSOR_ERROR,
-                               "strides is %R, but shape %R needs %d entries", strides_object,
-                               shape_object, shape.count);
+                               "strides is %R, but shape %R needs %d entries", fields[3], fields[2],
+                               shape.count);
         }
         descriptor.strides = strides.values;
     }
-    descriptor.data = (void *)(uintptr_t)data;
+    descriptor.data = (void *)(uintptr_t)*address;
     descriptor.ndim = shape.count;
     descriptor.shape = shape.values;
-    descriptor.dtype = type.dtype;
-    Tensor *tensor = tensor_from_descriptor(&descriptor, type.padded ? TENSOR_PADDED : 0);
+    return tensor_from_descriptor(&descriptor, type.padded ? TENSOR_PADDED : 0);
+}
+
+static PyObject *from_fields(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *fields[4], *owner, *context;
+    ElementType type;
+    DLDevice device;
+    unsigned int flags;
+    if (!PyArg_ParseTuple(args, "OOOOO&O&IOO", &fields[0], &fields[1], &fields[2], &fields[3],
+                          convert_element_type, &type, convert_device, &device, &flags, &owner,
+                          &context)) {
+        return NULL;
+    }
+    uint64_t address;
+    Tensor *tensor = tensor_from_fields(fields, type, device, &address);
     if (!tensor) return NULL;
     tensor->flags |= flags & ~(unsigned)TENSOR_PADDED;
     if (Py_IS_TYPE(owner, &TensorType)) {
@@ -231,9 +275,8 @@ static PyObject *from_fields(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 PyMethodDef adopt_functions[] = {
-    {"from_capsule", from_capsule, METH_VARARGS, NULL},
     {"with_context", with_context, METH_VARARGS, NULL},
-    {"peek_capsule", peek_capsule, METH_O, NULL},
+    {"consume", consume, METH_O, NULL},
     {"from_managed", from_managed, METH_O, NULL},
     {"from_fields", from_fields, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

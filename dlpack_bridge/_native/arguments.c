@@ -4,50 +4,72 @@
 PyObject *names[NAME_COUNT];
 
 int init_names(void) {
-    static const char *const texts[NAME_COUNT] = {
-        [NAME_ASSUME_NO_WRITES] = "assume_no_writes",
-        [NAME_COPY] = "copy",
-        [NAME_DENSE] = "dense",
-        [NAME_DEVICE] = "device",
-        [NAME_DL_DEVICE] = "dl_device",
-        [NAME_DLPACK] = "__dlpack__",
-        [NAME_DLPACK_DEVICE] = "__dlpack_device__",
-        [NAME_MAX_VERSION] = "max_version",
-        [NAME_NON_OVERLAPPING] = "non_overlapping",
-        [NAME_STREAM] = "stream",
-    };
+#define NAME_TEXT(name) #name,
+    static const char *const texts[NAME_COUNT] = {NAMES(NAME_TEXT)};
     for (int name = 0; name < NAME_COUNT; name++) {
         if (!(names[name] = PyUnicode_InternFromString(texts[name]))) return -1;
     }
     return 0;
 }
 
-static int find_keyword(const Signature *signature, PyObject *keyword) {
-    for (int at = 0; at < signature->keyword_count; at++) {
-        if (keyword == names[signature->keywords[at]]) return at;
-    }
-    for (int at = 0; at < signature->keyword_count; at++) {
-        if (PyUnicode_Compare(keyword, names[signature->keywords[at]]) == 0) return at;
-    }
-    PyErr_Format(PyExc_TypeError, "%s() got an unexpected keyword argument %R", signature->function,
-                 keyword);
+int check_positional(const char *function, Py_ssize_t nargs, Py_ssize_t least, Py_ssize_t most) {
+    if (nargs >= least && nargs <= most) return 0;
+    Py_ssize_t bound = nargs < least ? least : most;
+    const char *kind = least == most ? "" : nargs < least ? "at least " : "at most ";
+    PyErr_Format(PyExc_TypeError, "%s() takes %s%zd positional argument%s, but %zd were given",
+                 function, kind, bound, bound == 1 ? "" : "s", nargs);
     return -1;
 }
 
-int parse_keywords(const Signature *signature, PyObject *const *args, Py_ssize_t nargs,
-                   PyObject *kwnames, PyObject **values) {
-    if (nargs != signature->positional) {
-        PyErr_Format(PyExc_TypeError, "%s() takes %zd positional argument%s, but %zd were given",
-                     signature->function, signature->positional,
-                     signature->positional == 1 ? "" : "s", nargs);
-        return -1;
+static int find_keyword(const Signature *signature, PyObject *keyword) {
+    for (int at = 0; at < signature->count; at++) {
+        if (keyword == names[signature->parameters[at]]) return at;
     }
+    for (int at = 0; at < signature->count; at++) {
+        if (PyUnicode_Compare(keyword, names[signature->parameters[at]]) == 0) return at;
+    }
+    return -1;
+}
+
+static int reject_argument(const Signature *signature, const char *fault, PyObject *name) {
+    PyErr_Format(PyExc_TypeError, "%s() %s %R", signature->function, fault, name);
+    return -1;
+}
+
+int parse_arguments(const Signature *signature, PyObject *const *args, Py_ssize_t nargs,
+                    PyObject *kwnames, PyObject **values) {
+    if (check_positional(signature->function, nargs, 0, signature->required) < 0) return -1;
+    for (Py_ssize_t at = 0; at < nargs; at++) values[at] = args[at];
     for (Py_ssize_t given = 0; kwnames && given < PyTuple_GET_SIZE(kwnames); given++) {
-        int at = find_keyword(signature, PyTuple_GET_ITEM(kwnames, given));
-        if (at < 0) return -1;
+        PyObject *name = PyTuple_GET_ITEM(kwnames, given);
+        int at = find_keyword(signature, name);
+        if (at < 0) return reject_argument(signature, "got an unexpected keyword argument", name);
+        if (at < nargs) return reject_argument(signature, "got multiple values for argument", name);
         values[at] = args[nargs + given];
     }
+    for (int at = 0; at < signature->required; at++) {
+        PyObject *name = names[signature->parameters[at]];
+        if (!values[at]) return reject_argument(signature, "is missing the argument", name);
+    }
     return 0;
+}
+
+PyObject *hold_arguments(PyObject *args, PyObject *kwargs) {
+    if (PyTuple_GET_SIZE(args) || !kwargs) return PyErr_Format(PyExc_TypeError, "use keywords");
+    PyObject *values = PyDict_Values(kwargs);
+    if (values) Py_SETREF(values, PyList_AsTuple(values));
+    return values;
+}
+
+int parse_unsigned(PyObject *number, const char *field, uint64_t limit, uint64_t *value) {
+    PyObject *index = PyNumber_Index(number);
+    if (!index) return -1;
+    *value = PyLong_AsUnsignedLongLong(index);
+    Py_DECREF(index);
+    if (!PyErr_Occurred() && *value <= limit) return 0;
+    PyErr_Clear();
+    raise_error(HOOK_INVALID_TENSOR_ERROR, "%s is %R, outside the address space", field, number);
+    return -1;
 }
 
 static int parse_tuple_of_dims(PyObject *tuple, const char *field, Dims *dims) {

@@ -1,14 +1,5 @@
-/* The base of Spec: a parsed contract, and require for an ordinary host tensor. */
-#include "core.h"
-
-typedef struct {
-    PyObject_HEAD
-    dlb_contract terms;
-    int complete;   /* these terms are all of the Spec's: Python has nothing to add */
-    PyObject *copy; /* None, True or False, which need no reference */
-    Dims shape, strides;
-    int32_t dim_order[DLB_MAX_NDIM];
-} Contract;
+/* A Contract: the parsed terms of a Spec, as the headers test them, and its named extents. */
+#include "exchange.h"
 
 static int parse_axes(Contract *contract, PyObject *shape, PyObject *dim_order, PyObject *strides) {
     dlb_contract *terms = &contract->terms;
@@ -28,17 +19,18 @@ static int parse_axes(Contract *contract, PyObject *shape, PyObject *dim_order, 
 }
 
 /* Spec has checked that the terms agree with each other. */
-static int contract_init(PyObject *self, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
-    Contract *contract = (Contract *)self;
+static int parse_contract(Contract *contract, PyObject *args, PyObject *kwargs) {
+    static char *keywords[] = {"order",  "ndim",  "shape",    "dim_order",  "strides",      "dtype",
+                               "device", "align", "writable", "named_axes", "names_repeat", NULL};
     dlb_contract *terms = &contract->terms;
-    PyObject *shape, *dim_order, *strides, *dtype, *copy;
+    PyObject *shape, *dim_order, *strides, *dtype;
     ElementType type = {{0, 0, 0}, false};
     int order, ndim, writable;
     unsigned long long align;
-    *terms = (dlb_contract){0};
-    if (!PyArg_ParseTuple(args, "iiOOOOO&KppO", &order, &ndim, &shape, &dim_order, &strides, &dtype,
-                          convert_device, &terms->device, &align, &writable, &contract->complete,
-                          &copy) ||
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "iiOOOOO&KpO!p", keywords, &order, &ndim, &shape,
+                                     &dim_order, &strides, &dtype, convert_device, &terms->device,
+                                     &align, &writable, &PyTuple_Type, &contract->named_axes,
+                                     &contract->names_repeat) ||
         (dtype != Py_None && !convert_element_type(dtype, &type))) {
         return -1;
     }
@@ -48,12 +40,24 @@ static int contract_init(PyObject *self, PyObject *args, PyObject *Py_UNUSED(kwa
     terms->padded = type.padded;
     terms->align = align;
     terms->writable = writable;
-    contract->copy = PyBool_Check(copy) ? copy : Py_None;
     return parse_axes(contract, shape, dim_order, strides);
 }
 
+static PyObject *contract_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    Contract *contract = new_record(type, args, kwargs);
+    if (contract && parse_contract(contract, args, kwargs) < 0) Py_CLEAR(contract);
+    return (PyObject *)contract;
+}
+
+unsigned contract_obstacles(const Contract *contract, const Tensor *tensor) {
+    dlb_breach breach = dlb_find_breach(&tensor->view, tensor->flags, &contract->terms);
+    if (!breach) return 0;
+    return breach < DLB_BREACH_STRIDES ? OBSTACLE_BREACH : OBSTACLE_MENDABLE_BREACH;
+}
+
 /* False if the terms leave the strides open. The tensor's rank meets the terms. */
-static bool required_strides(const dlb_contract *terms, const Tensor *tensor, int64_t *strides) {
+bool required_strides(const Contract *contract, const Tensor *tensor, int64_t *strides) {
+    const dlb_contract *terms = &contract->terms;
     int32_t ndim = tensor->view.ndim, named[DLB_MAX_NDIM];
     if (terms->strides) {
         memcpy(strides, terms->strides, (size_t)ndim * sizeof *strides);
@@ -66,94 +70,64 @@ static bool required_strides(const dlb_contract *terms, const Tensor *tensor, in
 }
 
 /* A complying tensor can differ from the required strides only where they are never used. */
-static PyObject *with_required_strides(const dlb_contract *terms, Tensor *tensor) {
+Tensor *fit_to_contract(const Contract *contract, Tensor *tensor) {
     int64_t strides[DLB_MAX_NDIM];
     size_t size = (size_t)tensor->view.ndim * sizeof *strides;
-    if (!required_strides(terms, tensor, strides) || !memcmp(strides, tensor->view.strides, size)) {
-        return Py_NewRef(tensor);
+    if (!required_strides(contract, tensor, strides) ||
+        !memcmp(strides, tensor->view.strides, size)) {
+        return (Tensor *)Py_NewRef(tensor);
     }
     Tensor *view = view_of(tensor);
     if (view) memcpy(view->view.strides, strides, size);
-    return (PyObject *)view;
+    return view;
 }
 
-/* NULL with no exception: Python must look further, or explain the refusal. */
-static PyObject *meet(const dlb_contract *terms, Tensor *tensor, PyObject *copy) {
-    dlb_breach breach = dlb_find_breach(&tensor->view, tensor->flags, terms);
-    if (!breach && copy != Py_True) return with_required_strides(terms, tensor);
-    if ((breach && breach < DLB_BREACH_STRIDES) || copy == Py_False || terms->writable ||
-        terms->strides || (tensor->flags & TENSOR_IS_COPY)) {
-        return NULL;
+/* Adds the tensor's named extents to the dict `extents`, which they must agree with. The tensor's
+ * rank meets the terms. */
+int bind_names(const Contract *contract, const Tensor *tensor, PyObject *extents) {
+    for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(contract->named_axes); at++) {
+        PyObject *pair = PyTuple_GET_ITEM(contract->named_axes, at);
+        PyObject *name = PyTuple_GET_ITEM(pair, 1);
+        long axis = PyLong_AsLong(PyTuple_GET_ITEM(pair, 0));
+        PyObject *found = PyLong_FromLongLong(tensor->view.shape[axis]);
+        PyObject *bound = found ? PyDict_SetDefault(extents, name, found) : NULL;
+        int agrees = bound ? PyObject_RichCompareBool(bound, found, Py_EQ) : -1;
+        PyObject *shape = agrees ? NULL : tuple_of_dims(tensor->view.ndim, tensor->view.shape);
+        if (shape) {
+            raise_error(HOOK_LAYOUT_ERROR,
+                        "found %S=%S on axis %ld of shape %S, needed %S=%S as before", name, found,
+                        axis, shape, name, bound);
+        }
+        Py_XDECREF(shape);
+        Py_XDECREF(found);
+        if (agrees <= 0) return -1;
     }
-    int64_t strides[DLB_MAX_NDIM];
-    if (!required_strides(terms, tensor, strides)) nearest_dense_strides(tensor, strides);
-    return (PyObject *)copy_on_host(tensor, strides, terms->align);
+    return 0;
 }
 
-PyDoc_STRVAR(require_doc,
-             "require($self, x, /, *, copy=None, stream=None)\n--\n\n"
-             "Return `x` as a `Tensor` that meets this contract, copying only if it must.\n\n"
-             "`copy` and `stream`, when given, take the place of the contract's own.");
-
-static PyObject *contract_require(PyObject *self, PyObject *const *args, Py_ssize_t nargs,
-                                  PyObject *kwnames) {
-    static const Signature signature = {"require", 1, 2, {NAME_COPY, NAME_STREAM}};
-    enum { COPY, STREAM };
-    const Contract *contract = (Contract *)self;
-    PyObject *values[] = {Py_None, Py_None}, *result = NULL;
-    if ((nargs != 1 || kwnames) && parse_keywords(&signature, args, nargs, kwnames, values) < 0) {
-        return NULL;
-    }
-    PyObject *copy = values[COPY] == Py_None ? contract->copy : values[COPY];
-    Tensor *tensor = NULL;
-    if (values[STREAM] == Py_None) {
-        tensor = import_ordinary(args[0], copy == Py_False || contract->terms.writable);
-    }
-    if (tensor && contract->complete && is_copy_policy(copy)) {
-        result = meet(&contract->terms, tensor, copy);
-    }
-    if (!result && !PyErr_Occurred()) {
-        result = PyObject_CallMethod(self, "_meet", "OOOO", args[0], values[COPY], values[STREAM],
-                                     tensor ? (PyObject *)tensor : Py_None);
-    }
-    Py_XDECREF(tensor);
-    return result;
-}
-
-/* None, or (a copy would mend it, the error to raise). */
-static PyObject *contract_breach(PyObject *self, PyObject *args) {
+/* The error for the first term that the tensor fails, or None. */
+static PyObject *breach(PyObject *self, PyObject *args) {
     const dlb_contract *terms = &((Contract *)self)->terms;
     Tensor *tensor;
     dlb_error error;
     if (!PyArg_ParseTuple(args, "O!", &TensorType, &tensor)) return NULL;
-    dlb_breach breach = dlb_find_breach(&tensor->view, tensor->flags, terms);
-    if (!breach) Py_RETURN_NONE;
-    dlb_status status = dlb_report_breach_(&tensor->view, tensor->flags, terms, breach, &error);
-    return Py_BuildValue("(NN)", PyBool_FromLong(breach >= DLB_BREACH_STRIDES),
-                         call_hook(error_for(status), "(s)", error.message));
-}
-
-/* None if the terms leave the strides open. */
-static PyObject *contract_strides(PyObject *self, PyObject *args) {
-    Tensor *tensor;
-    int64_t strides[DLB_MAX_NDIM];
-    if (!PyArg_ParseTuple(args, "O!", &TensorType, &tensor)) return NULL;
-    if (!required_strides(&((Contract *)self)->terms, tensor, strides)) Py_RETURN_NONE;
-    return tuple_of_dims(tensor->view.ndim, strides);
+    dlb_breach found = dlb_find_breach(&tensor->view, tensor->flags, terms);
+    if (!found) Py_RETURN_NONE;
+    dlb_status status = dlb_report_breach_(&tensor->view, tensor->flags, terms, found, &error);
+    return call_hook(error_for(status), "(s)", error.message);
 }
 
 static PyMethodDef methods[] = {
-    {"require", DLB_METHOD(contract_require), METH_FASTCALL | METH_KEYWORDS, require_doc},
-    {"_breach", contract_breach, METH_VARARGS, NULL},
-    {"_required_strides", contract_strides, METH_VARARGS, NULL},
+    {"breach", breach, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
 PyTypeObject ContractType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "dlpack_bridge._core.Contract",
     .tp_basicsize = sizeof(Contract),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    .tp_new = PyType_GenericNew,
-    .tp_init = contract_init,
+    .tp_flags = RECORD_FLAGS,
+    .tp_new = contract_new,
+    .tp_dealloc = dealloc_record,
+    .tp_traverse = traverse_record,
     .tp_methods = methods,
 };

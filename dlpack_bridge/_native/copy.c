@@ -15,9 +15,8 @@ static void *allocate_bytes(uint64_t nbytes) {
     return buffer;
 }
 
-/* Every byte that a copy will not write is zeroed, so that nothing stale can be read or saved. */
-static Tensor *allocate_on_host(dlb_layout layout, ElementType type, uint64_t align) {
-    /* Until the size is known: an address from which every valid span fits. */
+static Tensor *outline_on_host(dlb_layout layout, ElementType type) {
+    /* Aligned to anything, and every valid span fits around it. */
     void *middle = (void *)(UINTPTR_MAX / 2 + 1);
     DLTensor descriptor = {middle,
                            {kDLCPU, 0},
@@ -26,17 +25,19 @@ static Tensor *allocate_on_host(dlb_layout layout, ElementType type, uint64_t al
                            (int64_t *)layout.shape,
                            (int64_t *)layout.strides,
                            0};
-    Tensor *tensor =
-        tensor_from_descriptor(&descriptor, TENSOR_IS_COPY | (type.padded ? TENSOR_PADDED : 0));
-    if (!tensor) return NULL;
+    Tensor *tensor = tensor_from_descriptor(&descriptor, type.padded ? TENSOR_PADDED : 0);
+    if (tensor) tensor->flags |= TENSOR_IS_COPY | TENSOR_OUTLINE;
+    return tensor;
+}
+
+/* Every byte that a copy will not write is zeroed, so that nothing stale can be read or saved. */
+static int give_memory(Tensor *tensor, uint64_t align) {
     uint64_t behind = (uint64_t)-tensor->extent.low, span = behind + (uint64_t)tensor->extent.high;
     if (align < BUFFER_ALIGNMENT) align = BUFFER_ALIGNMENT;
     uint64_t slack = align > BUFFER_ALIGNMENT || behind ? align : 0;
     char *buffer = allocate_bytes(span + slack);
-    if (!buffer) {
-        Py_DECREF(tensor);
-        return NULL;
-    }
+    if (!buffer) return -1;
+    tensor->flags &= ~(uint32_t)TENSOR_OUTLINE;
     tensor->resource = buffer;
     tensor->release = dlb_buffer_free;
     char *first = buffer + behind + ((0 - ((uintptr_t)buffer + behind)) & (align - 1));
@@ -44,7 +45,7 @@ static Tensor *allocate_on_host(dlb_layout layout, ElementType type, uint64_t al
     if (span != (uint64_t)tensor->extent.nbytes || element_bits(tensor) % 8) {
         memset(first - behind, 0, (size_t)span);
     }
-    return tensor;
+    return 0;
 }
 
 static void copy_whole_bytes(const Tensor *destination, const Tensor *source) {
@@ -91,13 +92,54 @@ void nearest_dense_strides(const Tensor *tensor, int64_t *strides) {
     dlb_canonical_strides(layout.ndim, layout.shape, dim_order, strides);
 }
 
-/* A private, writable copy of a host tensor. `strides` must not overlap. */
-Tensor *copy_on_host(const Tensor *source, const int64_t *strides, uint64_t align) {
+/* Of a private, writable copy in host memory. `strides` must not overlap. */
+Tensor *outline_of_copy(const Tensor *source, const int64_t *strides) {
     dlb_layout layout = {source->view.ndim, source->view.shape, strides};
-    ElementType type = {source->view.dtype, source->flags & TENSOR_PADDED};
-    Tensor *copy = allocate_on_host(layout, type, align);
-    if (copy) transfer(copy, source);
-    return copy;
+    return outline_on_host(layout,
+                           (ElementType){source->view.dtype, source->flags & TENSOR_PADDED});
+}
+
+int make_copy(Tensor *outline, const Tensor *source, uint64_t align) {
+    if (give_memory(outline, align) < 0) return -1;
+    transfer(outline, source);
+    return 0;
+}
+
+static int find_mismatch_of_values(const Tensor *destination, const Tensor *source) {
+    const DLTensor *to = &destination->view, *from = &source->view;
+    if (!is_on_host(destination) || !is_on_host(source)) return MISMATCH_DEVICE;
+    if (!dlb_dtype_equal(to->dtype, from->dtype)) return MISMATCH_DTYPE;
+    bool same_shape = to->ndim == from->ndim &&
+                      !memcmp(to->shape, from->shape, (size_t)to->ndim * sizeof(int64_t));
+    return same_shape ? 0 : MISMATCH_SHAPE;
+}
+
+int find_mismatch(const Tensor *destination, const Tensor *source) {
+    int mismatch = find_mismatch_of_values(destination, source);
+    bool recodes = (destination->flags ^ source->flags) & TENSOR_PADDED;
+    return recodes && mismatch != MISMATCH_DEVICE ? MISMATCH_DTYPE : mismatch;
+}
+
+/* Whether two host tensors could share a byte. */
+static bool spans_meet(const Tensor *a, const Tensor *b) {
+    uintptr_t first = (uintptr_t)a->view.data, second = (uintptr_t)b->view.data;
+    return first + (uintptr_t)a->extent.low < second + (uintptr_t)b->extent.high &&
+           second + (uintptr_t)b->extent.low < first + (uintptr_t)a->extent.high;
+}
+
+/* The two match, and the destination does not overlap itself. They may share memory. */
+int overwrite(const Tensor *destination, const Tensor *source) {
+    if (!spans_meet(destination, source)) {
+        transfer(destination, source);
+        return 0;
+    }
+    int64_t strides[DLB_MAX_NDIM];
+    nearest_dense_strides(source, strides);
+    Tensor *aside = outline_of_copy(source, strides);
+    int failed = !aside || make_copy(aside, source, 0) < 0;
+    if (!failed) transfer(destination, aside);
+    Py_XDECREF(aside);
+    return -failed;
 }
 
 static PyObject *allocate(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -113,7 +155,9 @@ static PyObject *allocate(PyObject *Py_UNUSED(module), PyObject *args) {
     }
     if (shape.count != strides.count) return PyErr_Format(PyExc_ValueError, "ranks differ");
     dlb_layout layout = {shape.count, shape.values, strides.values};
-    return (PyObject *)allocate_on_host(layout, type, align);
+    Tensor *tensor = outline_on_host(layout, type);
+    if (tensor && give_memory(tensor, align) < 0) Py_CLEAR(tensor);
+    return (PyObject *)tensor;
 }
 
 static PyObject *dense_strides(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -124,21 +168,32 @@ static PyObject *dense_strides(PyObject *Py_UNUSED(module), PyObject *args) {
     return tuple_of_dims(tensor->view.ndim, strides);
 }
 
-/* The caller has made sure that the two are disjoint and the destination does not overlap. */
+static int parse_pair(PyObject *args, Tensor **first, Tensor **second) {
+    return PyArg_ParseTuple(args, "O!O!", &TensorType, first, &TensorType, second);
+}
+
+/* The caller has made sure that the destination does not overlap itself. The padding may differ. */
 static PyObject *copy_into(PyObject *Py_UNUSED(module), PyObject *args) {
     Tensor *destination, *source;
-    if (!PyArg_ParseTuple(args, "O!O!", &TensorType, &destination, &TensorType, &source)) {
+    if (!parse_pair(args, &destination, &source) || check_has_memory(destination) < 0 ||
+        check_has_memory(source) < 0) {
         return NULL;
     }
-    const DLTensor *to = &destination->view, *from = &source->view;
-    if (!is_on_host(destination) || !is_on_host(source) ||
-        (destination->flags & TENSOR_READ_ONLY) || !dlb_dtype_equal(to->dtype, from->dtype) ||
-        to->ndim != from->ndim ||
-        memcmp(to->shape, from->shape, (size_t)to->ndim * sizeof(int64_t))) {
+    if (find_mismatch_of_values(destination, source) || (destination->flags & TENSOR_READ_ONLY)) {
         return PyErr_Format(PyExc_ValueError, "cannot copy %R into %R", source, destination);
     }
-    transfer(destination, source);
-    Py_RETURN_NONE;
+    return overwrite(destination, source) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *mismatch(PyObject *Py_UNUSED(module), PyObject *args) {
+    Tensor *destination, *source;
+    if (!parse_pair(args, &destination, &source)) return NULL;
+    return PyLong_FromLong(find_mismatch(destination, source));
+}
+
+static PyObject *may_share_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
+    Tensor *a, *b;
+    return parse_pair(args, &a, &b) ? PyBool_FromLong(spans_meet(a, b)) : NULL;
 }
 
 static PyObject *set_threads(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -177,6 +232,8 @@ PyMethodDef copy_functions[] = {
     {"allocate", allocate, METH_VARARGS, NULL},
     {"nearest_dense_strides", dense_strides, METH_VARARGS, NULL},
     {"copy_into", copy_into, METH_VARARGS, NULL},
+    {"mismatch", mismatch, METH_VARARGS, NULL},
+    {"spans_meet", may_share_bytes, METH_VARARGS, NULL},
     {"set_threads", set_threads, METH_VARARGS, NULL},
     {"threads", threads, METH_NOARGS, NULL},
     {"simd_levels", simd_levels, METH_NOARGS, NULL},

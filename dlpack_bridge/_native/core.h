@@ -15,6 +15,10 @@ enum {
     /* An opaque tensor's strides say nothing about its storage until someone vouches for them. */
     TENSOR_VOUCHED_OVERLAP = 1 << 8,
     TENSOR_VOUCHED_DENSE = 1 << 9,
+    /* These two only describe memory, and so do their views. Nothing may read or export them. */
+    TENSOR_OUTLINE = 1 << 10, /* the memory has yet to be made */
+    TENSOR_PEEKED = 1 << 11,  /* it is in a capsule that is not consumed yet: the owner */
+    TENSOR_NO_MEMORY = TENSOR_OUTLINE | TENSOR_PEEKED,
 };
 
 typedef struct Tensor {
@@ -25,13 +29,13 @@ typedef struct Tensor {
     PyObject *owner;                 /* keeps the memory alive, or NULL */
     void *resource;                  /* likewise, until release(resource) */
     void (*release)(void *resource); /* or NULL */
-    PyObject *context;               /* Python's record of a device tensor's pending work */
+    PyObject *context;               /* pending device work, or how to make an outline */
     PyObject *weak_references;
     struct Tensor *next_to_free;
     int64_t dims[];
 } Tensor;
 
-extern PyTypeObject TensorType, RouteType, TargetType, ContractType;
+extern PyTypeObject TensorType, RouteType, TargetType, ContractType, NeedType, SpecBaseType;
 
 static inline dlb_layout layout_of(const Tensor *tensor) {
     return (dlb_layout){tensor->view.ndim, tensor->view.shape, tensor->view.strides};
@@ -72,63 +76,90 @@ static inline int dtype_slot(DLDataType dtype, bool padded) {
     return dtype.lanes == 1 ? dtype.code * 16 + padded * 8 + width : DTYPE_SLOTS - 1;
 }
 
-/* hooks.c: the Python side, which holds policy and every uncommon case. */
-typedef enum {
-    HOOK_BRIDGE_ERROR,
-    HOOK_INVALID_TENSOR_ERROR,
-    HOOK_LAYOUT_ERROR,
-    HOOK_DTYPE_ERROR,
-    HOOK_DEVICE_ERROR,
-    HOOK_READ_ONLY_ERROR,
-    HOOK_DTYPE,
-    HOOK_DTYPE_FROM_NUMPY,
-    HOOK_DTYPE_TO_NUMPY,
-    HOOK_DEVICE,
-    HOOK_LAYOUT,
-    HOOK_REPR,
-    HOOK_ARRAY,
-    HOOK_CUDA_ARRAY_INTERFACE,
-    HOOK_REDUCE,
-    HOOK_ROUTE,
-    HOOK_FROM_DLPACK,
-    HOOK_EXPORT,
-    HOOK_ORDER_FOR_TABLE,
-    HOOK_TARGET,
-    HOOK_CONVERT,
-    HOOK_COUNT,
-} Hook;
+/* A dtype in one word, which threads can share without a lock. */
+typedef union {
+    uint32_t word; /* 0 until known */
+    struct {
+        uint8_t code, bits, size, flags;
+    };
+} KnownType;
+
+/* hooks.c: the names in _hooks.py, which gives their signatures. */
+#define HOOKS(X)                                         \
+    X(HOOK_BRIDGE_ERROR, BridgeError)                    \
+    X(HOOK_INVALID_TENSOR_ERROR, InvalidTensorError)     \
+    X(HOOK_LAYOUT_ERROR, LayoutError)                    \
+    X(HOOK_DTYPE_ERROR, DTypeError)                      \
+    X(HOOK_DEVICE_ERROR, DeviceError)                    \
+    X(HOOK_READ_ONLY_ERROR, ReadOnlyError)               \
+    X(HOOK_COPY_REQUIRED_ERROR, CopyRequiredError)       \
+    X(HOOK_NOT_A_TENSOR_ERROR, NotATensorError)          \
+    X(HOOK_DTYPE, dtype)                                 \
+    X(HOOK_DTYPE_FROM_NUMPY, dtype_from_numpy)           \
+    X(HOOK_DTYPE_TO_NUMPY, dtype_to_numpy)               \
+    X(HOOK_DTYPE_OF_BUFFER, dtype_of_buffer)             \
+    X(HOOK_DEVICE, device)                               \
+    X(HOOK_LAYOUT, layout)                               \
+    X(HOOK_REPR, describe)                               \
+    X(HOOK_ARRAY, as_array)                              \
+    X(HOOK_CUDA_ARRAY_INTERFACE, cuda_array_interface)   \
+    X(HOOK_REDUCE, reduce)                               \
+    X(HOOK_ORDER_FOR_TABLE, order_for_table)             \
+    X(HOOK_IS_CONSTANT, is_constant)                     \
+    X(HOOK_FROM_DLPACK, from_dlpack)                     \
+    X(HOOK_TO_DLPACK, to_dlpack)                         \
+    X(HOOK_DLPACK, __dlpack__)                           \
+    X(HOOK_CONVERT, convert)                             \
+    X(HOOK_REQUIRE, require)                             \
+    X(HOOK_SPEC_REQUIRE, spec_require)                   \
+    X(HOOK_COPYTO_DESTINATION, copyto_destination)       \
+    X(HOOK_COPYTO_SOURCE, copyto_source)                 \
+    X(HOOK_FROM_POINTER, from_pointer)                   \
+    X(HOOK_ROUTE, route_for)                             \
+    X(HOOK_STREAM_TO_ASK, stream_to_ask)                 \
+    X(HOOK_ARRIVED, arrived)                             \
+    X(HOOK_ARRIVED_UNORDERED, arrived_unordered)         \
+    X(HOOK_POINTER_ARRIVED, pointer_arrived)             \
+    X(HOOK_IMPORT_BYTE_STRIDED, import_byte_strided)     \
+    X(HOOK_IMPORT_CUDA_INTERFACE, import_cuda_interface) \
+    X(HOOK_IMPORT_INTERFACE, import_interface)           \
+    X(HOOK_EXPORT_FAILED, export_failed)                 \
+    X(HOOK_EXECUTE, execute)                             \
+    X(HOOK_EXECUTE_COPYTO, execute_copyto)
+#define HOOK_ENUMERATOR(hook, name) hook,
+typedef enum { HOOKS(HOOK_ENUMERATOR) HOOK_COUNT } Hook;
+PyObject *find_hook(Hook hook); /* borrowed */
 PyObject *call_hook(Hook hook, const char *tuple_format, ...);
-typedef struct {
-    PyObject *answers;
-    PyObject *last_key, *last_answer; /* most calls repeat these; kept only under a GIL */
-} HookCache;
-PyObject *cached_hook(HookCache *cache, Hook hook, PyObject *key);
-void clear_cache(HookCache *cache);
+/* Steals `object`, and gives it back if it has that type. */
+void *expect_type(PyObject *object, PyTypeObject *type);
+PyObject *take_exception(void);
+void restore_exception(PyObject *stolen);
 Hook error_for(dlb_status status);
 /* Both return NULL. */
 void *raise_error(Hook error, const char *format, ...);
 void *raise_status(dlb_status status, const dlb_error *error);
 
+/* cache.c: what Python has decided. */
+/* The hook's answer to these arguments. The hook is called unless the answer is remembered. */
+PyObject *recall(Hook hook, PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames);
+struct Route *route_of(PyObject *source);
+extern PyMethodDef cache_functions[];
+
 /* arguments.c */
-typedef enum {
-    NAME_ASSUME_NO_WRITES,
-    NAME_COPY,
-    NAME_DENSE,
-    NAME_DEVICE,
-    NAME_DL_DEVICE,
-    NAME_DLPACK,
-    NAME_DLPACK_DEVICE,
-    NAME_MAX_VERSION,
-    NAME_NON_OVERLAPPING,
-    NAME_STREAM,
-    NAME_COUNT,
-} Name;
+#define NAMES(X)                                                                            \
+    X(address)                                                                              \
+    X(byte_offset)                                                                          \
+    X(copy) X(cpu) X(destination) X(device) X(dl_device) X(dtype) X(max_version) X(nbytes)  \
+        X(owner) X(readonly) X(shape) X(source) X(stream) X(strides) X(__array_interface__) \
+            X(__cuda_array_interface__) X(__dlpack__) X(__dlpack_device__)
+#define NAME_ENUMERATOR(name) NAME_##name,
+typedef enum { NAMES(NAME_ENUMERATOR) NAME_COUNT } Name;
 extern PyObject *names[NAME_COUNT];
 typedef struct {
     const char *function;
-    Py_ssize_t positional;
-    int keyword_count;
-    Name keywords[5];
+    int required; /* the first parameters, which alone may be given by position */
+    int count;
+    Name parameters[9];
 } Signature;
 typedef struct {
     int32_t count;
@@ -138,16 +169,14 @@ typedef struct {
     DLDataType dtype;
     bool padded;
 } ElementType;
-static inline bool allows_sharing(PyObject *copy) {
-    return copy == Py_None || copy == Py_False;
-}
-static inline bool is_copy_policy(PyObject *copy) {
-    return allows_sharing(copy) || copy == Py_True;
-}
 int init_names(void);
-/* Leaves the entry of `values` alone for each keyword that was not passed. */
-int parse_keywords(const Signature *signature, PyObject *const *args, Py_ssize_t nargs,
-                   PyObject *kwnames, PyObject **values);
+int check_positional(const char *function, Py_ssize_t nargs, Py_ssize_t least, Py_ssize_t most);
+/* `values` come with NULL for each required parameter, and the default for each other. */
+int parse_arguments(const Signature *signature, PyObject *const *args, Py_ssize_t nargs,
+                    PyObject *kwnames, PyObject **values);
+/* A tuple of a constructor's keyword arguments, from which the object may then borrow. */
+PyObject *hold_arguments(PyObject *args, PyObject *kwargs);
+int parse_unsigned(PyObject *number, const char *field, uint64_t limit, uint64_t *value);
 int parse_dims(PyObject *sequence, const char *field, Dims *dims);
 int parse_dim_order(PyObject *sequence, int32_t ndim, int32_t *dim_order);
 int convert_element_type(PyObject *dtype, void *element_type); /* for "O&" */
@@ -180,29 +209,46 @@ void free_export_from_any_thread(Export *export); /* the deleter */
 Tensor *validate_tensor(Tensor *filled, uint64_t flags); /* steals */
 Tensor *tensor_from_descriptor(const DLTensor *descriptor, uint64_t flags);
 Tensor *tensor_from_managed(DLManagedTensorVersioned *managed); /* deletes it on failure */
-Tensor *tensor_from_capsule(PyObject *capsule, bool consume);
+Tensor *tensor_from_fields(PyObject *const *fields, ElementType type, DLDevice device,
+                           uint64_t *address);
+Tensor *tensor_from_capsule(PyObject *capsule);
+Tensor *peek_capsule(PyObject *capsule);
+Tensor *consume_peeked(Tensor *peeked);
 Tensor *view_of(Tensor *base);
+Tensor *without_copy_flag(Tensor *tensor);
+int check_has_memory(const Tensor *tensor);
 extern const char LEGACY_NAME[], VERSIONED_NAME[];
 extern PyMethodDef adopt_functions[];
 
+/* pointer.c */
+extern PyMethodDef pointer_functions[];
+
+/* byte_strided.c: these return NULL with no exception for what DLPack cannot describe. */
+typedef struct {
+    void *data;
+    int ndim;
+    const Py_ssize_t *shape, *strides;
+    Py_ssize_t itemsize;
+    bool read_only;
+} ByteStrided;
+KnownType known_type(PyObject *stolen_dtype);
+Tensor *tensor_from_byte_strided(ByteStrided memory, KnownType type, PyObject *owner);
+Tensor *tensor_from_memoryview(PyObject *view);
+ByteStrided memory_of_memoryview(PyObject *view);
+PyObject *exported_buffer(PyObject *object); /* NULL with no exception: it is no buffer */
+
 /* numpy.c */
 int init_numpy(void);
-bool is_exact_ndarray(PyObject *object);
+bool is_ndarray(PyObject *object);
+ByteStrided memory_of_ndarray(PyObject *array);
 Tensor *tensor_from_ndarray(PyObject *array); /* NULL with no exception: DLPack cannot say it */
+PyObject *numpy_dtype_of(Tensor *tensor);     /* borrowed */
 PyObject *ndarray_from_tensor(Tensor *tensor);
 extern PyMethodDef numpy_functions[];
-
-/* import.c */
-int init_import(void);
-extern HookCache route_cache;
-/* NULL with no exception: the source needs the Python importer. */
-Tensor *import_ordinary(PyObject *source, bool forbid_copy);
-extern PyMethodDef import_functions[];
 
 /* export.c */
 Export *new_export(Tensor *tensor, bool legacy, uint32_t flags);
 PyObject *new_capsule(Tensor *tensor, bool legacy, uint32_t flags);
-PyObject *tensor_dlpack(PyObject *self, PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames);
 static inline uint32_t forwarded_flags(const Tensor *tensor) {
     return tensor->flags & (TENSOR_READ_ONLY | TENSOR_PADDED);
 }
@@ -219,19 +265,20 @@ const DLPackExchangeAPI *table_in(PyObject *capsule); /* NULL, with no exception
 
 /* copy.c */
 void nearest_dense_strides(const Tensor *tensor, int64_t *strides);
-Tensor *copy_on_host(const Tensor *source, const int64_t *strides, uint64_t align);
+Tensor *outline_of_copy(const Tensor *source, const int64_t *strides);
+/* Gives memory and values to an outline that nobody else holds. */
+int make_copy(Tensor *outline, const Tensor *source, uint64_t align);
+enum { MISMATCH_DEVICE = 1, MISMATCH_DTYPE, MISMATCH_SHAPE };
+int find_mismatch(const Tensor *destination, const Tensor *source); /* 0 if there is none */
+int overwrite(const Tensor *destination, const Tensor *source);
 extern PyMethodDef copy_functions[];
 
 /* bit_fields.c */
 void copy_bit_fields(const Tensor *destination, const Tensor *source);
 
-/* target.c */
-enum { LAYOUTS_ANY, LAYOUTS_NON_NEGATIVE, LAYOUTS_DENSE, LAYOUTS_CONTIGUOUS };
-enum { DELIVER_TENSOR, DELIVER_CAPSULE, DELIVER_NDARRAY };
-enum { OBSTACLE_RANK = 1, OBSTACLE_LAYOUT = 2, OBSTACLE_ALIGNMENT = 4, OBSTACLE_READ_ONLY = 8 };
-int init_targets(void);
-extern HookCache target_cache;
-extern PyMethodDef target_functions[];
+/* calls.c */
+PyObject *tensor_dlpack(PyObject *self, PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames);
+extern PyMethodDef call_functions[];
 
 /* finalizer.c */
 extern PyTypeObject FinalizerType;

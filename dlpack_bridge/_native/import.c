@@ -1,27 +1,101 @@
-/* from_dlpack for the ordinary case: host memory that can be shared as it is. Whatever a source's
- * route cannot settle goes back to Python. */
-#include "route.h"
+/* The importer: every source, for every caller and device, becomes a Tensor here. No data moves.
+ * A bare capsule is only peeked at, and a source that needs a copy gives an outline. */
+#include "exchange.h"
 
-HookCache route_cache;
-static PyObject *our_version, *max_version_keyword;
+#define REDIRECT_LIMIT 8
+
+typedef struct {
+    Need *need;
+    const Route *first;  /* that of the caller's own object, whose framework owns the memory */
+    PyObject *unwrapper; /* the adapter that made the present source, or NULL */
+    int redirects;
+} Import;
+
+/* The keywords of __dlpack__, in the order in which they are passed. */
+enum { STREAM, MAX_VERSION, DL_DEVICE, COPY, KEYWORD_COUNT };
+static PyObject *our_version, *keyword_names[1 << KEYWORD_COUNT];
 
 int init_import(void) {
-    route_cache.answers = PyDict_New();
-    our_version = Py_BuildValue("(ii)", DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION);
-    max_version_keyword = PyTuple_Pack(1, names[NAME_MAX_VERSION]);
-    return route_cache.answers && our_version && max_version_keyword ? 0 : -1;
-}
-
-static Tensor *pull_from_table(const DLPackExchangeAPI *table, PyObject *source) {
-    DLManagedTensorVersioned *managed = NULL;
-    if (table->managed_tensor_from_py_object_no_sync(source, &managed) == 0) {
-        return tensor_from_managed(managed);
+    const Name keywords[] = {NAME_stream, NAME_max_version, NAME_dl_device, NAME_copy};
+    for (int set = 1; set < 1 << KEYWORD_COUNT; set++) {
+        PyObject *chosen[KEYWORD_COUNT] = {0};
+        Py_ssize_t count = 0;
+        for (int at = 0; at < KEYWORD_COUNT; at++) {
+            if (set >> at & 1) chosen[count++] = names[keywords[at]];
+        }
+        keyword_names[set] = PyTuple_Pack(count, chosen[0], chosen[1], chosen[2], chosen[3]);
+        if (!keyword_names[set]) return -1;
     }
-    if (PyErr_Occurred()) return NULL;
-    return raise_error(HOOK_BRIDGE_ERROR, "the C exchange table of %.100s failed without a reason",
-                       Py_TYPE(source)->tp_name);
+    our_version = Py_BuildValue("(ii)", DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION);
+    return our_version ? 0 : -1;
 }
 
+static Tensor *tensor_from_hook(PyObject *result) {
+    return expect_type(result, &TensorType);
+}
+
+/* False for an interrupt or an exit, which must reach the caller whatever else could be tried. */
+static bool failed_ordinarily(void) {
+    return PyErr_ExceptionMatches(PyExc_Exception);
+}
+
+/* Passes those of the first `count` values that are not None. */
+static PyObject *call_dlpack(PyObject *producer, PyObject *const *values, int count) {
+    PyObject *args[1 + KEYWORD_COUNT] = {producer};
+    int set = 0, given = 0;
+    for (int at = 0; at < count; at++) {
+        if (values[at] == Py_None) continue;
+        set |= 1 << at;
+        args[++given] = values[at];
+    }
+    return PyObject_VectorcallMethod(names[NAME___dlpack__], args, 1, keyword_names[set]);
+}
+
+/* An old producer is asked again with fewer keywords, and so may ignore `dl_device` and `copy`. The
+ * stream is never dropped: without it the data might not be ready. */
+static Tensor *negotiate(PyObject *producer, PyObject *const values[KEYWORD_COUNT]) {
+    int count = KEYWORD_COUNT;
+    PyObject *capsule;
+    while (!(capsule = call_dlpack(producer, values, count))) {
+        while (count > MAX_VERSION && values[count - 1] == Py_None) count--;
+        if (count == MAX_VERSION || !(PyErr_ExceptionMatches(PyExc_TypeError) ||
+                                      PyErr_ExceptionMatches(PyExc_NotImplementedError))) {
+            return NULL;
+        }
+        PyErr_Clear();
+        count = count > DL_DEVICE ? DL_DEVICE : MAX_VERSION;
+    }
+    Tensor *tensor = tensor_from_capsule(capsule);
+    if (tensor) {
+        Py_DECREF(capsule);
+    } else {
+        call_deleter(release_object, capsule);
+    }
+    return tensor;
+}
+
+/* Some producers' exports do not keep their memory alive, so the source and its storage are held.
+ */
+static Tensor *holding(Tensor *tensor, const Route *route, PyObject *source) {
+    if (!tensor || !route->storage) {
+        if (tensor) set_owner(tensor, source);
+        return tensor;
+    }
+    PyObject *both = Py_BuildValue("(ON)", source, ask(route->storage, source));
+    if (both) set_owner(tensor, both);
+    if (!both) Py_CLEAR(tensor);
+    Py_XDECREF(both);
+    return tensor;
+}
+
+static Tensor *pull_capsule(const Route *route, PyObject *source, const Need *need,
+                            PyObject *stream) {
+    PyObject *values[] = {stream, route->takes_version ? our_version : Py_None, Py_None,
+                          route->takes_copy && need->forbids_copy ? Py_False : Py_None};
+    return holding(negotiate(source, values), route, source);
+}
+
+/* With the storage held, the table need only lend its description. */
 static Tensor *borrow_from_table(const Route *route, PyObject *source) {
     DLTensor lent;
     PyObject *storage = ask(route->storage, source);
@@ -37,145 +111,278 @@ static Tensor *borrow_from_table(const Route *route, PyObject *source) {
     return tensor;
 }
 
-/* Leaves an ordinary exception for the Python importer to meet again and explain. */
-static void *defer_to_python(void) {
-    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
+static Tensor *pull_from_table(const Route *route, PyObject *source) {
+    DLManagedTensorVersioned *managed = NULL;
+    Tensor *tensor = NULL;
+    if (route->storage && route->table->dltensor_from_py_object_no_sync) {
+        tensor = borrow_from_table(route, source);
+    } else if (route->table->managed_tensor_from_py_object_no_sync(source, &managed) == 0) {
+        tensor = tensor_from_managed(managed);
+        if (route->storage) tensor = holding(tensor, route, source);
+    }
+    if (tensor || PyErr_Occurred()) return tensor;
+    return raise_error(HOOK_BRIDGE_ERROR, "the C exchange table of %.100s failed without a reason",
+                       Py_TYPE(source)->tp_name);
+}
+
+/* NULL with no exception: the source is no buffer. */
+static Tensor *pull_buffer(PyObject *source) {
+    PyObject *view = exported_buffer(source);
+    if (!view) return NULL;
+    Tensor *tensor = tensor_from_memoryview(view);
+    if (!tensor && !PyErr_Occurred()) {
+        tensor = tensor_from_hook(call_hook(HOOK_IMPORT_BYTE_STRIDED, "(O)", view));
+    }
+    Py_DECREF(view);
+    return tensor;
+}
+
+/* 1, 0, or -1 on error. An instance may have the method though its type has none. */
+static int has_dlpack(const Route *route, PyObject *source) {
+    if (route->has_dlpack) return 1;
+    PyObject *method;
+    int found = PyObject_GetOptionalAttr(source, names[NAME___dlpack__], &method);
+    Py_XDECREF(method);
+    return found;
+}
+
+static bool is_forbidden_copy(const Tensor *tensor, const Need *need) {
+    return need->forbids_copy &&
+           (tensor->flags & (TENSOR_IS_COPY | TENSOR_OUTLINE)) == TENSOR_IS_COPY;
+}
+
+/* Steals a tensor that came with no stream asked. NULL with no exception: it must be asked for. */
+static Tensor *accept_unordered(Tensor *tensor, const Route *route, const Import *import) {
+    if (is_on_host(tensor)) return tensor;
+    PyObject *ordered = call_hook(HOOK_ARRIVED_UNORDERED, "(NOOO)", tensor, route->adapter,
+                                  import->first->adapter, import->need);
+    if (ordered != Py_None) return tensor_from_hook(ordered);
+    Py_DECREF(ordered);
     return NULL;
 }
 
-static bool claims_host_memory(PyObject *source) {
-    PyObject *pair = PyObject_CallMethodNoArgs(source, names[NAME_DLPACK_DEVICE]);
-    long type = 0;
-    if (pair && PyTuple_Check(pair) && PyTuple_GET_SIZE(pair) == 2) {
-        type = PyLong_AsLong(PyTuple_GET_ITEM(pair, 0));
-    }
-    Py_XDECREF(pair);
-    return type == kDLCPU;
-}
-
-static Tensor *pull_capsule(const Route *route, PyObject *source) {
-    if (!route->known && !claims_host_memory(source)) return defer_to_python();
-    PyObject *args[] = {source, our_version};
-    PyObject *capsule = PyObject_VectorcallMethod(names[NAME_DLPACK], args, 1,
-                                                  route->versioned ? max_version_keyword : NULL);
-    if (!capsule) {
-        /* An old producer: Python negotiates. */
-        return PyErr_ExceptionMatches(PyExc_TypeError) ? defer_to_python() : NULL;
-    }
-    Tensor *tensor = tensor_from_capsule(capsule, true);
-    if (tensor) {
-        set_owner(tensor, source); /* some producers' capsules do not keep their memory alive */
-        Py_DECREF(capsule);
-    } else {
-        call_deleter(release_object, capsule);
-    }
-    return tensor;
-}
-
-static Tensor *follow(const Route *route, PyObject *source, bool forbid_copy, bool on_host) {
-    if (forbid_copy && !route->known && !route->table) return NULL; /* the producer must be told */
-    if (ask_guards(route, source, NULL) != 0) return defer_to_python();
-    Tensor *tensor = route->storage ? borrow_from_table(route, source)
-                     : route->table ? pull_from_table(route->table, source)
-                                    : pull_capsule(route, source);
-    if (!tensor) return route->known || route->table ? defer_to_python() : NULL;
-    if (is_on_host(tensor) != on_host || (forbid_copy && (tensor->flags & TENSOR_IS_COPY)) ||
-        ask_guards(route, source, tensor) != 0) {
-        Py_DECREF(tensor);
-        return defer_to_python();
-    }
-    if (route->read_only) tensor->flags |= TENSOR_READ_ONLY;
-    return tensor;
-}
-
-static Tensor *import_our_own(Tensor *tensor) {
-    if (!is_on_host(tensor)) return NULL;
-    if (!(tensor->flags & TENSOR_IS_COPY)) return (Tensor *)Py_NewRef(tensor);
-    Tensor *view = view_of(tensor);
-    if (view) view->flags &= ~(uint32_t)TENSOR_IS_COPY;
-    return view;
-}
-
-static Tensor *import_by_route(PyObject *source, bool forbid_copy, bool on_host) {
-    PyObject *found = cached_hook(&route_cache, HOOK_ROUTE, (PyObject *)Py_TYPE(source));
-    if (!found) return NULL;
-    const Route *route = Py_IS_TYPE(found, &RouteType) ? (Route *)found : NULL;
-    Tensor *tensor =
-        route && (on_host || route->table) ? follow(route, source, forbid_copy, on_host) : NULL;
-    Py_DECREF(found);
-    return tensor;
-}
-
-Tensor *import_ordinary(PyObject *source, bool forbid_copy) {
-    if (is_exact_ndarray(source)) return tensor_from_ndarray(source);
-    if (Py_IS_TYPE(source, &TensorType)) return import_our_own((Tensor *)source);
-    return import_by_route(source, forbid_copy, true);
-}
-
-PyDoc_STRVAR(
-    from_dlpack_doc,
-    "from_dlpack(x, /, *, device=None, copy=None, stream=None, non_overlapping=False, dense=False)"
-    "\n--\n\n"
-    "Import `x` as a validated `Tensor`, with its strides exactly as they are.\n\n"
-    "`x` is a DLPack producer or capsule, a buffer, an array-interface object or a framework's\n"
-    "tensor. `copy=None` copies only if it must, `True` always and `False` never. `device` moves\n"
-    "the data. `stream` is the stream on which you will use a device tensor. `non_overlapping`\n"
-    "and `dense` raise `LayoutError` unless the layout has that property.\n\n"
-    ">>> from_dlpack(numpy.zeros((2, 3)).T).strides\n"
-    "(1, 3)");
-
-static PyObject *from_dlpack(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs,
-                             PyObject *kwnames) {
-    static const Signature signature = {
-        "from_dlpack",
-        1,
-        5,
-        {NAME_DEVICE, NAME_COPY, NAME_STREAM, NAME_NON_OVERLAPPING, NAME_DENSE}};
-    enum { DEVICE, COPY, STREAM, NON_OVERLAPPING, DENSE };
-    PyObject *values[] = {Py_None, Py_None, Py_None, Py_False, Py_False};
-    if ((nargs != 1 || kwnames) && parse_keywords(&signature, args, nargs, kwnames, values) < 0) {
+/* By the table, or by the buffer of a type whose __dlpack__ is slow. Neither orders streams. NULL
+ * with no exception: __dlpack__ must be asked, and has the last word on any failure. */
+static Tensor *pull_quickly(const Route *route, PyObject *source, const Import *import) {
+    Tensor *tensor = route->table ? pull_from_table(route, source) : pull_buffer(source);
+    if (tensor && is_on_host(tensor) && !is_forbidden_copy(tensor, import->need)) return tensor;
+    if (!tensor && (!PyErr_Occurred() || !failed_ordinarily())) return NULL;
+    PyObject *failure = tensor ? NULL : take_exception();
+    int can_ask = has_dlpack(route, source);
+    if (failure) {
+        can_ask ? Py_DECREF(failure) : restore_exception(failure);
         return NULL;
     }
-    Tensor *tensor = NULL;
-    if (values[DEVICE] == Py_None && values[STREAM] == Py_None) {
-        tensor = import_ordinary(args[0], values[COPY] == Py_False);
-        if (tensor && allows_sharing(values[COPY]) &&
-            (values[DENSE] == Py_False || dlb_is_dense(layout_of(tensor))) &&
-            (values[NON_OVERLAPPING] == Py_False || dlb_is_non_overlapping(layout_of(tensor)))) {
-            return (PyObject *)tensor;
-        }
-        if (PyErr_Occurred()) return NULL;
+    if (can_ask > 0 && !is_on_host(tensor)) return accept_unordered(tensor, route, import);
+    if (!can_ask && is_on_host(tensor)) return tensor;
+    if (!can_ask) {
+        raise_error(HOOK_DEVICE_ERROR,
+                    "%.100s is on %s:%d and offers only the C exchange table, which does not "
+                    "synchronise; it needs a __dlpack__ method",
+                    Py_TYPE(source)->tp_name,
+                    dlb_device_info_of(tensor->view.device.device_type)->name,
+                    tensor->view.device.device_id);
     }
-    return call_hook(HOOK_FROM_DLPACK, "(OOOOOON)", args[0], values[DEVICE], values[COPY],
-                     values[STREAM], values[NON_OVERLAPPING], values[DENSE],
-                     tensor ? (PyObject *)tensor : Py_NewRef(Py_None));
+    Py_DECREF(tensor);
+    return NULL;
 }
 
-static PyObject *import_or_none(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *source;
-    int forbid_copy;
-    if (!PyArg_ParseTuple(args, "Op", &source, &forbid_copy)) return NULL;
-    Tensor *tensor = import_ordinary(source, forbid_copy);
-    return tensor || PyErr_Occurred() ? (PyObject *)tensor : Py_NewRef(Py_None);
+static bool claims_cpu(PyObject *claim) {
+    int overflow;
+    return PyTuple_Check(claim) && PyTuple_GET_SIZE(claim) == 2 &&
+           PyLong_Check(PyTuple_GET_ITEM(claim, 0)) &&
+           PyLong_AsLongAndOverflow(PyTuple_GET_ITEM(claim, 0), &overflow) == kDLCPU;
 }
 
-/* A device tensor through its type's table and guards. The caller must order the streams. */
-static PyObject *import_unordered(PyObject *Py_UNUSED(module), PyObject *source) {
-    Tensor *tensor = import_by_route(source, false, false);
-    return tensor || PyErr_Occurred() ? (PyObject *)tensor : Py_NewRef(Py_None);
+/* Chosen by the device that the producer claims. The capsule has the last word. */
+static PyObject *stream_to_ask(const Route *route, PyObject *source, const Import *import) {
+    PyObject *method, *claim = PyObject_CallMethodNoArgs(source, names[NAME___dlpack_device__]);
+    if (!claim) {
+        if (!PyErr_ExceptionMatches(PyExc_AttributeError)) return NULL;
+        PyObject *failure = take_exception();
+        int found = PyObject_GetOptionalAttr(source, names[NAME___dlpack_device__], &method);
+        Py_XDECREF(method);
+        found > 0 ? restore_exception(failure) : Py_DECREF(failure);
+        return found ? NULL : Py_NewRef(Py_None);
+    }
+    PyObject *stream = claims_cpu(claim)
+                           ? Py_NewRef(Py_None)
+                           : call_hook(HOOK_STREAM_TO_ASK, "(OOOO)", claim, route->adapter,
+                                       import->first->adapter, import->need);
+    Py_DECREF(claim);
+    return stream;
 }
 
-static PyObject *from_table(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *capsule, *source;
-    if (!PyArg_ParseTuple(args, "OO", &capsule, &source)) return NULL;
-    const DLPackExchangeAPI *table = table_in(capsule);
-    return table ? (PyObject *)pull_from_table(table, source) : Py_NewRef(Py_None);
+/* Steals `tensor`. */
+static Tensor *arrive(Tensor *tensor, PyObject *source, PyObject *stream, const Import *import) {
+    if (!tensor || is_on_host(tensor)) return tensor;
+    return tensor_from_hook(call_hook(HOOK_ARRIVED, "(NOOOO)", tensor, source, stream,
+                                      import->first->adapter, import->need));
+}
+
+static Tensor *pull_from_producer(const Route *route, PyObject *source, const Import *import) {
+    if (route->exports_eagerly && !route->table && !import->need->has_stream) {
+        Tensor *tensor = pull_capsule(route, source, import->need, Py_None);
+        if (tensor) tensor = accept_unordered(tensor, route, import);
+        if (tensor || PyErr_Occurred()) return tensor;
+    }
+    PyObject *stream = stream_to_ask(route, source, import);
+    if (!stream) return NULL;
+    Tensor *tensor = pull_capsule(route, source, import->need, stream);
+    tensor = arrive(tensor, source, stream, import);
+    Py_DECREF(stream);
+    return tensor;
+}
+
+/* NULL with no exception: the source has no such interface. */
+static Tensor *pull_interface(Name name, Hook hook, PyObject *source, const Import *import) {
+    PyObject *interface;
+    if (PyObject_GetOptionalAttr(source, names[name], &interface) <= 0) return NULL;
+    Tensor *tensor = NULL;
+    if (interface != Py_None) {
+        tensor = tensor_from_hook(
+            call_hook(hook, "(OOOO)", source, interface, import->first->adapter, import->need));
+    }
+    Py_DECREF(interface);
+    return tensor;
+}
+
+static Tensor *pull_our_own(Tensor *tensor, const Import *import) {
+    /* An adapter's outline says how its memory is made. */
+    bool deferred = import->redirects && (tensor->flags & TENSOR_OUTLINE) && tensor->context;
+    if (deferred) return (Tensor *)Py_NewRef(tensor);
+    if (check_has_memory(tensor) < 0) return NULL;
+    return arrive(without_copy_flag(tensor), (PyObject *)tensor, Py_None, import);
+}
+
+#define TRY(attempt)                                   \
+    do {                                               \
+        Tensor *pulled = attempt;                      \
+        if (pulled || PyErr_Occurred()) return pulled; \
+    } while (0)
+
+/* The order of protocols. */
+static Tensor *pull(const Route *route, PyObject *source, const Import *import) {
+    if (route->is_ndarray) {
+        TRY(tensor_from_ndarray(source));
+        return tensor_from_hook(call_hook(HOOK_IMPORT_BYTE_STRIDED, "(O)", source));
+    }
+    if (Py_IS_TYPE(source, &TensorType)) return pull_our_own((Tensor *)source, import);
+    if (PyCapsule_CheckExact(source)) return peek_capsule(source);
+    if (route->table || route->lends_buffer) TRY(pull_quickly(route, source, import));
+    int is_producer = has_dlpack(route, source);
+    if (is_producer) return is_producer < 0 ? NULL : pull_from_producer(route, source, import);
+    TRY(pull_interface(NAME___cuda_array_interface__, HOOK_IMPORT_CUDA_INTERFACE, source, import));
+    TRY(pull_buffer(source));
+    TRY(pull_interface(NAME___array_interface__, HOOK_IMPORT_INTERFACE, source, import));
+    return raise_error(HOOK_NOT_A_TENSOR_ERROR,
+                       "expected a DLPack producer or capsule, a buffer or an array-interface "
+                       "object, found %.100s",
+                       Py_TYPE(source)->tp_name);
+}
+
+static Tensor *follow(const Route *route, PyObject *source, Import *import);
+
+/* Steals `source`, which stands in for another and has guards of its own. */
+static Py_NO_INLINE Tensor *redirect(PyObject *source, Import *import) {
+    if (!source) return NULL;
+    Route *route = ++import->redirects <= REDIRECT_LIMIT
+                       ? route_of(source)
+                       : raise_error(HOOK_BRIDGE_ERROR, "a source is wrapped more than %d times",
+                                     REDIRECT_LIMIT);
+    Tensor *tensor = route ? follow(route, source, import) : NULL;
+    Py_XDECREF(route);
+    Py_DECREF(source);
+    return tensor;
+}
+
+static PyObject *apply_remedy(const Guard *guard, PyObject *source, bool detaches) {
+    return PyObject_CallOneArg(guard->detach && detaches ? guard->detach : guard->remedy, source);
+}
+
+/* After a failure, another source to try. Otherwise the failure stands, unless a guard names it. */
+static Py_NO_INLINE PyObject *recover(const Route *route, PyObject *source, bool detaches) {
+    if (!failed_ordinarily()) return NULL;
+    PyObject *failure = take_exception();
+    const Guard *guard = find_objection(route, ASK_ON_FAILURE, source, NULL, detaches);
+    PyObject *other = guard ? apply_remedy(guard, source, detaches) : NULL;
+    if (other == source) Py_CLEAR(other);
+    other || PyErr_Occurred() ? Py_DECREF(failure) : restore_exception(failure);
+    return other;
+}
+
+static Tensor *pull_guarded(const Route *route, PyObject *source, Import *import) {
+    if (!route->guard_count) return pull(route, source, import);
+    /* Only the caller's own framework could be given its gradient back. */
+    bool detaches = import->need->detaches && route->adapter == import->first->adapter;
+    const Guard *guard = NULL;
+    if (route->asks_before) guard = find_objection(route, ASK_BEFORE, source, NULL, detaches);
+    bool stopped = guard || (route->asks_before && PyErr_Occurred());
+    Tensor *tensor = stopped ? NULL : pull(route, source, import);
+    if (tensor) {
+        guard = find_objection(route, ASK_AFTER, source, tensor, detaches);
+        if (!guard && !PyErr_Occurred()) return tensor;
+        Py_DECREF(tensor);
+    }
+    return redirect(
+        guard ? apply_remedy(guard, source, detaches) : recover(route, source, detaches), import);
+}
+
+static Tensor *follow(const Route *route, PyObject *source, Import *import) {
+    PyObject *inner = NULL;
+    if (route->unwrap && route->adapter != import->unwrapper) {
+        import->unwrapper = route->adapter;
+        if (!(inner = PyObject_CallOneArg(route->unwrap, source))) return NULL;
+        if (inner == source) Py_CLEAR(inner);
+    }
+    Tensor *tensor = inner ? redirect(inner, import) : pull_guarded(route, source, import);
+    if (tensor && route->read_only && !(tensor->flags & (TENSOR_READ_ONLY | TENSOR_OUTLINE))) {
+        if (import->redirects) Py_SETREF(tensor, view_of(tensor)); /* it may be someone else's */
+        if (tensor) tensor->flags |= TENSOR_READ_ONLY;
+    }
+    return tensor;
+}
+
+Tensor *import_along(Route *route, PyObject *source, Need *need) {
+    Import import = {need, route, NULL, 0};
+    Tensor *tensor = follow(route, source, &import);
+    if (!tensor) {
+        if (route->adapter == Py_None || !failed_ordinarily()) return NULL;
+        PyObject *failure = take_exception();
+        return tensor_from_hook(
+            call_hook(HOOK_EXPORT_FAILED, "(OON)", source, route->adapter, failure));
+    }
+    /* A bare capsule is itself the source, however its memory came to be. */
+    if (is_forbidden_copy(tensor, need) && !PyCapsule_CheckExact(source)) {
+        Py_DECREF(tensor);
+        return raise_error(HOOK_COPY_REQUIRED_ERROR,
+                           "%.100s exported a copy; pass copy=None to allow a copy",
+                           Py_TYPE(source)->tp_name);
+    }
+    return tensor;
+}
+
+Tensor *import_source(PyObject *source, Need *need) {
+    Route *route = route_of(source);
+    if (!route) return NULL;
+    Tensor *tensor = import_along(route, source, need);
+    Py_DECREF(route);
+    return tensor;
+}
+
+/* For a device that only its producer can work on. */
+static PyObject *ask_producer(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *producer, *values[KEYWORD_COUNT] = {[MAX_VERSION] = our_version};
+    if (!PyArg_ParseTuple(args, "OOOO", &producer, &values[STREAM], &values[DL_DEVICE],
+                          &values[COPY])) {
+        return NULL;
+    }
+    Tensor *tensor = negotiate(producer, values);
+    if (tensor) set_owner(tensor, producer);
+    return (PyObject *)tensor;
 }
 
 PyMethodDef import_functions[] = {
-    {"from_dlpack", DLB_METHOD(from_dlpack), METH_FASTCALL | METH_KEYWORDS, from_dlpack_doc},
-    {"import_ordinary", import_or_none, METH_VARARGS, NULL},
-    {"import_unordered", import_unordered, METH_O, NULL},
-    {"from_table", from_table, METH_VARARGS, NULL},
+    {"ask_producer", ask_producer, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

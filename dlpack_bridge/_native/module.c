@@ -1,28 +1,16 @@
 /* Puts dlpack_bridge._core together. */
-#include "core.h"
-
-static PyObject *forget_adapters(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
-    clear_cache(&route_cache);
-    clear_cache(&target_cache);
-    Py_RETURN_NONE;
-}
-
-static PyMethodDef functions[] = {
-    {"forget_adapters", forget_adapters, METH_NOARGS, NULL},
-    {NULL, NULL, 0, NULL},
-};
+#include "exchange.h"
 
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "dlpack_bridge._core",
     .m_doc = "What runs per call or per byte, and every deleter.",
     .m_size = -1,
-    .m_methods = functions,
 };
 
 static int add_types(PyObject *module) {
-    PyTypeObject *types[] = {&TensorType, &RouteType, &TargetType, &ContractType, &FinalizerType};
-
+    PyTypeObject *types[] = {&TensorType, &RouteType,    &TargetType,   &ContractType,
+                             &NeedType,   &SpecBaseType, &FinalizerType};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(types); at++) {
         if (PyModule_AddType(module, types[at]) < 0) return -1;
     }
@@ -36,8 +24,9 @@ static int add_types(PyObject *module) {
 }
 
 static int add_functions(PyObject *module) {
-    PyMethodDef *groups[] = {adopt_functions, numpy_functions,  import_functions,  export_functions,
-                             copy_functions,  target_functions, geometry_functions};
+    PyMethodDef *groups[] = {adopt_functions,  cache_functions,  call_functions,
+                             copy_functions,   export_functions, geometry_functions,
+                             import_functions, numpy_functions,  pointer_functions};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(groups); at++) {
         if (PyModule_AddFunctions(module, groups[at]) < 0) return -1;
     }
@@ -60,12 +49,23 @@ static int add_constants(PyObject *module) {
         CONSTANT(DLB_ORDER_F),          CONSTANT(DLB_ORDER_CHANNELS_LAST),
         CONSTANT(DLB_ORDER_DENSE),      CONSTANT(TENSOR_READ_ONLY),
         CONSTANT(TENSOR_IS_COPY),       CONSTANT(TENSOR_VOUCHED_OVERLAP),
-        CONSTANT(TENSOR_VOUCHED_DENSE), CONSTANT(LAYOUTS_ANY),
-        CONSTANT(LAYOUTS_NON_NEGATIVE), CONSTANT(LAYOUTS_DENSE),
-        CONSTANT(LAYOUTS_CONTIGUOUS),   CONSTANT(DELIVER_TENSOR),
-        CONSTANT(DELIVER_CAPSULE),      CONSTANT(DELIVER_NDARRAY),
-        CONSTANT(OBSTACLE_RANK),        CONSTANT(OBSTACLE_LAYOUT),
-        CONSTANT(OBSTACLE_ALIGNMENT),   CONSTANT(OBSTACLE_READ_ONLY),
+        CONSTANT(TENSOR_VOUCHED_DENSE), CONSTANT(TENSOR_OUTLINE),
+        CONSTANT(TENSOR_PEEKED),        CONSTANT(LAYOUTS_ANY),
+        CONSTANT(LAYOUTS_NON_NEGATIVE), CONSTANT(LAYOUTS_GAPLESS),
+        CONSTANT(LAYOUTS_DENSE),        CONSTANT(LAYOUTS_CONTIGUOUS),
+        CONSTANT(DELIVER_TENSOR),       CONSTANT(DELIVER_CAPSULE),
+        CONSTANT(DELIVER_NDARRAY),      CONSTANT(DELIVER_BARE_CAPSULE),
+        CONSTANT(ASK_BEFORE),           CONSTANT(ASK_AFTER),
+        CONSTANT(ASK_ON_FAILURE),       CONSTANT(MISMATCH_DEVICE),
+        CONSTANT(MISMATCH_DTYPE),       CONSTANT(MISMATCH_SHAPE),
+        CONSTANT(OBSTACLE_ALWAYS),      CONSTANT(OBSTACLE_OUTLINE),
+        CONSTANT(OBSTACLE_PEEKED),      CONSTANT(OBSTACLE_OFF_HOST),
+        CONSTANT(OBSTACLE_ELSEWHERE),   CONSTANT(OBSTACLE_SHARED),
+        CONSTANT(OBSTACLE_READ_ONLY),   CONSTANT(OBSTACLE_PADDED),
+        CONSTANT(OBSTACLE_NOT_DENSE),   CONSTANT(OBSTACLE_OVERLAP),
+        CONSTANT(OBSTACLE_DTYPE),       CONSTANT(OBSTACLE_RANK),
+        CONSTANT(OBSTACLE_LAYOUT),      CONSTANT(OBSTACLE_ALIGNMENT),
+        CONSTANT(OBSTACLE_BREACH),      CONSTANT(OBSTACLE_MENDABLE_BREACH),
     };
     for (size_t at = 0; at < Py_ARRAY_LENGTH(constants); at++) {
         if (PyModule_AddIntConstant(module, constants[at].name, constants[at].value) < 0) return -1;
@@ -74,8 +74,7 @@ static int add_constants(PyObject *module) {
 }
 
 PyMODINIT_FUNC PyInit__core(void) {
-    if (init_numpy() < 0 || init_names() < 0 || init_import() < 0 || init_targets() < 0)
-        return NULL;
+    if (init_numpy() < 0 || init_names() < 0 || init_import() < 0) return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (!module) return NULL;
 #ifdef Py_GIL_DISABLED

@@ -1,5 +1,5 @@
 /* Building routes, and asking their guards. */
-#include "route.h"
+#include "exchange.h"
 
 static int parse_dtype_set(PyObject *dtypes, bool set[DTYPE_SLOTS]) {
     PyObject *tuple = PySequence_Tuple(dtypes);
@@ -14,60 +14,65 @@ static int parse_dtype_set(PyObject *dtypes, bool set[DTYPE_SLOTS]) {
 }
 
 static int parse_guard(PyObject *fields, Guard *guard) {
-    PyObject *test, *dtypes;
+    PyObject *dtypes;
     unsigned long long below_address;
-    if (!PyArg_Parse(fields, "(OOKpp)", &test, &dtypes, &below_address, &guard->first,
-                     &guard->unless))
+    if (!PyArg_ParseTuple(fields, "O&OipOKO&", convert_optional, &guard->test, &guard->remedy,
+                          &guard->when, &guard->unless, &dtypes, &below_address, convert_optional,
+                          &guard->detach)) {
         return -1;
-    guard->every_dtype = dtypes == Py_None;
-    if (!guard->every_dtype && parse_dtype_set(dtypes, guard->dtypes) < 0) return -1;
+    }
     guard->below_address = below_address;
-    guard->test = Py_NewRef(test);
+    guard->every_dtype = dtypes == Py_None;
+    return guard->every_dtype ? 0 : parse_dtype_set(dtypes, guard->dtypes);
+}
+
+static int parse_route(Route *route, PyObject *args, PyObject *kwargs) {
+    static char *keywords[] = {
+        "adapter",       "source",     "guards",     "table",        "unwrap",
+        "storage",       "is_ndarray", "has_dlpack", "lends_buffer", "exports_eagerly",
+        "takes_version", "takes_copy", "read_only",  "is_target",    NULL};
+    PyObject *guards, *table;
+    if (!PyArg_ParseTupleAndKeywords(
+            args, kwargs, "OOO!OO&O&pppppppp", keywords, &route->adapter, &route->source,
+            &PyTuple_Type, &guards, &table, convert_optional, &route->unwrap, convert_optional,
+            &route->storage, &route->is_ndarray, &route->has_dlpack, &route->lends_buffer,
+            &route->exports_eagerly, &route->takes_version, &route->takes_copy, &route->read_only,
+            &route->is_target)) {
+        return -1;
+    }
+    route->table = table_in(table);
+    if (PyTuple_GET_SIZE(guards) > GUARD_LIMIT) {
+        PyErr_Format(PyExc_ValueError, "a route takes at most %d guards", GUARD_LIMIT);
+        return -1;
+    }
+    route->guard_count = (int)PyTuple_GET_SIZE(guards);
+    for (int at = 0; at < route->guard_count; at++) {
+        if (parse_guard(PyTuple_GET_ITEM(guards, at), &route->guards[at]) < 0) return -1;
+        route->asks_before |= route->guards[at].when == ASK_BEFORE;
+    }
     return 0;
 }
 
 static PyObject *route_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    static char *keywords[] = {"table",  "versioned", "read_only", "known",
-                               "guards", "storage",   NULL};
-    PyObject *table, *guards, *storage = Py_None;
-    Route *route = (Route *)type->tp_alloc(type, 0);
-    if (!route) return NULL;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OpppO!|O", keywords, &table, &route->versioned,
-                                     &route->read_only, &route->known, &PyTuple_Type, &guards,
-                                     &storage)) {
-        goto fail;
-    }
-    route->table = table_in(table);
-    if (storage != Py_None && route->table && route->table->dltensor_from_py_object_no_sync) {
-        route->storage = Py_NewRef(storage);
-    }
-    if (PyTuple_GET_SIZE(guards) > GUARD_LIMIT) {
-        PyErr_Format(PyExc_ValueError, "a route takes at most %d guards", GUARD_LIMIT);
-        goto fail;
-    }
-    for (int at = 0; at < PyTuple_GET_SIZE(guards); at++) {
-        if (parse_guard(PyTuple_GET_ITEM(guards, at), &route->guards[at]) < 0) goto fail;
-        route->guard_count++;
-    }
+    Route *route = new_record(type, args, kwargs);
+    if (route && parse_route(route, args, kwargs) < 0) Py_CLEAR(route);
     return (PyObject *)route;
-fail:
-    Py_DECREF(route);
-    return NULL;
 }
 
-static void route_dealloc(PyObject *self) {
-    Route *route = (Route *)self;
-    for (int at = 0; at < route->guard_count; at++) Py_DECREF(route->guards[at].test);
-    Py_XDECREF(route->storage);
-    Py_TYPE(self)->tp_free(self);
-}
+static PyMemberDef members[] = {
+    {"adapter", T_OBJECT_EX, offsetof(Route, adapter), READONLY, NULL},
+    {"source", T_OBJECT_EX, offsetof(Route, source), READONLY, NULL},
+    {NULL, 0, 0, 0, NULL},
+};
 
 PyTypeObject RouteType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "dlpack_bridge._core.Route",
     .tp_basicsize = sizeof(Route),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_flags = RECORD_FLAGS,
     .tp_new = route_new,
-    .tp_dealloc = route_dealloc,
+    .tp_dealloc = dealloc_record,
+    .tp_traverse = traverse_record,
+    .tp_members = members,
 };
 
 /* C methods and attributes are called directly: the generic call would double their cost. */
@@ -84,20 +89,37 @@ PyObject *ask(PyObject *question, PyObject *source) {
     return PyObject_Vectorcall(question, &source, 1, NULL);
 }
 
-int ask_guards(const Route *route, PyObject *source, const Tensor *tensor) {
-    int slot = tensor ? dtype_slot(tensor->view.dtype, tensor->flags & TENSOR_PADDED) : 0;
+/* 1, 0, or -1 on error. */
+static int objects(const Guard *guard, PyObject *source) {
+    if (!guard->test) return 1;
+    PyObject *answer = ask(guard->test, source);
+    if (!answer) return -1;
+    int truth = answer == Py_False ? 0 : PyObject_IsTrue(answer);
+    Py_DECREF(answer);
+    return truth < 0 ? -1 : truth != guard->unless;
+}
+
+static bool concerns(const Guard *guard, const Tensor *tensor, bool detaches) {
+    /* The export has already left the gradient behind. */
+    if (guard->detach && detaches) return false;
+    if (guard->below_address && (uintptr_t)tensor->view.data >= guard->below_address) return false;
+    return guard->every_dtype ||
+           guard->dtypes[dtype_slot(tensor->view.dtype, tensor->flags & TENSOR_PADDED)];
+}
+
+const Guard *find_objection(const Route *route, int when, PyObject *source, const Tensor *tensor,
+                            bool detaches) {
+    bool failed = when == ASK_ON_FAILURE; /* then any guard may know why */
     for (const Guard *guard = route->guards; guard < route->guards + route->guard_count; guard++) {
-        if (guard->first != !tensor) continue;
-        if (tensor && !guard->every_dtype && !guard->dtypes[slot]) continue;
-        if (tensor && guard->below_address &&
-            (uintptr_t)tensor->view.data >= guard->below_address) {
+        if (!failed && (guard->when != when || (tensor && !concerns(guard, tensor, detaches)))) {
             continue;
         }
-        PyObject *answer = ask(guard->test, source);
-        if (!answer) return -1;
-        int truth = answer == Py_False ? 0 : PyObject_IsTrue(answer);
-        Py_DECREF(answer);
-        if (truth != guard->unless) return truth < 0 ? -1 : 1;
+        int objection = objects(guard, source);
+        if (objection > 0) return guard;
+        if (objection < 0) {
+            if (!failed || !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
+            PyErr_Clear();
+        }
     }
-    return 0;
+    return NULL;
 }

@@ -4,9 +4,9 @@ import math
 import sys
 from typing import NamedTuple
 
-from dlpack_bridge import _core
-from dlpack_bridge._dtype import DType
-from dlpack_bridge._errors import BridgeError
+from dlpack_bridge import _native
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.errors import BridgeError
 
 VERSION = 1
 METADATA = "__metadata__"
@@ -61,12 +61,12 @@ class Entry(NamedTuple):
 
 
 def nbytes_of(form: Form) -> int:
-    return -(-math.prod(form.shape) * _core.element_bits(form.dtype) // 8)
+    return -(-math.prod(form.shape) * _native.element_bits(form.dtype) // 8)
 
 
 def entry_for(form: Form) -> Entry:
     dtype, shape, strides = form
-    faithful = _core.matches_dim_order((shape, strides), range(len(shape)))
+    faithful = _native.matches_dim_order((shape, strides), range(len(shape)))
     if not faithful:
         outermost_first = sorted(range(len(shape)), key=lambda axis: -strides[axis])
         shape = tuple(shape[axis] for axis in outermost_first)

@@ -6,9 +6,10 @@ import reprlib
 import sys
 from typing import Any, BinaryIO, NamedTuple
 
-from dlpack_bridge._dtype import DType, spelled_out
-from dlpack_bridge._errors import BridgeError, InvalidTensorError
-from dlpack_bridge._layout import in_words, one_word
+from dlpack_bridge._model.dtype import DType, spelled_out
+from dlpack_bridge._model.errors import BridgeError, InvalidTensorError
+from dlpack_bridge._model.layout import in_words, one_word
+from dlpack_bridge._model.views import outline_of
 from dlpack_bridge._storage.format import (
     DTYPES,
     LENGTH_BYTES,
@@ -19,7 +20,6 @@ from dlpack_bridge._storage.format import (
     Form,
     entry_for,
 )
-from dlpack_bridge._tensor import outline_of
 
 _OTHER_FORMATS = {
     b"version ": "a Git LFS pointer (run git lfs pull)",

@@ -11,13 +11,13 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from dlpack_bridge import _core
-from dlpack_bridge._core import Tensor
-from dlpack_bridge._device import CPU
-from dlpack_bridge._errors import InvalidTensorError, located
+from dlpack_bridge import _native
+from dlpack_bridge._model.device import CPU
+from dlpack_bridge._model.errors import InvalidTensorError, located
+from dlpack_bridge._model.views import IS_COPY, span_of, view
+from dlpack_bridge._native import Tensor
 from dlpack_bridge._storage.format import ALIGNMENT, SMALL_BYTES, Form, check_byte_order
 from dlpack_bridge._storage.header import Header, read_header
-from dlpack_bridge._tensor import IS_COPY, span_of, view
 
 
 def _no_reserve_flag() -> int:
@@ -33,7 +33,7 @@ def _map_privately(descriptor: int, length: int) -> Tensor:
         if sys.version_info >= (3, 13):
             options["trackfd"] = False
     try:
-        return _core.from_dlpack(mmap.mmap(descriptor, length, **options))
+        return _native.from_dlpack(mmap.mmap(descriptor, length, **options))
     except ValueError:
         raise InvalidTensorError("the file was truncated while it was being read") from None
     except OSError as error:
@@ -42,7 +42,7 @@ def _map_privately(descriptor: int, length: int) -> Tensor:
 
 
 def _read(file: io.BufferedReader, name: str, form: Form, position: int) -> Tensor:
-    tensor = _core.allocate(form.shape, form.strides, form.dtype, ALIGNMENT)
+    tensor = _native.allocate(form.shape, form.strides, form.dtype, ALIGNMENT)
     file.seek(position)
     if file.readinto(span_of(tensor)) != tensor.nbytes:
         raise InvalidTensorError(f"tensor {name!r}: the file was truncated while it was being read")
@@ -85,7 +85,7 @@ def load(path: str | os.PathLike[str], *, mmap: bool = True) -> dict[str, Tensor
             if mapping is None:
                 mapping = _map_privately(file.fileno(), file_bytes)
             dtype, shape, strides = form
-            tensors[name] = _core.from_fields(
+            tensors[name] = _native.from_fields(
                 mapping.data_ptr + position, 0, shape, strides, dtype, CPU, 0, mapping, None
             )
     return tensors

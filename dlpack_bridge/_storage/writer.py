@@ -7,15 +7,17 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from dlpack_bridge import _core
-from dlpack_bridge._backends import Request, move, move_reason
-from dlpack_bridge._core import Tensor
-from dlpack_bridge._device import CPU
-from dlpack_bridge._dtype import DType
-from dlpack_bridge._errors import located
-from dlpack_bridge._host_copy import copy_on_host
-from dlpack_bridge._importer import commit, detached, outline, preview
-from dlpack_bridge._layout import row_major
+from dlpack_bridge import _native
+from dlpack_bridge._exchange.execute import run
+from dlpack_bridge._exchange.needs import READING
+from dlpack_bridge._exchange.plan import plan
+from dlpack_bridge._model.device import CPU
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.errors import located
+from dlpack_bridge._model.host_copy import copy_on_host
+from dlpack_bridge._model.layout import row_major
+from dlpack_bridge._model.views import span_of, view
+from dlpack_bridge._native import Tensor
 from dlpack_bridge._storage.atomic import replacing
 from dlpack_bridge._storage.format import (
     ALIGNMENT,
@@ -31,9 +33,8 @@ from dlpack_bridge._storage.format import (
     entry_for,
     nbytes_of,
 )
-from dlpack_bridge._tensor import span_of, view
+from dlpack_bridge.devices._moves import plan_move
 
-_IN_PLACE, _TO_HOST = Request(), Request(device=CPU)
 _SLAB_BYTES = 1024 * 1024  # small enough to be written while it is still in the cache
 _json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
@@ -77,31 +78,29 @@ def _import_all(tensors: Mapping[str, object]) -> dict[str, Tensor]:
     """No capsule is consumed until every source has been accepted."""
     if not isinstance(tensors, Mapping):
         raise TypeError(f"expected a mapping of names to tensors, found {type(tensors).__name__}")
-    imported, previews = {}, []
+    imported, plans = {}, {}
     for name, x in tensors.items():
         if type(name) is not str or not name.isascii():
             _check_text(name, "a tensor's name")
         try:
-            tensor = _core.import_ordinary(x, False)
-            if tensor is None:
-                source = preview(x := detached(x), _IN_PLACE)
-                previews.append((name, x, source))
-                tensor = outline(source)
+            tensor = READING.import_source(x)
+            if READING.examine(tensor):
+                plans[name] = plan(tensor, READING)
             if not tensor._on_host:
-                move_reason(tensor, _TO_HOST)
+                plan_move(tensor, CPU, READING.request)  # it is moved only when its turn comes
         except Exception as error:
             located(error, f"tensor {name!r}")
             raise
         imported[name] = tensor
-    return imported | {name: commit(x, source, _IN_PLACE) for name, x, source in previews}
+    return imported | {name: run(steps, imported[name]) for name, steps in plans.items()}
 
 
 @functools.lru_cache(maxsize=1024)
 def _recipe(dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> _Recipe:
     is_row_major = strides == row_major(shape)
-    is_dense = is_row_major or _core.axis_not_dense((shape, strides)) is None
+    is_dense = is_row_major or _native.axis_not_dense((shape, strides)) is None
     if not is_dense:
-        strides = _core.canonical_strides(shape, _core.dim_order((shape, strides)))
+        strides = _native.canonical_strides(shape, _native.dim_order((shape, strides)))
         is_row_major = strides == row_major(shape)
     form = Form(dtype, shape, strides)
     (code, stored_shape, faithful), nbytes = entry_for(form), nbytes_of(form)
@@ -198,17 +197,17 @@ def _slabs(tensor: Tensor, order: list[int]) -> Iterator[Tensor]:
 
 
 def _stored_bytes(tensor: Tensor, form: Form) -> Iterator[Tensor]:
-    tensor = move(tensor, _TO_HOST)
-    bits = _core.element_bits(form.dtype)
+    tensor = _native.from_dlpack(tensor, device="cpu")
+    bits = _native.element_bits(form.dtype)
     # A last byte that is only partly this tensor's goes through a copy, which clears the rest.
     if tensor.strides == form.strides and tensor.size * bits % 8 == 0:
         yield span_of(tensor)
     elif bits % 8:
         yield span_of(copy_on_host(tensor, form.strides))
     else:
-        order = list(_core.dim_order((form.shape, form.strides)))
+        order = list(_native.dim_order((form.shape, form.strides)))
         for slab in _slabs(tensor, order):
-            yield span_of(copy_on_host(slab, _core.canonical_strides(slab.shape, order)))
+            yield span_of(copy_on_host(slab, _native.canonical_strides(slab.shape, order)))
 
 
 def save(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from dlpack_bridge._cdef import ffi
+from dlpack_bridge.abi import ffi
 from dlpack_bridge.conformance import _probe
 
 NEWEST = (1, 4)

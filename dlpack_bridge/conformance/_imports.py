@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dlpack_bridge._cdef import ffi
+from dlpack_bridge.abi import ffi
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance._exports import elements, eventually, export, opened, values_of
 from dlpack_bridge.conformance._forge import Forged

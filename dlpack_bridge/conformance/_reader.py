@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dlpack_bridge._cdef import ffi
+from dlpack_bridge.abi import ffi
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance import _probe
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dlpack_bridge._cdef import ffi
+from dlpack_bridge.abi import ffi
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance import _probe
 from dlpack_bridge.conformance._exports import (

@@ -3,14 +3,13 @@
 import threading
 import weakref
 
-from dlpack_bridge import _core
-from dlpack_bridge._backends import Request, cuda_driver
-from dlpack_bridge._backends.cuda_order import Ready
-from dlpack_bridge._core import Tensor
-from dlpack_bridge._device import CUDA, parse_device
-from dlpack_bridge._errors import DeviceError
-from dlpack_bridge._importer import commit, outline, preview
-from dlpack_bridge._tensor import READ_ONLY
+from dlpack_bridge import _native
+from dlpack_bridge._model.device import CUDA, parse_device
+from dlpack_bridge._model.errors import BridgeError, DeviceError, located
+from dlpack_bridge._model.views import READ_ONLY
+from dlpack_bridge._native import Tensor
+from dlpack_bridge.devices import _cuda_driver as cuda_driver
+from dlpack_bridge.devices._cuda_order import Ready
 
 __all__ = ["map_host"]
 
@@ -65,16 +64,16 @@ def map_host(x: object, /, *, device: str | tuple[int, int] = "cuda:0") -> Tenso
     where = parse_device(device)
     if where.type != CUDA:
         raise ValueError(f"map_host needs a CUDA device, not {where}")
-    request = Request(copy=False)
-    source = preview(x, request)
-    if not outline(source)._on_host:
-        raise DeviceError(f"map_host needs host memory, found a tensor on {outline(source).device}")
     cuda = cuda_driver.driver()
     with cuda.current(where.id) as context:
-        host = commit(x, source, request)
+        try:
+            host = _native.require(x, device="cpu", copy=False)
+        except BridgeError as error:
+            located(error, "map_host()")
+            raise
         owner = host, _page_locked(host, context) if host.size else None
         address = cuda.get("cuMemHostGetDevicePointer_v2", host.data_ptr, 0) if host.size else 0
     flags = READ_ONLY * host.readonly
-    return _core.from_fields(
+    return _native.from_fields(
         address, 0, host.shape, host.strides, host.dtype, where, flags, owner, Ready(where.id)
     )

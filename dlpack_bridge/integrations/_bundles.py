@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlpack_bridge._core import Tensor
-from dlpack_bridge._errors import InvalidTensorError
+from dlpack_bridge._model.errors import InvalidTensorError
+from dlpack_bridge._native import Tensor
 from dlpack_bridge._storage.reader import load, load_metadata
 from dlpack_bridge._storage.writer import save
 from dlpack_bridge.integrations._pte import Scalar

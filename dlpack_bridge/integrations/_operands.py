@@ -1,10 +1,11 @@
 """What the runtime integrations ask of every tensor that they hand over."""
 
-from dlpack_bridge import _core
-from dlpack_bridge._core import Tensor
-from dlpack_bridge._dtype import DType
-from dlpack_bridge._errors import DeviceError
-from dlpack_bridge._importer import detached
+from dlpack_bridge._exchange.needs import READING, Need
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.errors import DeviceError
+from dlpack_bridge._native import Tensor
+
+_IN_PLACE = Need(READING.request._replace(copy=False), detaches=True)
 
 
 def element_alignment(dtype: DType) -> int:
@@ -22,8 +23,6 @@ def check_on_host(tensor: Tensor) -> None:
 
 def host_input(x: object, copy: bool | None) -> Tensor:
     """`x` for reading only, so its gradient is left behind. A requested copy is not made yet."""
-    tensor = _core.import_ordinary(x, copy is False)
-    if tensor is None:
-        tensor = _core.from_dlpack(detached(x), copy=False if copy is False else None)
+    tensor: Tensor = (_IN_PLACE if copy is False else READING).exchange(x)
     check_on_host(tensor)
     return tensor

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from dlpack_bridge import _core
-from dlpack_bridge._contracts import Spec
-from dlpack_bridge._core import Tensor
-from dlpack_bridge._errors import LayoutError, located
-from dlpack_bridge._layout import Layout
-from dlpack_bridge._tensor import view
+from dlpack_bridge import _native
+from dlpack_bridge._exchange.contracts import Spec
+from dlpack_bridge._model.errors import LayoutError, located
+from dlpack_bridge._model.layout import Layout
+from dlpack_bridge._model.views import view
+from dlpack_bridge._native import Tensor
 from dlpack_bridge.integrations._operands import element_alignment, host_input
 from dlpack_bridge.integrations._pte import Declared, DeclaredTensor, Scalar, release
 
@@ -57,9 +57,9 @@ class TensorPort:
         # The runtime refuses all but two dim orders, and aborts on an empty tensor whose strides
         # are not row-major.
         if self._hides_strides or not tensor.size:
-            strides = _core.canonical_strides(tensor.shape, self._row_major)
+            strides = _native.canonical_strides(tensor.shape, self._row_major)
             tensor = view(tensor, geometry=(tensor.shape, strides))
-        return _core.convert(tensor, "torch", assume_no_writes=True)
+        return _native.convert(tensor, "torch", assume_no_writes=True)
 
 
 def _as_scalar(x: object) -> Scalar:

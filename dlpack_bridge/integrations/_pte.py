@@ -5,9 +5,9 @@ import importlib.metadata
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from dlpack_bridge._dtype import DType
-from dlpack_bridge._errors import InvalidTensorError
-from dlpack_bridge._layout import Layout
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.errors import InvalidTensorError
+from dlpack_bridge._model.layout import Layout
 
 INSTALL = "pip install torch==2.13.0 executorch==1.4.1"
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from dlpack_bridge._core import Tensor
+from dlpack_bridge._native import Tensor
 from dlpack_bridge.integrations._bundles import Value
 from dlpack_bridge.testing import assert_close
 

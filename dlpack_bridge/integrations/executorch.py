@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from dlpack_bridge import _core
-from dlpack_bridge._backends import check_copy_argument
-from dlpack_bridge._errors import BridgeError, located
-from dlpack_bridge._layout import Layout
+from dlpack_bridge import _native
+from dlpack_bridge._exchange.needs import check_copy_argument
+from dlpack_bridge._model.errors import BridgeError, located
+from dlpack_bridge._model.layout import Layout
 from dlpack_bridge.integrations._bundles import Case, read_bundle, write_bundle
 from dlpack_bridge.integrations._ports import normalise_all, port_for
 from dlpack_bridge.integrations._pte_runtime import Runtime
@@ -69,7 +69,7 @@ class Method:
                 f"({error}); its log on stderr names the operator"
             ) from error
         return [
-            y if port.layout is None else _core.from_dlpack(y)
+            y if port.layout is None else _native.from_dlpack(y)
             for port, y in zip(self._outputs, outputs, strict=True)
         ]
 

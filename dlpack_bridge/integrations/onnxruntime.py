@@ -6,15 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlpack_bridge import _core
-from dlpack_bridge._backends import check_copy_argument
-from dlpack_bridge._contracts import Spec
-from dlpack_bridge._copyto import copyto
-from dlpack_bridge._core import Tensor
-from dlpack_bridge._dtype import DType, scalar_types
-from dlpack_bridge._errors import DTypeError, LayoutError, copy_required, located
-from dlpack_bridge._host_copy import copy_on_host
-from dlpack_bridge._tensor import spans_meet, view
+from dlpack_bridge import _native
+from dlpack_bridge._exchange.contracts import Spec
+from dlpack_bridge._exchange.needs import check_copy_argument
+from dlpack_bridge._model.dtype import DType, scalar_types
+from dlpack_bridge._model.errors import DTypeError, LayoutError, copy_required, located
+from dlpack_bridge._model.host_copy import copy_on_host
+from dlpack_bridge._model.views import view
+from dlpack_bridge._native import Tensor, copyto, spans_meet
 from dlpack_bridge.integrations._operands import (
     check_on_host,
     element_alignment,
@@ -81,7 +80,7 @@ def _find(ports: dict[str, _Port | str], name: str) -> _Port:
 
 def _as_bytes(tensor: Tensor) -> Any:
     geometry = (*tensor.shape, tensor.nbytes // tensor.size), (*tensor._byte_strides, 1)
-    return _core.convert(view(tensor, geometry=geometry, dtype=DType("uint8")), "numpy")
+    return _native.to_ndarray(view(tensor, geometry=geometry, dtype=DType("uint8")))
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
@@ -103,8 +102,8 @@ def _destination(x: object, port: _Port, earlier: dict[str, Tensor]) -> Tensor:
 
 
 def _why_not_in_place(tensor: Tensor, port: _Port, inputs: dict[str, Tensor]) -> str | None:
-    if breach := port.bindable._breach(tensor):
-        return str(breach[1])
+    if breach := port.bindable._need.contract.breach(tensor):
+        return str(breach)
     for name, other in inputs.items():
         if _overlap(tensor, other):
             return f"it shares memory with input {name!r}, which the model may still be reading"
@@ -112,7 +111,7 @@ def _why_not_in_place(tensor: Tensor, port: _Port, inputs: dict[str, Tensor]) ->
 
 
 def _ort_value(tensor: Tensor) -> Any:
-    return _core.convert(tensor, "onnxruntime", assume_no_writes=True)
+    return _native.convert(tensor, "onnxruntime", assume_no_writes=True)
 
 
 def _deliver(
@@ -190,6 +189,6 @@ def run(
     session.run_with_iobinding(binding, run_options)
     values = zip(outputs, binding.get_outputs(), strict=True)
     # An OrtValue would keep the binding alive, and so the session and inputs; a capsule does not.
-    results = {name: _core.from_dlpack(value.__dlpack__()) for name, value in values}
+    results = {name: _native.from_dlpack(value.__dlpack__()) for name, value in values}
     _deliver(results, staged, bound)
     return results | destinations

@@ -9,12 +9,12 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, overload
 
-from dlpack_bridge import _registry
-from dlpack_bridge._accepts import conform
-from dlpack_bridge._contracts import Spec
-from dlpack_bridge._copyto import copyto
-from dlpack_bridge._errors import LayoutError, located
-from dlpack_bridge._layout import check_non_overlapping, dim_order_of
+from dlpack_bridge._adapters.registry import BUILT_IN
+from dlpack_bridge._exchange.accepts import conform
+from dlpack_bridge._exchange.contracts import Spec
+from dlpack_bridge._model.errors import LayoutError, located
+from dlpack_bridge._model.layout import check_non_overlapping, dim_order_of
+from dlpack_bridge._native import copyto
 
 __all__ = ["enforce"]
 
@@ -32,7 +32,7 @@ class _Parameter(NamedTuple):
 
 
 def _torch() -> Any:
-    return _registry.for_target("torch").framework
+    return BUILT_IN["torch"].framework
 
 
 def _overload_of(op: Any) -> Any:

@@ -110,7 +110,9 @@ static inline dlb_status dlb_validate_address_(const DLTensor *tensor, const dlb
         return DLB_INVALID_(error, "data is NULL, but there are %lld elements",
                             (long long)extent->size);
     }
-    if (tensor->byte_offset > limit - base) {
+    /* No allocation is so large that a signed offset cannot reach its end. */
+    if (tensor->byte_offset > limit - base ||
+        tensor->byte_offset > (uint64_t)(INT64_MAX - extent->high)) {
         return DLB_INVALID_(error, "byte_offset is %llu, which wraps the address space",
                             (unsigned long long)tensor->byte_offset);
     }

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 import dlpack_bridge as db
-from dlpack_bridge._cdef import ffi
+from dlpack_bridge.abi import ffi
 from dlpack_bridge.conformance import Forged, Library, inspect
 from dlpack_bridge.conformance._facts import SLOTS, row_major
 

@@ -13,10 +13,9 @@ import numpy as np
 import pytest
 
 import dlpack_bridge as db
-from dlpack_bridge import _convert
-from dlpack_bridge._backends import cuda_driver, cuda_interface
-from dlpack_bridge._tensor import view
 from dlpack_bridge.conformance import Forged, inspect
+from dlpack_bridge.devices import _cuda_driver as cuda_driver
+from dlpack_bridge.devices import _cuda_interface as cuda_interface
 from tests.support import missing, read_only
 
 A, B = 0xA000, 0xB000
@@ -136,6 +135,19 @@ def test_an_old_producer_still_gets_the_stream(cuda):
     assert streams == [A]
 
 
+def export_by_table(tensor):
+    ffi, get_pointer = db.abi.ffi, ctypes.pythonapi.PyCapsule_GetPointer
+    get_pointer.restype = ctypes.c_void_p
+    address = get_pointer(
+        ctypes.py_object(tensor.__dlpack_c_exchange_api__), b"dlpack_exchange_api"
+    )
+    slot = ffi.cast("DLPackExchangeAPI *", address).managed_tensor_from_py_object_no_sync
+    export = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
+    managed = ctypes.c_void_p()
+    assert export(int(ffi.cast("uintptr_t", slot)))(tensor, ctypes.byref(managed)) == 0
+    db.abi.adopt(managed.value)
+
+
 def test_views_reimports_and_the_table_wait_too(cuda):
     tensor = db.from_dlpack(on_gpu(shape=(1, 3), strides=(9, 1)), stream=A)
     cuda.calls()
@@ -143,7 +155,7 @@ def test_views_reimports_and_the_table_wait_too(cuda):
     db.from_dlpack(tensor, stream=B)
     db.to_dlpack(tensor, stream=B)
     assert set(cuda.calls()) == {"wait b000 e1"}
-    db._core.from_table(db.Tensor.__dlpack_c_exchange_api__, tensor)
+    export_by_table(tensor)
     assert cuda.calls() == ["wait 1 e1"]
 
 
@@ -196,7 +208,7 @@ class GpuArray(Forged):
 
 
 def framework(name, **attributes):
-    defaults = {"name": name, "_has_cuda_shortcut": True, "capsule": "versioned"}
+    defaults = {"name": name, "capsule": "versioned"}
     db.register(type(name, (OnStreamB,), {**defaults, **attributes}))
 
 
@@ -218,7 +230,6 @@ OWNERS = {
     "unknown stream": working_on(None),
     "immutable": {**working_on(None), "immutable": True},
     "refusing": {"unwrap": refuse},
-    "repairing": {"_repair": lambda self, x, tensor: view(tensor, shift=64)},
 }
 TARGETS = {
     "capsule": {},
@@ -236,14 +247,12 @@ TARGETS = {
 
 
 @pytest.mark.parametrize("owner", OWNERS)
-def test_the_shortcut_does_what_the_planner_does(cuda, owner):
-    def outcome(target, spec, shortcut):
-        framework("owner", packages=("gpu_arrays",), **OWNERS[owner])
-        framework("target", alignment=1, _has_cuda_shortcut=shortcut, **TARGETS[target])
+def test_a_keyword_that_asks_nothing_changes_no_driver_call(cuda, owner):
+    def outcome(spec, **keywords):
         producer = GpuArray(**{"device": (2, 0), **spec})
         cuda.count("events_made").value = 0
         try:
-            seen = db.convert(producer, "target", copy=False)
+            seen = db.convert(producer, "target", copy=False, **keywords)
             result = seen.data and seen.data - producer.data, seen.device, seen.flags
         except db.BridgeError as error:
             result = type(error), str(error).partition("0x")[0]
@@ -252,14 +261,18 @@ def test_the_shortcut_does_what_the_planner_does(cuda, owner):
         return result, {request["stream"] for request in producer.requests}, cuda.calls()
 
     specs = {}, {"data_shift": 1}, {"device": (13, 0)}, {"shape": (0,)}, {"ndim": -1}
-    for case in itertools.product(TARGETS, specs):
-        assert outcome(*case, shortcut=True) == outcome(*case, shortcut=False), case
+    framework("owner", packages=("gpu_arrays",), **OWNERS[owner])
+    for target, spec in itertools.product(TARGETS, specs):
+        framework("target", alignment=1, **TARGETS[target])
+        first = outcome(spec)
+        assert outcome(spec) == first, (target, spec)
+        device = spec.get("device", (2, 0))
+        assert outcome(spec, device=device, assume_no_writes=0) == first, (target, spec)
 
 
-def test_the_shortcut_waits_and_makes_no_plan(cuda, monkeypatch):
+def test_the_targets_stream_waits_for_the_owners(cuda):
     framework("owner", packages=("gpu_arrays",), **working_on(A))
     framework("target")
-    monkeypatch.delattr(_convert, "plan")
     producer = GpuArray(device=(2, 0))
     assert db.convert(producer, "target").data == producer.data
     assert cuda.calls() == ["record e1 a000", "wait b000 e1", "destroy e1"]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dlpack_bridge as db
-from dlpack_bridge._backends import cuda_order
+from dlpack_bridge.devices import _cuda_order as cuda_order
 
 pytestmark = pytest.mark.gpu
 

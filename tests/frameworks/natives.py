@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from dlpack_bridge._matrix.frameworks import FRAMEWORKS
-from dlpack_bridge._matrix.grid import LAYOUTS, sample
+from dlpack_bridge._tools.matrix.frameworks import FRAMEWORKS
+from dlpack_bridge._tools.matrix.grid import LAYOUTS, sample
 from tests.support import need
 
 OTHERS = ("tensorflow", "mlx", "paddle", "warp", "pyarrow", "onnxruntime", "tvm_ffi")

@@ -9,12 +9,12 @@ from xml.etree import ElementTree
 
 import pytest
 
-from dlpack_bridge import _registry
-from dlpack_bridge._cli import main
-from dlpack_bridge._matrix import runner
-from dlpack_bridge._matrix.cell import RIGHT, Cell
-from dlpack_bridge._matrix.frameworks import FRAMEWORKS
-from dlpack_bridge._matrix.grid import DTYPES, LAYOUTS
+from dlpack_bridge._adapters.registry import BUILT_IN
+from dlpack_bridge._tools.cli import main
+from dlpack_bridge._tools.matrix import runner
+from dlpack_bridge._tools.matrix.cell import RIGHT, Cell
+from dlpack_bridge._tools.matrix.frameworks import FRAMEWORKS
+from dlpack_bridge._tools.matrix.grid import DTYPES, LAYOUTS
 from tests.support import need
 
 
@@ -64,8 +64,8 @@ def test_what_the_bridge_refuses_does_not_work_directly_either(report):
 
 
 def test_every_adapter_for_host_memory_is_in_the_grid():
-    adapters = _registry._built_in().values()
-    assert {a.name for a in adapters if a._is_target and a._takes_host_memory} == set(FRAMEWORKS)
+    targets = {name for name, adapter in BUILT_IN.items() if adapter._is_target}
+    assert targets - set(FRAMEWORKS) == {"cupy", "opencl"}  # which take no host memory
 
 
 # Each line is the evidence for a limit or a repair in an adapter, and for the oracle's eyesight.

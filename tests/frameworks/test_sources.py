@@ -193,6 +193,7 @@ def test_ort_values_that_cannot_cross():
 def test_session_outputs_that_cannot_cross():
     need("onnxruntime"), need("onnx")
     printed = run_child("""
+        import contextlib
         import onnxruntime as ort
         from onnx import helper
 
@@ -206,6 +207,8 @@ def test_session_outputs_that_cannot_cross():
         model = helper.make_model(graph, opset_imports=[opset], ir_version=10)
         for value in ort.InferenceSession(model.SerializeToString()).run_with_ort_values(None, {}):
             print(db.explain(value, "numpy"))
+            with contextlib.suppress(db.BridgeError):
+                print(db.convert(value, "numpy"))
     """)
     assert printed.splitlines() == [
         "refuse: DLPack has no dtype for strings",

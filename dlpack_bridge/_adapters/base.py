@@ -1,0 +1,198 @@
+"""What the bridge knows about one framework."""
+
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal
+
+from dlpack_bridge import _native
+from dlpack_bridge._adapters.records import Source, Target
+from dlpack_bridge._loading import load_framework, once
+from dlpack_bridge._model.device import CPU_TYPE, Device, types_by_name
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.public import public
+from dlpack_bridge._native import Tensor
+from dlpack_bridge.devices._request import Kernels, Streams
+
+INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+FLOATS = ("float16", "float32", "float64")
+REAL = ("bool", *INTEGERS, *FLOATS)
+STANDARD = (*REAL, "complex64", "complex128")
+FLOAT8_COMMON = tuple(
+    f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+)
+
+_DELIVERIES = {"tensor": _native.DELIVER_TENSOR, "capsule": _native.DELIVER_CAPSULE}
+
+
+def dtype_set(*names: str, padded: bool | None = None) -> frozenset[DType]:
+    return frozenset(DType(name, padded=padded) for name in names)
+
+
+def own_table(cls: type) -> object:
+    """A subclass may change what its tensors mean, so an inherited table is not used."""
+    return vars(cls).get("__dlpack_c_exchange_api__")
+
+
+@public
+class Adapter:
+    """One framework, as a source and as a target. Subclass it and pass it to `register`.
+
+    The class attributes say what the framework accepts. Their defaults are cautious: anything
+    outside them is copied or refused before the framework sees it.
+    """
+
+    name: str
+    """What `convert` takes as `to`."""
+    module: str = ""
+    """The module to import on first use. By default, `name`."""
+    requirement: str = ""
+    """What to `pip install` if that fails. By default, `name`."""
+    packages: Collection[str] = ()
+    """The top-level packages that define its tensor types. By default, that of `module`."""
+
+    immutable: bool = False
+    """Its tensors never change, so they import as read-only and may share read-only memory."""
+    honours_read_only: bool = False
+    """It refuses writes to memory that is flagged read-only, which takes a versioned capsule."""
+    dtypes: Collection[str | DType] = STANDARD
+    """What it takes without narrowing or reinterpreting."""
+    layouts: Literal["any", "non_negative", "dense", "contiguous"] = "contiguous"
+    """The strides it takes."""
+    alignment: int = 64
+    """Of the first element, in bytes: a power of two."""
+    ranks: tuple[int, int] = (0, 32)
+    """The fewest and the most dimensions."""
+    devices: Collection[str] = ("cpu",)
+    """Names of device types. Every adapter takes "cpu"."""
+    capsule: Literal["legacy", "versioned"] = "legacy"
+    """The newest kind of capsule that it reads."""
+    takes: Literal["tensor", "capsule"] = "tensor"
+    """What `wrap` is given: a DLPack producer, or a capsule."""
+
+    @once
+    def framework(self) -> Any:
+        """The framework's module, imported on first use."""
+        module = self.module or self.name
+        try:
+            return load_framework(module)
+        except ImportError as error:
+            install = f"pip install {self.requirement or self.name}"
+            raise ImportError(f"cannot import {module} ({error}); run: {install}") from error
+
+    def owns(self, cls: type) -> bool:
+        """Whether `cls`, which is or derives from a class in `packages`, is a tensor type."""
+        return hasattr(cls, "__dlpack__")
+
+    def unwrap(self, x: Any) -> object:
+        """Return `x`, or a source that describes it truly. Raise if there is none."""
+        return x
+
+    def check(self, tensor: Tensor) -> None:
+        """Raise a `BridgeError` for what the attributes cannot rule out. Read no elements.
+
+        `tensor` is the one that will be delivered. If that is a copy, it has no memory yet.
+        """
+
+    def wrap(self, source: Any) -> Any:
+        """Make the framework's tensor from `source` without a copy."""
+        return self.framework.from_dlpack(source)
+
+    def current_stream(self, device: Device) -> int | None:
+        """The stream on which the framework now works, as DLPack numbers them; None if unknown."""
+        return None
+
+    # The library reads an adapter only through the records below, which by default say what the
+    # attributes above do. The built-in adapters refine them.
+
+    _is_target = True
+
+    def _as_source(self, cls: type) -> Source:
+        return Source(
+            unwrap=self._if_overridden(self.unwrap),
+            read_only=self.immutable,
+            # A table checks nothing, and only a built-in adapter has guards that do.
+            table=None if hasattr(cls, "__dlpack__") else own_table(cls),
+        )
+
+    def _as_target(self) -> Target:
+        legacy = self.capsule == "legacy"
+        unprotected = None
+        if not self.immutable and (legacy or not self.honours_read_only):
+            fault = "cannot be told so by a legacy capsule"
+            unprotected = (
+                f"the memory is read-only and {self.name} "
+                f"{fault if self.honours_read_only else 'would write through it'} "
+                "(assume_no_writes=True shares it anyway)"
+            )
+        return Target(
+            self.name,
+            _DELIVERIES[self.takes],
+            legacy,
+            unprotected,
+            self.wrap,
+            dtypes=frozenset(map(DType, self.dtypes)),
+            layouts=self.layouts,
+            alignment=self.alignment,
+            ranks=self.ranks,
+            devices=frozenset([CPU_TYPE, *(types_by_name()[name] for name in self.devices)]),
+            orders_itself=self.takes == "tensor",
+            promised_protection=self.honours_read_only,
+            check=self._if_overridden(self.check),
+        )
+
+    def _on_devices(self) -> Streams:
+        return Streams(self.current_stream)
+
+    @once
+    def _target(self) -> tuple[Target, _native.Target]:
+        self.framework  # noqa: B018 - a missing framework is the first thing to report
+        target = self._as_target()
+        return target, target.compiled()
+
+    @once
+    def _streams(self) -> Streams:
+        return self._on_devices()
+
+    @staticmethod
+    def _if_overridden(method: Callable[..., Any]) -> Callable[..., Any] | None:
+        is_default = getattr(method, "__func__", None) in (Adapter.unwrap, Adapter.check)
+        return None if is_default else method
+
+
+def package_names(adapter: Adapter) -> Collection[str]:
+    return adapter.packages or ((adapter.module or adapter.name).partition(".")[0],)
+
+
+def kernels_of(
+    adapter: Adapter,
+    flatten: Callable[[Any], object],
+    on_stream: Callable[[int, Device], AbstractContextManager[object]] | None = None,
+) -> Kernels:
+    """From the framework's own `flatten`, and its way to make a stream the current one."""
+
+    def run(tensor: Tensor, stream: int) -> Tensor:
+        with on_stream(stream, tensor.device) if on_stream else nullcontext():
+            return _native.from_dlpack(flatten(adapter._target[1].deliver(tensor)), stream=stream)
+
+    return Kernels(adapter.name, lambda tensor: adapter._target[1].takes(tensor), run)
+
+
+def validate(adapter: Adapter) -> None:
+    """Catch a mistyped attribute at registration, not in the middle of a conversion."""
+    if not isinstance(getattr(adapter, "name", None), str) or not adapter.name:
+        raise ValueError(f"{type(adapter).__name__} needs a name")
+    choices: dict[str, Collection[str]] = {
+        "layouts": ("any", "non_negative", "dense", "contiguous"),
+        "takes": _DELIVERIES,
+        "capsule": ("legacy", "versioned"),
+    }
+    for attribute, allowed in choices.items():
+        if (value := getattr(adapter, attribute)) not in allowed:
+            raise ValueError(f"{adapter.name}: {attribute} is {value!r}; use one of {[*allowed]}")
+    if not 1 <= adapter.alignment < 2**32 or adapter.alignment & (adapter.alignment - 1):
+        raise ValueError(f"{adapter.name}: alignment {adapter.alignment} is not a power of two")
+    if unknown := set(adapter.devices) - set(types_by_name()):
+        raise ValueError(f"{adapter.name}: unknown devices {sorted(unknown)}")
+    dtypes = [*map(DType, adapter.dtypes)]
+    if any(dtype.padded for dtype in dtypes) and adapter.capsule == "legacy":
+        raise ValueError(f"{adapter.name}: a legacy capsule cannot carry a padded dtype")

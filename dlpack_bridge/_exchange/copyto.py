@@ -1,0 +1,36 @@
+"""Writing one tensor's values into another. C does the two that are ready as they are."""
+
+from dlpack_bridge import _native
+from dlpack_bridge._exchange.contracts import Spec
+from dlpack_bridge._exchange.execute import run
+from dlpack_bridge._exchange.needs import AS_IT_IS
+from dlpack_bridge._exchange.plan import plan
+from dlpack_bridge._model.dtype import spelled_out
+from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError, LayoutError, located
+from dlpack_bridge._native import Tensor
+
+DESTINATION = Spec(writable=True)._need
+
+
+def execute(destination: Tensor, source: Tensor) -> None:
+    try:
+        to_destination = plan(destination, DESTINATION)
+    except BridgeError as error:
+        located(error, "copyto() destination")
+        raise
+    match _native.mismatch(destination, source):
+        case _native.MISMATCH_DEVICE:
+            raise DeviceError(
+                f"copyto works in host memory, found {source.device} to {destination.device}; "
+                'use the framework\'s own copy, or from_dlpack(source, device="cpu")'
+            )
+        case _native.MISMATCH_DTYPE:
+            raise DTypeError(
+                f"copyto never casts: the source is {spelled_out(source.dtype)} and the "
+                f"destination {spelled_out(destination.dtype)}"
+            )
+        case _native.MISMATCH_SHAPE:
+            raise LayoutError(
+                f"found source shape {source.shape}, needed shape {destination.shape}"
+            )
+    _native.copy_into(run(to_destination, destination), run(plan(source, AS_IT_IS), source))

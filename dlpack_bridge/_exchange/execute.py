@@ -1,0 +1,58 @@
+"""Running a plan, or printing it."""
+
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
+
+from dlpack_bridge._exchange import needs
+from dlpack_bridge._exchange.plan import Step, copy_reasons, plan
+from dlpack_bridge._model.public import public
+from dlpack_bridge._native import Tensor
+
+
+def run(steps: list[Step], source: Tensor) -> Any:
+    result: Any = source
+    for step in steps:
+        result = step.run(result)
+    return result
+
+
+def execute(source: Tensor, need: needs.Need) -> Any:
+    return run(plan(source, need), source)
+
+
+@public
+class Plan(NamedTuple):
+    """What `convert` will do, and why."""
+
+    action: Literal["share", "copy", "refuse"]
+    reasons: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.action}: {'; '.join(self.reasons)}"
+
+
+def explain(
+    x: object,
+    to: str | ModuleType,
+    /,
+    *,
+    device: str | tuple[int, int] | None = None,
+    copy: bool | None = None,
+    stream: object = None,
+    assume_no_writes: bool = False,
+) -> Plan:
+    """Say what `convert` would do with these arguments. No data moves and no capsule is consumed.
+
+    >>> explain(numpy.arange(3)[::-1], "torch").action
+    'copy'
+    """
+    need = needs.for_framework(to, device, copy, stream, bool(assume_no_writes))
+    assert need.target
+    try:
+        steps = [] if type(x) is need.own_type else plan(need.import_source(x), need)
+    except BufferError as refusal:
+        return Plan("refuse", (str(refusal),))
+    cautions = [reason for step in steps if step.name == "warn" for reason in step.reasons]
+    if (reasons := copy_reasons(steps)) or copy:
+        return Plan("copy", (*(reasons or ["copy=True was passed"]), *cautions))
+    return Plan("share", (f"{need.target.name} can use this memory as it is", *cautions))

@@ -1,0 +1,181 @@
+"""What a call needs of a tensor. Its keywords are read here, once, and C remembers the result."""
+
+import enum
+import sys
+from types import ModuleType
+from typing import NamedTuple, Self
+
+from dlpack_bridge import _native
+from dlpack_bridge._adapters import registry
+from dlpack_bridge._adapters.base import Adapter
+from dlpack_bridge._adapters.records import Target
+from dlpack_bridge._model.device import CPU, CPU_TYPE, is_host, parse_device
+from dlpack_bridge._native import (
+    OBSTACLE_ALIGNMENT,
+    OBSTACLE_ALWAYS,
+    OBSTACLE_BREACH,
+    OBSTACLE_DTYPE,
+    OBSTACLE_ELSEWHERE,
+    OBSTACLE_LAYOUT,
+    OBSTACLE_MENDABLE_BREACH,
+    OBSTACLE_NOT_DENSE,
+    OBSTACLE_OFF_HOST,
+    OBSTACLE_OUTLINE,
+    OBSTACLE_OVERLAP,
+    OBSTACLE_PEEKED,
+    OBSTACLE_RANK,
+    OBSTACLE_READ_ONLY,
+    OBSTACLE_SHARED,
+)
+from dlpack_bridge.devices._backends import backend_for
+from dlpack_bridge.devices._request import Request, Streams
+
+MISPLACED = OBSTACLE_LAYOUT | OBSTACLE_ALIGNMENT | OBSTACLE_MENDABLE_BREACH
+MENDED_BY_COPY = MISPLACED | OBSTACLE_READ_ONLY | OBSTACLE_SHARED
+_ALWAYS_WATCHED = (
+    MISPLACED | OBSTACLE_OUTLINE | OBSTACLE_PEEKED | OBSTACLE_OFF_HOST
+    | OBSTACLE_DTYPE | OBSTACLE_RANK | OBSTACLE_BREACH
+)  # fmt: skip
+
+
+class Terms(NamedTuple):
+    """What a `Spec` asks of the tensor itself."""
+
+    contract: _native.Contract | None = None
+    vouched: int = 0  # what they state of an opaque tensor's strides
+    writable: bool = False
+    exact_strides: bool = False
+
+
+class Need(_native.Need):
+    """The obstacles that matter to a call, and where its result goes: to `target`, or as a Tensor.
+
+    A hazard is an obstacle that `copy=False` lets pass with a warning.
+    """
+
+    __slots__ = ("hazards", "request", "target", "terms")
+    request: Request
+    target: Target | None
+    terms: Terms
+    hazards: int
+
+    def __new__(
+        cls,
+        request: Request,
+        target: tuple[Target, _native.Target] | tuple[None, None] = (None, None),
+        terms: Terms = Terms(),  # noqa: B008 - it is immutable
+        *,
+        watched: int = 0,
+        hazards: int = 0,
+        detaches: bool = False,
+        own_type: type | None = None,
+    ) -> Self:
+        watched |= _ALWAYS_WATCHED
+        watched |= OBSTACLE_ELSEWHERE if request.device else 0
+        watched |= OBSTACLE_ALWAYS if request.stream is not None else 0
+        watched |= OBSTACLE_SHARED if request.copy and not own_copy(target[0]) else 0
+        # Exact strides may overlap, which the planner must rule out before it copies.
+        copies_freely = request.copy is not False and not terms.exact_strides
+        need = super().__new__(
+            cls,
+            target=target[1],
+            contract=terms.contract,
+            device=request.device or (0, 0),
+            watched=watched,
+            replayed=OBSTACLE_PEEKED | (MENDED_BY_COPY if copies_freely else 0),
+            vouched=terms.vouched,
+            forbids_copy=request.copy is False,
+            detaches=detaches,
+            has_stream=request.stream is not None,
+            own_type=own_type,
+        )
+        need.request, need.target, need.terms, need.hazards = request, target[0], terms, hazards
+        return need
+
+
+def own_copy(target: Target | None) -> bool:
+    """Whether the target copies all that it is given."""
+    return target is not None and target.copying_type is not None
+
+
+def check_copy_argument(copy: object) -> bool | None:
+    if copy is not None and not isinstance(copy, bool):
+        raise TypeError(f"copy must be None, True or False, not {copy!r}")
+    return copy
+
+
+def make_request(
+    device: object, copy: object, stream: object, consumer: Streams | None = None
+) -> Request:
+    """Check the keywords that every call shares."""
+    copy, where = check_copy_argument(copy), None if device is None else parse_device(device)
+    if where and not is_host(where.type):
+        backend_for(where.type).check_stream(stream, where)
+    return Request(where, copy, stream, consumer, registry.loaded_frameworks)
+
+
+def for_tensor(
+    device: object, copy: object, stream: object, non_overlapping: bool, dense: bool
+) -> Need:
+    vouched = _native.TENSOR_VOUCHED_OVERLAP * (non_overlapping or dense)
+    terms = Terms(vouched=vouched | _native.TENSOR_VOUCHED_DENSE * dense)
+    watched = OBSTACLE_OVERLAP * non_overlapping | OBSTACLE_NOT_DENSE * dense
+    return Need(make_request(device, copy, stream), terms=terms, watched=watched)
+
+
+def for_framework(
+    to: object, device: object, copy: object, stream: object, assume_no_writes: bool
+) -> Need:
+    return for_adapter(registry.for_target(to), device, copy, stream, assume_no_writes)
+
+
+def for_adapter(
+    adapter: Adapter, device: object, copy: object, stream: object, assume_no_writes: bool
+) -> Need:
+    target, streams = adapter._target[0], adapter._streams
+    request = make_request(
+        streams.device_of(stream) if device is None else device, copy, stream, streams
+    )
+    watched = OBSTACLE_READ_ONLY if target.unprotected and not assume_no_writes else 0
+    hazards = watched if target.promised_protection and copy is False else 0
+    if CPU_TYPE not in target.devices or (own_copy(target) and copy is False):
+        watched |= OBSTACLE_ALWAYS
+    # Importing a copying framework's own tensor would only cost it a copy.
+    stays = request.device in (None, CPU) and stream is None and not copy
+    own_type = target.copying_type if stays else None
+    return Need(request, adapter._target, watched=watched, hazards=hazards, own_type=own_type)
+
+
+def for_spec(terms: Terms, copy: object, stream: object, *, detaches: bool = False) -> Need:
+    if copy and terms.writable:
+        raise ValueError("writable=True never copies, as writes would be lost; drop copy=True")
+    request = make_request(None, False if terms.writable else copy, stream)
+    return Need(request, terms=terms, detaches=detaches)
+
+
+def for_spec_with(need: Need, copy: object, stream: object) -> Need:
+    """A Spec's need, with the keywords of one call in place of its own."""
+    request = need.request
+    return for_spec(
+        need.terms,
+        request.copy if copy is None else copy,
+        request.stream if stream is None else stream,
+    )
+
+
+AS_IT_IS = for_tensor(None, None, None, False, False)
+# For a caller that only reads the values, and so can leave a gradient behind.
+READING = Need(AS_IT_IS.request, detaches=True)
+
+
+def is_constant(value: object) -> bool:
+    """Whether an argument never changes, and keeps alive nothing that could otherwise be freed."""
+    if isinstance(value, Need):
+        return isinstance(value.request.stream, int | None)
+    if isinstance(value, ModuleType):
+        return sys.modules.get(value.__name__) is value
+    if isinstance(value, type):
+        return getattr(sys.modules.get(value.__module__), value.__name__, None) is value
+    cls = type(value)
+    is_dtype = cls.__name__.lower().endswith(("dtype", "datatype"))
+    return (is_dtype or isinstance(value, enum.Enum)) and is_constant(cls)

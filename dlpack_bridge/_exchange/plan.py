@@ -1,0 +1,204 @@
+"""The one decision between sharing, copying and refusing. Nothing is moved here.
+
+C examines a tensor for obstacles. The planner adds a step for each that it can remove, and goes on
+with an outline of what that step will give, so that every check sees what will be delivered.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from dlpack_bridge import _native
+from dlpack_bridge._adapters.records import Target
+from dlpack_bridge._exchange import steps
+from dlpack_bridge._exchange.needs import MENDED_BY_COPY, Need, own_copy
+from dlpack_bridge._exchange.reasons import copy_forbidden, refuse_source, why_not_shared
+from dlpack_bridge._model.device import (
+    CPU_TYPE,
+    CUDA,
+    CUDA_MANAGED,
+    OPENCL,
+    Device,
+    is_host,
+    type_name,
+)
+from dlpack_bridge._model.dtype import DType, spelled_out
+from dlpack_bridge._model.errors import DeviceError, DTypeError
+from dlpack_bridge._model.host_copy import copy_on_host
+from dlpack_bridge._model.layout import check_non_overlapping
+from dlpack_bridge._model.recoding import other_encoding, recode, recode_in_place, recoded_shape
+from dlpack_bridge._model.views import Deferred, outline_of
+from dlpack_bridge._native import Tensor
+from dlpack_bridge.devices._backends import backend_for
+from dlpack_bridge.devices._moves import plan_move
+
+Name: TypeAlias = Literal["warn", "realise", "move", "recode", "copy", "settle", "order", "deliver"]
+
+
+class Step(NamedTuple):
+    name: Name
+    run: Callable[[Tensor], Any]
+    reasons: Sequence[str] = ()  # why it copies; or, for "warn", the hazard
+
+
+def copy_reasons(planned: list[Step]) -> list[str]:
+    return [reason for step in planned if step.name != "warn" for reason in step.reasons]
+
+
+def plan(source: Tensor, need: Need) -> list[Step]:
+    """The steps from an imported `source` to the call's result. Raises the refusal, if any."""
+    request, target = need.request, need.target
+    if request.stream is not None:
+        backend_for(source.device.type).stream_for(source.device, request)
+    draft = _Draft(source, need)
+    refuse_source(draft.found, source, need)
+    label = target and _device_label(target, request.device or source.device)
+    dtype = target and _choose_dtype(target, draft)
+    draft.realise()
+    if request.device and draft.found & _native.OBSTACLE_ELSEWHERE:
+        draft.move(request.device)
+    if target and dtype:
+        draft.recode(target, dtype)
+    if target and draft.found & (_native.OBSTACLE_OFF_HOST | _native.OBSTACLE_DTYPE):
+        target.check_support(draft.tensor, request.stream)
+    check_feasible = draft.copy()
+    need.check(draft.tensor)
+    draft.deliver(label)
+    if request.copy is False and (reasons := copy_reasons(draft.steps)):
+        raise copy_forbidden(reasons, need)
+    if check_feasible:
+        check_feasible()
+    return draft.steps
+
+
+class _Draft:
+    """The steps so far, the tensor that they will give, and its obstacles."""
+
+    def __init__(self, source: Tensor, need: Need) -> None:
+        self.need, self.tensor, self.found = need, source, need.examine(source)
+        self.steps: list[Step] = []
+        self.is_foreign = False  # another library will make the memory, in a layout of its own
+
+    def add(self, step: Step, result: Tensor) -> None:
+        self.steps.append(step)
+        self.tensor, self.found = result, self.need.examine(result)
+
+    def realise(self) -> None:
+        if self.found & _native.OBSTACLE_PEEKED:
+            self.steps.append(Step("realise", partial(steps.consume, self.need)))
+        elif isinstance(deferred := self.tensor._context, Deferred):
+            self.steps.append(Step("realise", partial(steps.realise, self.need), [deferred.reason]))
+            self.is_foreign = True
+        elif self.tensor.is_copy:
+            self.steps.append(Step("realise", lambda copy: copy, ["its producer exported a copy"]))
+
+    def move(self, device: Device) -> None:
+        move, result, copies = plan_move(self.tensor, device, self.need.request)
+        reason = f"the tensor is on {self.tensor.device}, and {device} was asked for"
+        self.is_foreign |= bool(result._flags & _native.TENSOR_OUTLINE)
+        self.add(Step("move", move, [reason] * copies), result)
+
+    def recode(self, target: Target, dtype: DType) -> None:
+        tensor, run = self.tensor, partial(recode, dtype=dtype)
+        if (same_memory := recode_in_place(tensor, dtype)) is not None:
+            return self.add(Step("recode", run), same_memory)
+        reason = f"{target.name} takes {spelled_out(dtype)}, not {spelled_out(tensor.dtype)}"
+        if not tensor._on_host:
+            raise DTypeError(f'{reason}, and only host memory can be repacked; pass device="cpu"')
+        if _is_bare(target):  # it keeps its dim order, as any export does
+            run = partial(copy_on_host, dtype=dtype)
+        self.add(Step("recode", run, [reason]), outline_of(recoded_shape(tensor, dtype), dtype))
+
+    def copy(self) -> Callable[[], None] | None:
+        """Returns the test of whether the copy can be made, which `copy=False` takes precedence
+        over."""
+        need, tensor, found = self.need, self.tensor, self.found & ~self.need.hazards
+        if hazards := self.found & need.hazards:
+            hazard = f"copy=False shares it, but {why_not_shared(hazards, tensor, need)[0]}"
+            self.steps.insert(0, Step("warn", partial(steps.warn, hazard), [hazard]))
+        settle = Step("settle", partial(steps.settle, need)) if self.is_foreign else None
+        if not found & (MENDED_BY_COPY | _native.OBSTACLE_RANK):
+            self.steps += [settle] if settle else []
+            return None
+        reasons = why_not_shared(found, tensor, need)
+        reasons = reasons or ([] if copy_reasons(self.steps) else ["copy=True was passed"])
+        backend, strides = backend_for(tensor.device.type), need.copy_strides(tensor)
+        if need.terms.exact_strides:
+            check_non_overlapping((tensor.shape, strides), "no copy can have those strides")
+        # A device's owner is left to choose the layout, unless that is the obstacle.
+        is_layout = found & (_native.OBSTACLE_LAYOUT | _native.OBSTACLE_MENDABLE_BREACH)
+        wanted = strides if is_layout or tensor._on_host else None
+        step = settle or Step("copy", partial(steps.copy, need, wanted))
+        device = backend.device_of_copy(tensor.device)
+        self.add(
+            step._replace(reasons=reasons), outline_of(tensor.shape, tensor.dtype, device, strides)
+        )
+        strays = self.found & (_native.OBSTACLE_BREACH | _native.OBSTACLE_ELSEWHERE)
+
+        def check_feasible() -> None:
+            # A framework is shown pinned or managed memory as the plain kind in any case.
+            if strays and device.type != tensor.device.type and _keeps_label(need.target):
+                raise DeviceError(
+                    f"{reasons[0]}, but a copy would be on {device}, not on {tensor.device} as "
+                    "asked; make it in the framework that owns the memory"
+                )
+            if not settle:
+                backend.check_copy(tensor, wanted, need.request)
+
+        return check_feasible
+
+    def deliver(self, label: Device | None) -> None:
+        need, target, detour, reasons = self.need, self.need.target, None, []
+        if target and label and not self.tensor._on_host:
+            default = not target.orders_itself
+            self.steps.append(Step("order", partial(steps.order, need, label, default)))
+        if target and self.found & _native.OBSTACLE_DTYPE:
+            detour = target.detour if self.tensor.dtype in target.detour.dtypes else None
+        if target and (own_copy(target) or (detour and detour.copies)):
+            reasons = [f"{target.name} takes {self.tensor.dtype} only by making its own copy"]
+        self.steps.append(Step("deliver", partial(steps.deliver, need, detour), reasons))
+
+
+def _is_bare(target: Target) -> bool:
+    return target.delivery == _native.DELIVER_BARE_CAPSULE
+
+
+def _keeps_label(target: Target | None) -> bool:
+    return target is None or _is_bare(target)
+
+
+def _device_label(target: Target, device: Device) -> Device:
+    """How the target must see this device."""
+    if (CPU_TYPE if is_host(device.type) else device.type) in target.devices:
+        return device
+    if device.type == CUDA_MANAGED and CUDA in target.devices:
+        return Device(CUDA, device.id)
+    known = " or ".join(sorted(map(type_name, target.devices)))
+    if CPU_TYPE in target.devices:
+        fix = 'device="cpu"'
+    else:
+        fix = "its queue as stream=" if OPENCL in target.devices else 'device="cuda:0"'
+    raise DeviceError(f"{target.name} takes memory on {known}, not {device}; pass {fix} to move it")
+
+
+def _choose_dtype(target: Target, draft: _Draft) -> DType | None:
+    """Another encoding of the same values, if the target needs one."""
+    if not draft.found & (_native.OBSTACLE_DTYPE | _native.OBSTACLE_PADDED):
+        return None
+    dtype = draft.tensor.dtype
+    if draft.found & _native.OBSTACLE_PADDED:
+        if draft.need.request.copy and draft.tensor._on_host:
+            return DType(dtype, padded=False)
+        raise DTypeError(
+            f"a legacy capsule cannot say that {dtype} is padded; ask for a versioned one, "
+            "or pass copy=True to pack host memory"
+        )
+    accepted = target.dtypes | target.detour.dtypes
+    if dtype in accepted or (target.takes_vectors and dtype.lanes > 1 and not dtype.padded):
+        return None
+    if encoding := other_encoding(dtype, accepted):
+        return encoding
+    raise DTypeError(
+        f"{target.name} cannot represent {spelled_out(dtype)}, and values are never cast; "
+        "cast the tensor to a dtype that it has"
+    )

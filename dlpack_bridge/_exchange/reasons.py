@@ -1,0 +1,50 @@
+"""The obstacles that C finds, in words."""
+
+from dlpack_bridge import _native
+from dlpack_bridge._exchange.needs import Need
+from dlpack_bridge._model.errors import BridgeError, LayoutError, copy_required
+from dlpack_bridge._model.layout import check_dense, check_non_overlapping, in_words, one_word
+from dlpack_bridge._native import Tensor
+
+
+def refuse_source(found: int, tensor: Tensor, need: Need) -> None:
+    """Raise for what describes the source itself, so that no step may mend it."""
+    advice = 'require(x, "dense") makes a copy that has it'
+    if found & _native.OBSTACLE_OVERLAP:
+        check_non_overlapping((tensor.shape, tensor.strides), advice)
+    if found & _native.OBSTACLE_NOT_DENSE:
+        check_dense((tensor.shape, tensor.strides), advice)
+    if found & _native.OBSTACLE_BREACH:
+        raise need.contract.breach(tensor)
+
+
+def why_not_shared(found: int, tensor: Tensor, need: Need) -> list[str]:
+    """A sentence for each obstacle that a copy mends. Raises for a rank, which it does not."""
+    if (target := need.target) is None:
+        is_breach = found & _native.OBSTACLE_MENDABLE_BREACH
+        return [str(need.contract.breach(tensor))] if is_breach else []
+    name, reasons = target.name, []
+    if found & _native.OBSTACLE_RANK:
+        fewest, most = target.ranks
+        raise LayoutError(
+            f"{name} takes {fewest} to {most} dimensions, found {tensor.ndim}; reshape it first"
+        )
+    if found & _native.OBSTACLE_LAYOUT:
+        layout = tensor.layout
+        if target.layouts in ("non_negative", "gapless"):
+            fault = "cannot take negative strides" if tensor._span[0] else "would copy the gaps too"
+        else:
+            fault = f"takes only {target.layouts} layouts, and this one is {one_word(layout)}"
+        reasons.append(f"{name} {fault} ({in_words(layout)})")
+    if found & _native.OBSTACLE_ALIGNMENT:
+        needed = need.copy_alignment(tensor)
+        reasons.append(f"{name} needs {needed}-byte alignment, found address {tensor.data_ptr:#x}")
+    if found & _native.OBSTACLE_READ_ONLY:
+        reasons.append(str(target.unprotected))
+    return reasons
+
+
+def copy_forbidden(reasons: list[str], need: Need) -> BridgeError:
+    if need.terms.writable:
+        return LayoutError(f"{reasons[0]}; writes to a copy would be lost, so none is made")
+    return copy_required(reasons)

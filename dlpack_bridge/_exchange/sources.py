@@ -1,0 +1,103 @@
+"""The importer's questions: how to import a type, and what to do for a tensor on a device."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+
+from dlpack_bridge._adapters import registry
+from dlpack_bridge._adapters.base import Adapter, own_table
+from dlpack_bridge._adapters.records import Source
+from dlpack_bridge._exchange.needs import Need
+from dlpack_bridge._loading import loading
+from dlpack_bridge._model.array_interface import import_interface
+from dlpack_bridge._model.device import Device, type_number
+from dlpack_bridge._model.errors import BridgeError, StreamError
+from dlpack_bridge._native import Route, Tensor
+from dlpack_bridge.devices._backends import backend_for
+from dlpack_bridge.devices._request import UNKNOWN, Streams
+
+
+@loading()
+def route_for(cls: type) -> Route:
+    adapter = registry.for_type(cls)
+    source = adapter._as_source(cls) if adapter else Source(table=own_table(cls))
+    export = getattr(cls, "__dlpack__", None)
+    return Route(
+        adapter=adapter,
+        source=source,
+        guards=(source.autograd.guard(), *source.guards) if source.autograd else source.guards,
+        table=source.table,
+        unwrap=source.unwrap,
+        storage=source.storage,
+        is_ndarray=issubclass(cls, np.ndarray) and export is np.ndarray.__dlpack__,
+        has_dlpack=callable(export),
+        lends_buffer=source.lends_buffer,
+        exports_eagerly=source.exports_eagerly,
+        takes_version=source.takes_version,
+        takes_copy=source.takes_copy,
+        read_only=source.read_only,
+        is_target=adapter is not None and adapter._is_target,
+    )
+
+
+def export_failed(x: object, adapter: Adapter, error: Exception) -> NoReturn:
+    if isinstance(error, BridgeError | MemoryError | StreamError):
+        try:
+            raise error
+        finally:
+            del error  # its traceback holds this frame
+    cause = str(error).partition("\n")[0]
+    raise BridgeError(f"{adapter.name} cannot export this {type(x).__name__}: {cause}") from error
+
+
+def _streams(adapter: Adapter | None) -> Streams:
+    return adapter._streams if adapter else UNKNOWN
+
+
+def stream_to_ask(
+    claim: Any, exporter: Adapter | None, owner: Adapter | None, need: Need
+) -> object:
+    """`claim` is what `__dlpack_device__` returned. One that makes no sense is ignored."""
+    try:
+        device_type, device_id = claim
+        device = Device(type_number(device_type), int(device_id or 0))  # Paddle may give None
+    except (TypeError, ValueError):
+        return None
+    backend = backend_for(device.type)
+    return backend.stream_to_ask(device, _streams(exporter), _streams(owner), need.request)
+
+
+def arrived(
+    tensor: Tensor, producer: object, asked: object, owner: Adapter | None, need: Need
+) -> Tensor:
+    """Make a device tensor ready on the request's stream, unless its delivery will."""
+    device, request = tensor.device, need.request
+    backend = backend_for(device.type)
+    if not isinstance(producer, Tensor):
+        return backend.receive(tensor, producer, asked, _streams(owner), request)
+    if request.consumer is None:
+        backend.order(tensor, backend.stream_for(device, request), default=False)
+    return tensor
+
+
+def arrived_unordered(
+    tensor: Tensor, exporter: Adapter | None, owner: Adapter | None, need: Need
+) -> Tensor | None:
+    """None if it must be exported again, for a stream: only its owner knows where it is ready."""
+    if owner is None or exporter is not owner:
+        return None
+    return backend_for(tensor.device.type).receive_unordered(tensor, owner._streams, need.request)
+
+
+def pointer_arrived(tensor: Tensor) -> Tensor:
+    return backend_for(tensor.device.type).adopt(tensor, None)
+
+
+def by_interface(x: object, interface: object, owner: Adapter | None, need: Need) -> Tensor:
+    return import_interface(x, interface)
+
+
+def by_cuda_interface(x: object, interface: object, owner: Adapter | None, need: Need) -> Tensor:
+    with loading():
+        from dlpack_bridge.devices._cuda_interface import import_cuda_interface
+    return import_cuda_interface(x, interface, _streams(owner), need.request)

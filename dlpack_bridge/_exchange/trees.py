@@ -1,0 +1,133 @@
+"""Converting every tensor in a nest of containers."""
+
+import copy as copying
+from collections.abc import Callable, Iterable, Mapping
+from types import ModuleType
+from typing import Any
+
+from dlpack_bridge import _native
+from dlpack_bridge._adapters import registry
+from dlpack_bridge._model.errors import located
+
+_PROTOCOLS = (
+    "__dlpack__",
+    "__dlpack_c_exchange_api__",
+    "__array_interface__",
+    "__cuda_array_interface__",
+)
+
+
+def _is_tensor_type(leaf: object) -> bool:
+    cls = type(leaf)
+    return (
+        cls is _native.Capsule
+        or _native.route_of(leaf).adapter is not None
+        or any(hasattr(cls, name) for name in _PROTOCOLS)
+    )
+
+
+def _has_own_protocol(leaf: object) -> bool:
+    own = {} if isinstance(leaf, type) else getattr(leaf, "__dict__", {})
+    return any(name in own for name in _PROTOCOLS)
+
+
+def convert_tree(
+    obj: Any,
+    to: str | ModuleType,
+    /,
+    *,
+    device: str | tuple[int, int] | None = None,
+    copy: bool | None = None,
+    stream: object = None,
+    assume_no_writes: bool = False,
+) -> Any:
+    """`convert` every tensor in nested dicts, lists and tuples, such as a batch or a state dict.
+
+    Containers keep their types, and other leaves (numbers, text, plain buffers, None) stay as they
+    are. A tensor that appears twice is converted once. An error names the path to its leaf.
+
+    >>> convert_tree({"x": [numpy.zeros(2)], "step": 3}, "torch")
+    {'x': [tensor([0., 0.], dtype=torch.float64)], 'step': 3}
+    """
+
+    def convert(leaf: object) -> Any:
+        return _native.convert(
+            leaf, to, device=device, copy=copy, stream=stream, assume_no_writes=assume_no_writes
+        )
+
+    registry.for_target(to)
+    return _Walk(convert).children({_ROOT: obj}.items(), ())[_ROOT]
+
+
+_ROOT = object()
+
+
+def _path(keys: tuple[object, ...]) -> str:
+    return "obj" + "".join(f"[{key!r}]" for key in keys[1:])
+
+
+class _Walk:
+    def __init__(self, convert: Callable[[object], Any]) -> None:
+        self._convert = convert
+        self._tensor_types: set[type] = set()
+        self._results: dict[int, Any] = {}
+        self._leaves: list[object] = []  # holding a leaf keeps its id its own
+        self._ancestors: set[int] = set()
+
+    def children(
+        self, pairs: Iterable[tuple[Any, Any]], keys: tuple[object, ...]
+    ) -> dict[Any, Any]:
+        children, results, tensor_types = {}, self._results, self._tensor_types
+        for key, child in pairs:
+            if type(child) not in tensor_types:
+                if isinstance(child, Mapping | list | tuple):
+                    children[key] = self._container(child, (*keys, key))
+                    continue
+                if not self._is_tensor(child):
+                    children[key] = child
+                    continue
+            identity = id(child)
+            if identity not in results:
+                try:
+                    results[identity] = self._convert(child)
+                except Exception as error:
+                    located(error, f"at {_path((*keys, key))}")
+                    raise
+                self._leaves.append(child)
+            children[key] = results[identity]
+        return children
+
+    def _is_tensor(self, leaf: object) -> bool:
+        # Text is left alone, even as bytes or as NumPy's string scalars.
+        if isinstance(leaf, str | bytes):
+            return False
+        if _is_tensor_type(leaf):
+            self._tensor_types.add(type(leaf))
+            return True
+        return _has_own_protocol(leaf)
+
+    def _container(self, node: Any, keys: tuple[object, ...]) -> Any:
+        if id(node) in self._ancestors:
+            raise ValueError(f"at {_path(keys)}: the container holds itself")
+        self._ancestors.add(id(node))
+        children = self.children(
+            node.items() if isinstance(node, Mapping) else enumerate(node), keys
+        )
+        self._ancestors.remove(id(node))
+        return _rebuilt(node, children)
+
+
+def _rebuilt(node: Any, children: dict[Any, Any]) -> Any:
+    if type(node) is dict:
+        return children
+    if isinstance(node, dict | list):
+        twin = copying.copy(node)  # keeps a default factory, or a state dict's metadata
+        for key, child in children.items():
+            twin[key] = child
+        return twin
+    if isinstance(node, Mapping):
+        try:
+            return type(node)(children)  # type: ignore[call-arg]
+        except TypeError:
+            return children
+    return getattr(type(node), "_make", type(node))(list(children.values()))

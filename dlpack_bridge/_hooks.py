@@ -1,0 +1,125 @@
+"""Everything that the extension calls in Python, with its signature. C loads it on first use."""
+
+from collections.abc import Callable
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from dlpack_bridge import _pickling
+from dlpack_bridge._adapters.base import Adapter
+from dlpack_bridge._exchange import copyto, export, needs, sources
+from dlpack_bridge._exchange import execute as executor
+from dlpack_bridge._exchange.contracts import Spec
+from dlpack_bridge._exchange.needs import Need
+from dlpack_bridge._model import byte_strided, errors, views
+from dlpack_bridge._model import device as devices
+from dlpack_bridge._model import dtype as dtypes
+from dlpack_bridge._model.device import Device
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.layout import Layout
+from dlpack_bridge._native import Route, Tensor
+
+BridgeError = errors.BridgeError
+CopyRequiredError = errors.CopyRequiredError
+DeviceError = errors.DeviceError
+DTypeError = errors.DTypeError
+InvalidTensorError = errors.InvalidTensorError
+LayoutError = errors.LayoutError
+NotATensorError = errors.NotATensorError
+ReadOnlyError = errors.ReadOnlyError
+
+# Values, and a Tensor's own methods.
+dtype: Callable[[int, int, int, bool], DType] = dtypes.from_fields
+dtype_from_numpy: Callable[[np.dtype[Any]], DType] = dtypes.from_numpy
+dtype_to_numpy: Callable[[DType], np.dtype[Any]] = dtypes.to_numpy
+dtype_of_buffer: Callable[[memoryview], DType | None] = byte_strided.dtype_of_buffer
+device: Callable[[int, int], Device] = devices.from_fields
+layout: Callable[[tuple[int, ...], tuple[int, ...]], Layout] = Layout
+describe: Callable[[Tensor], str] = views.describe
+reduce: Callable[[Tensor, SupportsIndex], tuple[Any, ...]] = _pickling.reduce
+as_array: Callable[[Tensor, Any, bool | None], Any] = export.as_array
+cuda_array_interface: Callable[[Tensor], dict[str, Any]] = export.cuda_array_interface
+order_for_table: Callable[[Tensor], None] = export.order_for_table
+
+# What each call needs, from its arguments but the source. C remembers the answer if each argument
+# is constant. The functions bear the calls' names, which a misspelt keyword's error shows.
+is_constant: Callable[[object], bool] = needs.is_constant
+spec_require: Callable[[Need, object, object], Need] = needs.for_spec_with
+copyto_destination: Need = copyto.DESTINATION
+copyto_source: Need = needs.AS_IT_IS
+
+
+def from_dlpack(
+    *,
+    device: object = None,
+    copy: object = None,
+    stream: object = None,
+    non_overlapping: object = False,
+    dense: object = False,
+) -> Need:
+    return needs.for_tensor(device, copy, stream, bool(non_overlapping), bool(dense))
+
+
+def convert(
+    to: object,
+    /,
+    *,
+    device: object = None,
+    copy: object = None,
+    stream: object = None,
+    assume_no_writes: object = False,
+) -> Need:
+    return needs.for_framework(to, device, copy, stream, bool(assume_no_writes))
+
+
+def to_dlpack(*, legacy: object = False, copy: object = None, stream: object = None) -> Need:
+    return export.need_for_capsule(bool(legacy), None, copy, stream)
+
+
+def __dlpack__(
+    *,
+    stream: object = None,
+    max_version: object = None,
+    dl_device: object = None,
+    copy: object = None,
+) -> Need:
+    return export.need_for_capsule(export.wants_legacy(max_version), dl_device, copy, stream)
+
+
+def require(
+    order: Any = None,
+    *,
+    strides: Any = None,
+    dtype: object = None,
+    shape: Any = None,
+    device: Any = None,
+    align: Any = None,
+    writable: Any = False,
+    copy: Any = None,
+    stream: object = None,
+) -> Need:
+    terms = {"strides": strides, "dtype": dtype, "shape": shape, "device": device, "align": align}
+    return Spec(order, **terms, writable=writable, copy=copy, stream=stream)._need
+
+
+def from_pointer(dtype: object, device: object, /) -> tuple[int, int, int, bool, int, int]:
+    return *DType(dtype)._fields, *devices.parse_device(device)
+
+
+# The importer's questions. Of two adapters, the first exports and the second owns the memory.
+route_for: Callable[[type], Route] = sources.route_for
+import_byte_strided: Callable[[Any], Tensor] = byte_strided.import_array
+import_interface: Callable[[object, object, Adapter | None, Need], Tensor] = sources.by_interface
+import_cuda_interface: Callable[[object, object, Adapter | None, Need], Tensor]
+import_cuda_interface = sources.by_cuda_interface
+stream_to_ask: Callable[[object, Adapter | None, Adapter | None, Need], object]
+stream_to_ask = sources.stream_to_ask
+arrived: Callable[[Tensor, object, object, Adapter | None, Need], Tensor] = sources.arrived
+arrived_unordered: Callable[[Tensor, Adapter | None, Adapter | None, Need], Tensor | None]
+arrived_unordered = sources.arrived_unordered
+pointer_arrived: Callable[[Tensor], Tensor] = sources.pointer_arrived
+export_failed: Callable[[object, Adapter, Exception], Any] = sources.export_failed
+
+# What C has no plan to replay for.
+execute: Callable[[Tensor, Need], Any] = executor.execute
+execute_copyto: Callable[[Tensor, Tensor], None] = copyto.execute

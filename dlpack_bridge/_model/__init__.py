@@ -1,0 +1,1 @@
+"""Errors, dtypes, devices, layouts, views and host copies. Nothing here knows a framework."""

@@ -1,0 +1,67 @@
+"""Where memory is."""
+
+import enum
+import functools
+import operator
+from typing import Any, NamedTuple
+
+from dlpack_bridge import _native
+from dlpack_bridge._model.public import public
+
+CPU_TYPE, CUDA, CUDA_HOST, OPENCL, ROCM, ROCM_HOST, CUDA_MANAGED = 1, 2, 3, 4, 10, 11, 13
+_MAX_ID = 2**31 - 1
+
+
+@public
+class Device(NamedTuple):
+    """A DLPack device type and id. It prints as "cpu", "cuda:0" or "opencl:0"."""
+
+    type: int
+    id: int
+
+    def __str__(self) -> str:
+        return "cpu" if self == CPU else f"{type_name(self.type)}:{self.id}"
+
+
+CPU = Device(CPU_TYPE, 0)
+from_fields = functools.lru_cache(maxsize=256)(Device)
+
+
+@functools.cache
+def types_by_name() -> dict[str, int]:
+    infos = {code: _native.device_info(code) for code in range(_native.DLB_DEVICE_TYPES)}
+    return {info[0]: code for code, info in infos.items() if info}
+
+
+def type_name(device_type: int) -> str:
+    info = _native.device_info(device_type)
+    return info[0] if info else f"device type {device_type}"
+
+
+@functools.lru_cache(maxsize=256)
+def is_host(device_type: int) -> bool:
+    info = _native.device_info(device_type)
+    return info is not None and info[1]
+
+
+def type_number(device_type: Any) -> int:
+    """The array API types it as an Enum, which need not be an integer itself."""
+    return operator.index(device_type.value if isinstance(device_type, enum.Enum) else device_type)
+
+
+def parse_device(device: object, *, default_id: int = 0) -> Device:
+    """From a name, a Device or a (type, id) pair."""
+    if isinstance(device, str):
+        name, colon, number = device.partition(":")
+        if name not in types_by_name() or (colon and not (number.isascii() and number.isdigit())):
+            known = ", ".join(types_by_name())
+            raise ValueError(f"unknown device {device!r}; use NAME or NAME:ID with one of {known}")
+        if not colon:
+            return Device(types_by_name()[name], default_id)
+        device = types_by_name()[name], int(number)
+    if not isinstance(device, tuple | list) or len(device) != 2:
+        raise TypeError(f"a device is a name or a (type, id) pair, not {device!r}")
+    found = Device(type_number(device[0]), operator.index(device[1]))
+    if found.type not in types_by_name().values() or not 0 <= found.id <= _MAX_ID:
+        raise ValueError(f"unknown device {tuple(found)}: no such DLPack type, or a bad id")
+    return found

@@ -1,0 +1,163 @@
+"""Element types, and their NumPy counterparts."""
+
+import functools
+import re
+import sys
+from typing import Any
+
+import numpy as np
+
+from dlpack_bridge import _native
+from dlpack_bridge._loading import load
+from dlpack_bridge._model.errors import DTypeError
+from dlpack_bridge._model.public import public
+
+
+@public
+class DType:
+    """An element type: `DType("float32")`, `DType("float32x4")` or `DType(torch.bfloat16)`.
+
+    Sub-byte types given by name are packed, as in DLPack; with `padded=True` each element has a
+    byte of its own, as in ml_dtypes.
+    """
+
+    __slots__ = ("_fields", "_name")
+    _fields: tuple[int, int, int, bool]
+    _name: str
+
+    def __new__(cls, dtype: object, /, *, padded: bool | None = None) -> "DType":
+        found = dtype if isinstance(dtype, DType) else _parse(dtype)
+        if padded is None:
+            return found
+        if padded and found.bits >= 8:
+            raise ValueError(f"only sub-byte types can be padded, and {found} is not one")
+        return from_fields(found.code, found.bits, found.lanes, bool(padded))
+
+    @property
+    def code(self) -> int:
+        """DLPack's type code."""
+        return self._fields[0]
+
+    @property
+    def bits(self) -> int:
+        """The width of one lane."""
+        return self._fields[1]
+
+    @property
+    def lanes(self) -> int:
+        """The number of values in one element."""
+        return self._fields[2]
+
+    @property
+    def padded(self) -> bool:
+        """Whether each element of a sub-byte type is rounded up to whole bytes."""
+        return self._fields[3]
+
+    def __eq__(self, other: object) -> bool:
+        return self._fields == other._fields if isinstance(other, DType) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._fields)
+
+    def __str__(self) -> str:
+        return self._name
+
+    def __repr__(self) -> str:
+        return f"DType({self._name!r}{', padded=True' if self.padded else ''})"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return functools.partial(DType, padded=self.padded), (self._name,)
+
+
+@functools.lru_cache(maxsize=1024)
+def from_fields(code: int, bits: int, lanes: int, padded: bool) -> DType:
+    name = _native.dtype_name(code, bits, lanes)
+    if name is None:
+        raise DTypeError(f"DLPack has no dtype with code {code}, bits {bits} and lanes {lanes}")
+    dtype = object.__new__(DType)
+    dtype._fields, dtype._name = (code, bits, lanes, padded), name
+    return dtype
+
+
+@functools.cache
+def scalar_types() -> dict[str, DType]:
+    """Every dtype of one lane, by name. The sub-byte ones are packed."""
+    return {
+        name: from_fields(code, bits, 1, False)
+        for code in range(_native.DLB_DTYPE_CODES)
+        for bits in (1, 2, 4, 6, 8, 16, 32, 64, 128)
+        if (name := _native.dtype_name(code, bits, 1))
+    }
+
+
+def spelled_out(dtype: DType) -> str:
+    """The name, with the encoding where the name leaves it open."""
+    if dtype.bits >= 8 or dtype.lanes > 1:
+        return str(dtype)
+    return f"{dtype} ({'padded' if dtype.padded else 'packed'})"
+
+
+def _from_name(name: str) -> DType | None:
+    if name in scalar_types():
+        return scalar_types()[name]
+    vector = re.fullmatch(r"(.+?)_?x([0-9]{1,5})", name)
+    if vector and (lane := scalar_types().get(vector[1])):
+        return from_fields(lane.code, lane.bits, int(vector[2]), False)
+    return None
+
+
+def _one_per_byte(dtype: DType) -> DType:
+    return DType(dtype, padded=dtype.bits < 8 and dtype.lanes == 1)
+
+
+def _parse(dtype: object) -> DType:
+    if isinstance(dtype, str):
+        if found := _from_name(str(dtype)):
+            return found
+        raise ValueError(f"unknown dtype {dtype!r}; the names are {', '.join(scalar_types())}")
+    if isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic)):
+        return _from_native_numpy(np.dtype(dtype))
+    if isinstance(dtype, type) and dtype in (bool, int, float, complex):
+        return from_numpy(np.dtype(dtype))
+    if isinstance(dtype, type) and isinstance(wrapped := getattr(dtype, "dtype", None), np.dtype):
+        return from_numpy(wrapped)  # jax.numpy.float32
+    # The frameworks agree on NumPy's names, and differ in where they keep them.
+    name = getattr(dtype, "name", None) or getattr(dtype, "__name__", None) or str(dtype)
+    name = str(name).rpartition(".")[2].lower()
+    if type(dtype).__module__.startswith("pyarrow"):
+        name = {"halffloat": "float16", "float": "float32", "double": "float64"}.get(name, name)
+    if found := _from_name(name):
+        return _one_per_byte(found)
+    raise TypeError(f"expected a dtype name, a DType or a framework's dtype, found {dtype!r}")
+
+
+def _from_native_numpy(dtype: np.dtype[Any]) -> DType:
+    if not dtype.isnative:
+        raise DTypeError(f"DLPack has only {sys.byteorder}-endian dtypes, and {dtype.str} is not")
+    return from_numpy(dtype)
+
+
+def from_numpy(dtype: np.dtype[Any]) -> DType:
+    """The dtype of the same values, whatever their byte order."""
+    if found := scalar_types().get(dtype.name):
+        return _one_per_byte(found)
+    if dtype.names:
+        fix = f"select one field, such as array[{dtype.names[0]!r}]"
+    else:
+        fix = "convert it to a bool, integer, float or complex dtype with astype"
+    raise DTypeError(f"DLPack has no dtype for {dtype}; {fix}")
+
+
+def to_numpy(dtype: DType) -> np.dtype[Any]:
+    """NumPy's or ml_dtypes' type of this name. Sub-byte elements must be padded to use it."""
+    name = str(dtype)
+    if name in np.sctypeDict:
+        return np.dtype(name)
+    try:
+        ml_dtypes = load("ml_dtypes")
+    except ImportError as error:
+        raise DTypeError(f"NumPy needs ml_dtypes for {name}: pip install ml_dtypes") from error
+    if not hasattr(ml_dtypes, name):
+        raise DTypeError(f"neither NumPy nor ml_dtypes {ml_dtypes.__version__} has {name}")
+    scalar: type[np.generic] = getattr(ml_dtypes, name)
+    return np.dtype(scalar)

@@ -1,0 +1,78 @@
+"""The exceptions and the warning. A bad argument is a plain TypeError or ValueError instead."""
+
+import sys
+import warnings
+from collections.abc import Iterable
+
+from dlpack_bridge._model.public import public
+
+
+@public
+class BridgeError(BufferError):
+    """A tensor cannot be handed over. The base of all the library's errors."""
+
+
+@public
+class InvalidTensorError(BridgeError):
+    """A capsule, descriptor or file is malformed."""
+
+
+@public
+class LayoutError(BridgeError):
+    """The shape, strides or alignment are not what is needed."""
+
+
+@public
+class DTypeError(BridgeError):
+    """The element type is not what is needed, or cannot be represented."""
+
+
+@public
+class DeviceError(BridgeError):
+    """The memory is on the wrong device, or the device or its driver failed."""
+
+
+@public
+class ReadOnlyError(BridgeError):
+    """Writable memory is needed, and this is read-only."""
+
+
+@public
+class CopyRequiredError(BridgeError, ValueError):
+    """Only a copy would do, and `copy=False` forbids one."""
+
+
+@public
+class BridgeWarning(UserWarning):
+    """A call did as it was told, but that has a hazard, which the message names."""
+
+
+class NotATensorError(TypeError, AttributeError):
+    """The array API standard asks for an AttributeError where `__dlpack__` is missing."""
+
+
+class StreamError(ValueError):
+    """A bad `stream` argument, kept apart from the ValueErrors that frameworks raise."""
+
+
+_PLAIN = (TypeError, ValueError, NotATensorError, StreamError)
+
+
+def copy_required(reasons: Iterable[str]) -> CopyRequiredError:
+    return CopyRequiredError("; ".join([*reasons, "pass copy=None to allow a copy"]))
+
+
+def warn(message: str) -> None:
+    """Attributed to the nearest caller outside this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("dlpack_bridge."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, BridgeWarning, stacklevel=level)
+
+
+def located(error: Exception, where: str) -> None:
+    """Make the error say where it happened. Other libraries' errors get a note instead."""
+    if isinstance(error, BridgeError) or type(error) in _PLAIN:
+        error.args = (f"{where}: {error}",)
+    else:
+        error.add_note(where)

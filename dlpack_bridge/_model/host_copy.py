@@ -1,0 +1,42 @@
+"""Copies in host memory, all made by the relayout engine."""
+
+import operator
+from collections.abc import Sequence
+
+from dlpack_bridge import _native
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.layout import row_major
+from dlpack_bridge._native import Tensor
+
+_MAX_THREADS = 1024
+
+
+def copy_on_host(
+    tensor: Tensor,
+    strides: Sequence[int] | None = None,
+    *,
+    align: int = 0,
+    dtype: DType | None = None,
+) -> Tensor:
+    """A private, writable copy. `dtype` may differ from the tensor's only in its padding."""
+    if strides is None:
+        strides = _native.nearest_dense_strides(tensor)
+    copy = _native.allocate(tensor.shape, strides, dtype or tensor.dtype, align)
+    _native.copy_into(copy, tensor)
+    return copy
+
+
+def row_major_copy(tensor: Tensor, dtype: DType | None = None) -> Tensor:
+    return copy_on_host(tensor, row_major(tensor.shape), dtype=dtype)
+
+
+def set_num_threads(count: int | None) -> None:
+    """Set how many threads a large copy may use. None restores the default."""
+    if count is not None and not 1 <= operator.index(count) <= _MAX_THREADS:
+        raise ValueError(f"the number of threads must be 1 to {_MAX_THREADS} or None, not {count}")
+    _native.set_threads(count or 0)
+
+
+def get_num_threads() -> int:
+    """Return how many threads a large copy may use."""
+    return _native.threads()

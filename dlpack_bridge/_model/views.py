@@ -1,0 +1,93 @@
+"""Views and descriptions of Tensors."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from dlpack_bridge import _native
+from dlpack_bridge._model.device import CPU, Device
+from dlpack_bridge._model.dtype import DType, spelled_out
+from dlpack_bridge._model.layout import one_word
+from dlpack_bridge._native import Tensor
+
+READ_ONLY, IS_COPY = _native.TENSOR_READ_ONLY, _native.TENSOR_IS_COPY
+LINEAR = _native.TENSOR_VOUCHED_OVERLAP | _native.TENSOR_VOUCHED_DENSE
+OUTLINE = _native.TENSOR_OUTLINE
+
+
+def view(
+    tensor: Tensor,
+    *,
+    geometry: tuple[Sequence[int], Sequence[int] | None] | None = None,
+    dtype: DType | None = None,
+    device: Device | None = None,
+    shift: int = 0,
+    add: int = 0,
+    remove: int = 0,
+) -> Tensor:
+    """The same memory, described anew. The caller keeps the new description within it."""
+    shape, strides = geometry or (tensor.shape, tensor.strides)
+    return _native.from_fields(
+        tensor.data_ptr + shift,
+        tensor.byte_offset,
+        shape,
+        strides,
+        dtype or tensor.dtype,
+        device or tensor.__dlpack_device__(),
+        tensor._flags & ~remove | add,
+        tensor,
+        None,
+    )
+
+
+def span_of(tensor: Tensor) -> Tensor:
+    """Every byte from the lowest element to the highest, as a flat tensor. Not for handles."""
+    low, high = tensor._span
+    return view(tensor, geometry=((high - low,), None), dtype=DType("uint8"), shift=low)
+
+
+def outline_of(
+    shape: Sequence[int],
+    dtype: DType,
+    device: Device = CPU,
+    strides: Sequence[int] | None = None,
+    flags: int = IS_COPY,
+    context: object = None,
+) -> Tensor:
+    """A validated tensor with no memory yet, such as a copy that is only planned."""
+    middle = sys.maxsize + 1  # aligned to anything, and every valid span fits around it
+    flags |= OUTLINE
+    if device == CPU or not strides or min(strides) >= 0:
+        return _native.from_fields(middle, 0, shape, strides, dtype, device, flags, None, context)
+    behind = -outline_of(shape, dtype, strides=strides)._span[0]  # a handle starts at its lowest
+    return _native.from_fields(middle, behind, shape, strides, dtype, device, flags, None, context)
+
+
+def is_outline(tensor: Tensor) -> bool:
+    return bool(tensor._flags & OUTLINE)
+
+
+class Deferred(NamedTuple):
+    """The context of a source that can be imported only through a copy, which is not made yet."""
+
+    reason: str
+    make: Callable[[], object]  # returns a source that holds the copy
+
+
+def defer(
+    reason: str,
+    shape: Sequence[int],
+    dtype: DType,
+    make: Callable[[], object],
+    device: Device = CPU,
+) -> Tensor:
+    return outline_of(shape, dtype, device, context=Deferred(reason, make))
+
+
+def describe(tensor: Tensor) -> str:
+    words = [one_word(tensor.layout)]
+    words += ["opaque"] * tensor.is_opaque + ["read-only"] * tensor.readonly
+    return (
+        f"Tensor({spelled_out(tensor.dtype)}, shape={tensor.shape}, strides={tensor.strides}, "
+        f"device={tensor.device}, {', '.join(words)})"
+    )

@@ -1,0 +1,243 @@
+/* Remembers Python's answers: the Route of a type, and the Need of a call's arguments.
+ *
+ * The table is bounded, and is emptied when it fills. It refers to types weakly, and keeps only
+ * arguments that are plain data or that Python calls constant. */
+#include "exchange.h"
+
+#define SLOT_BITS 11
+#define SLOTS (1 << SLOT_BITS)
+#define ENTRY_LIMIT (SLOTS / 2)
+
+typedef struct {
+    PyObject *answer; /* NULL in a free slot */
+    PyObject *key;    /* a tuple of arguments, or a weak reference to a type */
+    PyObject *kwnames;
+    Hook hook;
+} Entry;
+
+static Entry entries[SLOTS];
+static Entry *latest[HOOK_COUNT]; /* most calls repeat the one before */
+static int entry_count;
+static _Atomic unsigned generation;
+
+/* No Python code runs under the lock. */
+#ifdef Py_GIL_DISABLED
+static PyMutex mutex;
+#define LOCK() PyMutex_Lock(&mutex)
+#define UNLOCK() PyMutex_Unlock(&mutex)
+#define IS_LIST(object) false /* another thread could change it */
+#else
+#define LOCK() (void)0
+#define UNLOCK() (void)0
+#define IS_LIST(object) PyList_CheckExact(object)
+#endif
+
+static Entry *slot_for(uint64_t hash) {
+    return &entries[hash * 0x9E3779B97F4A7C15u >> (64 - SLOT_BITS)];
+}
+
+static Entry *next_slot(Entry *entry) {
+    return entry + 1 == entries + SLOTS ? entries : entry + 1;
+}
+
+static void release_entry(Entry entry) {
+    Py_XDECREF(entry.answer);
+    Py_XDECREF(entry.key);
+    Py_XDECREF(entry.kwnames);
+}
+
+/* A release can run any code, so each entry leaves the table first. */
+static void empty_the_table(void) {
+    for (Entry *slot = entries; slot < entries + SLOTS; slot++) {
+        LOCK();
+        Entry entry = *slot;
+        *slot = (Entry){0};
+        entry_count -= entry.answer != NULL;
+        UNLOCK();
+        release_entry(entry);
+    }
+}
+
+/* Steals the entry's references. An answer from before the last `forget` may be out of date. */
+static void remember(uint64_t hash, Entry entry, unsigned asked_in) {
+    LOCK();
+    bool full = entry_count >= ENTRY_LIMIT;
+    bool kept = !full && asked_in == atomic_load(&generation);
+    if (kept) {
+        Entry *slot = slot_for(hash);
+        while (slot->answer) slot = next_slot(slot);
+        *slot = entry;
+        entry_count++;
+    }
+    UNLOCK();
+    if (!kept) release_entry(entry);
+    if (full) empty_the_table();
+}
+
+Route *route_of(PyObject *source) {
+    PyObject *type = (PyObject *)Py_TYPE(source), *route = NULL;
+    LOCK();
+    for (Entry *entry = slot_for((uintptr_t)type); entry->answer; entry = next_slot(entry)) {
+        if (entry->hook == HOOK_ROUTE && refers_to(entry->key, type)) {
+            route = Py_NewRef(entry->answer);
+            break;
+        }
+    }
+    UNLOCK();
+    if (route) return (Route *)route;
+    unsigned asked_in = atomic_load(&generation);
+    PyObject *key = PyWeakref_NewRef(type, NULL);
+    route = key ? expect_type(call_hook(HOOK_ROUTE, "(O)", type), &RouteType) : NULL;
+    if (route) {
+        remember((uintptr_t)type, (Entry){Py_NewRef(route), key, NULL, HOOK_ROUTE}, asked_in);
+    } else {
+        Py_XDECREF(key);
+    }
+    return (Route *)route;
+}
+
+/* Integers and text are compared by value, as are sequences of them; all else by identity. */
+static bool is_sequence(PyObject *value) {
+    return PyTuple_Check(value) || IS_LIST(value);
+}
+
+static uint64_t hash_of_item(PyObject *item) {
+    if (PyUnicode_CheckExact(item) || PyLong_CheckExact(item)) {
+        return (uint64_t)Py_TYPE(item)->tp_hash(item);
+    }
+    return (uintptr_t)item;
+}
+
+static uint64_t hash_of_value(PyObject *value) {
+    if (!is_sequence(value)) return hash_of_item(value);
+    uint64_t hash = 0;
+    for (Py_ssize_t at = 0; at < PySequence_Fast_GET_SIZE(value); at++) {
+        hash = hash * 1000003 + hash_of_item(PySequence_Fast_GET_ITEM(value, at));
+    }
+    return hash;
+}
+
+static bool same_item(PyObject *a, PyObject *b) {
+    if (a == b) return true;
+    if (Py_TYPE(a) != Py_TYPE(b) || !(PyUnicode_CheckExact(a) || PyLong_CheckExact(a))) {
+        return false;
+    }
+    PyObject *equal = Py_TYPE(a)->tp_richcompare(a, b, Py_EQ);
+    Py_XDECREF(equal);
+    return equal == Py_True;
+}
+
+static bool equal_values(PyObject *a, PyObject *b) {
+    if (!a || !b || Py_TYPE(a) != Py_TYPE(b)) return false;
+    if (!is_sequence(a)) return same_item(a, b);
+    Py_ssize_t count = PySequence_Fast_GET_SIZE(a);
+    if (count != PySequence_Fast_GET_SIZE(b)) return false;
+    PyObject **ours = PySequence_Fast_ITEMS(a), **theirs = PySequence_Fast_ITEMS(b);
+    for (Py_ssize_t at = 0; at < count; at++) {
+        if (!same_item(ours[at], theirs[at])) return false;
+    }
+    return true;
+}
+
+static inline bool answers(const Entry *entry, Hook hook, PyObject *const *args, Py_ssize_t count,
+                           PyObject *kwnames) {
+    if (!entry->answer || entry->hook != hook || PyTuple_GET_SIZE(entry->key) != count) {
+        return false;
+    }
+    for (Py_ssize_t at = 0; at < count; at++) {
+        PyObject *kept = PyTuple_GET_ITEM(entry->key, at);
+        if (kept != args[at] && !equal_values(kept, args[at])) return false;
+    }
+    return entry->kwnames == kwnames || equal_values(entry->kwnames, kwnames);
+}
+
+static uint64_t hash_of_call(Hook hook, PyObject *const *args, Py_ssize_t count) {
+    uint64_t hash = hook;
+    for (Py_ssize_t at = 0; at < count; at++) hash = hash * 8191 + hash_of_value(args[at]);
+    return hash;
+}
+
+static int is_constant_item(PyObject *item) {
+    if (item == Py_None || PyBool_Check(item) || PyLong_CheckExact(item) ||
+        PyUnicode_CheckExact(item)) {
+        return 1;
+    }
+    PyObject *answer = call_hook(HOOK_IS_CONSTANT, "(O)", item);
+    Py_XDECREF(answer);
+    return answer ? answer == Py_True : -1;
+}
+
+/* 1, 0, or -1 on error. */
+static int is_constant(PyObject *value) {
+    if (!is_sequence(value)) return is_constant_item(value);
+    bool plain = PyTuple_CheckExact(value) || PyList_CheckExact(value);
+    int constant = plain ? 1 : is_constant_item((PyObject *)Py_TYPE(value));
+    for (Py_ssize_t at = 0; constant == 1 && at < PySequence_Fast_GET_SIZE(value); at++) {
+        constant = is_constant_item(PySequence_Fast_GET_ITEM(value, at));
+    }
+    return constant;
+}
+
+/* The arguments with their lists copied, so that the key is what the hook saw. */
+static PyObject *snapshot(PyObject *const *args, Py_ssize_t count) {
+    PyObject *key = PyTuple_New(count);
+    for (Py_ssize_t at = 0; key && at < count; at++) {
+        PyObject *value = IS_LIST(args[at]) ? PySequence_List(args[at]) : Py_NewRef(args[at]);
+        PyTuple_SET_ITEM(key, at, value);
+        if (!value) Py_CLEAR(key);
+    }
+    return key;
+}
+
+static Py_NO_INLINE PyObject *ask_python(Hook hook, PyObject *const *args, Py_ssize_t nargs,
+                                         Py_ssize_t count, PyObject *kwnames) {
+    unsigned asked_in = atomic_load(&generation);
+    PyObject *function = find_hook(hook), *key = function ? snapshot(args, count) : NULL;
+    if (!key) return NULL;
+    PyObject **values = PySequence_Fast_ITEMS(key);
+    PyObject *answer = PyObject_Vectorcall(function, values, (size_t)nargs, kwnames);
+    int constant = answer ? 1 : -1;
+    for (Py_ssize_t at = 0; constant == 1 && at < count; at++) constant = is_constant(values[at]);
+    if (constant == 1) {
+        Entry entry = {Py_NewRef(answer), Py_NewRef(key), Py_XNewRef(kwnames), hook};
+        remember(hash_of_call(hook, values, count), entry, asked_in);
+    }
+    Py_DECREF(key);
+    if (constant < 0) Py_CLEAR(answer);
+    return answer;
+}
+
+static Py_NO_INLINE Entry *search(Hook hook, PyObject *const *args, Py_ssize_t count,
+                                  PyObject *kwnames) {
+    Entry *entry = slot_for(hash_of_call(hook, args, count));
+    while (entry->answer && !answers(entry, hook, args, count, kwnames)) entry = next_slot(entry);
+    return latest[hook] = entry;
+}
+
+PyObject *recall(Hook hook, PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames) {
+    Py_ssize_t count = nargs + (kwnames ? PyTuple_GET_SIZE(kwnames) : 0);
+    LOCK();
+    Entry *entry = latest[hook];
+    if (!entry || !answers(entry, hook, args, count, kwnames)) {
+        entry = search(hook, args, count, kwnames);
+    }
+    PyObject *answer = Py_XNewRef(entry->answer);
+    UNLOCK();
+    return answer ? answer : ask_python(hook, args, nargs, count, kwnames);
+}
+
+static PyObject *forget(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    atomic_fetch_add(&generation, 1);
+    empty_the_table();
+    Py_RETURN_NONE;
+}
+
+static PyObject *get_route(PyObject *Py_UNUSED(module), PyObject *source) {
+    return (PyObject *)route_of(source);
+}
+
+PyMethodDef cache_functions[] = {
+    {"forget", forget, METH_NOARGS, NULL},
+    {"route_of", get_route, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};

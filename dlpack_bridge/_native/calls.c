@@ -1,0 +1,191 @@
+/* The public calls. They differ only in the hook that turns their arguments into a Need. */
+#include "exchange.h"
+
+static Need *recall_need(Hook hook, PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames) {
+    PyObject *need = recall(hook, args, nargs, kwnames);
+    return need && Py_TYPE(need)->tp_base == &NeedType ? (Need *)need
+                                                       : expect_type(need, &NeedType);
+}
+
+/* Steals `need`. */
+static PyObject *meet(Need *need, PyObject *source) {
+    if (!need) return NULL;
+    PyObject *result = exchange(need, source);
+    Py_DECREF(need);
+    return result;
+}
+
+/* The source comes first, and the other arguments say what is needed of it. */
+#define CALL(name, hook, least, most)                                                           \
+    static PyObject *name(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs, \
+                          PyObject *kwnames) {                                                  \
+        if (check_positional(#name, nargs, least, most) < 0) return NULL;                       \
+        return meet(recall_need(hook, args + 1, nargs - 1, kwnames), args[0]);                  \
+    }
+
+PyDoc_STRVAR(
+    from_dlpack_doc,
+    "from_dlpack(x, /, *, device=None, copy=None, stream=None, non_overlapping=False, dense=False)"
+    "\n--\n\n"
+    "Import `x` as a validated `Tensor`, with its strides exactly as they are.\n\n"
+    "`x` is a DLPack producer or capsule, a buffer, an array-interface object or a framework's\n"
+    "tensor. `copy=None` copies only if it must, `True` always and `False` never. `device` moves\n"
+    "the data. `stream` is the stream on which you will use a device tensor. `non_overlapping`\n"
+    "and `dense` raise `LayoutError` unless the layout has that property.\n\n"
+    ">>> from_dlpack(numpy.zeros((2, 3)).T).strides\n"
+    "(1, 3)");
+CALL(from_dlpack, HOOK_FROM_DLPACK, 1, 1)
+
+PyDoc_STRVAR(
+    to_dlpack_doc,
+    "to_dlpack(x, /, *, legacy=False, copy=None, stream=None)\n--\n\n"
+    "Import `x` and export it as a capsule, versioned unless `legacy`.\n\n"
+    "Shape (1,) leaves with strides (1,), and every other stride leaves as it came. Read-only\n"
+    "memory is copied for a legacy capsule, which cannot protect it.");
+CALL(to_dlpack, HOOK_TO_DLPACK, 1, 1)
+
+PyDoc_STRVAR(
+    convert_doc,
+    "convert(x, to, /, *, device=None, copy=None, stream=None, assume_no_writes=False)\n--\n\n"
+    "Return `x` as a tensor of the framework `to`, given by name or as its module.\n\n"
+    "Memory is shared whenever that is safe and copied otherwise; `copy=True` always copies and\n"
+    "`copy=False` raises `CopyRequiredError` instead. Values are never cast, and data moves only\n"
+    "to a `device` that you name. `assume_no_writes=True` shares read-only memory with a\n"
+    "framework that would not protect it. `explain` tells what this call will do.\n\n"
+    ">>> convert(numpy.arange(3)[::-1], \"torch\")\n"
+    "tensor([2, 1, 0])");
+CALL(convert, HOOK_CONVERT, 2, 2)
+
+PyDoc_STRVAR(
+    require_doc,
+    "require(x, /, order=None, *, strides=None, dtype=None, shape=None, device=None, align=None, "
+    "writable=False, copy=None, stream=None)\n--\n\n"
+    "Return `x` as a `Tensor` that meets a contract, copying only if it must.\n\n"
+    "`order` (\"C\", \"F\", \"channels_last\", \"dense\" or a dim order), `strides` and `align` "
+    "are\n"
+    "met by a copy. `dtype`, `shape` and `device` are checked, never converted; in `shape`, None\n"
+    "is any extent and a string is a name. `writable=True` never copies.\n\n"
+    ">>> require(numpy.zeros((2, 3)), \"F\").strides\n"
+    "(1, 2)");
+CALL(require, HOOK_REQUIRE, 1, 2)
+
+/* The tensor is ours already, so there is nothing to import. */
+PyObject *tensor_dlpack(PyObject *self, PyObject *const *args, Py_ssize_t nargs,
+                        PyObject *kwnames) {
+    if (check_positional("__dlpack__", nargs, 0, 0) < 0 || check_has_memory((Tensor *)self) < 0) {
+        return NULL;
+    }
+    Need *need = recall_need(HOOK_DLPACK, args, 0, kwnames);
+    Tensor *tensor = need ? without_copy_flag((Tensor *)self) : NULL;
+    PyObject *capsule = tensor ? finish(need, self, tensor) : NULL;
+    Py_XDECREF(tensor);
+    Py_XDECREF(need);
+    return capsule;
+}
+
+PyDoc_STRVAR(
+    copyto_doc,
+    "copyto(destination, source)\n--\n\n"
+    "Copy `source` into `destination`: any host layouts, of the same shape and dtype.\n\n"
+    "The two may share memory. The destination must be writable and must not overlap itself.");
+
+static PyObject *copy_imported(Tensor *const tensors[2], Need *const needs[2]) {
+    if (examine(needs[0], tensors[0]) || examine(needs[1], tensors[1]) ||
+        find_mismatch(tensors[0], tensors[1])) {
+        return call_hook(HOOK_EXECUTE_COPYTO, "(OO)", tensors[0], tensors[1]);
+    }
+    return overwrite(tensors[0], tensors[1]) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *copyto(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs,
+                        PyObject *kwnames) {
+    static const Signature signature = {"copyto", 2, 2, {NAME_destination, NAME_source}};
+    PyObject *sources[2] = {NULL, NULL};
+    if (parse_arguments(&signature, args, nargs, kwnames, sources) < 0) return NULL;
+    Need *needs[2] = {(Need *)find_hook(HOOK_COPYTO_DESTINATION)};
+    if (!needs[0] || !(needs[1] = (Need *)find_hook(HOOK_COPYTO_SOURCE))) return NULL;
+    Tensor *tensors[2] = {import_source(sources[0], needs[0])};
+    tensors[1] = tensors[0] ? import_source(sources[1], needs[1]) : NULL;
+    PyObject *result = tensors[1] ? copy_imported(tensors, needs) : NULL;
+    Py_XDECREF(tensors[0]);
+    Py_XDECREF(tensors[1]);
+    return result;
+}
+
+#define FUNCTION(name) {#name, DLB_METHOD(name), METH_FASTCALL | METH_KEYWORDS, name##_doc}
+
+PyMethodDef call_functions[] = {
+    FUNCTION(from_dlpack), FUNCTION(to_dlpack), FUNCTION(convert),
+    FUNCTION(require),     FUNCTION(copyto),    {NULL, NULL, 0, NULL},
+};
+
+/* The base of Spec, which has its Need at hand. */
+typedef struct {
+    PyObject_HEAD
+    PyObject *need;
+} SpecBase;
+
+PyDoc_STRVAR(spec_require_doc,
+             "require($self, x, /, *, copy=None, stream=None)\n--\n\n"
+             "Return `x` as a `Tensor` that meets this contract, copying only if it must.\n\n"
+             "`copy` and `stream`, when given, take the place of the contract's own.");
+
+static PyObject *get_need(PyObject *self, void *Py_UNUSED(closure)) {
+    PyObject *need;
+    Py_BEGIN_CRITICAL_SECTION(self);
+    need = Py_XNewRef(((SpecBase *)self)->need);
+    Py_END_CRITICAL_SECTION();
+    return need ? need : PyErr_Format(PyExc_AttributeError, "this Spec was never initialised");
+}
+
+static PyObject *spec_require(PyObject *self, PyObject *const *args, Py_ssize_t nargs,
+                              PyObject *kwnames) {
+    static const Signature signature = {"require", 0, 2, {NAME_copy, NAME_stream}};
+    PyObject *values[] = {NULL, Py_None, Py_None};
+    if (check_positional("require", nargs, 1, 1) < 0 ||
+        (kwnames && parse_arguments(&signature, args + 1, 0, kwnames, values + 1) < 0) ||
+        !(values[0] = get_need(self, NULL))) {
+        return NULL;
+    }
+    if (values[1] == Py_None && values[2] == Py_None) return meet((Need *)values[0], args[0]);
+    Need *need = recall_need(HOOK_SPEC_REQUIRE, values, 3, NULL);
+    Py_DECREF(values[0]);
+    return meet(need, args[0]);
+}
+
+static int spec_init(PyObject *self, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+    PyObject *need, *old;
+    if (!PyArg_ParseTuple(args, "O!", &NeedType, &need)) return -1;
+    Py_BEGIN_CRITICAL_SECTION(self);
+    old = ((SpecBase *)self)->need;
+    ((SpecBase *)self)->need = Py_NewRef(need);
+    Py_END_CRITICAL_SECTION();
+    Py_XDECREF(old);
+    return 0;
+}
+
+static void spec_dealloc(PyObject *self) {
+    Py_XDECREF(((SpecBase *)self)->need);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMethodDef spec_methods[] = {
+    {"require", DLB_METHOD(spec_require), METH_FASTCALL | METH_KEYWORDS, spec_require_doc},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyGetSetDef spec_attributes[] = {
+    {"_need", get_need, NULL, NULL, NULL},
+    {NULL, NULL, NULL, NULL, NULL},
+};
+
+PyTypeObject SpecBaseType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "dlpack_bridge._core.SpecBase",
+    .tp_basicsize = sizeof(SpecBase),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .tp_new = PyType_GenericNew,
+    .tp_init = spec_init,
+    .tp_dealloc = spec_dealloc,
+    .tp_methods = spec_methods,
+    .tp_getset = spec_attributes,
+};

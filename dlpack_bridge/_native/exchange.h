@@ -1,0 +1,148 @@
+/* The one path of every call: import a source along its Route, examine the tensor for what stands
+ * between it and a Need, then replay the ordinary plan or have Python make one.
+ *
+ * Python builds all four types from keywords, and they never change. Each holds those keywords'
+ * values in `held`, and its other references are borrowed from there. */
+#ifndef DLB_EXCHANGE_H
+#define DLB_EXCHANGE_H
+
+#include "core.h"
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *held;
+} Record;
+#define RECORD_FLAGS (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC)
+
+static inline void *new_record(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    Record *record = (Record *)type->tp_alloc(type, 0);
+    if (record && !(record->held = hold_arguments(args, kwargs))) Py_CLEAR(record);
+    return record;
+}
+
+static inline int traverse_record(PyObject *self, visitproc visit, void *arg) {
+    Py_VISIT(((Record *)self)->held);
+    return 0;
+}
+
+static inline void dealloc_record(PyObject *self) {
+    PyObject_GC_UnTrack(self);
+    Py_XDECREF(((Record *)self)->held);
+    Py_TYPE(self)->tp_free(self);
+}
+
+/* For "O&": None becomes NULL. */
+static inline int convert_optional(PyObject *object, void *out) {
+    *(PyObject **)out = object == Py_None ? NULL : object;
+    return 1;
+}
+
+/* route.c: how to import one type of source. _adapters/records.py describes the fields. */
+#define GUARD_LIMIT 8
+enum { ASK_BEFORE, ASK_AFTER, ASK_ON_FAILURE };
+
+typedef struct {
+    PyObject *test, *remedy, *detach;
+    int when, unless;
+    uint64_t below_address;
+    bool every_dtype, dtypes[DTYPE_SLOTS];
+} Guard;
+
+typedef struct Route {
+    Record record;
+    PyObject *adapter, *source; /* for Python */
+    PyObject *unwrap, *storage;
+    const DLPackExchangeAPI *table;
+    int is_ndarray, has_dlpack, lends_buffer, exports_eagerly, takes_version, takes_copy;
+    int read_only, is_target;
+    int guard_count, asks_before;
+    Guard guards[GUARD_LIMIT];
+} Route;
+
+/* Calls a callable or a method on `source`, or reads an attribute from it. */
+PyObject *ask(PyObject *question, PyObject *source);
+/* The first guard to object, borrowed; or NULL, with an exception only if a guard raised one.
+ * `tensor` is the export, for ASK_AFTER. */
+const Guard *find_objection(const Route *route, int when, PyObject *source, const Tensor *tensor,
+                            bool detaches);
+
+/* target.c: what a framework takes, and how it is handed over. */
+enum { LAYOUTS_ANY, LAYOUTS_NON_NEGATIVE, LAYOUTS_GAPLESS, LAYOUTS_DENSE, LAYOUTS_CONTIGUOUS };
+enum { DELIVER_TENSOR, DELIVER_CAPSULE, DELIVER_NDARRAY, DELIVER_BARE_CAPSULE };
+
+typedef struct {
+    Record record;
+    uint32_t alignments[DTYPE_SLOTS]; /* 0 for a dtype that it does not take as it is */
+    unsigned int alignment;           /* the least, for every dtype */
+    int layouts, min_rank, max_rank, delivery, legacy;
+    const DLPackExchangeAPI *table;
+    PyObject *check, *wrap, *frozen_type;
+} Target;
+
+unsigned target_obstacles(const Target *target, const Tensor *tensor);
+uint64_t target_alignment(const Target *target, const Tensor *tensor);
+Tensor *fit_to_target(const Target *target, Tensor *tensor);
+int check_for_target(const Target *target, Tensor *fitted);
+PyObject *hand_to_target(const Target *target, Tensor *fitted);
+
+/* contract.c: the terms of a Spec. */
+typedef struct {
+    Record record;
+    dlb_contract terms;
+    PyObject *named_axes; /* (axis, name) pairs */
+    int names_repeat;
+    Dims shape, strides;
+    int32_t dim_order[DLB_MAX_NDIM];
+} Contract;
+
+unsigned contract_obstacles(const Contract *contract, const Tensor *tensor);
+bool required_strides(const Contract *contract, const Tensor *tensor, int64_t *strides);
+Tensor *fit_to_contract(const Contract *contract, Tensor *tensor);
+int bind_names(const Contract *contract, const Tensor *tensor, PyObject *extents);
+
+/* need.c. An obstacle is only a fact about a tensor. Python says which ones matter to a call, and
+ * what removes each. */
+enum {
+    OBSTACLE_ALWAYS = 1 << 0, /* for a call that only Python can plan */
+    OBSTACLE_OUTLINE = 1 << 1,
+    OBSTACLE_PEEKED = 1 << 2,
+    OBSTACLE_OFF_HOST = 1 << 3,
+    OBSTACLE_ELSEWHERE = 1 << 4, /* not on the device that was asked for */
+    OBSTACLE_SHARED = 1 << 5,    /* not a private, writable copy */
+    OBSTACLE_READ_ONLY = 1 << 6,
+    OBSTACLE_PADDED = 1 << 7,
+    OBSTACLE_NOT_DENSE = 1 << 8,
+    OBSTACLE_OVERLAP = 1 << 9,
+    /* A target's. */
+    OBSTACLE_DTYPE = 1 << 10,
+    OBSTACLE_RANK = 1 << 11,
+    OBSTACLE_LAYOUT = 1 << 12,
+    OBSTACLE_ALIGNMENT = 1 << 13,
+    /* A contract's. */
+    OBSTACLE_BREACH = 1 << 14,
+    OBSTACLE_MENDABLE_BREACH = 1 << 15,
+};
+
+typedef struct {
+    Record record;
+    Target *target; /* or NULL, for a Tensor */
+    Contract *contract;
+    DLDevice device;
+    unsigned int watched;  /* the obstacles that matter */
+    unsigned int replayed; /* those for which Python's plan is known: consume, copy, deliver */
+    unsigned int vouched;  /* flags that an opaque result is given */
+    int forbids_copy, detaches, has_stream;
+    PyObject *own_type; /* a source of this type is the result */
+} Need;
+
+unsigned examine(const Need *need, const Tensor *tensor);
+PyObject *finish(Need *need, PyObject *source, Tensor *tensor);
+PyObject *exchange(Need *need, PyObject *source);
+
+/* import.c */
+int init_import(void);
+Tensor *import_along(Route *route, PyObject *source, Need *need);
+Tensor *import_source(PyObject *source, Need *need);
+extern PyMethodDef import_functions[];
+
+#endif

@@ -1,0 +1,114 @@
+"""One hand-off, and the verdict on it."""
+
+import ctypes
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+import dlpack_bridge as db
+from dlpack_bridge._tools.matrix.frameworks import FRAMEWORKS
+from dlpack_bridge._tools.matrix.grid import LAYOUTS, Array, Sample, bits_of, sample
+from dlpack_bridge._tools.matrix.oracle import Framework
+
+Route: TypeAlias = Literal["direct", "bridge"]
+
+OUTCOMES = {
+    "shared": "right, in the same memory",
+    "copied": "right, through a copy",
+    "unsupported": "refused, and the target has no such dtype or rank",
+    "unbuilt": "this version of the source could not build the tensor",
+    "refused": "refused, although the target could hold the values",
+    "error": "accepted, but reading or using the result raises",
+    "misexplained": "explain or copy=False disagrees with convert",
+    "unprotected": "a write to the result changes read-only memory",
+    "recast": "the dtype changed",
+    "wrong": "the shape or the values changed",
+    "crash": "the process died or hung",
+}
+RIGHT, NOT_COUNTED = ("shared", "copied"), ("unsupported", "unbuilt")
+
+
+class Cell(NamedTuple):
+    source: str
+    target: str
+    layout: str
+    dtype: str
+
+
+class Verdict(NamedTuple):
+    outcome: str
+    detail: str = ""
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:200]
+
+
+def judge(cell: Cell, route: Route) -> Verdict:
+    source, target = FRAMEWORKS[cell.source], FRAMEWORKS[cell.target]
+    given = sample(LAYOUTS[cell.layout], cell.dtype)
+    expected = given.array.astype(given.array.dtype.newbyteorder("="), order="C")
+    try:
+        x = source.make(given)
+    except Exception as error:
+        return Verdict("unbuilt", _summary(error))
+    refusals = Exception if route == "direct" else db.BridgeError
+    try:
+        try:
+            result = target.take(x) if route == "direct" else db.convert(x, target.name)
+        except refusals as refusal:
+            possible = target.represents(given.layout.shape, cell.dtype)
+            verdict = Verdict("refused" if possible else "unsupported", _summary(refusal))
+        else:
+            verdict = (
+                _difference(target.read(result), expected)
+                or _difference(target.read(target.use(result)), expected)
+                or _sharing(given, source, x, target, result)
+            )
+        return _against_plan(verdict, x, target.name, expected) if route == "bridge" else verdict
+    except Exception as error:
+        return Verdict("error", _summary(error))
+
+
+def _difference(found: Array, expected: Array) -> Verdict | None:
+    if found.dtype != expected.dtype:
+        return Verdict("recast", f"{expected.dtype} became {found.dtype}")
+    if found.shape != expected.shape:
+        return Verdict("wrong", f"shape {expected.shape} became {found.shape}")
+    ours, theirs = (np.frombuffer(each.tobytes(), np.uint8) for each in (expected, found))
+    if ((ours ^ theirs) & (2 ** min(bits_of(expected.dtype.name), 8) - 1)).any():
+        return Verdict("wrong", f"{expected.ravel()[:4]}... became {found.ravel()[:4]}...")
+    return None
+
+
+def _sharing(given: Sample, source: Framework, x: Any, target: Framework, result: Any) -> Verdict:
+    if not given.layout.size:
+        return Verdict("shared")
+    address = source.address(x)
+    if target.address(result) != address:
+        return Verdict("copied")
+    if given.layout.read_only or source.immutable:
+        before = ctypes.string_at(address, given.array.itemsize)
+        target.overwrite(result)
+        if ctypes.string_at(address, len(before)) != before:
+            return Verdict("unprotected")
+    return Verdict("shared")
+
+
+def _against_plan(verdict: Verdict, x: Any, to: str, expected: Array) -> Verdict:
+    actions = {"shared": "share", "copied": "copy", "refused": "refuse", "unsupported": "refuse"}
+    if verdict.outcome not in actions:
+        return verdict
+    plan = db.explain(x, to)
+    try:
+        db.convert(x, to, copy=False)
+    except db.BridgeError as refusal:
+        without_copy = "copy" if isinstance(refusal, db.CopyRequiredError) else "refuse"
+    else:
+        without_copy = "share"
+    # With no element, a copy cannot be told from a view.
+    done = without_copy if verdict.outcome in RIGHT and not expected.size else None
+    if {without_copy, done or actions[verdict.outcome]} == {plan.action}:
+        return verdict
+    detail = f"convert: {verdict.outcome}; with copy=False: {without_copy}; explain: {plan}"
+    return Verdict("misexplained", detail)

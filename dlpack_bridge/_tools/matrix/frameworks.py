@@ -1,0 +1,403 @@
+"""Each framework's own way to make, import, read, use and overwrite a tensor."""
+
+import contextlib
+import functools
+import io
+import pickle
+from typing import Any
+
+import numpy as np
+
+from dlpack_bridge._tools.matrix.grid import (
+    DTYPES,
+    FLOAT8,
+    STANDARD,
+    SUB_BYTE,
+    Array,
+    Layout,
+    Sample,
+    bits_of,
+    numpy_dtype,
+)
+from dlpack_bridge._tools.matrix.onnx_model import ONNX_TYPES, unchanging_model
+from dlpack_bridge._tools.matrix.oracle import Framework, can_be_forged, forge, pack, read_memory
+from dlpack_bridge.conformance import _facts as facts
+from dlpack_bridge.conformance import inspect
+
+_REAL = tuple(name for name in STANDARD if "complex" not in name)
+
+
+def _float8(*kinds: str) -> tuple[str, ...]:
+    return tuple(f"float8_{kind}" for kind in kinds)
+
+
+def _last_word(dtype: object) -> str:
+    return str(dtype).rpartition(".")[2]
+
+
+def _runs_forwards(layout: Layout) -> bool:
+    return min(layout.strides, default=0) >= 0
+
+
+def _is_fresh(layout: Layout) -> bool:
+    """As a framework's own allocations are."""
+    return layout.is_plain and layout.is_row_major and not (layout.offset or layout.skew)
+
+
+class NumPy(Framework):
+    name = "numpy"
+    dtypes = DTYPES
+
+    def offers(self, layout: Layout, dtype: str) -> bool:
+        return not layout.swapped or (dtype in STANDARD and bits_of(dtype) > 8)
+
+    def make(self, sample: Sample) -> Any:
+        return sample.array
+
+    def read(self, x: Any) -> Array:
+        return np.asarray(x)
+
+    def use(self, x: Any) -> Any:
+        return np.where(True, x, x)
+
+    def address(self, x: Any) -> int:
+        return int(x.ctypes.data)
+
+    def overwrite(self, x: Any) -> None:
+        with contextlib.suppress(ValueError):
+            x[...] = np.zeros((), x.dtype)
+
+
+class Torch(Framework):
+    name = "torch"
+    dtypes = (
+        *(*STANDARD, "bfloat16", "complex32", *SUB_BYTE),
+        *_float8("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"),
+    )
+    _PAIRS = "float4_e2m1fn"
+
+    def represents(self, shape: tuple[int, ...], dtype: str) -> bool:
+        if dtype == self._PAIRS:
+            return bool(shape) and shape[-1] % 2 == 0
+        return dtype in self.dtypes
+
+    def offers(self, layout: Layout, dtype: str) -> bool:
+        fits = _is_fresh(layout) if dtype == self._PAIRS else _runs_forwards(layout)
+        return fits and super().offers(layout, dtype)
+
+    def make(self, sample: Sample) -> Any:
+        torch, layout = self.api, sample.layout
+        if sample.dtype == self._PAIRS:
+            pairs = torch.from_numpy(pack(sample.memory, 4))[: layout.size // 2]
+            shape = (*layout.shape[:-1], layout.shape[-1] // 2)
+            return pairs.reshape(shape).view(torch.float4_e2m1fn_x2)
+        dtype = getattr(torch, sample.dtype)
+        flat = torch.frombuffer(sample.memory, dtype=dtype, offset=layout.skew, count=128)
+        return flat.as_strided(layout.shape, layout.strides, layout.offset)
+
+    def _numeric(self, x: Any) -> Any:
+        """The sub-byte types have no kernels but `view`."""
+        return x.view(self.api.uint8) if x.itemsize == 1 and x.dtype != self.api.bool else x
+
+    def read(self, x: Any) -> Array:
+        name = _last_word(x.dtype)
+        if name == f"{self._PAIRS}_x2":
+            return read_memory(x.data_ptr(), x.shape, x.stride(), self._PAIRS, lanes=2)
+        if name not in STANDARD:
+            x = x.view(getattr(self.api, f"int{8 * x.itemsize}"))
+        return np.asarray(x.numpy().view(numpy_dtype(name)))
+
+    def use(self, x: Any) -> Any:
+        if x.dtype == self.api.bool:
+            return x | x
+        if x.dtype == self.api.complex128:  # its arithmetic survives misalignment; this does not
+            return self.api.where(x == x, x, x * 1)
+        return (self._numeric(x) * 1).view(x.dtype)
+
+    def overwrite(self, x: Any) -> None:
+        self._numeric(x).zero_()
+
+
+class Jax(Framework):
+    name = "jax"
+    dtypes = (*STANDARD, "bfloat16", *FLOAT8, *SUB_BYTE)
+    immutable = True
+
+    def represents(self, shape: tuple[int, ...], dtype: str) -> bool:
+        wide = dtype in ("int64", "uint64", "float64", "complex128")  # the grid leaves x64 off
+        return dtype in self.dtypes and not wide
+
+    def offers(self, layout: Layout, dtype: str) -> bool:
+        permuted = layout.strides in ((1, 6), (24, 1, 8, 4)) and dtype not in SUB_BYTE
+        return dtype in self.dtypes and (_is_fresh(layout) or permuted)
+
+    def make(self, sample: Sample) -> Any:
+        with self.api.enable_x64(True):
+            if sample.layout.is_row_major:
+                return self.api.device_put(sample.array).block_until_ready()
+            return self.take(forge(sample))
+
+    def take(self, x: Any) -> Any:
+        return self.api.numpy.from_dlpack(x)
+
+    def read(self, x: Any) -> Array:
+        return np.asarray(x)
+
+    def use(self, x: Any) -> Any:
+        return self.api.lax.select(True, x, x)
+
+    def address(self, x: Any) -> int:
+        return int(x.unsafe_buffer_pointer())
+
+    def overwrite(self, x: Any) -> None:
+        pass
+
+
+class TensorFlow(Framework):
+    name = "tensorflow"
+    dtypes = (
+        *(*STANDARD, "bfloat16", *SUB_BYTE),
+        *_float8("e4m3fn", "e4m3fnuz", "e4m3b11fnuz", "e5m2", "e5m2fnuz"),
+    )
+    immutable = True
+
+    def offers(self, layout: Layout, dtype: str) -> bool:
+        return dtype in self.dtypes and _is_fresh(layout)
+
+    def make(self, sample: Sample) -> Any:
+        return self.api.constant(sample.array)
+
+    def take(self, x: Any) -> Any:
+        return self.api.experimental.dlpack.from_dlpack(x.__dlpack__())
+
+    def read(self, x: Any) -> Array:
+        return np.asarray(x.numpy())
+
+    def use(self, x: Any) -> Any:
+        tf = self.api
+        if x.dtype == tf.bool:
+            return tf.logical_or(x, x)
+        if x.dtype.name in (*STANDARD, "bfloat16"):
+            return tf.raw_ops.AddV2(x=x, y=tf.zeros((), x.dtype))
+        return tf.reshape(tf.reshape(x, [-1]), x.shape)
+
+    def address(self, x: Any) -> int:
+        return int(np.asarray(self.api.reshape(x, [-1])).ctypes.data)
+
+    def overwrite(self, x: Any) -> None:
+        pass
+
+
+class Mlx(Framework):
+    name = "mlx"
+    module = "mlx.core"
+    dtypes = (*_REAL, "bfloat16", "complex64")
+
+    def offers(self, layout: Layout, dtype: str) -> bool:
+        return super().offers(layout, dtype) and not layout.skew
+
+    def make(self, sample: Sample) -> Any:
+        mx, layout = self.api, sample.layout
+        dtype = getattr(mx, "bool_" if sample.dtype == "bool" else sample.dtype)
+        # MLX aligns to 8 bytes. A view that chance aligns to 64 would make verdicts vary.
+        tried = []
+        for _ in range(16):
+            flat = mx.array(sample.memory).view(dtype)
+            tried.append(mx.as_strided(flat, layout.shape, layout.strides, layout.offset))
+            mx.eval(tried[-1])
+            if not layout.size or self.address(tried[-1]) % 64:
+                break
+        return tried[-1]
+
+    def read(self, x: Any) -> Array:
+        if x.dtype == self.api.bfloat16:
+            return np.array(x.reshape(-1).view(self.api.uint16)).view("bfloat16").reshape(x.shape)
+        return np.array(x)
+
+    def use(self, x: Any) -> Any:
+        return x * self.api.ones((), x.dtype)
+
+    def address(self, x: Any) -> int:
+        seen = inspect(x)
+        return seen.data + seen.byte_offset
+
+    def overwrite(self, x: Any) -> None:
+        self._zero_by_pointer(x, x.itemsize)  # as a NumPy view of it may
+
+
+class Paddle(Framework):
+    name = "paddle"
+    dtypes = (
+        *(name for name in STANDARD if name != "uint16"),
+        *("bfloat16", *_float8("e4m3fn", "e5m2")),
+    )
+
+    def load(self) -> str:
+        self.api.disable_signal_handler()
+        return super().load()
+
+    def make(self, sample: Sample) -> Any:
+        paddle, layout, width = self.api, sample.layout, sample.array.itemsize
+        carrier = "complex128" if width == 16 else f"int{8 * width}"
+        flat = np.frombuffer(sample.memory, carrier, 128, layout.skew)
+        x = paddle.Tensor(flat, place=paddle.CPUPlace(), zero_copy=True)
+        x = x.as_strided(layout.shape, layout.strides, layout.offset * width)
+        return x.view(getattr(paddle, sample.dtype))
+
+    def _dtype(self, x: Any) -> str:
+        return str(x.dtype.name.lower())
+
+    def read(self, x: Any) -> Array:
+        return np.asarray(x.numpy().view(numpy_dtype(self._dtype(x))))
+
+    def use(self, x: Any) -> Any:
+        name = self._dtype(x)
+        if name == "uint16":  # it has next to no kernels
+            return pickle.loads(pickle.dumps(x))
+        if name in ("uint32", "uint64"):
+            return x.astype("int64").astype(x.dtype)
+        if name in STANDARD and name != "float16":
+            same = x + self.api.zeros([], x.dtype)
+            return self.api.where(x == x, x, same) if "complex" in name else same
+        return x.clone()
+
+    def overwrite(self, x: Any) -> None:
+        try:
+            x.zero_()
+        except RuntimeError:  # no kernel for this dtype, but a custom op may write
+            self._zero_by_pointer(x, x.element_size())
+
+
+class Warp(Framework):
+    name = "warp"
+    dtypes = (*_REAL, "bfloat16")
+
+    def represents(self, shape: tuple[int, ...], dtype: str) -> bool:
+        return dtype in self.dtypes and 1 <= len(shape) <= 4
+
+    def offers(self, layout: Layout, dtype: str) -> bool:
+        return self.represents(layout.shape, dtype) and not (layout.swapped or layout.read_only)
+
+    def make(self, sample: Sample) -> Any:
+        array = sample.array
+        return self.api.array(
+            ptr=array.ctypes.data,
+            dtype=getattr(self.api, sample.dtype),
+            shape=array.shape,
+            strides=array.strides,
+            device="cpu",
+            deleter=lambda *_: array,
+        )
+
+    def take(self, x: Any) -> Any:
+        self.api.init()
+        return self.api.from_dlpack(x)
+
+    def read(self, x: Any) -> Array:
+        return np.asarray(x.numpy().view(numpy_dtype(x.dtype.__name__)))
+
+    def use(self, x: Any) -> Any:
+        return self.api.clone(x)  # built in; any other kernel takes a second to compile
+
+    def address(self, x: Any) -> int:
+        return int(x.ptr)
+
+    def overwrite(self, x: Any) -> None:
+        x.zero_()
+
+
+class Arrow(Framework):
+    name = "pyarrow"
+    dtypes = tuple(name for name in _REAL if name != "bool")
+
+    def offers(self, layout: Layout, dtype: str) -> bool:
+        return dtype in self.dtypes and _runs_forwards(layout) and not layout.swapped
+
+    def make(self, sample: Sample) -> Any:
+        return self.api.Tensor.from_numpy(sample.array)
+
+    def take(self, x: Any) -> Any:
+        return self.api.Tensor.from_dlpack(x)
+
+    def read(self, x: Any) -> Array:
+        return np.asarray(x.to_numpy())
+
+    def use(self, x: Any) -> Any:
+        pa, stream = self.api, io.BytesIO()
+        pa.ipc.write_tensor(x, pa.PythonFile(stream, "w"))
+        return pa.ipc.read_tensor(pa.BufferReader(stream.getvalue()))
+
+    def address(self, x: Any) -> int:
+        return int(x.to_numpy().ctypes.data)
+
+    def overwrite(self, x: Any) -> None:
+        with contextlib.suppress(ValueError):
+            x.to_numpy()[...] = 0
+
+
+class OnnxRuntime(Framework):
+    name = "onnxruntime"
+    dtypes = tuple(ONNX_TYPES.values())
+
+    def offers(self, layout: Layout, dtype: str) -> bool:
+        return dtype in self.dtypes and layout.is_row_major and can_be_forged(layout, dtype)
+
+    def make(self, sample: Sample) -> Any:
+        return self.take(forge(sample))
+
+    def take(self, x: Any) -> Any:
+        return self.api.OrtValue.from_dlpack(x)
+
+    def read(self, x: Any) -> Array:
+        shape, dtype = x.shape(), ONNX_TYPES[x.element_type()]
+        return read_memory(x.data_ptr(), shape, facts.row_major(shape), dtype)
+
+    @functools.cache  # noqa: B019 - the one instance lives as long as the process
+    def _session(self, element_type: int) -> tuple[Any, str]:
+        options = self.api.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.graph_optimization_level = self.api.GraphOptimizationLevel.ORT_DISABLE_ALL
+        model, output = unchanging_model(element_type)
+        return self.api.InferenceSession(model, options), output
+
+    def use(self, x: Any) -> Any:
+        session, output = self._session(x.element_type())
+        return session.run_with_ort_values([output], {"x": x})[0]
+
+    def overwrite(self, x: Any) -> None:
+        width = max(bits_of(ONNX_TYPES[x.element_type()]) // 8, 1)
+        self._zero_by_pointer(x, width)  # as a session does to a bound output
+
+
+class TvmFfi(Framework):
+    name = "tvm_ffi"
+    dtypes = DTYPES
+
+    def offers(self, layout: Layout, dtype: str) -> bool:
+        return can_be_forged(layout, dtype)
+
+    def make(self, sample: Sample) -> Any:
+        return self.take(forge(sample, byte_offset=True))
+
+    def read(self, x: Any) -> Array:
+        code, bits, lanes = inspect(x).dtype or (0, 0, 0)
+        dtype = str(facts.dtype_name((code, bits, 1)))
+        return read_memory(self.address(x), x.shape, x.strides, dtype, lanes)
+
+    def use(self, x: Any) -> Any:
+        return self.api.get_global_func("testing.echo")(x)  # it has calls, but no kernels
+
+    def address(self, x: Any) -> int:
+        seen = inspect(x)
+        return seen.data + seen.byte_offset
+
+    def overwrite(self, x: Any) -> None:
+        seen = inspect(x)
+        if seen.dtype and not seen.flags & facts.READ_ONLY:
+            self._zero_by_pointer(x, max(seen.dtype[1] // 8, 1))
+
+
+FRAMEWORKS = {
+    cls.name: cls()
+    for cls in (NumPy, Torch, Jax, TensorFlow, Mlx, Paddle, Warp, Arrow, OnnxRuntime, TvmFfi)
+}

@@ -1,0 +1,76 @@
+"""The grid as an SVG. It has no background, and its greys can be read on white and on black."""
+
+from html import escape
+
+from dlpack_bridge._tools.matrix.cell import Route
+from dlpack_bridge._tools.matrix.report import SEVERITIES, TITLES, Report, score
+
+_INK = "#737d87"
+# Fill and text. The fills differ in lightness as well as hue, for colour-blind readers.
+_COLOURS = dict(
+    zip(
+        SEVERITIES,
+        [
+            ("#0f8573", "#ffffff"),
+            ("#f3e3ac", "#24292f"),
+            ("#f5bb5c", "#24292f"),
+            ("#ee8049", "#24292f"),
+            ("#b0213a", "#ffffff"),
+        ],
+        strict=True,
+    )
+)
+_WIDTH, _HEIGHT, _LEFT, _TOP, _GAP = 36, 28, 96, 126, 34
+
+
+def _text(x: float, y: float, words: str, attributes: str = "") -> str:
+    return f'<text x="{x:g}" y="{y:g}"{attributes and " "}{attributes}>{escape(words)}</text>'
+
+
+def _box(x: int, y: int, width: int, height: int, fill: str) -> str:
+    return f'<rect x="{x}" y="{y}" width="{width}" height="{height}" rx="3" fill="{fill}"/>'
+
+
+def _panel(report: Report, route: Route, left: int) -> list[str]:
+    pairs, total = report.by_pair(route), score(report.totals(route))
+    summary = f"{total.percent}% right: {total.right:,} of {total.counted:,} hand-offs"
+    parts = [
+        _text(left, 20, TITLES[route], 'font-size="17" font-weight="bold"'),
+        _text(left, 40, summary, 'font-size="13"'),
+    ]
+    for column, target in enumerate(report.versions):
+        x = left + column * _WIDTH
+        turn = f'transform="translate({x + _WIDTH // 2} {_TOP - 7}) rotate(-50)"'
+        parts.append(_text(0, 0, target, turn))
+        for row, source in enumerate(report.versions):
+            y, pair = _TOP + row * _HEIGHT, score(pairs[source, target])
+            fill, ink = _COLOURS[pair.worst] if pair.counted else ("none", _INK)
+            style = f'fill="{ink}" text-anchor="middle"'
+            parts.append(_box(x, y, _WIDTH - 2, _HEIGHT - 2, fill))
+            parts.append(_text(x + _WIDTH / 2 - 1, y + _HEIGHT / 2 + 3, pair.percent, style))
+    return parts
+
+
+def to_svg(report: Report) -> str:
+    count = len(report.versions)
+    panel, bottom = max(count * _WIDTH, 280) + _GAP, _TOP + count * _HEIGHT
+    width, height = max(_LEFT + len(report.verdicts) * panel + 8, 740), bottom + 62
+    parts = [_text(_LEFT - 8, _TOP - 8, "from \\ to", 'text-anchor="end" font-style="italic"')]
+    for row, source in enumerate(report.versions):
+        parts.append(
+            _text(_LEFT - 8, _TOP + (row + 0.5) * _HEIGHT + 3, source, 'text-anchor="end"')
+        )
+    for at, route in enumerate(report.verdicts):
+        parts += _panel(report, route, _LEFT + at * panel)
+    for at, (severity, (fill, _)) in enumerate(_COLOURS.items()):
+        x = _LEFT + at * 124
+        parts += [_box(x, bottom + 14, 14, 14, fill), _text(x + 20, bottom + 25, severity.label)]
+    key = "Number: the percentage of layouts × dtypes that arrive right. Colour: the worst case."  # noqa: RUF001
+    parts.append(_text(_LEFT, bottom + 50, key))
+    head = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        f'viewBox="0 0 {width} {height}" role="img" fill="{_INK}" font-size="12" '
+        'font-family="Helvetica, Arial, sans-serif">'
+    )
+    title = "<title>Tensor hand-offs between frameworks that arrive right</title>"
+    return "\n".join([head, title, *parts, "</svg>\n"])

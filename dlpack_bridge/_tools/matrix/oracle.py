@@ -1,0 +1,115 @@
+"""What the grid needs of a framework. None of it goes through the bridge or reads its adapters."""
+
+import ctypes
+import functools
+import importlib
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from dlpack_bridge._tools.matrix.grid import Array, Layout, Sample, bits_of, numpy_dtype
+from dlpack_bridge.conformance import Forged
+from dlpack_bridge.conformance import _facts as facts
+
+
+class Framework:
+    name: str
+    module = ""  # by default, `name`
+    dtypes: Collection[str]
+    immutable = False
+
+    @functools.cached_property
+    def api(self) -> Any:
+        return importlib.import_module(self.module or self.name)
+
+    def load(self) -> str:
+        """Import it, without running anything that starts a thread. Returns its version."""
+        return str(self.api.__version__)
+
+    def represents(self, shape: tuple[int, ...], dtype: str) -> bool:
+        """Whether these values can exist in it at all, so that a refusal is a failure."""
+        return dtype in self.dtypes
+
+    def offers(self, layout: Layout, dtype: str) -> bool:
+        """Whether `make` can build this source."""
+        return self.represents(layout.shape, dtype) and layout.is_plain
+
+    def make(self, sample: Sample) -> Any:
+        raise NotImplementedError
+
+    def take(self, x: Any) -> Any:
+        """The framework's own import."""
+        return self.api.from_dlpack(x)
+
+    def read(self, x: Any) -> Array:
+        """The values, with one element for each value of a sub-byte type."""
+        raise NotImplementedError
+
+    def use(self, x: Any) -> Any:
+        """Run a kernel whose result equals `x`."""
+        raise NotImplementedError
+
+    def address(self, x: Any) -> int:
+        """Of the first element."""
+        return int(x.data_ptr())
+
+    def overwrite(self, x: Any) -> None:
+        """Zero the first element at least, if the framework lets its user do so."""
+        raise NotImplementedError
+
+    def _zero_by_pointer(self, x: Any, nbytes: int) -> None:
+        ctypes.memset(self.address(x), 0, nbytes)
+
+
+def pack(values: Array, bits: int) -> Array:
+    """One value to a byte becomes several, the first in the lowest bits."""
+    fields = np.unpackbits(values.reshape(-1, 1), axis=1, count=bits, bitorder="little")
+    return np.packbits(fields, bitorder="little")
+
+
+def can_be_forged(layout: Layout, dtype: str) -> bool:
+    """A packed tensor cannot start inside a byte."""
+    return layout.is_plain and layout.offset * bits_of(dtype) % 8 == 0
+
+
+def forge(sample: Sample, *, byte_offset: bool = False) -> Forged:
+    """A producer of the sample, for frameworks that cannot build a layout themselves."""
+    layout, bits = sample.layout, bits_of(sample.dtype)
+    start = layout.skew + layout.offset * bits // 8
+    memory = sample.memory
+    if bits < 8:
+        memory = np.concatenate([memory[: layout.skew], pack(memory[layout.skew :], bits)])
+    forged = Forged(
+        version="legacy",
+        dtype=facts.DTYPES[sample.dtype],
+        shape=layout.shape,
+        strides=layout.strides,
+        byte_offset=start * byte_offset,
+        data_shift=start * (not byte_offset),
+        nbytes=len(memory),
+    )
+    forged.memory[:] = memory
+    return forged
+
+
+def read_memory(
+    address: int, shape: Sequence[int], strides: Sequence[int], dtype: str, lanes: int = 1
+) -> Array:
+    """The values of a DLPack description. Lanes lengthen the last axis."""
+    bits = bits_of(dtype)
+    if lanes > 1:
+        shape, strides = (*shape, lanes), (*(stride * lanes for stride in strides), 1)
+    if 0 in shape:
+        values = np.empty(shape, numpy_dtype(dtype))
+    else:
+        steps = zip(np.indices(shape, sparse=True), strides, strict=True)
+        first_bits = np.asarray(sum(index * stride * bits for index, stride in steps))
+        starts, width = first_bits.reshape(-1, 1) // 8, max(bits // 8, 1)
+        low, high = int(starts.min()), int(starts.max()) + width
+        memory = np.frombuffer(ctypes.string_at(address + low, high - low), np.uint8)
+        fields = memory[starts - low + np.arange(width)]
+        if bits < 8:
+            fields = (fields >> first_bits.reshape(-1, 1) % 8).astype(np.uint8) & (2**bits - 1)
+        values = fields.view(numpy_dtype(dtype)).reshape(shape)
+    return values.reshape(*shape[:-2], int(np.prod(shape[-2:]))) if lanes > 1 else values

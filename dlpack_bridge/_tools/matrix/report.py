@@ -1,0 +1,119 @@
+"""The grid's verdicts, summed up as a table and written out as JSON."""
+
+import json
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dlpack_bridge._tools.matrix.cell import NOT_COUNTED, OUTCOMES, RIGHT, Cell, Route, Verdict
+
+TITLES: dict[Route, str] = {"direct": "Direct from_dlpack", "bridge": "dlpack_bridge.convert"}
+
+
+class Severity(NamedTuple):
+    label: str
+    mark: str
+    outcomes: tuple[str, ...]
+
+
+SEVERITIES = (
+    Severity("all right", " ", RIGHT),
+    Severity("some refused", "-", ("refused", "error")),
+    Severity("read-only lost", "w", ("unprotected",)),
+    Severity("silently wrong", "x", ("misexplained", "recast", "wrong")),
+    Severity("process dies", "!", ("crash",)),
+)
+
+
+class Score(NamedTuple):
+    right: int
+    counted: int
+    worst: Severity
+
+    @property
+    def percent(self) -> str:
+        """Rounded down, so that 100 means every one."""
+        return str(100 * self.right // self.counted) if self.counted else "n/a"
+
+
+def score(outcomes: Counter[str]) -> Score:
+    met = [each for each in SEVERITIES if any(outcomes[name] for name in each.outcomes)]
+    return Score(
+        sum(outcomes[name] for name in RIGHT),
+        outcomes.total() - sum(outcomes[name] for name in NOT_COUNTED),
+        met[-1] if met else SEVERITIES[0],
+    )
+
+
+@dataclass
+class Report:
+    versions: dict[str, str]
+    unimportable: dict[str, str]
+    verdicts: dict[Route, dict[Cell, Verdict]]
+
+    def totals(self, route: Route) -> Counter[str]:
+        return Counter(verdict.outcome for verdict in self.verdicts[route].values())
+
+    def by_pair(self, route: Route) -> dict[tuple[str, str], Counter[str]]:
+        pairs: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+        for cell, verdict in self.verdicts[route].items():
+            pairs[cell.source, cell.target][verdict.outcome] += 1
+        return pairs
+
+    def failures(self) -> dict[Cell, Verdict]:
+        """Where the bridge breaks its promise."""
+        verdicts = self.verdicts.get("bridge", {})
+        fine = (*RIGHT, *NOT_COUNTED)
+        return {cell: each for cell, each in verdicts.items() if each.outcome not in fine}
+
+    def needless_copies(self) -> list[Cell]:
+        """Where the direct call shares safely and the bridge does not share."""
+        bridge = self.verdicts.get("bridge", {})
+        return [
+            cell
+            for cell, direct in self.verdicts.get("direct", {}).items()
+            if direct.outcome == "shared" and cell in bridge and bridge[cell].outcome != "shared"
+        ]
+
+    def to_json(self) -> str:
+        cells: dict[Cell, dict[str, object]] = {}
+        for route, verdicts in self.verdicts.items():
+            for cell, verdict in verdicts.items():
+                cells.setdefault(cell, cell._asdict())[route] = verdict._asdict()
+        totals = {route: self.totals(route) for route in self.verdicts}
+        parts = {"versions": self.versions, "unimportable": self.unimportable, "totals": totals}
+        return json.dumps({**parts, "cells": list(cells.values())}) + "\n"
+
+    def __str__(self) -> str:
+        lines = [", ".join(f"{name} {version}" for name, version in self.versions.items())]
+        lines += [f"left out: {name} ({why})" for name, why in self.unimportable.items()]
+        for route in self.verdicts:
+            lines += ["", f"{TITLES[route]}: % right, from row to column", *self._table(route)]
+        marks = ", ".join(f"{each.mark} {each.label}" for each in SEVERITIES[1:])
+        lines += ["", f"The worst in each pair: {marks}", "", *self._totals()]
+        if len(self.verdicts) > 1:
+            needless = len(self.needless_copies())
+            lines.append(f"Shared safely by the direct call, but not by the bridge: {needless}")
+        failures = list(self.failures().items())
+        for cell, verdict in failures[:20]:
+            where = f"{cell.source} to {cell.target}, {cell.layout} {cell.dtype}"
+            lines.append(f"FAILED {where}: {verdict.outcome} {verdict.detail}".rstrip())
+        if len(failures) > 20:
+            lines.append(f"... and {len(failures) - 20} more, which --json lists")
+        return "\n".join(lines)
+
+    def _table(self, route: Route) -> list[str]:
+        pairs = self.by_pair(route)
+        lines = [" " * 12 + "".join(f"{name[:7]:>7} " for name in self.versions)]
+        for source in self.versions:
+            scores = (score(pairs[source, target]) for target in self.versions)
+            lines.append(f"{source:12}" + "".join(f"{s.percent:>7}{s.worst.mark}" for s in scores))
+        return [line.rstrip() for line in lines]
+
+    def _totals(self) -> list[str]:
+        totals = [self.totals(route) for route in self.verdicts]
+        lines = [" " * 13 + "".join(f"{route:>8}" for route in self.verdicts)]
+        for outcome, meaning in OUTCOMES.items():
+            counts = "".join(f"{each[outcome]:8,}" for each in totals)
+            lines.append(f"{outcome:13}{counts}  {meaning}")
+        return lines

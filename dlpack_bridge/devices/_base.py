@@ -1,0 +1,167 @@
+"""The backend interface, with the two that need no driver: the host, and passing through."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dlpack_bridge import _native
+from dlpack_bridge._model.device import CPU, CUDA_HOST, ROCM, ROCM_HOST, Device, is_host
+from dlpack_bridge._model.errors import DeviceError, StreamError
+from dlpack_bridge._model.host_copy import copy_on_host
+from dlpack_bridge._model.views import IS_COPY, view
+from dlpack_bridge._native import Tensor
+from dlpack_bridge.devices._request import UNKNOWN, Request, Streams, is_relabelling
+
+NO_SYNC = -1
+
+
+def check_numbered_stream(stream: object, device: Device, reserved: Sequence[int]) -> None:
+    if stream is None:
+        return
+    if not isinstance(stream, int) or isinstance(stream, bool):
+        raise StreamError(f"a stream on {device} is an integer handle or None, not {stream!r}")
+    if stream in reserved or not NO_SYNC <= stream < 2**64:
+        special = [value for value in (NO_SYNC, 0, 1, 2) if value not in reserved]
+        raise StreamError(
+            f"stream {stream} is not valid on {device}; use a stream's handle, None or {special}"
+        )
+
+
+class Producer(NamedTuple):
+    """The context of a tensor on a device that only its producer can work on."""
+
+    source: object
+
+
+class Backend:
+    """A device that we cannot drive. Its tensors pass through, and requests go to the producer."""
+
+    def check_stream(self, stream: object, device: Device) -> None:
+        if device.type == ROCM:
+            check_numbered_stream(stream, device, reserved=(1, 2))
+
+    def stream_for(self, device: Device, request: Request) -> object:
+        """The checked stream for work on `device`, or None if the caller left that open."""
+        target = request.device
+        if target and target not in (CPU, device) and not is_relabelling(device, target):
+            return None  # the stream belongs to the device that the tensor is going to
+        if request.stream is not None:
+            self.check_stream(request.stream, device)
+        elif request.consumer and not is_host(device.type):
+            return request.consumer.current(device)
+        return request.stream
+
+    def stream_to_ask(
+        self, device: Device, exporter: Streams, owner: Streams, request: Request
+    ) -> object:
+        """What to pass to a producer's `__dlpack__`."""
+        return self._explicit(self.stream_for(device, request), device)
+
+    def receive(
+        self, tensor: Tensor, producer: object, asked: object, owner: Streams, request: Request
+    ) -> Tensor:
+        """A producer's export, which is ready on `asked`, made ready on the request's stream."""
+        return _native.with_context(tensor, Producer(producer))
+
+    def receive_unordered(self, tensor: Tensor, owner: Streams, request: Request) -> Tensor | None:
+        """Likewise an export for which no stream was asked; None if one must be."""
+        return None
+
+    def adopt(self, tensor: Tensor, stream: object, owner: Streams = UNKNOWN) -> Tensor:
+        """Take a tensor with no producer to ask; if `stream` is given, it is ready there."""
+        return tensor
+
+    def order(self, tensor: Tensor, stream: object, *, default: bool = True) -> None:
+        """Make `stream` wait for the tensor. None is the default stream if `default`, else none."""
+        if stream is None and not default:
+            return
+        stream = self._explicit(stream, tensor.device)
+        if stream is not None and stream != NO_SYNC and isinstance(tensor._context, Producer):
+            _native.ask_producer(tensor._context.source, stream, None, None)
+
+    def device_of_copy(self, device: Device) -> Device:
+        return device
+
+    def copy(
+        self, tensor: Tensor, strides: Sequence[int] | None, request: Request, align: int = 0
+    ) -> Tensor:
+        """A private copy on the same device; with no `strides`, in the nearest dense layout."""
+        self.check_copy(tensor, strides, request)
+        stream = self._explicit(self.stream_for(tensor.device, request), tensor.device)
+        copy = self._ask_producer(tensor, tensor.device, stream)
+        if tensor.size and not copy.is_copy and copy.data_ptr == tensor.data_ptr:
+            raise DeviceError(f"the producer of this {tensor.device} tensor ignored copy=True")
+        return view(copy, add=IS_COPY)
+
+    def check_copy(self, tensor: Tensor, strides: Sequence[int] | None, request: Request) -> None:
+        if strides is not None and not (tensor.layout.is_dense and strides == tensor.strides):
+            raise DeviceError(
+                f"cannot rearrange memory on {tensor.device}; do that in the framework that owns it"
+            )
+        self._producer(tensor)
+
+    def check_download(self, tensor: Tensor, request: Request) -> None:
+        self._producer(tensor)
+
+    def download(self, tensor: Tensor, request: Request) -> Tensor:
+        """A copy in host memory, complete on return."""
+        return view(self._ask_producer(tensor, CPU, None), add=IS_COPY)
+
+    def check_upload(self, device: Device, request: Request) -> None:
+        raise DeviceError(f"cannot move data to {device}; do that in a framework that supports it")
+
+    def shares_host_memory(self, tensor: Tensor, request: Request) -> bool:
+        """Whether `upload` needs no copy."""
+        return False
+
+    def upload(self, tensor: Tensor, device: Device, request: Request) -> Tensor:
+        raise NotImplementedError
+
+    @staticmethod
+    def _explicit(stream: object, device: Device) -> object:
+        # PyTorch reads a missing stream as "do not synchronise".
+        return 0 if stream is None and device.type == ROCM else stream
+
+    @staticmethod
+    def _producer(tensor: Tensor) -> object:
+        if not isinstance(tensor._context, Producer):
+            raise DeviceError(
+                f"only its producer can copy memory on {tensor.device}, and a bare capsule or "
+                "pointer has none; import the framework's tensor instead"
+            )
+        return tensor._context.source
+
+    def _ask_producer(self, tensor: Tensor, device: Device, stream: object) -> Tensor:
+        copy = _native.ask_producer(self._producer(tensor), stream, tuple(device), True)
+        if (copy.device, copy.shape, copy.dtype) != (device, tensor.shape, tensor.dtype):
+            raise DeviceError(f"asked the producer for a copy on {device}, and got {copy!r}")
+        return copy
+
+
+class HostBackend(Backend):
+    def check_stream(self, stream: object, device: Device) -> None:
+        # A GPU consumer passes its stream for pinned memory, which has no pending work of ours.
+        if device.type in (CUDA_HOST, ROCM_HOST):
+            check_numbered_stream(stream, device, (1, 2) if device.type == ROCM_HOST else (0,))
+        elif stream is not None:
+            raise StreamError(
+                f"{device} memory has no streams; stream must be None, not {stream!r}"
+            )
+
+    def stream_to_ask(
+        self, device: Device, exporter: Streams, owner: Streams, request: Request
+    ) -> object:
+        return None
+
+    def order(self, tensor: Tensor, stream: object, *, default: bool = True) -> None:
+        pass
+
+    def device_of_copy(self, device: Device) -> Device:
+        return CPU
+
+    def check_copy(self, tensor: Tensor, strides: Sequence[int] | None, request: Request) -> None:
+        pass
+
+    def copy(
+        self, tensor: Tensor, strides: Sequence[int] | None, request: Request, align: int = 0
+    ) -> Tensor:
+        return copy_on_host(tensor, strides, align=align)

@@ -1,0 +1,230 @@
+"""CUDA and managed memory."""
+
+import math
+from collections.abc import Sequence
+
+from dlpack_bridge import _native
+from dlpack_bridge._model.device import CPU, CUDA, Device
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.errors import DeviceError, LayoutError, StreamError
+from dlpack_bridge._model.host_copy import copy_on_host
+from dlpack_bridge._model.layout import Layout, in_words
+from dlpack_bridge._model.views import IS_COPY, READ_ONLY, span_of, view
+from dlpack_bridge._native import Tensor
+from dlpack_bridge.devices._base import NO_SYNC, Backend, check_numbered_stream
+from dlpack_bridge.devices._cuda_driver import LEGACY_STREAM, PER_THREAD_STREAM, driver, has_driver
+from dlpack_bridge.devices._cuda_order import OnStream, Pending, Ready, refuse_during_capture
+from dlpack_bridge.devices._request import UNKNOWN, Kernels, Request, Streams
+
+_SAME_SIZE_INTEGERS = {8: "uint8", 16: "int16", 32: "int32"}
+
+
+def pending_of(tensor: Tensor) -> Pending:
+    context = tensor._context
+    return context if isinstance(context, Pending) else Pending(tensor.device.id)
+
+
+def ready_on(
+    tensor: Tensor, stream: object, owner: Streams = UNKNOWN, *, lasting: bool = True
+) -> Tensor:
+    """Note that the tensor is ready on `stream`; None or -1 if nobody knows where."""
+    # With no driver there is no pending work, and the tensor only passes through.
+    if not has_driver() or not tensor.size:
+        context: Pending = Ready(tensor.device.id, owner)
+    elif isinstance(stream, int) and stream != NO_SYNC:
+        context = OnStream(tensor.device.id, owner, stream, lasting=lasting)
+    else:
+        context = Pending(tensor.device.id, owner)
+    return _native.with_context(tensor, context)
+
+
+class CudaBackend(Backend):
+    def check_stream(self, stream: object, device: Device) -> None:
+        check_numbered_stream(stream, device, reserved=(0,))
+        # A handle is an address that the driver would follow, and none lies in the first page.
+        if isinstance(stream, int) and PER_THREAD_STREAM < stream < 4096 and has_driver():
+            raise StreamError(f"stream {stream} is not valid on {device}: it is no stream's handle")
+
+    def stream_to_ask(
+        self, device: Device, exporter: Streams, owner: Streams, request: Request
+    ) -> object:
+        stream = self.stream_for(device, request)
+        if not exporter.orders_exports:
+            return None
+        # A framework that names its stream is asked for that one, which it cannot refuse.
+        own = None if stream == NO_SYNC else owner.current(device)
+        return own or stream or LEGACY_STREAM
+
+    def receive(
+        self, tensor: Tensor, producer: object, asked: object, owner: Streams, request: Request
+    ) -> Tensor:
+        return self._imported(
+            tensor, asked, self.stream_for(tensor.device, request), owner, request
+        )
+
+    def receive_unordered(self, tensor: Tensor, owner: Streams, request: Request) -> Tensor | None:
+        device = tensor.device
+        stream, own = self.stream_for(device, request), owner.current(device)
+        if own is None and owner.orders_exports:
+            return None
+        return self._imported(tensor, NO_SYNC if stream == NO_SYNC else own, stream, owner, request)
+
+    def _imported(
+        self, tensor: Tensor, ready: object, wanted: object, owner: Streams, request: Request
+    ) -> Tensor:
+        """A tensor that is ready on one stream, made ready on the one that the caller wants."""
+        lasting = request.consumer is None  # otherwise delivery orders it
+        tensor = ready_on(tensor, ready, owner, lasting=lasting)
+        if lasting and wanted != ready:
+            self.order(tensor, wanted, default=False)
+        return tensor
+
+    def adopt(self, tensor: Tensor, stream: object, owner: Streams = UNKNOWN) -> Tensor:
+        return ready_on(tensor, stream, owner)
+
+    def order(self, tensor: Tensor, stream: object, *, default: bool = True) -> None:
+        if stream != NO_SYNC and (default or stream is not None) and has_driver():
+            pending_of(tensor).order(stream if isinstance(stream, int) else LEGACY_STREAM)
+
+    def _begin_work(self, tensor: Tensor, request: Request) -> int:
+        """A stream on which the tensor may now be read. Our own work waits even under -1."""
+        stream = self.stream_for(tensor.device, request)
+        if not isinstance(stream, int) or stream == NO_SYNC:
+            stream = pending_of(tensor).owner.current(tensor.device) or LEGACY_STREAM
+        pending_of(tensor).order(stream)
+        return stream
+
+    def check_copy(self, tensor: Tensor, strides: Sequence[int] | None, request: Request) -> None:
+        driver()
+        wanted = tensor.layout if strides is None else Layout(tensor.shape, strides)
+        if strides is not None and not wanted.is_dense:
+            raise LayoutError(f"a copy on {tensor.device} is dense, unlike {in_words(wanted)}")
+        if not tensor.layout.matches(wanted.dim_order):
+            _kernels_for(tensor, request)
+
+    def device_of_copy(self, device: Device) -> Device:
+        return Device(CUDA, device.id)
+
+    def copy(
+        self, tensor: Tensor, strides: Sequence[int] | None, request: Request, align: int = 0
+    ) -> Tensor:
+        self.check_copy(tensor, strides, request)
+        order = (tensor.layout if strides is None else Layout(tensor.shape, strides)).dim_order
+        stream = self._begin_work(tensor, request)
+        if tensor.layout.matches(order) and not _can_flatten(pending_of(tensor).owner, tensor):
+            copy = _allocate_like(tensor, self.device_of_copy(tensor.device), stream)
+            _transfer("cuMemcpyDtoDAsync_v2", copy, tensor, tensor.device.id, stream)
+            copy = ready_on(copy, stream)
+        else:
+            copy = _relayout(tensor, order, _kernels_for(tensor, request), stream)
+        pending_of(copy).inputs = None if _is_owners_stream(tensor, stream) else tensor
+        return copy
+
+    def check_download(self, tensor: Tensor, request: Request) -> None:
+        driver()
+
+    def download(self, tensor: Tensor, request: Request) -> Tensor:
+        low, high = tensor._span
+        if high - low > 4 * tensor.nbytes and _can_flatten(pending_of(tensor).owner, tensor):
+            tensor = self.copy(tensor, None, request)  # cheaper than moving all the gaps
+        span = span_of(tensor)
+        host = _native.allocate(span.shape, (1,), span.dtype, 0)
+        stream = self._begin_work(tensor, request)
+        _transfer("cuMemcpyDtoHAsync_v2", host, span, tensor.device.id, stream, wait=True)
+        geometry = tensor.shape, tensor.strides
+        host = view(host, geometry=geometry, dtype=tensor.dtype, shift=-tensor._span[0])
+        return host if host.is_dense else copy_on_host(host)
+
+    def check_upload(self, device: Device, request: Request) -> None:
+        if device.type != CUDA:
+            raise DeviceError(f"cannot move data to {device}; use cuda:{device.id}")
+        driver().primary_context(device.id)
+
+    def upload(self, tensor: Tensor, device: Device, request: Request) -> Tensor:
+        stream = self.stream_for(device, request)
+        if not isinstance(stream, int) or stream == NO_SYNC:
+            stream = LEGACY_STREAM
+        if not tensor.is_dense:
+            tensor = copy_on_host(tensor)
+        copy = _allocate_like(tensor, device, stream)
+        # Waiting frees the caller to change or drop the source, pinned or not.
+        _transfer("cuMemcpyHtoDAsync_v2", copy, tensor, device.id, stream, wait=True)
+        return _native.with_context(copy, Ready(device.id))
+
+
+def _is_owners_stream(source: Tensor, stream: int) -> bool:
+    """Whether the source's allocator can reuse its memory only after the copy has read it."""
+    return pending_of(source).owner.current(source.device) == stream
+
+
+def _allocate_like(tensor: Tensor, device: Device, stream: int) -> Tensor:
+    cuda = driver()
+    with cuda.current(device.id, stream):
+        refuse_during_capture(stream, "allocate a copy")
+    with cuda.current(device.id) as context:
+        address = cuda.get("cuMemAlloc_v2", max(tensor.nbytes, 1))
+    # cuMemFree waits for the device, so a consumer's last kernel can still be running.
+    owner = cuda.finalizer(
+        ("cuCtxPushCurrent_v2", context), ("cuMemFree_v2", address), ("cuCtxPopCurrent_v2", 0)
+    )
+    return _native.from_fields(
+        address, 0, tensor.shape, tensor.strides, tensor.dtype, device, IS_COPY, owner, None
+    )
+
+
+def _transfer(
+    function: str, to: Tensor, source: Tensor, device_id: int, stream: int, *, wait: bool = False
+) -> None:
+    if not source.nbytes:
+        return
+    cuda = driver()
+    with cuda.current(device_id, stream):
+        refuse_during_capture(stream, "copy between host and device")
+        cuda.call(function, to.data_ptr, source.data_ptr, source.nbytes, stream)
+        if wait:
+            cuda.call("cuStreamSynchronize", stream)
+
+
+def _as_words(tensor: Tensor) -> Tensor:
+    """The same bytes as integers that every framework has, with an axis for wide elements."""
+    bits = _native.element_bits(tensor.dtype)
+    word = math.gcd(32, bits, 8 * tensor.data_ptr)
+    if word not in _SAME_SIZE_INTEGERS:
+        raise DeviceError(f"cannot rearrange packed {tensor.dtype} on {tensor.device}")
+    count = bits // word
+    axes = [
+        (n, count * step) for n, step in zip(tensor.shape, tensor.strides, strict=True) if n != 1
+    ]
+    shape, strides = zip(*axes, (count, 1), strict=True)
+    dtype, device = DType(_SAME_SIZE_INTEGERS[word]), Device(CUDA, tensor.device.id)
+    return view(tensor, geometry=(shape, strides), dtype=dtype, device=device, remove=READ_ONLY)
+
+
+def _can_flatten(framework: Streams, tensor: Tensor) -> bool:
+    return (
+        framework.kernels is not None
+        and _native.element_bits(tensor.dtype) % 8 == 0
+        and framework.kernels.can_read(_as_words(tensor))
+    )
+
+
+def _kernels_for(tensor: Tensor, request: Request) -> Kernels:
+    """The owner's, or failing that those of any loaded framework that can read the layout."""
+    owner, consumer = pending_of(tensor).owner, request.consumer or UNKNOWN
+    for framework in owner, consumer, *request.loaded_frameworks():
+        if framework.kernels and _can_flatten(framework, tensor):
+            return framework.kernels
+    raise DeviceError(
+        f"rearranging {in_words(tensor.layout)} on {tensor.device} takes a framework that can "
+        "read it, and none is loaded; import cupy, which reads every layout"
+    )
+
+
+def _relayout(tensor: Tensor, order: Sequence[int], kernels: Kernels, stream: int) -> Tensor:
+    shape, strides = tensor.shape, tensor.strides
+    permuted = view(tensor, geometry=([shape[i] for i in order], [strides[i] for i in order]))
+    flat = kernels.flatten(_as_words(permuted), stream)
+    if flat.device == CPU:
+        raise DeviceError(f"{kernels.name} moved the tensor off {tensor.device}")
+    dense = _native.canonical_strides(shape, order)
+    return view(flat, geometry=(shape, dense), dtype=tensor.dtype, add=IS_COPY, remove=READ_ONLY)

@@ -1,0 +1,75 @@
+"""The CUDA Array Interface, in both directions."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from dlpack_bridge import _native
+from dlpack_bridge._model.array_interface import import_interface
+from dlpack_bridge._model.device import CUDA, CUDA_MANAGED, Device
+from dlpack_bridge._model.dtype import to_numpy
+from dlpack_bridge._model.errors import DTypeError, InvalidTensorError, StreamError
+from dlpack_bridge._model.views import view
+from dlpack_bridge._native import Tensor
+from dlpack_bridge.devices import _cuda_driver as cuda_driver
+from dlpack_bridge.devices._base import check_numbered_stream
+from dlpack_bridge.devices._cuda import CudaBackend, pending_of, ready_on
+from dlpack_bridge.devices._cuda_driver import driver, has_driver
+from dlpack_bridge.devices._cuda_order import Ready
+from dlpack_bridge.devices._request import Request, Streams
+
+
+def _device_holding(address: int) -> Device:
+    def attribute(which: int) -> int:
+        return driver().get("cuPointerGetAttribute", which, address, kind="int *")
+
+    managed = attribute(cuda_driver.ATTRIBUTE_IS_MANAGED)
+    return Device(
+        CUDA_MANAGED if managed else CUDA, attribute(cuda_driver.ATTRIBUTE_DEVICE_ORDINAL)
+    )
+
+
+def import_cuda_interface(x: object, interface: Any, owner: Streams, request: Request) -> Tensor:
+    if isinstance(interface, Mapping) and not isinstance(interface.get("data"), tuple):
+        raise InvalidTensorError(f"data is {interface.get('data')!r}; it must be (address, flag)")
+    tensor = import_interface(x, interface, Device(CUDA, 0))
+    pending = interface.get("stream")
+    try:
+        check_numbered_stream(pending, tensor.device, reserved=(-1, 0))
+    except StreamError as error:
+        raise InvalidTensorError(f"the CUDA array interface is malformed: {error}") from None
+    if tensor.size:
+        tensor = view(tensor, device=_device_holding(tensor.data_ptr))
+    # Before version 3 the interface says nothing about streams.
+    if pending is None and interface.get("version") == 3:
+        tensor = _native.with_context(tensor, Ready(tensor.device.id, owner))
+    else:
+        tensor = ready_on(tensor, pending, owner)
+    backend = CudaBackend()
+    backend.order(tensor, backend.stream_for(tensor.device, request), default=False)
+    return tensor
+
+
+@functools.cache
+def _our_stream(device_id: int) -> int:
+    """Consumers may hold on to it, so it lasts as long as the process."""
+    with driver().current(device_id):
+        return driver().get("cuStreamCreate", cuda_driver.STREAM_NON_BLOCKING)
+
+
+def export_cuda_interface(tensor: Tensor) -> dict[str, Any]:
+    dtype = tensor.dtype
+    if dtype.lanes > 1 or dtype.bits < 8 or to_numpy(dtype).isbuiltin != 1:
+        raise DTypeError(f"the CUDA array interface has no typestr for {dtype}; use __dlpack__")
+    stream = None
+    if has_driver() and not isinstance(pending_of(tensor), Ready):
+        stream = _our_stream(tensor.device.id)
+        pending_of(tensor).order(stream)
+    return {
+        "version": 3,
+        "shape": tensor.shape,
+        "strides": tensor._byte_strides,
+        "typestr": to_numpy(dtype).str,
+        "data": (tensor.data_ptr if tensor.size else 0, tensor.readonly),
+        "stream": stream,
+    }

@@ -1,0 +1,37 @@
+"""Moving a tensor to the device that was asked for. Between two devices it goes by the host."""
+
+from collections.abc import Callable
+
+from dlpack_bridge import _native
+from dlpack_bridge._model.device import CPU, Device, is_host
+from dlpack_bridge._model.errors import DeviceError
+from dlpack_bridge._model.views import IS_COPY, outline_of, view
+from dlpack_bridge._native import Tensor
+from dlpack_bridge.devices._backends import backend_for
+from dlpack_bridge.devices._request import Request, is_relabelling
+
+
+def plan_move(
+    tensor: Tensor, target: Device, request: Request
+) -> tuple[Callable[[Tensor], Tensor], Tensor, bool]:
+    """The move, what it will give, and whether that is a copy. Raises if there is no way."""
+    source = tensor.device
+    if is_relabelling(source, target):
+        return (lambda tensor: view(tensor, device=target)), view(tensor, device=target), False
+    if not tensor._on_host:
+        backend_for(source.type).check_download(tensor, request)
+    shares = False
+    if target != CPU:
+        if is_host(target.type):
+            raise DeviceError(f"cannot move a tensor from {source} to {target}; use cpu")
+        backend_for(target.type).check_upload(target, request)
+        shares = tensor._on_host and backend_for(target.type).shares_host_memory(tensor, request)
+
+    def move(tensor: Tensor) -> Tensor:
+        if not tensor._on_host:
+            tensor = backend_for(source.type).download(tensor, request)
+        return tensor if target == CPU else backend_for(target.type).upload(tensor, target, request)
+
+    strides = tensor.strides if shares else _native.nearest_dense_strides(tensor)
+    flags = tensor._flags & ~_native.TENSOR_PEEKED if shares else IS_COPY
+    return move, outline_of(tensor.shape, tensor.dtype, target, strides, flags), not shares

@@ -1,0 +1,179 @@
+"""OpenCL buffers, through pyopencl. A stream is a command queue."""
+
+import sys
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dlpack_bridge import _native
+from dlpack_bridge._model.device import OPENCL, Device
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.errors import DeviceError, InvalidTensorError, StreamError
+from dlpack_bridge._model.host_copy import copy_on_host
+from dlpack_bridge._model.views import IS_COPY, LINEAR, READ_ONLY, span_of, view
+from dlpack_bridge._native import Tensor
+from dlpack_bridge.devices._base import NO_SYNC, Backend
+from dlpack_bridge.devices._request import Request
+
+_PAGE, _CACHE_LINE = 4096, 64
+
+
+class Memory:
+    """An OpenCL tensor's context: its buffer, and the commands that still write to it."""
+
+    def __init__(self, buffer: Any, queue: Any, events: Sequence[Any] = ()) -> None:
+        self.buffer, self.queue, self.events = buffer, queue, list(events)
+        if buffer is not None:
+            _known[buffer.int_ptr] = self
+
+
+# A handle that comes back from another library is recognised, rather than trusted.
+_known: "weakref.WeakValueDictionary[int, Memory]" = weakref.WeakValueDictionary()
+
+
+def is_queue(stream: object) -> bool:
+    return "pyopencl" in sys.modules and isinstance(stream, sys.modules["pyopencl"].CommandQueue)
+
+
+def device_of(device: Any) -> Device:
+    """Devices are numbered within their platform, and a sub-device as its parent."""
+    devices = device.platform.get_devices()
+    while device not in devices:
+        device = device.parent_device
+    return Device(OPENCL, devices.index(device))
+
+
+def check_within(tensor: Tensor, buffer: Any) -> None:
+    low, high = (tensor.byte_offset + end for end in tensor._span)
+    if tensor.size and high > buffer.size:
+        raise InvalidTensorError(
+            f"the tensor reaches bytes {low} to {high} of an OpenCL buffer of {buffer.size}"
+        )
+
+
+def memory_of(tensor: Tensor, stream: object) -> Memory | None:
+    """None for a foreign handle, unless the caller vouches for it by passing its queue."""
+    if isinstance(tensor._context, Memory):
+        return tensor._context
+    memory = _known.get(tensor.data_ptr)
+    if memory is None and is_queue(stream):
+        buffer_type = sys.modules["pyopencl"].Buffer
+        memory = Memory(buffer_type.from_int_ptr(tensor.data_ptr) if tensor.size else None, stream)
+    if memory is not None:
+        check_within(tensor, memory.buffer)
+    return memory
+
+
+def queue_for(memory: Memory, stream: Any) -> Any:
+    """The caller's queue, the tensor's own, or a new one."""
+    if not is_queue(stream):
+        if memory.queue is None:
+            memory.queue = sys.modules["pyopencl"].CommandQueue(memory.buffer.context)
+        return memory.queue
+    if memory.buffer is not None and stream.context != memory.buffer.context:
+        raise DeviceError("the queue and the buffer belong to different OpenCL contexts")
+    return stream
+
+
+class OpenCLBackend(Backend):
+    def check_stream(self, stream: object, device: Device) -> None:
+        # Other producers may pass a cl_command_queue by its address.
+        if stream is not None and not is_queue(stream) and type(stream) is not int:
+            raise StreamError(f"a stream on {device} is a pyopencl.CommandQueue, not {stream!r}")
+
+    def order(self, tensor: Tensor, stream: object, *, default: bool = True) -> None:
+        memory = memory_of(tensor, None)
+        if memory is None:
+            super().order(tensor, stream, default=default)
+        elif memory.events and is_queue(stream):
+            sys.modules["pyopencl"].enqueue_barrier(queue_for(memory, stream), memory.events)
+        elif memory.events and stream != NO_SYNC and (default or stream is not None):
+            sys.modules["pyopencl"].wait_for_events(memory.events)  # there is no default queue
+
+    def check_copy(self, tensor: Tensor, strides: Sequence[int] | None, request: Request) -> None:
+        if memory_of(tensor, request.stream) is None:
+            super().check_copy(tensor, strides, request)
+
+    def copy(
+        self, tensor: Tensor, strides: Sequence[int] | None, request: Request, align: int = 0
+    ) -> Tensor:
+        memory = memory_of(tensor, request.stream)
+        if memory is None:
+            return super().copy(tensor, strides, request, align)
+        # pyopencl cannot copy a strided array, so the host rearranges it.
+        host = copy_on_host(self.download(tensor, request), strides)
+        return _to_buffer(host, queue_for(memory, request.stream), share=False)
+
+    def check_download(self, tensor: Tensor, request: Request) -> None:
+        if memory_of(tensor, request.stream) is None and tensor._context is None:
+            raise DeviceError(
+                f"cannot read an unknown handle on {tensor.device}; pass its queue as stream="
+            )
+
+    def download(self, tensor: Tensor, request: Request) -> Tensor:
+        memory = memory_of(tensor, request.stream)
+        if memory is None:
+            return super().download(tensor, request)
+        low, high = tensor._span
+        host = _native.allocate((high - low,), (1,), DType("uint8"), 0)
+        if tensor.size:
+            sys.modules["pyopencl"].enqueue_copy(
+                queue_for(memory, request.stream),
+                np.asarray(host),
+                memory.buffer,
+                src_offset=tensor.byte_offset + low,
+                wait_for=memory.events,
+            )
+        host = view(host, geometry=(tensor.shape, tensor.strides), dtype=tensor.dtype, shift=-low)
+        return host if host.is_dense else copy_on_host(host)
+
+    def check_upload(self, device: Device, request: Request) -> None:
+        queue: Any = request.stream
+        if not is_queue(queue):
+            raise DeviceError(f"moving data to {device} needs stream=, a pyopencl.CommandQueue")
+        if device_of(queue.device) != device:
+            raise DeviceError(f"the queue is on {device_of(queue.device)}, not {device}")
+
+    def shares_host_memory(self, tensor: Tensor, request: Request) -> bool:
+        queue: Any = request.stream
+        low, high = tensor._span
+        # OpenCL C needs each element aligned to its size.
+        if request.copy or tensor.data_ptr % max(_native.element_bits(tensor.dtype) // 8, 1):
+            return False
+        if queue.device.type & sys.modules["pyopencl"].device_type.CPU:
+            return True
+        # Elsewhere a driver quietly keeps a copy of anything but whole, aligned pages.
+        whole = (tensor.data_ptr + low) % _PAGE == 0 and (high - low) % _CACHE_LINE == 0
+        return bool(whole and queue.device.host_unified_memory)
+
+    def upload(self, tensor: Tensor, device: Device, request: Request) -> Tensor:
+        share = self.shares_host_memory(tensor, request)
+        if not share and not tensor.is_dense:
+            tensor = copy_on_host(tensor)
+        return _to_buffer(tensor, request.stream, share=share)
+
+
+def _to_buffer(host: Tensor, queue: Any, *, share: bool) -> Tensor:
+    cl = sys.modules["pyopencl"]
+    flags = (READ_ONLY * host.readonly | IS_COPY * host.is_copy) if share else IS_COPY
+    buffer = None
+    if host.size:
+        access = cl.mem_flags.READ_ONLY if flags & READ_ONLY else cl.mem_flags.READ_WRITE
+        how = cl.mem_flags.USE_HOST_PTR if share else cl.mem_flags.COPY_HOST_PTR
+        try:
+            buffer = cl.Buffer(queue.context, access | how, hostbuf=np.asarray(span_of(host)))
+        except cl.Error as error:
+            raise DeviceError(f"cannot make an OpenCL buffer: {error}") from error
+    return _native.from_fields(
+        buffer.int_ptr if buffer else 0,
+        -host._span[0],
+        host.shape,
+        host.strides,
+        host.dtype,
+        device_of(queue.device),
+        flags | LINEAR,
+        buffer,
+        Memory(buffer, queue),
+    )
