@@ -1,6 +1,7 @@
 """Timing several calls side by side, so that a noisy machine slows them all alike."""
 
 import platform
+import statistics
 import sys
 import timeit
 from collections.abc import Callable, Mapping
@@ -8,14 +9,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 
-def best_seconds(
+def seconds_by_round(
     calls: Mapping[str, str | Callable[[], object]],
     namespace: dict[str, Any] | None = None,
     *,
     rounds: int = 25,
     batch_seconds: float = 0.002,
-) -> dict[str, float]:
-    """The least time per call over interleaved batches. A string is run in `namespace`."""
+) -> dict[str, list[float]]:
+    """The time per call in each of some interleaved batches. A string is run in `namespace`."""
     timers = {name: timeit.Timer(call, globals=namespace) for name, call in calls.items()}
     counts = {}
     for name, timer in timers.items():
@@ -24,11 +25,21 @@ def best_seconds(
         if once < batch_seconds / 100:
             once = timer.timeit(100) / 100
         counts[name] = max(1, round(batch_seconds / once))
-    best = dict.fromkeys(timers, float("inf"))
+    times: dict[str, list[float]] = {name: [] for name in timers}
     for _ in range(rounds):
         for name, timer in timers.items():
-            best[name] = min(best[name], timer.timeit(counts[name]) / counts[name])
-    return best
+            times[name].append(timer.timeit(counts[name]) / counts[name])
+    return times
+
+
+def best_seconds(*arguments: Any, **keywords: Any) -> dict[str, float]:
+    """The least of each call's `seconds_by_round`."""
+    return {name: min(times) for name, times in seconds_by_round(*arguments, **keywords).items()}
+
+
+def median_ratio(ours: list[float], theirs: list[float]) -> float:
+    """Round by round, since the least times of two calls may come from unlike moments."""
+    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
 
 
 class Targets:

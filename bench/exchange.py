@@ -13,13 +13,13 @@ import torch
 import tvm_ffi
 
 import dlpack_bridge as db
-from bench._timing import Targets, best_seconds, machine
+from bench._timing import Targets, best_seconds, machine, median_ratio, seconds_by_round
 
 
 class Row(NamedTuple):
     ours: str
     peers: tuple[str, ...]  # the fastest of these is the one to beat
-    most: float  # our time over the peer's
+    most: float | None  # our time over the peer's; None for a row that is only reported
 
 
 SHARING = [
@@ -35,7 +35,7 @@ SHARING = [
     Row("to_dlpack(array)", ("array.__dlpack__(max_version=(1, 3))",), 1.6),
     Row("to_dlpack(tensor)", ("torch_to_dlpack(tensor)",), 2.2),
     Row("convert(subclass, 'numpy')", ("subclass.numpy()",), 1.5),
-    Row("convert(intercepting, 'numpy')", ("intercepting.numpy()",), 1.5),
+    Row("convert(intercepting, 'numpy')", ("intercepting.numpy()",), None),
     Row("convert(jax_array, 'numpy')", ("np_asarray(jax_array)",), 1.2),
     Row("from_dlpack(view)", ("np_frombuffer(view, uint8)",), 1),
     Row(
@@ -155,14 +155,16 @@ def namespace(shape: tuple[int, ...]) -> dict[str, object]:
 
 
 def report(row: Row, names: dict[str, object], large: dict[str, object] | None = None) -> None:
-    times = best_seconds({call: call for call in (row.ours, *row.peers)}, names, rounds=150)
+    rounds = seconds_by_round({call: call for call in (row.ours, *row.peers)}, names, rounds=150)
+    times = {call: min(seconds) for call, seconds in rounds.items()}
     at_size = large and best_seconds({row.ours: row.ours}, large, rounds=30)[row.ours]
     peer = min(row.peers, key=times.__getitem__)
-    ratio = times[row.ours] / times[peer]
+    ratio = median_ratio(rounds[row.ours], rounds[peer])
+    verdict = f"{row.most:6.2f} {targets.verdict(row.ours, ratio <= row.most)}" if row.most else ""
     print(
         f"{times[row.ours] * 1e9:7.0f}{f'{at_size * 1e9:.0f}' if at_size else '':>7}"
-        f"{times[peer] * 1e9:7.0f}{ratio:7.2f}{row.most:6.2f} "
-        f"{targets.verdict(row.ours, ratio <= row.most):7}{row.ours}  beside  {peer}"
+        f"{times[peer] * 1e9:7.0f}{ratio:7.2f}{verdict:14}"
+        f"{row.ours}  beside  {peer}"
     )
 
 

@@ -23,20 +23,17 @@ import safetensors.torch
 import torch
 
 import dlpack_bridge as db
-from bench._timing import best_seconds, machine
+from bench._timing import Targets, best_seconds, machine
 
 MIB = 2**20
 SAVE_TARGET = 1.2  # times safetensors' time
 OPEN_TARGET = 1.5  # the largest file's time over the smallest's
 MEMORY_TARGET = 8 * MIB
-missed: list[str] = []
+targets = Targets()
 
 
 def verdict(label: str, value: float, target: float | None) -> str:
-    if target is None or value <= target:
-        return ""
-    missed.append(label)
-    return "  MISSED"
+    return "" if target is None else f"  {targets.verdict(label, value <= target)}"
 
 
 def compare(
@@ -191,7 +188,7 @@ def main() -> None:
             memory(path)
         opening(path)
     in_memory()
-    sys.exit(f"Missed: {'; '.join(missed)}" if missed else 0)
+    targets.exit()
 
 
 if __name__ == "__main__":

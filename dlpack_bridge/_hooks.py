@@ -6,6 +6,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from dlpack_bridge import _pickling
+from dlpack_bridge._adapters import registry
 from dlpack_bridge._adapters.base import Adapter
 from dlpack_bridge._exchange import copyto, export, needs, sources
 from dlpack_bridge._exchange import execute as executor
@@ -69,7 +70,9 @@ def convert(
     stream: object = None,
     assume_no_writes: object = False,
 ) -> Need:
-    return needs.for_framework(to, device, copy, stream, bool(assume_no_writes))
+    return needs.for_framework(
+        registry.for_target(to), device, copy, stream, bool(assume_no_writes)
+    )
 
 
 def to_dlpack(*, legacy: object = False, copy: object = None, stream: object = None) -> Need:

@@ -2,8 +2,9 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from dlpack_bridge import _native
 from dlpack_bridge._exchange.contracts import Spec
@@ -35,29 +36,24 @@ def _in_framework_of(x: Any, tensor: Tensor, spec: Spec) -> Any:
     return autograd.reattach(x, result, not tensor.is_copy) if autograd else result
 
 
-class _Argument(NamedTuple):
-    name: str
-    position: int | None
-    by_keyword: bool
-    optional: bool  # its default is None, which then passes unchecked
-    spec: Spec
-
-
-def _arguments(function: Callable[..., Any], specs: dict[str, Spec]) -> list[_Argument]:
+def _arguments(
+    function: Callable[..., Any], specs: dict[str, Spec]
+) -> list[tuple[str, int, bool, bool, Callable[[Any, dict[str, int]], Any]]]:
+    """For each: its name and position, whether it may be a keyword or None, and what meets it."""
     arguments = []
     for position, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
         kind = parameter.kind
         if name in specs and kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             arguments.append(
-                _Argument(
+                (
                     name,
-                    None if kind is parameter.KEYWORD_ONLY else position,
+                    sys.maxsize if kind is parameter.KEYWORD_ONLY else position,
                     kind is not parameter.POSITIONAL_ONLY,
                     parameter.default is None,
-                    specs[name],
+                    specs[name]._need_of_argument.conform,
                 )
             )
-    if unknown := specs.keys() - {argument.name for argument in arguments}:
+    if unknown := specs.keys() - {argument[0] for argument in arguments}:
         raise TypeError(f"{function!r} has no single parameter named {', '.join(sorted(unknown))}")
     return arguments
 
@@ -79,22 +75,28 @@ def accepts(**specs: Spec) -> Callable[[Function], Function]:
         arguments = _arguments(function, specs)
         label = getattr(function, "__qualname__", type(function).__name__)
 
-        def conformed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-            values, extents = list(args), dict[str, int]()
-            for name, position, by_keyword, optional, spec in arguments:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            extents: dict[str, int] = {}
+            count = len(args)
+            for name, position, by_keyword, optional, meet in arguments:
+                if position < count:
+                    x = args[position]
+                elif by_keyword and name in kwargs:
+                    x = kwargs[name]
+                else:
+                    continue
                 try:
-                    if position is not None and position < len(values):
-                        if not (optional and values[position] is None):
-                            values[position] = conform(values[position], spec, extents)
-                    elif by_keyword and name in kwargs and not (optional and kwargs[name] is None):
-                        kwargs[name] = conform(kwargs[name], spec, extents)
+                    if (x is None and optional) or (tensor := meet(x, extents)) is x:
+                        continue
+                    x = _in_framework_of(x, tensor, specs[name])
                 except Exception as error:
                     located(error, f"{label}() argument {name!r}")
                     raise
-            return values
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return function(*conformed(args, kwargs), **kwargs)
+                if position < count:
+                    args = (*args[:position], x, *args[position + 1 :])
+                else:
+                    kwargs[name] = x
+            return function(*args, **kwargs)
 
         async def call_and_await(*args: Any, **kwargs: Any) -> Any:
             return await call(*args, **kwargs)

@@ -3,10 +3,10 @@
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
-from dlpack_bridge._exchange import needs
+from dlpack_bridge._exchange.needs import Need
 from dlpack_bridge._exchange.plan import Step, copy_reasons, plan
 from dlpack_bridge._model.public import public
-from dlpack_bridge._native import Tensor
+from dlpack_bridge._native import Tensor, need_of_convert
 
 
 def run(steps: list[Step], source: Tensor) -> Any:
@@ -16,7 +16,7 @@ def run(steps: list[Step], source: Tensor) -> Any:
     return result
 
 
-def execute(source: Tensor, need: needs.Need) -> Any:
+def execute(source: Tensor, need: Need) -> Any:
     return run(plan(source, need), source)
 
 
@@ -46,7 +46,9 @@ def explain(
     >>> explain(numpy.arange(3)[::-1], "torch").action
     'copy'
     """
-    need = needs.for_framework(to, device, copy, stream, bool(assume_no_writes))
+    need = need_of_convert(
+        to, device=device, copy=copy, stream=stream, assume_no_writes=assume_no_writes
+    )
     assert need.target
     try:
         steps = [] if type(x) is need.own_type else plan(need.import_source(x), need)

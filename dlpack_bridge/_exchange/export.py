@@ -76,4 +76,4 @@ def as_array(tensor: Tensor, dtype: Any, copy: bool | None) -> Any:
 
 @functools.cache
 def _need_for_ndarray(copy: bool | None) -> needs.Need:
-    return needs.for_adapter(BUILT_IN["numpy"], None, copy, None, False)
+    return needs.for_framework(BUILT_IN["numpy"], None, copy, None, False)

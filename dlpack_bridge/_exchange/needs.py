@@ -124,12 +124,6 @@ def for_tensor(
 
 
 def for_framework(
-    to: object, device: object, copy: object, stream: object, assume_no_writes: bool
-) -> Need:
-    return for_adapter(registry.for_target(to), device, copy, stream, assume_no_writes)
-
-
-def for_adapter(
     adapter: Adapter, device: object, copy: object, stream: object, assume_no_writes: bool
 ) -> Need:
     target, streams = adapter._target[0], adapter._streams

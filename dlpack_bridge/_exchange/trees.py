@@ -49,17 +49,17 @@ def convert_tree(
     >>> convert_tree({"x": [numpy.zeros(2)], "step": 3}, "torch")
     {'x': [tensor([0., 0.], dtype=torch.float64)], 'step': 3}
     """
-
-    def convert(leaf: object) -> Any:
-        return _native.convert(
-            leaf, to, device=device, copy=copy, stream=stream, assume_no_writes=assume_no_writes
+    walk = _Walk(
+        lambda: (
+            _native.need_of_convert(
+                to, device=device, copy=copy, stream=stream, assume_no_writes=assume_no_writes
+            ).exchange
         )
-
-    registry.for_target(to)
-    return _Walk(convert).children({_ROOT: obj}.items(), ())[_ROOT]
-
-
-_ROOT = object()
+    )
+    result = walk.children([(None, obj)], ())[None]
+    if walk.convert is None:
+        registry.for_target(to)  # a wrong name is an error, even with nothing to convert
+    return result
 
 
 def _path(keys: tuple[object, ...]) -> str:
@@ -67,17 +67,23 @@ def _path(keys: tuple[object, ...]) -> str:
 
 
 class _Walk:
-    def __init__(self, convert: Callable[[object], Any]) -> None:
-        self._convert = convert
+    def __init__(self, find_convert: Callable[[], Callable[[object], Any]]) -> None:
+        self._find_convert = find_convert
+        self.convert: Callable[[object], Any] | None = None  # found at the first tensor
         self._tensor_types: set[type] = set()
         self._results: dict[int, Any] = {}
-        self._leaves: list[object] = []  # holding a leaf keeps its id its own
+        self._held: list[object] = []  # a leaf that was made on the fly must keep its id
         self._ancestors: set[int] = set()
 
     def children(
         self, pairs: Iterable[tuple[Any, Any]], keys: tuple[object, ...]
     ) -> dict[Any, Any]:
-        children, results, tensor_types = {}, self._results, self._tensor_types
+        children, results, tensor_types, convert = (
+            {},
+            self._results,
+            self._tensor_types,
+            self.convert,
+        )
         for key, child in pairs:
             if type(child) not in tensor_types:
                 if isinstance(child, Mapping | list | tuple):
@@ -86,15 +92,16 @@ class _Walk:
                 if not self._is_tensor(child):
                     children[key] = child
                     continue
-            identity = id(child)
-            if identity not in results:
-                try:
-                    results[identity] = self._convert(child)
-                except Exception as error:
-                    located(error, f"at {_path((*keys, key))}")
-                    raise
-                self._leaves.append(child)
-            children[key] = results[identity]
+            if (identity := id(child)) in results:
+                children[key] = results[identity]
+                continue
+            try:
+                if convert is None:
+                    convert = self.convert = self.convert or self._find_convert()
+                children[key] = results[identity] = convert(child)
+            except Exception as error:
+                located(error, f"at {_path((*keys, key))}")
+                raise
         return children
 
     def _is_tensor(self, leaf: object) -> bool:
@@ -109,10 +116,13 @@ class _Walk:
     def _container(self, node: Any, keys: tuple[object, ...]) -> Any:
         if id(node) in self._ancestors:
             raise ValueError(f"at {_path(keys)}: the container holds itself")
-        self._ancestors.add(id(node))
-        children = self.children(
-            node.items() if isinstance(node, Mapping) else enumerate(node), keys
+        pairs: Iterable[tuple[Any, Any]] = (
+            node.items() if isinstance(node, Mapping) else enumerate(node)
         )
+        if type(node) not in (dict, list, tuple):
+            self._held.append(pairs := list(pairs))
+        self._ancestors.add(id(node))
+        children = self.children(pairs, keys)
         self._ancestors.remove(id(node))
         return _rebuilt(node, children)
 

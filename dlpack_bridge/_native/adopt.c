@@ -149,8 +149,15 @@ Tensor *peek_capsule(PyObject *capsule) {
 }
 
 static Tensor *twin_of(const Tensor *base) {
-    Tensor *twin = tensor_from_descriptor(&base->view, forwarded_flags(base));
-    if (twin) twin->flags = base->flags;
+    int32_t ndim = base->view.ndim;
+    Tensor *twin = allocate_tensor(ndim);
+    if (!twin) return NULL;
+    twin->view = base->view;
+    twin->view.shape = twin->dims;
+    twin->view.strides = twin->dims + ndim;
+    for (int32_t at = 0; at < 2 * ndim; at++) twin->dims[at] = base->dims[at];
+    twin->extent = base->extent;
+    twin->flags = base->flags;
     return twin;
 }
 

@@ -12,8 +12,7 @@ int init_names(void) {
     return 0;
 }
 
-int check_positional(const char *function, Py_ssize_t nargs, Py_ssize_t least, Py_ssize_t most) {
-    if (nargs >= least && nargs <= most) return 0;
+int reject_positional(const char *function, Py_ssize_t nargs, Py_ssize_t least, Py_ssize_t most) {
     Py_ssize_t bound = nargs < least ? least : most;
     const char *kind = least == most ? "" : nargs < least ? "at least " : "at most ";
     PyErr_Format(PyExc_TypeError, "%s() takes %s%zd positional argument%s, but %zd were given",

@@ -8,7 +8,7 @@ KnownType known_type(PyObject *stolen_dtype) {
         known.code = type.dtype.code;
         known.bits = type.dtype.bits;
         known.flags = type.padded ? TENSOR_PADDED : 0;
-        known.size = (uint8_t)(dlb_element_bits(type.dtype, known.flags) / 8);
+        while (8 << known.shift < dlb_element_bits(type.dtype, known.flags)) known.shift++;
     }
     Py_XDECREF(stolen_dtype);
     return known;
@@ -17,16 +17,15 @@ KnownType known_type(PyObject *stolen_dtype) {
 Tensor *tensor_from_byte_strided(ByteStrided memory, KnownType type, PyObject *owner) {
     Tensor *tensor = allocate_tensor(memory.ndim);
     if (!tensor) return NULL;
-    /* Sizes are powers of two up to 16, and a shift is far cheaper than a division. */
-    int shift = (type.size > 1) + (type.size > 2) + (type.size > 4) + (type.size > 8);
     Py_ssize_t remainders = 0;
     DLTensor *view = &tensor->view;
     for (int axis = 0; axis < memory.ndim; axis++) {
+        Py_ssize_t stride = memory.strides[axis];
         view->shape[axis] = memory.shape[axis];
-        view->strides[axis] = Py_ARITHMETIC_RIGHT_SHIFT(Py_ssize_t, memory.strides[axis], shift);
-        remainders |= memory.strides[axis];
+        view->strides[axis] = Py_ARITHMETIC_RIGHT_SHIFT(Py_ssize_t, stride, type.shift);
+        remainders |= stride;
     }
-    if (remainders & (type.size - 1)) {
+    if (remainders & ((1 << type.shift) - 1)) {
         Py_DECREF(tensor);
         return NULL;
     }
@@ -85,6 +84,6 @@ Tensor *tensor_from_memoryview(PyObject *view) {
     if (PyMemoryView_GET_BUFFER(view)->suboffsets) return NULL;
     KnownType type = type_of_format(view);
     ByteStrided memory = memory_of_memoryview(view);
-    if (!type.word || type.size != memory.itemsize) return NULL;
+    if (!type.word || 1 << type.shift != memory.itemsize) return NULL;
     return tensor_from_byte_strided(memory, type, view);
 }

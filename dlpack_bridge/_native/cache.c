@@ -74,26 +74,28 @@ static void remember(uint64_t hash, Entry entry, unsigned asked_in) {
     if (full) empty_the_table();
 }
 
-Route *route_of(PyObject *source) {
-    PyObject *type = (PyObject *)Py_TYPE(source), *route = NULL;
-    LOCK();
-    for (Entry *entry = slot_for((uintptr_t)type); entry->answer; entry = next_slot(entry)) {
-        if (entry->hook == HOOK_ROUTE && refers_to(entry->key, type)) {
-            route = Py_NewRef(entry->answer);
-            break;
-        }
-    }
-    UNLOCK();
-    if (route) return (Route *)route;
+static DLB_RARE PyObject *ask_for_route(PyObject *type) {
     unsigned asked_in = atomic_load(&generation);
     PyObject *key = PyWeakref_NewRef(type, NULL);
-    route = key ? expect_type(call_hook(HOOK_ROUTE, "(O)", type), &RouteType) : NULL;
+    PyObject *route = key ? expect_type(call_hook(HOOK_ROUTE, "(O)", type), &RouteType) : NULL;
     if (route) {
         remember((uintptr_t)type, (Entry){Py_NewRef(route), key, NULL, HOOK_ROUTE}, asked_in);
     } else {
         Py_XDECREF(key);
     }
-    return (Route *)route;
+    return route;
+}
+
+Route *route_of(PyObject *source) {
+    PyObject *type = (PyObject *)Py_TYPE(source);
+    LOCK();
+    Entry *entry = slot_for((uintptr_t)type);
+    while (entry->answer && !(entry->hook == HOOK_ROUTE && refers_to(entry->key, type))) {
+        entry = next_slot(entry);
+    }
+    PyObject *route = Py_XNewRef(entry->answer);
+    UNLOCK();
+    return (Route *)(route ? route : ask_for_route(type));
 }
 
 /* Integers and text are compared by value, as are sequences of them; all else by identity. */
@@ -127,7 +129,7 @@ static bool same_item(PyObject *a, PyObject *b) {
     return equal == Py_True;
 }
 
-static bool equal_values(PyObject *a, PyObject *b) {
+static Py_NO_INLINE bool equal_values(PyObject *a, PyObject *b) {
     if (!a || !b || Py_TYPE(a) != Py_TYPE(b)) return false;
     if (!is_sequence(a)) return same_item(a, b);
     Py_ssize_t count = PySequence_Fast_GET_SIZE(a);
@@ -189,8 +191,8 @@ static PyObject *snapshot(PyObject *const *args, Py_ssize_t count) {
     return key;
 }
 
-static Py_NO_INLINE PyObject *ask_python(Hook hook, PyObject *const *args, Py_ssize_t nargs,
-                                         Py_ssize_t count, PyObject *kwnames) {
+static DLB_RARE PyObject *ask_python(Hook hook, PyObject *const *args, Py_ssize_t nargs,
+                                     Py_ssize_t count, PyObject *kwnames) {
     unsigned asked_in = atomic_load(&generation);
     PyObject *function = find_hook(hook), *key = function ? snapshot(args, count) : NULL;
     if (!key) return NULL;

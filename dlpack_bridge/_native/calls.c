@@ -16,11 +16,11 @@ static PyObject *meet(Need *need, PyObject *source) {
 }
 
 /* The source comes first, and the other arguments say what is needed of it. */
-#define CALL(name, hook, least, most)                                                           \
-    static PyObject *name(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs, \
-                          PyObject *kwnames) {                                                  \
-        if (check_positional(#name, nargs, least, most) < 0) return NULL;                       \
-        return meet(recall_need(hook, args + 1, nargs - 1, kwnames), args[0]);                  \
+#define CALL(name, hook, least, most)                                                     \
+    static DLB_FLATTEN PyObject *name(PyObject *Py_UNUSED(module), PyObject *const *args, \
+                                      Py_ssize_t nargs, PyObject *kwnames) {              \
+        if (check_positional(#name, nargs, least, most) < 0) return NULL;                 \
+        return meet(recall_need(hook, args + 1, nargs - 1, kwnames), args[0]);            \
     }
 
 PyDoc_STRVAR(
@@ -70,8 +70,8 @@ PyDoc_STRVAR(
 CALL(require, HOOK_REQUIRE, 1, 2)
 
 /* The tensor is ours already, so there is nothing to import. */
-PyObject *tensor_dlpack(PyObject *self, PyObject *const *args, Py_ssize_t nargs,
-                        PyObject *kwnames) {
+DLB_FLATTEN PyObject *tensor_dlpack(PyObject *self, PyObject *const *args, Py_ssize_t nargs,
+                                    PyObject *kwnames) {
     if (check_positional("__dlpack__", nargs, 0, 0) < 0 || check_has_memory((Tensor *)self) < 0) {
         return NULL;
     }
@@ -112,11 +112,22 @@ static PyObject *copyto(PyObject *Py_UNUSED(module), PyObject *const *args, Py_s
     return result;
 }
 
+/* For explain and convert_tree: the arguments are those of convert, without the source. */
+static PyObject *need_of_convert(PyObject *Py_UNUSED(module), PyObject *const *args,
+                                 Py_ssize_t nargs, PyObject *kwnames) {
+    return (PyObject *)recall_need(HOOK_CONVERT, args, nargs, kwnames);
+}
+
 #define FUNCTION(name) {#name, DLB_METHOD(name), METH_FASTCALL | METH_KEYWORDS, name##_doc}
 
 PyMethodDef call_functions[] = {
-    FUNCTION(from_dlpack), FUNCTION(to_dlpack), FUNCTION(convert),
-    FUNCTION(require),     FUNCTION(copyto),    {NULL, NULL, 0, NULL},
+    FUNCTION(from_dlpack),
+    FUNCTION(to_dlpack),
+    FUNCTION(convert),
+    FUNCTION(require),
+    FUNCTION(copyto),
+    {"need_of_convert", DLB_METHOD(need_of_convert), METH_FASTCALL | METH_KEYWORDS, NULL},
+    {NULL, NULL, 0, NULL},
 };
 
 /* The base of Spec, which has its Need at hand. */

@@ -13,6 +13,15 @@
 #define DLB_THREAD_LOCAL _Thread_local
 #endif
 
+/* The ordinary call is compiled as one function, which all that is marked rare stays out of. */
+#if defined(__GNUC__)
+#define DLB_FLATTEN __attribute__((flatten))
+#define DLB_RARE __attribute__((cold, noinline))
+#else
+#define DLB_FLATTEN
+#define DLB_RARE Py_NO_INLINE
+#endif
+
 #if PY_VERSION_HEX < 0x030D0000
 #define Py_IsFinalizing _Py_IsFinalizing
 #define PyThreadState_GetUnchecked _PyThreadState_UncheckedGet

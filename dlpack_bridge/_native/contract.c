@@ -73,7 +73,10 @@ bool required_strides(const Contract *contract, const Tensor *tensor, int64_t *s
 Tensor *fit_to_contract(const Contract *contract, Tensor *tensor) {
     int64_t strides[DLB_MAX_NDIM];
     size_t size = (size_t)tensor->view.ndim * sizeof *strides;
-    if (!required_strides(contract, tensor, strides) ||
+    bool uses_all = true;
+    for (int32_t axis = 0; axis < tensor->view.ndim; axis++)
+        uses_all &= tensor->view.shape[axis] > 1;
+    if (uses_all || !required_strides(contract, tensor, strides) ||
         !memcmp(strides, tensor->view.strides, size)) {
         return (Tensor *)Py_NewRef(tensor);
     }

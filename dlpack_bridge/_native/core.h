@@ -42,7 +42,8 @@ static inline dlb_layout layout_of(const Tensor *tensor) {
 }
 
 static inline bool is_on_host(const Tensor *tensor) {
-    return dlb_memory_of(tensor->view.device) == DLB_MEMORY_HOST;
+    DLDevice device = tensor->view.device;
+    return device.device_type == kDLCPU || dlb_memory_of(device) == DLB_MEMORY_HOST;
 }
 
 static inline bool is_opaque(const Tensor *tensor) {
@@ -60,11 +61,10 @@ static inline const int64_t *exported_strides(const Tensor *tensor) {
 }
 
 /* DLPack asks that a tensor with no elements have no address. */
-static inline DLTensor exported_view(const Tensor *tensor) {
-    DLTensor view = tensor->view;
-    view.strides = (int64_t *)exported_strides(tensor);
-    if (tensor->extent.size == 0 && !is_opaque(tensor)) view.data = NULL;
-    return view;
+static inline void describe_for_export(const Tensor *tensor, DLTensor *view) {
+    *view = tensor->view;
+    view->strides = (int64_t *)exported_strides(tensor);
+    if (tensor->extent.size == 0 && !is_opaque(tensor)) view->data = NULL;
 }
 
 /* A small index for each valid dtype of one lane, and a last one for all with more. */
@@ -80,7 +80,9 @@ static inline int dtype_slot(DLDataType dtype, bool padded) {
 typedef union {
     uint32_t word; /* 0 until known */
     struct {
-        uint8_t code, bits, size, flags;
+        uint8_t code, bits, flags;
+        uint8_t
+            shift; /* its size is 1 << shift bytes, and a shift is far cheaper than a division */
     };
 } KnownType;
 
@@ -129,15 +131,15 @@ typedef union {
 #define HOOK_ENUMERATOR(hook, name) hook,
 typedef enum { HOOKS(HOOK_ENUMERATOR) HOOK_COUNT } Hook;
 PyObject *find_hook(Hook hook); /* borrowed */
-PyObject *call_hook(Hook hook, const char *tuple_format, ...);
+DLB_RARE PyObject *call_hook(Hook hook, const char *tuple_format, ...);
 /* Steals `object`, and gives it back if it has that type. */
 void *expect_type(PyObject *object, PyTypeObject *type);
-PyObject *take_exception(void);
-void restore_exception(PyObject *stolen);
+DLB_RARE PyObject *take_exception(void);
+DLB_RARE void restore_exception(PyObject *stolen);
 Hook error_for(dlb_status status);
 /* Both return NULL. */
-void *raise_error(Hook error, const char *format, ...);
-void *raise_status(dlb_status status, const dlb_error *error);
+DLB_RARE void *raise_error(Hook error, const char *format, ...);
+DLB_RARE void *raise_status(dlb_status status, const dlb_error *error);
 
 /* cache.c: what Python has decided. */
 /* The hook's answer to these arguments. The hook is called unless the answer is remembered. */
@@ -146,12 +148,18 @@ struct Route *route_of(PyObject *source);
 extern PyMethodDef cache_functions[];
 
 /* arguments.c */
-#define NAMES(X)                                                                            \
-    X(address)                                                                              \
-    X(byte_offset)                                                                          \
-    X(copy) X(cpu) X(destination) X(device) X(dl_device) X(dtype) X(max_version) X(nbytes)  \
-        X(owner) X(readonly) X(shape) X(source) X(stream) X(strides) X(__array_interface__) \
-            X(__cuda_array_interface__) X(__dlpack__) X(__dlpack_device__)
+#define NAMES(X)                                                                                  \
+    X(address)                                                                                    \
+    X(byte_offset)                                                                                \
+    X(copy)                                                                                       \
+    X(cpu)                                                                                        \
+    X(destination)                                                                                \
+    X(device)                                                                                     \
+    X(dl_device)                                                                                  \
+    X(dtype)                                                                                      \
+    X(max_version)                                                                                \
+    X(nbytes) X(owner) X(readonly) X(shape) X(source) X(stream) X(strides) X(__array_interface__) \
+        X(__cuda_array_interface__) X(__dlpack__) X(__dlpack_device__)
 #define NAME_ENUMERATOR(name) NAME_##name,
 typedef enum { NAMES(NAME_ENUMERATOR) NAME_COUNT } Name;
 extern PyObject *names[NAME_COUNT];
@@ -170,7 +178,12 @@ typedef struct {
     bool padded;
 } ElementType;
 int init_names(void);
-int check_positional(const char *function, Py_ssize_t nargs, Py_ssize_t least, Py_ssize_t most);
+DLB_RARE int reject_positional(const char *function, Py_ssize_t nargs, Py_ssize_t least,
+                               Py_ssize_t most);
+static inline int check_positional(const char *function, Py_ssize_t nargs, Py_ssize_t least,
+                                   Py_ssize_t most) {
+    return nargs >= least && nargs <= most ? 0 : reject_positional(function, nargs, least, most);
+}
 /* `values` come with NULL for each required parameter, and the default for each other. */
 int parse_arguments(const Signature *signature, PyObject *const *args, Py_ssize_t nargs,
                     PyObject *kwnames, PyObject **values);
@@ -212,9 +225,9 @@ Tensor *tensor_from_managed(DLManagedTensorVersioned *managed); /* deletes it on
 Tensor *tensor_from_fields(PyObject *const *fields, ElementType type, DLDevice device,
                            uint64_t *address);
 Tensor *tensor_from_capsule(PyObject *capsule);
-Tensor *peek_capsule(PyObject *capsule);
+Py_NO_INLINE Tensor *peek_capsule(PyObject *capsule);
 Tensor *consume_peeked(Tensor *peeked);
-Tensor *view_of(Tensor *base);
+Py_NO_INLINE Tensor *view_of(Tensor *base);
 Tensor *without_copy_flag(Tensor *tensor);
 int check_has_memory(const Tensor *tensor);
 extern const char LEGACY_NAME[], VERSIONED_NAME[];
@@ -231,7 +244,7 @@ typedef struct {
     Py_ssize_t itemsize;
     bool read_only;
 } ByteStrided;
-KnownType known_type(PyObject *stolen_dtype);
+DLB_RARE KnownType known_type(PyObject *stolen_dtype);
 Tensor *tensor_from_byte_strided(ByteStrided memory, KnownType type, PyObject *owner);
 Tensor *tensor_from_memoryview(PyObject *view);
 ByteStrided memory_of_memoryview(PyObject *view);

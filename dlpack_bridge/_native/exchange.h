@@ -43,9 +43,8 @@ enum { ASK_BEFORE, ASK_AFTER, ASK_ON_FAILURE };
 
 typedef struct {
     PyObject *test, *remedy, *detach;
-    int when, unless;
+    int unless;
     uint64_t below_address;
-    bool every_dtype, dtypes[DTYPE_SLOTS];
 } Guard;
 
 typedef struct Route {
@@ -55,16 +54,17 @@ typedef struct Route {
     const DLPackExchangeAPI *table;
     int is_ndarray, has_dlpack, lends_buffer, exports_eagerly, takes_version, takes_copy;
     int read_only, is_target;
-    int guard_count, asks_before;
     Guard guards[GUARD_LIMIT];
+    /* Sets of guards, a bit for each. */
+    uint8_t all, about_gradient, before, after[DTYPE_SLOTS];
 } Route;
 
 /* Calls a callable or a method on `source`, or reads an attribute from it. */
 PyObject *ask(PyObject *question, PyObject *source);
-/* The first guard to object, borrowed; or NULL, with an exception only if a guard raised one.
- * `tensor` is the export, for ASK_AFTER. */
-const Guard *find_objection(const Route *route, int when, PyObject *source, const Tensor *tensor,
-                            bool detaches);
+/* Asks a set of guards in turn. Returns 1 at the first to object, else 0, or -1 on error.
+ * `tensor` is the export, if there is one. */
+int find_objection(const Route *route, unsigned set, PyObject *source, const Tensor *tensor,
+                   const Guard **objector);
 
 /* target.c: what a framework takes, and how it is handed over. */
 enum { LAYOUTS_ANY, LAYOUTS_NON_NEGATIVE, LAYOUTS_GAPLESS, LAYOUTS_DENSE, LAYOUTS_CONTIGUOUS };
@@ -95,32 +95,32 @@ typedef struct {
     int32_t dim_order[DLB_MAX_NDIM];
 } Contract;
 
-unsigned contract_obstacles(const Contract *contract, const Tensor *tensor);
+Py_NO_INLINE unsigned contract_obstacles(const Contract *contract, const Tensor *tensor);
 bool required_strides(const Contract *contract, const Tensor *tensor, int64_t *strides);
-Tensor *fit_to_contract(const Contract *contract, Tensor *tensor);
-int bind_names(const Contract *contract, const Tensor *tensor, PyObject *extents);
+Py_NO_INLINE Tensor *fit_to_contract(const Contract *contract, Tensor *tensor);
+Py_NO_INLINE int bind_names(const Contract *contract, const Tensor *tensor, PyObject *extents);
 
 /* need.c. An obstacle is only a fact about a tensor. Python says which ones matter to a call, and
  * what removes each. */
 enum {
-    OBSTACLE_ALWAYS = 1 << 0, /* for a call that only Python can plan */
-    OBSTACLE_OUTLINE = 1 << 1,
-    OBSTACLE_PEEKED = 1 << 2,
-    OBSTACLE_OFF_HOST = 1 << 3,
-    OBSTACLE_ELSEWHERE = 1 << 4, /* not on the device that was asked for */
-    OBSTACLE_SHARED = 1 << 5,    /* not a private, writable copy */
-    OBSTACLE_READ_ONLY = 1 << 6,
-    OBSTACLE_PADDED = 1 << 7,
-    OBSTACLE_NOT_DENSE = 1 << 8,
-    OBSTACLE_OVERLAP = 1 << 9,
+    OBSTACLE_READ_ONLY = TENSOR_READ_ONLY,
+    OBSTACLE_PADDED = TENSOR_PADDED,
+    OBSTACLE_OUTLINE = TENSOR_OUTLINE,
+    OBSTACLE_PEEKED = TENSOR_PEEKED,
+    OBSTACLE_ALWAYS = 1 << 16, /* for a call that only Python can plan */
+    OBSTACLE_OFF_HOST = 1 << 17,
+    OBSTACLE_ELSEWHERE = 1 << 18, /* not on the device that was asked for */
+    OBSTACLE_SHARED = 1 << 19,    /* not a private, writable copy */
+    OBSTACLE_NOT_DENSE = 1 << 20,
+    OBSTACLE_OVERLAP = 1 << 21,
     /* A target's. */
-    OBSTACLE_DTYPE = 1 << 10,
-    OBSTACLE_RANK = 1 << 11,
-    OBSTACLE_LAYOUT = 1 << 12,
-    OBSTACLE_ALIGNMENT = 1 << 13,
+    OBSTACLE_DTYPE = 1 << 22,
+    OBSTACLE_RANK = 1 << 23,
+    OBSTACLE_LAYOUT = 1 << 24,
+    OBSTACLE_ALIGNMENT = 1 << 25,
     /* A contract's. */
-    OBSTACLE_BREACH = 1 << 14,
-    OBSTACLE_MENDABLE_BREACH = 1 << 15,
+    OBSTACLE_BREACH = 1 << 26,
+    OBSTACLE_MENDABLE_BREACH = 1 << 27,
 };
 
 typedef struct {
@@ -137,7 +137,7 @@ typedef struct {
 
 unsigned examine(const Need *need, const Tensor *tensor);
 PyObject *finish(Need *need, PyObject *source, Tensor *tensor);
-PyObject *exchange(Need *need, PyObject *source);
+Py_NO_INLINE PyObject *exchange(Need *need, PyObject *source);
 
 /* import.c */
 int init_import(void);

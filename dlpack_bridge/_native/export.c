@@ -14,20 +14,24 @@ Export *new_export(Tensor *tensor, bool legacy, uint32_t flags) {
     int32_t ndim = tensor->view.ndim;
     Export *export = check_has_memory(tensor) < 0 ? NULL : allocate_export(tensor);
     if (!export) return NULL;
-    DLTensor view = exported_view(tensor);
+    DLTensor *view = legacy ? &export->legacy.dl_tensor : &export->versioned.dl_tensor;
+    describe_for_export(tensor, view);
+    const int64_t *shape = tensor->view.shape, *strides = exported_strides(tensor);
     for (int32_t axis = 0; axis < ndim; axis++) {
-        export->dims[axis] = view.shape[axis];
-        export->dims[ndim + axis] = view.strides[axis];
+        export->dims[axis] = shape[axis];
+        export->dims[ndim + axis] = strides[axis];
     }
-    view.shape = export->dims;
-    view.strides = export->dims + ndim;
+    view->shape = export->dims;
+    view->strides = export->dims + ndim;
     if (legacy) {
-        export->legacy = (DLManagedTensor){view, export, delete_legacy};
+        export->legacy.manager_ctx = export;
+        export->legacy.deleter = delete_legacy;
     } else {
-        export->versioned = (DLManagedTensorVersioned){
-            {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION}, export, delete_versioned, flags, view};
+        export->versioned.version = (DLPackVersion){DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
+        export->versioned.manager_ctx = export;
+        export->versioned.deleter = delete_versioned;
+        export->versioned.flags = flags;
     }
-
     return export;
 }
 

@@ -76,7 +76,7 @@ static Tensor *negotiate(PyObject *producer, PyObject *const values[KEYWORD_COUN
 
 /* Some producers' exports do not keep their memory alive, so the source and its storage are held.
  */
-static Tensor *holding(Tensor *tensor, const Route *route, PyObject *source) {
+static Py_NO_INLINE Tensor *holding(Tensor *tensor, const Route *route, PyObject *source) {
     if (!tensor || !route->storage) {
         if (tensor) set_owner(tensor, source);
         return tensor;
@@ -125,9 +125,8 @@ static Tensor *pull_from_table(const Route *route, PyObject *source) {
                        Py_TYPE(source)->tp_name);
 }
 
-/* NULL with no exception: the source is no buffer. */
-static Tensor *pull_buffer(PyObject *source) {
-    PyObject *view = exported_buffer(source);
+/* Steals `view`. */
+static Py_NO_INLINE Tensor *pull_buffer(PyObject *view) {
     if (!view) return NULL;
     Tensor *tensor = tensor_from_memoryview(view);
     if (!tensor && !PyErr_Occurred()) {
@@ -152,7 +151,8 @@ static bool is_forbidden_copy(const Tensor *tensor, const Need *need) {
 }
 
 /* Steals a tensor that came with no stream asked. NULL with no exception: it must be asked for. */
-static Tensor *accept_unordered(Tensor *tensor, const Route *route, const Import *import) {
+static Py_NO_INLINE Tensor *accept_unordered(Tensor *tensor, const Route *route,
+                                             const Import *import) {
     if (is_on_host(tensor)) return tensor;
     PyObject *ordered = call_hook(HOOK_ARRIVED_UNORDERED, "(NOOO)", tensor, route->adapter,
                                   import->first->adapter, import->need);
@@ -163,8 +163,10 @@ static Tensor *accept_unordered(Tensor *tensor, const Route *route, const Import
 
 /* By the table, or by the buffer of a type whose __dlpack__ is slow. Neither orders streams. NULL
  * with no exception: __dlpack__ must be asked, and has the last word on any failure. */
-static Tensor *pull_quickly(const Route *route, PyObject *source, const Import *import) {
-    Tensor *tensor = route->table ? pull_from_table(route, source) : pull_buffer(source);
+static Py_NO_INLINE DLB_FLATTEN Tensor *pull_quickly(const Route *route, PyObject *source,
+                                                     const Import *import) {
+    Tensor *tensor = route->table ? pull_from_table(route, source)
+                                  : pull_buffer(PyMemoryView_FromObject(source));
     if (tensor && is_on_host(tensor) && !is_forbidden_copy(tensor, import->need)) return tensor;
     if (!tensor && (!PyErr_Occurred() || !failed_ordinarily())) return NULL;
     PyObject *failure = tensor ? NULL : take_exception();
@@ -220,7 +222,8 @@ static Tensor *arrive(Tensor *tensor, PyObject *source, PyObject *stream, const 
                                       import->first->adapter, import->need));
 }
 
-static Tensor *pull_from_producer(const Route *route, PyObject *source, const Import *import) {
+static Py_NO_INLINE Tensor *pull_from_producer(const Route *route, PyObject *source,
+                                               const Import *import) {
     if (route->exports_eagerly && !route->table && !import->need->has_stream) {
         Tensor *tensor = pull_capsule(route, source, import->need, Py_None);
         if (tensor) tensor = accept_unordered(tensor, route, import);
@@ -235,7 +238,8 @@ static Tensor *pull_from_producer(const Route *route, PyObject *source, const Im
 }
 
 /* NULL with no exception: the source has no such interface. */
-static Tensor *pull_interface(Name name, Hook hook, PyObject *source, const Import *import) {
+static Py_NO_INLINE Tensor *pull_interface(Name name, Hook hook, PyObject *source,
+                                           const Import *import) {
     PyObject *interface;
     if (PyObject_GetOptionalAttr(source, names[name], &interface) <= 0) return NULL;
     Tensor *tensor = NULL;
@@ -273,7 +277,7 @@ static Tensor *pull(const Route *route, PyObject *source, const Import *import) 
     int is_producer = has_dlpack(route, source);
     if (is_producer) return is_producer < 0 ? NULL : pull_from_producer(route, source, import);
     TRY(pull_interface(NAME___cuda_array_interface__, HOOK_IMPORT_CUDA_INTERFACE, source, import));
-    TRY(pull_buffer(source));
+    TRY(pull_buffer(exported_buffer(source)));
     TRY(pull_interface(NAME___array_interface__, HOOK_IMPORT_INTERFACE, source, import));
     return raise_error(HOOK_NOT_A_TENSOR_ERROR,
                        "expected a DLPack producer or capsule, a buffer or an array-interface "
@@ -301,10 +305,15 @@ static PyObject *apply_remedy(const Guard *guard, PyObject *source, bool detache
 }
 
 /* After a failure, another source to try. Otherwise the failure stands, unless a guard names it. */
-static Py_NO_INLINE PyObject *recover(const Route *route, PyObject *source, bool detaches) {
+static DLB_RARE PyObject *recover(const Route *route, PyObject *source, bool detaches) {
     if (!failed_ordinarily()) return NULL;
     PyObject *failure = take_exception();
-    const Guard *guard = find_objection(route, ASK_ON_FAILURE, source, NULL, detaches);
+    const Guard *guard = NULL;
+    for (unsigned one = 1; one <= route->all && !guard && !PyErr_Occurred(); one <<= 1) {
+        if (find_objection(route, one, source, NULL, &guard) < 0 && failed_ordinarily()) {
+            PyErr_Clear();
+        }
+    }
     PyObject *other = guard ? apply_remedy(guard, source, detaches) : NULL;
     if (other == source) Py_CLEAR(other);
     other || PyErr_Occurred() ? Py_DECREF(failure) : restore_exception(failure);
@@ -312,16 +321,16 @@ static Py_NO_INLINE PyObject *recover(const Route *route, PyObject *source, bool
 }
 
 static Tensor *pull_guarded(const Route *route, PyObject *source, Import *import) {
-    if (!route->guard_count) return pull(route, source, import);
+    const Guard *guard = NULL;
+    bool stopped = route->before && find_objection(route, route->before, source, NULL, &guard);
+    Tensor *tensor = stopped ? NULL : pull(route, source, import);
+    if (!route->all) return tensor;
     /* Only the caller's own framework could be given its gradient back. */
     bool detaches = import->need->detaches && route->adapter == import->first->adapter;
-    const Guard *guard = NULL;
-    if (route->asks_before) guard = find_objection(route, ASK_BEFORE, source, NULL, detaches);
-    bool stopped = guard || (route->asks_before && PyErr_Occurred());
-    Tensor *tensor = stopped ? NULL : pull(route, source, import);
     if (tensor) {
-        guard = find_objection(route, ASK_AFTER, source, tensor, detaches);
-        if (!guard && !PyErr_Occurred()) return tensor;
+        unsigned set = route->after[dtype_slot(tensor->view.dtype, tensor->flags & TENSOR_PADDED)];
+        if (detaches) set &= ~(unsigned)route->about_gradient; /* the export has left it behind */
+        if (!find_objection(route, set, source, tensor, &guard)) return tensor;
         Py_DECREF(tensor);
     }
     return redirect(

@@ -88,11 +88,26 @@ static DLB_THREAD_LOCAL struct Nesting {
     Tensor *queue;
 } thread_nesting;
 
-void dealloc_tensor(PyObject *self) {
+/* As for most tensors, whose source lives on. Without a GIL, that could change at any moment. */
+static bool frees_nothing_else(const Tensor *tensor) {
+#ifdef Py_GIL_DISABLED
+    return !tensor;
+#else
+    return !tensor->context && (!tensor->owner || Py_REFCNT(tensor->owner) > 1) &&
+           (!tensor->release ||
+            (tensor->release == release_object && Py_REFCNT((PyObject *)tensor->resource) > 1));
+#endif
+}
+
+DLB_FLATTEN void dealloc_tensor(PyObject *self) {
     Tensor *tensor = (Tensor *)self;
-    struct Nesting *nesting = &thread_nesting;
     PyObject_GC_UnTrack(self);
     if (tensor->weak_references) PyObject_ClearWeakRefs(self);
+    if (frees_nothing_else(tensor)) {
+        free_tensor(tensor);
+        return;
+    }
+    struct Nesting *nesting = &thread_nesting;
     tensor->next_to_free = nesting->queue;
     nesting->queue = tensor;
     if (nesting->depth == NESTING_LIMIT) return;

@@ -26,25 +26,29 @@ static PyObject *need_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
     return (PyObject *)need;
 }
 
-unsigned examine(const Need *need, const Tensor *tensor) {
-    uint32_t flags = tensor->flags;
-    DLDevice device = tensor->view.device;
+/* Those that few calls watch. */
+static Py_NO_INLINE unsigned examine_further(const Need *need, const Tensor *tensor) {
     unsigned found = OBSTACLE_ALWAYS;
-    if (flags & TENSOR_OUTLINE) found |= OBSTACLE_OUTLINE;
-    if (flags & TENSOR_PEEKED) found |= OBSTACLE_PEEKED;
-    if (flags & TENSOR_PADDED) found |= OBSTACLE_PADDED;
-    if ((flags & (TENSOR_IS_COPY | TENSOR_READ_ONLY)) != TENSOR_IS_COPY) found |= OBSTACLE_SHARED;
-    if ((flags & TENSOR_READ_ONLY) && tensor->extent.size > 0) found |= OBSTACLE_READ_ONLY;
-    if (!is_on_host(tensor)) found |= OBSTACLE_OFF_HOST;
-    if (device.device_type != need->device.device_type ||
-        device.device_id != need->device.device_id) {
-        found |= OBSTACLE_ELSEWHERE;
+    if ((tensor->flags & (TENSOR_IS_COPY | TENSOR_READ_ONLY)) != TENSOR_IS_COPY) {
+        found |= OBSTACLE_SHARED;
     }
     if ((need->watched & OBSTACLE_NOT_DENSE) && !dlb_is_dense(layout_of(tensor))) {
         found |= OBSTACLE_NOT_DENSE;
     }
     if ((need->watched & OBSTACLE_OVERLAP) && !dlb_is_non_overlapping(layout_of(tensor))) {
         found |= OBSTACLE_OVERLAP;
+    }
+    return found;
+}
+
+unsigned examine(const Need *need, const Tensor *tensor) {
+    unsigned found = tensor->flags & (TENSOR_READ_ONLY | TENSOR_PADDED | TENSOR_NO_MEMORY);
+    if (found && tensor->extent.size == 0) found &= ~(unsigned)OBSTACLE_READ_ONLY;
+    if (!is_on_host(tensor)) found |= OBSTACLE_OFF_HOST;
+    if (memcmp(&tensor->view.device, &need->device, sizeof(DLDevice))) found |= OBSTACLE_ELSEWHERE;
+    if (need->watched &
+        (OBSTACLE_ALWAYS | OBSTACLE_SHARED | OBSTACLE_NOT_DENSE | OBSTACLE_OVERLAP)) {
+        found |= examine_further(need, tensor);
     }
     if (need->target) found |= target_obstacles(need->target, tensor);
     if (need->contract) found |= contract_obstacles(need->contract, tensor);
@@ -77,10 +81,15 @@ static Tensor *fit(const Need *need, Tensor *tensor) {
     return tensor;
 }
 
+static bool has_check(const Need *need) {
+    if (need->target) return need->target->check || need->target->delivery == DELIVER_NDARRAY;
+    return need->contract && need->contract->names_repeat;
+}
+
 /* Raises for what no obstacle describes. */
 static int check(const Need *need, Tensor *fitted) {
+    if (!has_check(need)) return 0;
     if (need->target) return check_for_target(need->target, fitted);
-    if (!need->contract || !need->contract->names_repeat) return 0;
     PyObject *extents = PyDict_New();
     int result = extents ? bind_names(need->contract, fitted, extents) : -1;
     Py_XDECREF(extents);
@@ -114,7 +123,7 @@ static Py_NO_INLINE Tensor *replay(const Need *need, Tensor *tensor, unsigned fo
     }
     /* A check may keep what it is shown, so it is not shown the outline that gets the memory. */
     if ((copy && examine(need, copy) != OBSTACLE_OUTLINE) ||
-        rehearse(need, view_of(copy ? copy : tensor)) < 0) {
+        (has_check(need) && rehearse(need, view_of(copy ? copy : tensor)) < 0)) {
         Py_XDECREF(copy);
         return NULL;
     }
@@ -146,7 +155,7 @@ PyObject *finish(Need *need, PyObject *source, Tensor *tensor) {
     return hand_over(need, ready);
 }
 
-PyObject *exchange(Need *need, PyObject *source) {
+DLB_FLATTEN PyObject *exchange(Need *need, PyObject *source) {
     if ((PyObject *)Py_TYPE(source) == need->own_type) return Py_NewRef(source);
     Tensor *tensor = import_source(source, need);
     if (!tensor) return NULL;

@@ -1,29 +1,38 @@
 /* Building routes, and asking their guards. */
 #include "exchange.h"
 
-static int parse_dtype_set(PyObject *dtypes, bool set[DTYPE_SLOTS]) {
+static int add_for_dtypes(PyObject *dtypes, uint8_t guard, uint8_t sets[DTYPE_SLOTS]) {
+    if (dtypes == Py_None) {
+        for (int slot = 0; slot < DTYPE_SLOTS; slot++) sets[slot] |= guard;
+        return 0;
+    }
     PyObject *tuple = PySequence_Tuple(dtypes);
     if (!tuple) return -1;
     for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(tuple); at++) {
         ElementType type;
         if (!convert_element_type(PyTuple_GET_ITEM(tuple, at), &type)) break;
-        if (type.dtype.lanes == 1) set[dtype_slot(type.dtype, type.padded)] = true;
+        if (type.dtype.lanes == 1) sets[dtype_slot(type.dtype, type.padded)] |= guard;
     }
     Py_DECREF(tuple);
     return PyErr_Occurred() ? -1 : 0;
 }
 
-static int parse_guard(PyObject *fields, Guard *guard) {
+static int add_guard(Route *route, int at, PyObject *fields) {
+    Guard *guard = &route->guards[at];
+    uint8_t bit = (uint8_t)(1 << at);
     PyObject *dtypes;
+    int when;
     unsigned long long below_address;
     if (!PyArg_ParseTuple(fields, "O&OipOKO&", convert_optional, &guard->test, &guard->remedy,
-                          &guard->when, &guard->unless, &dtypes, &below_address, convert_optional,
+                          &when, &guard->unless, &dtypes, &below_address, convert_optional,
                           &guard->detach)) {
         return -1;
     }
     guard->below_address = below_address;
-    guard->every_dtype = dtypes == Py_None;
-    return guard->every_dtype ? 0 : parse_dtype_set(dtypes, guard->dtypes);
+    route->all |= bit;
+    if (guard->detach) route->about_gradient |= bit;
+    if (when == ASK_BEFORE) route->before |= bit;
+    return when == ASK_AFTER ? add_for_dtypes(dtypes, bit, route->after) : 0;
 }
 
 static int parse_route(Route *route, PyObject *args, PyObject *kwargs) {
@@ -45,10 +54,8 @@ static int parse_route(Route *route, PyObject *args, PyObject *kwargs) {
         PyErr_Format(PyExc_ValueError, "a route takes at most %d guards", GUARD_LIMIT);
         return -1;
     }
-    route->guard_count = (int)PyTuple_GET_SIZE(guards);
-    for (int at = 0; at < route->guard_count; at++) {
-        if (parse_guard(PyTuple_GET_ITEM(guards, at), &route->guards[at]) < 0) return -1;
-        route->asks_before |= route->guards[at].when == ASK_BEFORE;
+    for (int at = 0; at < PyTuple_GET_SIZE(guards); at++) {
+        if (add_guard(route, at, PyTuple_GET_ITEM(guards, at)) < 0) return -1;
     }
     return 0;
 }
@@ -75,14 +82,23 @@ PyTypeObject RouteType = {
     .tp_members = members,
 };
 
+/* A framework's tensor type is most often a Python class on a base that is written in C. */
+static bool is_instance(PyObject *object, PyTypeObject *type) {
+    return Py_TYPE(object)->tp_base == type || PyObject_TypeCheck(object, type);
+}
+
 /* C methods and attributes are called directly: the generic call would double their cost. */
 PyObject *ask(PyObject *question, PyObject *source) {
     if (Py_IS_TYPE(question, &PyGetSetDescr_Type)) {
+        const PyGetSetDef *attribute = ((PyGetSetDescrObject *)question)->d_getset;
+        if (attribute->get && is_instance(source, PyDescr_TYPE(question))) {
+            return attribute->get(source, attribute->closure);
+        }
         return PyGetSetDescr_Type.tp_descr_get(question, source, NULL);
     }
     if (Py_IS_TYPE(question, &PyMethodDescr_Type)) {
         const PyMethodDef *method = ((PyMethodDescrObject *)question)->d_method;
-        if (method->ml_flags == METH_NOARGS && PyObject_TypeCheck(source, PyDescr_TYPE(question))) {
+        if (method->ml_flags == METH_NOARGS && is_instance(source, PyDescr_TYPE(question))) {
             return method->ml_meth(source, NULL);
         }
     }
@@ -99,27 +115,18 @@ static int objects(const Guard *guard, PyObject *source) {
     return truth < 0 ? -1 : truth != guard->unless;
 }
 
-static bool concerns(const Guard *guard, const Tensor *tensor, bool detaches) {
-    /* The export has already left the gradient behind. */
-    if (guard->detach && detaches) return false;
-    if (guard->below_address && (uintptr_t)tensor->view.data >= guard->below_address) return false;
-    return guard->every_dtype ||
-           guard->dtypes[dtype_slot(tensor->view.dtype, tensor->flags & TENSOR_PADDED)];
-}
-
-const Guard *find_objection(const Route *route, int when, PyObject *source, const Tensor *tensor,
-                            bool detaches) {
-    bool failed = when == ASK_ON_FAILURE; /* then any guard may know why */
-    for (const Guard *guard = route->guards; guard < route->guards + route->guard_count; guard++) {
-        if (!failed && (guard->when != when || (tensor && !concerns(guard, tensor, detaches)))) {
+int find_objection(const Route *route, unsigned set, PyObject *source, const Tensor *tensor,
+                   const Guard **objector) {
+    *objector = NULL;
+    for (const Guard *guard = route->guards; set; guard++, set >>= 1) {
+        if (!(set & 1)) continue;
+        if (guard->below_address && tensor &&
+            (uintptr_t)tensor->view.data >= guard->below_address) {
             continue;
         }
         int objection = objects(guard, source);
-        if (objection > 0) return guard;
-        if (objection < 0) {
-            if (!failed || !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
-            PyErr_Clear();
-        }
+        if (objection > 0) *objector = guard;
+        if (objection) return objection;
     }
-    return NULL;
+    return 0;
 }

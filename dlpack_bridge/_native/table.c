@@ -100,7 +100,7 @@ static int lend_descriptor(void *object, DLTensor *out) {
                     padded ? "padded" : "read-only");
         return -1;
     }
-    *out = exported_view(tensor);
+    describe_for_export(tensor, out);
     return 0;
 }
 
