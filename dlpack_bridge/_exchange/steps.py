@@ -27,7 +27,13 @@ def consume(need: Need, peeked: Tensor) -> Tensor:
 
 def realise(need: Need, tensor: Tensor) -> Tensor:
     while isinstance(deferred := tensor._context, Deferred):
-        tensor = need.import_source(deferred.make())
+        try:
+            made = deferred.make()
+        except (BridgeError, MemoryError):
+            raise
+        except Exception as error:
+            raise BridgeError(f"{deferred.reason}, and the copy failed: {error}") from error
+        tensor = need.import_source(made)
     return view(tensor, add=IS_COPY)
 
 
