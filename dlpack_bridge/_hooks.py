@@ -125,4 +125,4 @@ export_failed: Callable[[object, Adapter, Exception], Any] = sources.export_fail
 
 # What C has no plan to replay for.
 execute: Callable[[Tensor, Need], Any] = executor.execute
-execute_copyto: Callable[[Tensor, Tensor], None] = copyto.execute
+execute_copyto: Callable[[Tensor, Tensor], None] = copyto.plan_and_copy

@@ -6,6 +6,7 @@ import pytest
 import dlpack_bridge as db
 from dlpack_bridge._adapters import jax as jax_adapter
 from dlpack_bridge.conformance import Forged, inspect
+from tests import agreement
 from tests.support import aligned, element_strides, need, read_only, run_child
 
 torch, jax, jnp, ml_dtypes = map(need, ["torch", "jax", "jax.numpy", "ml_dtypes"])
@@ -264,6 +265,57 @@ def test_torch_subclasses():
             return (2 * self.as_subclass(torch.Tensor)).__dlpack__(**keywords)
 
     assert db.convert(torch.ones(2).as_subclass(Doubled), "numpy").tolist() == [2, 2]
+
+
+def test_a_subclass_that_intercepts_its_export_is_honoured_and_still_guarded():
+    class Intercepting(torch.Tensor):
+        exports = 0
+
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            cls.exports += function is torch.Tensor.__dlpack__
+            return super().__torch_function__(function, types, args, kwargs)
+
+    x = torch.tensor([1 + 2j]).as_subclass(Intercepting)
+    assert (address(db.convert(x, "numpy")), Intercepting.exports) == (x.data_ptr(), 1)
+    assert db.convert(x.conj().imag, "numpy").tolist() == [-2]
+    assert db.convert(x.conj(), "numpy").tolist() == [1 - 2j]
+    with pytest.raises(db.BridgeError, match="requires grad"):
+        db.convert(x.requires_grad_(), "numpy")
+    assert db.accepts(x=db.Spec("C"))(lambda x: x)(x) is x
+
+
+def test_what_an_adapter_unwraps_is_guarded_by_its_own():
+    db.register(type("Box", (agreement.Box,), {"name": "open_box", **agreement.ANYTHING}))
+    negated = torch.tensor([1 + 2j]).conj().imag
+    assert db.convert(agreement.Boxed(negated), "numpy").tolist() == [-2]
+    assert db.from_dlpack(agreement.Boxed(jnp.ones(2))).readonly
+    tracked = agreement.Boxed(torch.ones(2, 3, requires_grad=True))
+    with pytest.raises(db.BridgeError, match="requires grad"):
+        db.accepts(x=db.Spec("F"))(lambda x: x)(tracked)
+
+
+@pytest.mark.parametrize("truth", [True, 1, np.True_, "yes"])
+def test_any_true_value_assumes_no_writes(truth):
+    source = read_only(np.ones(3))
+    assert db.explain(source, "torch", assume_no_writes=truth).action == "share"
+    assert address(db.convert(source, "torch", assume_no_writes=truth)) == address(source)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_import_outlives_a_deleted_or_donated_jax_array(dtype):
+    deleted, donated = jnp.ones(1024, dtype) * 2, jnp.ones(1024, dtype) * 3
+    arrays = [db.convert(x, "numpy") for x in (deleted, donated)]
+    deleted.delete()
+    jax.jit(lambda x: x + 1, donate_argnums=0)(donated).block_until_ready()
+    others = [jnp.zeros(1024, dtype) + 7 for _ in range(8)]
+    jax.block_until_ready(others)
+    assert [set(array.tolist()) for array in arrays] == [{2}, {3}]
+
+
+def test_a_copy_that_the_framework_fails_to_make_is_refused():
+    with pytest.raises(db.BridgeError, match=r"pending negation.*copy failed"):
+        db.from_dlpack(torch._neg_view(torch.ones(2, dtype=torch.bool)))
 
 
 def test_our_view_keeps_its_own_shape():

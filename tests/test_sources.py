@@ -265,6 +265,8 @@ def test_from_pointer():
         ({"address": -1}, db.InvalidTensorError, "address is -1"),
         ({"address": 2**64 - 8}, db.InvalidTensorError, "outside the address space"),
         ({"byte_offset": -4}, db.InvalidTensorError, "byte_offset is -4"),
+        ({"byte_offset": 2**63}, db.InvalidTensorError, "byte_offset is 9223372036854775808"),
+        ({"size": 4}, TypeError, "unexpected keyword argument 'size'"),
         ({"shape": (2**70,)}, db.InvalidTensorError, r"shape\[0\]"),
         ({"shape": (1,) * 65}, db.InvalidTensorError, "at most 64"),
         ({"strides": (1, 1)}, db.InvalidTensorError, "needs 1 entries"),
@@ -280,10 +282,42 @@ def test_bad_pointers(keywords, error, words):
         db.from_pointer(**{"address": 4096, "shape": (4,), "dtype": "float32", **keywords})
 
 
-def test_an_owner_bounds_the_pointer():
-    array = np.zeros(4, np.float32)
+OWNER_VIEWS = {
+    "row-major": lambda array: array,
+    "column-major": np.transpose,
+    "permuted": lambda array: array.transpose(1, 2, 0),
+    "reversed": lambda array: array[::-1, :, ::-1],
+}
+
+
+@pytest.mark.parametrize("kind", [np.asarray, memoryview, db.from_dlpack])
+@pytest.mark.parametrize("layout", OWNER_VIEWS)
+def test_an_owner_of_any_layout_bounds_and_protects_the_pointer(layout, kind):
+    array = np.zeros((2, 3, 4), np.float32)
+    view = OWNER_VIEWS[layout](array)
+    for owner, readonly in (kind(view), False), (kind(read_only(view)), True):
+        tensor = db.from_pointer(array.ctypes.data, (24,), "float32", owner=owner)
+        assert tensor.readonly == readonly
+        with pytest.raises(db.InvalidTensorError, match=r"bytes 4 to 100.*owner's size is 96"):
+            db.from_pointer(array.ctypes.data + 4, (24,), "float32", owner=owner)
+    elsewhere = np.zeros(99, np.float32)
+    assert not db.from_pointer(elsewhere.ctypes.data, (99,), "float32", owner=owner).readonly
+
+
+def test_an_owner_that_offers_no_buffer_counts_too():
+    owner = read_only(np.zeros(2, "M8[s]"))
+    assert db.from_pointer(owner.ctypes.data, (2,), "int64", owner=owner).readonly
     with pytest.raises(db.InvalidTensorError, match="owner's size is 16"):
-        db.from_pointer(array.ctypes.data, (5,), "float32", owner=array)
+        db.from_pointer(owner.ctypes.data, (3,), "int64", owner=owner)
+
+
+def test_a_memoryview_can_be_released_while_its_import_lives():
+    buffer = bytearray(b"ab")
+    with memoryview(buffer) as view:
+        tensor = db.from_dlpack(view)
+    with pytest.raises(BufferError):
+        buffer.clear()
+    assert bytes(tensor) == b"ab"
 
 
 def test_importing_the_package_loads_no_framework():

@@ -2,7 +2,7 @@
 
 from dlpack_bridge import _native
 from dlpack_bridge._exchange.contracts import Spec
-from dlpack_bridge._exchange.execute import run
+from dlpack_bridge._exchange.execute import execute, run
 from dlpack_bridge._exchange.needs import AS_IT_IS
 from dlpack_bridge._exchange.plan import plan
 from dlpack_bridge._model.dtype import spelled_out
@@ -12,7 +12,7 @@ from dlpack_bridge._native import Tensor
 DESTINATION = Spec(writable=True)._need
 
 
-def execute(destination: Tensor, source: Tensor) -> None:
+def plan_and_copy(destination: Tensor, source: Tensor) -> None:
     try:
         to_destination = plan(destination, DESTINATION)
     except BridgeError as error:
@@ -33,4 +33,4 @@ def execute(destination: Tensor, source: Tensor) -> None:
             raise LayoutError(
                 f"found source shape {source.shape}, needed shape {destination.shape}"
             )
-    _native.copy_into(run(to_destination, destination), run(plan(source, AS_IT_IS), source))
+    _native.copy_into(run(to_destination, destination, DESTINATION), execute(source, AS_IT_IS))

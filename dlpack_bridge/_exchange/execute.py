@@ -9,15 +9,15 @@ from dlpack_bridge._model.public import public
 from dlpack_bridge._native import Tensor, need_of_convert
 
 
-def run(steps: list[Step], source: Tensor) -> Any:
+def run(steps: list[Step], source: Tensor, need: Need) -> Any:
     result: Any = source
     for step in steps:
-        result = step.run(result)
+        result = step.run(need, result)
     return result
 
 
 def execute(source: Tensor, need: Need) -> Any:
-    return run(plan(source, need), source)
+    return run(plan(source, need), source, need)
 
 
 @public

@@ -3,7 +3,7 @@
 import enum
 import sys
 from types import ModuleType
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters import registry
@@ -53,11 +53,12 @@ class Need(_native.Need):
     A hazard is an obstacle that `copy=False` lets pass with a warning.
     """
 
-    __slots__ = ("hazards", "request", "target", "terms")
+    __slots__ = ("hazards", "plans", "request", "target", "terms")
     request: Request
     target: Target | None
     terms: Terms
     hazards: int
+    plans: dict[tuple[int, int], Any]  # the planner's, by device
 
     def __new__(
         cls,
@@ -90,6 +91,7 @@ class Need(_native.Need):
             own_type=own_type,
         )
         need.request, need.target, need.terms, need.hazards = request, target[0], terms, hazards
+        need.plans = {}
         return need
 
 

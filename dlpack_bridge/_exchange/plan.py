@@ -34,10 +34,13 @@ from dlpack_bridge.devices._moves import plan_move
 
 Name: TypeAlias = Literal["warn", "realise", "move", "recode", "copy", "settle", "order", "deliver"]
 
+_ONLY_A_DEVICE = _native.OBSTACLE_OFF_HOST | _native.OBSTACLE_ALWAYS
+_PLANS_KEPT = 64
+
 
 class Step(NamedTuple):
     name: Name
-    run: Callable[[Tensor], Any]
+    run: Callable[[Need, Tensor], Any]
     reasons: Sequence[str] = ()  # why it copies; or, for "warn", the hazard
 
 
@@ -47,6 +50,20 @@ def copy_reasons(planned: list[Step]) -> list[str]:
 
 def plan(source: Tensor, need: Need) -> list[Step]:
     """The steps from an imported `source` to the call's result. Raises the refusal, if any."""
+    if need.examine(source) & ~_ONLY_A_DEVICE or source.is_copy:
+        return _plan_anew(source, need)
+    # With nothing to mend, the steps depend on the device alone. The check does not.
+    planned: list[Step] | None = need.plans.get(device := source.__dlpack_device__())
+    if planned is not None:
+        need.check(source)
+        return planned
+    planned = _plan_anew(source, need)
+    if len(need.plans) < _PLANS_KEPT:
+        need.plans[device] = planned
+    return planned
+
+
+def _plan_anew(source: Tensor, need: Need) -> list[Step]:
     request, target = need.request, need.target
     if request.stream is not None:
         backend_for(source.device.type).stream_for(source.device, request)
@@ -85,29 +102,34 @@ class _Draft:
 
     def realise(self) -> None:
         if self.found & _native.OBSTACLE_PEEKED:
-            self.steps.append(Step("realise", partial(steps.consume, self.need)))
+            self.steps.append(Step("realise", steps.consume))
         elif isinstance(deferred := self.tensor._context, Deferred):
-            self.steps.append(Step("realise", partial(steps.realise, self.need), [deferred.reason]))
+            self.steps.append(Step("realise", steps.realise, [deferred.reason]))
             self.is_foreign = True
         elif self.tensor.is_copy:
-            self.steps.append(Step("realise", lambda copy: copy, ["its producer exported a copy"]))
+            self.steps.append(
+                Step("realise", lambda need, copy: copy, ["its producer exported a copy"])
+            )
 
     def move(self, device: Device) -> None:
         move, result, copies = plan_move(self.tensor, device, self.need.request)
         reason = f"the tensor is on {self.tensor.device}, and {device} was asked for"
         self.is_foreign |= bool(result._flags & _native.TENSOR_OUTLINE)
-        self.add(Step("move", move, [reason] * copies), result)
+        self.add(Step("move", partial(steps.apply, move), [reason] * copies), result)
 
     def recode(self, target: Target, dtype: DType) -> None:
         tensor, run = self.tensor, partial(recode, dtype=dtype)
         if (same_memory := recode_in_place(tensor, dtype)) is not None:
-            return self.add(Step("recode", run), same_memory)
+            return self.add(Step("recode", partial(steps.apply, run)), same_memory)
         reason = f"{target.name} takes {spelled_out(dtype)}, not {spelled_out(tensor.dtype)}"
         if not tensor._on_host:
             raise DTypeError(f'{reason}, and only host memory can be repacked; pass device="cpu"')
         if _is_bare(target):  # it keeps its dim order, as any export does
             run = partial(copy_on_host, dtype=dtype)
-        self.add(Step("recode", run, [reason]), outline_of(recoded_shape(tensor, dtype), dtype))
+        self.add(
+            Step("recode", partial(steps.apply, run), [reason]),
+            outline_of(recoded_shape(tensor, dtype), dtype),
+        )
 
     def copy(self) -> Callable[[], None] | None:
         """Returns the test of whether the copy can be made, which `copy=False` takes precedence
@@ -116,7 +138,7 @@ class _Draft:
         if hazards := self.found & need.hazards:
             hazard = f"copy=False shares it, but {why_not_shared(hazards, tensor, need)[0]}"
             self.steps.insert(0, Step("warn", partial(steps.warn, hazard), [hazard]))
-        settle = Step("settle", partial(steps.settle, need)) if self.is_foreign else None
+        settle = Step("settle", steps.settle) if self.is_foreign else None
         if not found & (MENDED_BY_COPY | _native.OBSTACLE_RANK):
             self.steps += [settle] if settle else []
             return None
@@ -128,7 +150,7 @@ class _Draft:
         # A device's owner is left to choose the layout, unless that is the obstacle.
         is_layout = found & (_native.OBSTACLE_LAYOUT | _native.OBSTACLE_MENDABLE_BREACH)
         wanted = strides if is_layout or tensor._on_host else None
-        step = settle or Step("copy", partial(steps.copy, need, wanted))
+        step = settle or Step("copy", partial(steps.copy, wanted))
         device = backend.device_of_copy(tensor.device)
         self.add(
             step._replace(reasons=reasons), outline_of(tensor.shape, tensor.dtype, device, strides)
@@ -148,15 +170,16 @@ class _Draft:
         return check_feasible
 
     def deliver(self, label: Device | None) -> None:
-        need, target, detour, reasons = self.need, self.need.target, None, []
+        target, detour, reasons = self.need.target, None, []
         if target and label and not self.tensor._on_host:
-            default = not target.orders_itself
-            self.steps.append(Step("order", partial(steps.order, need, label, default)))
+            order = partial(steps.order, self.tensor.device, label, not target.orders_itself)
+            self.steps.append(Step("order", order))
         if target and self.found & _native.OBSTACLE_DTYPE:
             detour = target.detour if self.tensor.dtype in target.detour.dtypes else None
         if target and (own_copy(target) or (detour and detour.copies)):
-            reasons = [f"{target.name} takes {self.tensor.dtype} only by making its own copy"]
-        self.steps.append(Step("deliver", partial(steps.deliver, need, detour), reasons))
+            what = self.tensor.dtype if detour else "a tensor"
+            reasons = [f"{target.name} takes {what} only by making its own copy"]
+        self.steps.append(Step("deliver", partial(steps.deliver, detour), reasons))
 
 
 def _is_bare(target: Target) -> bool:

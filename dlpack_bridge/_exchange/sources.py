@@ -10,9 +10,9 @@ from dlpack_bridge._adapters.records import Source
 from dlpack_bridge._exchange.needs import Need
 from dlpack_bridge._loading import loading
 from dlpack_bridge._model.array_interface import import_interface
-from dlpack_bridge._model.device import Device, type_number
+from dlpack_bridge._model.device import from_fields, type_number
 from dlpack_bridge._model.errors import BridgeError, StreamError
-from dlpack_bridge._native import Route, Tensor
+from dlpack_bridge._native import Capsule, Route, Tensor
 from dlpack_bridge.devices._backends import backend_for
 from dlpack_bridge.devices._request import UNKNOWN, Streams
 
@@ -60,7 +60,7 @@ def stream_to_ask(
     """`claim` is what `__dlpack_device__` returned. One that makes no sense is ignored."""
     try:
         device_type, device_id = claim
-        device = Device(type_number(device_type), int(device_id or 0))  # Paddle may give None
+        device = from_fields(type_number(device_type), int(device_id or 0))  # Paddle may give None
     except (TypeError, ValueError):
         return None
     backend = backend_for(device.type)
@@ -73,6 +73,8 @@ def arrived(
     """Make a device tensor ready on the request's stream, unless its delivery will."""
     device, request = tensor.device, need.request
     backend = backend_for(device.type)
+    if type(producer) is Capsule:
+        return backend.adopt(tensor, backend.stream_for(device, request))
     if not isinstance(producer, Tensor):
         return backend.receive(tensor, producer, asked, _streams(owner), request)
     if request.consumer is None:

@@ -1,6 +1,6 @@
-"""What each step of a plan does. The planner binds every argument but the last, the tensor."""
+"""What each step of a plan does. The planner binds all but the need and the tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from dlpack_bridge import _native
@@ -15,7 +15,11 @@ from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
 
 
-def warn(hazard: str, tensor: Tensor) -> Tensor:
+def apply(function: Callable[[Tensor], Tensor], need: Need, tensor: Tensor) -> Tensor:
+    return function(tensor)
+
+
+def warn(hazard: str, need: Need, tensor: Tensor) -> Tensor:
     errors.warn(hazard)
     return tensor
 
@@ -37,7 +41,7 @@ def realise(need: Need, tensor: Tensor) -> Tensor:
     return view(tensor, add=IS_COPY)
 
 
-def copy(need: Need, strides: Sequence[int] | None, tensor: Tensor) -> Tensor:
+def copy(strides: Sequence[int] | None, need: Need, tensor: Tensor) -> Tensor:
     backend = backend_for(tensor.device.type)
     result = backend.copy(tensor, strides, need.request, need.copy_alignment(tensor))
     if found := need.examine(result) & MISPLACED:  # a device's copy is made by another library
@@ -48,19 +52,19 @@ def copy(need: Need, strides: Sequence[int] | None, tensor: Tensor) -> Tensor:
 def settle(need: Need, tensor: Tensor) -> Tensor:
     """Hold memory that another library made to what the plan foretold of it."""
     if need.examine(tensor) & MENDED_BY_COPY & ~need.hazards:
-        tensor = copy(need, need.copy_strides(tensor), tensor)
+        tensor = copy(need.copy_strides(tensor), need, tensor)
     need.check(tensor)
     return tensor
 
 
-def order(need: Need, label: Device, default: bool, tensor: Tensor) -> Tensor:
+def order(device: Device, label: Device, default: bool, need: Need, tensor: Tensor) -> Tensor:
     """Make the consumer's stream wait, and show it the device by the name that it knows."""
-    device, backend = tensor.device, backend_for(label.type)
+    backend = backend_for(label.type)
     backend.order(tensor, backend.stream_for(device, need.request), default=default)
     return tensor if label == device else view(tensor, device=label)
 
 
-def deliver(need: Need, detour: Detour | None, tensor: Tensor) -> Any:
+def deliver(detour: Detour | None, need: Need, tensor: Tensor) -> Any:
     try:
         return (
             detour.wrap(need.fit(tensor), need.request.stream) if detour else need.deliver(tensor)

@@ -272,7 +272,11 @@ static Tensor *pull(const Route *route, PyObject *source, const Import *import) 
         return tensor_from_hook(call_hook(HOOK_IMPORT_BYTE_STRIDED, "(O)", source));
     }
     if (Py_IS_TYPE(source, &TensorType)) return pull_our_own((Tensor *)source, import);
-    if (PyCapsule_CheckExact(source)) return peek_capsule(source);
+    if (PyCapsule_CheckExact(source)) {
+        /* The caller's own must stay usable after a refusal. */
+        if (!import->redirects) return peek_capsule(source);
+        return arrive(tensor_from_capsule(source), source, Py_None, import);
+    }
     if (route->table || route->lends_buffer) TRY(pull_quickly(route, source, import));
     int is_producer = has_dlpack(route, source);
     if (is_producer) return is_producer < 0 ? NULL : pull_from_producer(route, source, import);

@@ -199,13 +199,13 @@ static PyObject *need_conform(PyObject *self, PyObject *const *args, Py_ssize_t 
 
 /* The planner's view. A contract's strides and names can be applied only at its own rank. */
 static Tensor *tensor_for(const Need *need, PyObject *object) {
+    const dlb_contract *terms = need->contract ? &need->contract->terms : NULL;
+    bool any_rank = !terms || !(terms->shape || terms->dim_order || terms->strides);
     Tensor *tensor = (Tensor *)object;
-    if (Py_IS_TYPE(object, &TensorType) &&
-        !(need->contract && need->contract->terms.ndim != tensor->view.ndim &&
-          (contract_obstacles(need->contract, tensor) & OBSTACLE_BREACH))) {
+    if (Py_IS_TYPE(object, &TensorType) && (any_rank || terms->ndim == tensor->view.ndim)) {
         return tensor;
     }
-    PyErr_Format(PyExc_TypeError, "expected a Tensor that the contract does not refuse");
+    PyErr_Format(PyExc_TypeError, "expected a Tensor of the contract's rank");
     return NULL;
 }
 

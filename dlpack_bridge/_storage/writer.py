@@ -92,7 +92,7 @@ def _import_all(tensors: Mapping[str, object]) -> dict[str, Tensor]:
             located(error, f"tensor {name!r}")
             raise
         imported[name] = tensor
-    return imported | {name: run(steps, imported[name]) for name, steps in plans.items()}
+    return imported | {name: run(steps, imported[name], READING) for name, steps in plans.items()}
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,6 +1,7 @@
 """The order of CUDA driver calls, and that none leaks, against a stand-in for the driver."""
 
 import ctypes
+import enum
 import gc
 import itertools
 import shutil
@@ -133,6 +134,31 @@ def test_an_old_producer_still_gets_the_stream(cuda):
     )
     db.from_dlpack(old, stream=A)
     assert streams == [A]
+
+
+@pytest.mark.parametrize("base", [enum.Enum, enum.IntEnum])
+def test_a_device_type_may_be_any_enum(cuda, base):
+    kinds, producer = base("DeviceType", {"CPU": 1, "CUDA": 2}), on_gpu()
+    producer.__dlpack_device__ = lambda: (kinds.CUDA, 0)
+    tensor = db.from_dlpack(producer, stream=A, device=(kinds.CUDA, 0))
+    assert [request["stream"] for request in producer.requests] == [A]
+    assert cuda.calls() == ["record e1 a000"]
+    assert inspect(tensor.__dlpack__(dl_device=(kinds.CPU, 0))).device == (1, 0)
+
+
+def test_a_copy_of_managed_memory_is_not_passed_off_as_managed(cuda):
+    with pytest.raises(db.DeviceError, match="copy would be on cuda:0"):
+        db.from_dlpack(on_gpu(device=(13, 0)), device="cuda_managed", copy=True)
+    assert "allocate 24" not in cuda.calls()
+
+
+def test_a_wrapped_tensor_is_ordered_by_the_framework_that_wraps_it(cuda):
+    framework("owner", packages=("gpu_arrays",), **working_on(A))
+    holder = type("Holder", (), {"__module__": "holders", "inner": GpuArray(device=(2, 0))})
+    methods = {"owns": lambda self, cls: cls is holder, "unwrap": lambda self, x: x.inner}
+    framework("holders", packages=("holders",), **methods)
+    db.from_dlpack(holder())
+    assert [request["stream"] for request in holder.inner.requests] == [B]
 
 
 def export_by_table(tensor):

@@ -1,6 +1,7 @@
 """Inputs that go wrong with the frameworks' own imports, and each target's limits."""
 
 import gc
+import mmap
 import pickle
 import weakref
 
@@ -168,6 +169,59 @@ def test_sizes_past_32_bits_are_refused(name, shape, strides):
         db.convert(Forged(shape=shape, strides=strides), name)
 
 
+def test_warps_limit_applies_to_the_copy_that_it_would_get():
+    need("warp")
+    source = np.broadcast_to(np.ones((2, 1), "f"), (2, 2**29))
+    assert db.explain(source, "warp").action == "refuse"
+    for keywords in {}, {"copy": True}, {"device": "cpu"}, {"copy": False}:
+        with pytest.raises(db.LayoutError, match="32 bits"):
+            db.convert(source, "warp", **keywords)
+    assert db.convert(source, "warp", assume_no_writes=True).strides == (4, 0)
+    far_apart = np.ndarray((2,), "u1", mmap.mmap(-1, 2**31 + 1), 0, (2**31,))
+    assert db.convert(far_apart, "warp", copy=True).numpy().tolist() == [0, 0]
+
+
+UNUSED = {
+    "one reversed row": lambda array: array[:1][::-1],
+    "no columns, reversed": lambda array: array[::-1][:, :0],
+    "no rows, flipped": lambda array: array[:0, ::-1],
+    "no columns, far apart": lambda array: np.lib.stride_tricks.as_strided(
+        array, (5, 0), (2**40, 8)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ["torch", "jax", *OTHERS])
+@pytest.mark.parametrize("layout", UNUSED)
+def test_strides_that_are_never_used_trouble_no_dtype(name, layout):
+    target, ml_dtypes = framework(name), need("ml_dtypes")
+    for dtype in "float32", "float64", "bfloat16", "float8_e4m3fn", "int4", "float4_e2m1fn":
+        source = UNUSED[layout](np.ones((5, 4), getattr(ml_dtypes, dtype, dtype)))
+        if target.represents(source.shape, dtype):
+            assert db.explain(source, name).action != "refuse"
+            found = db.convert(db.convert(source, name), "numpy")
+            np.testing.assert_array_equal(found, source, strict=True)
+
+
+def test_mlx_gets_only_the_elements_of_a_sparse_view():
+    mx = need("mlx.core")
+    matrix = np.arange(2**20, dtype="f").reshape(2**10, 2**10)
+    before = mx.get_active_memory()
+    column = db.convert(matrix[:, 3], mx)
+    assert mx.get_active_memory() - before < 4 * matrix[:, 3].nbytes
+    assert column.tolist() == matrix[:, 3].tolist()
+    broadcast = db.convert(np.broadcast_to(matrix[0], (2**20, 2**10)), mx)
+    assert db.inspect(broadcast).strides == (0, 1)
+
+
+@pytest.mark.parametrize("keywords", [{}, {"device": "cpu"}, {"assume_no_writes": 1}])
+def test_an_mlx_array_is_its_own_conversion(keywords):
+    mx = need("mlx.core")
+    x = mx.arange(6.0)[::-2]
+    assert db.convert(x, mx, copy=False, **keywords) is x
+    assert db.explain(x, mx, copy=False, **keywords).action == "share"
+
+
 @pytest.mark.parametrize("name", OTHERS)
 def test_lanes_reach_only_the_target_that_reads_them(name):
     framework(name)
@@ -253,7 +307,7 @@ def test_copy_true_gives_private_memory(name):
 @pytest.mark.parametrize("name", ["tensorflow", "pyarrow"])
 def test_an_unchangeable_tensor_is_not_wrapped_again(name):
     x, values = make(name)
-    assert db.convert(x, name) is x
+    assert db.convert(x, name) is db.convert(x, name, device="cpu") is x
     copy = db.convert(x, name, copy=True)
     assert framework(name).address(copy) != framework(name).address(x)
     assert_holds(name, copy, values)
