@@ -11,6 +11,7 @@ from dlpack_bridge._exchange import needs
 from dlpack_bridge._model.device import Device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.layout import Layout, Order
+from dlpack_bridge.devices._request import Streams
 
 _Dims: TypeAlias = tuple[int, ...]
 _Geometry: TypeAlias = tuple[Sequence[int], Sequence[int]]
@@ -134,6 +135,7 @@ class Route:
         *,
         adapter: Adapter | None,
         source: Source,
+        streams: Streams,
         guards: tuple[Guard, ...],
         table: object,
         unwrap: Callable[[Any], object] | None,

@@ -19,6 +19,7 @@ from dlpack_bridge._model.device import Device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.layout import Layout
 from dlpack_bridge._native import Route, Tensor
+from dlpack_bridge.devices._request import Streams
 
 BridgeError = errors.BridgeError
 CopyRequiredError = errors.CopyRequiredError
@@ -109,16 +110,14 @@ def from_pointer(dtype: object, device: object, /) -> tuple[int, int, int, bool,
     return *DType(dtype)._fields, *devices.parse_device(device)
 
 
-# The importer's questions. Of two adapters, the first exports and the second owns the memory.
+# The importer's questions. Of two frameworks, the first exports and the second owns the memory.
 route_for: Callable[[type], Route] = sources.route_for
 import_byte_strided: Callable[[Any], Tensor] = byte_strided.import_array
-import_interface: Callable[[object, object, Adapter | None, Need], Tensor] = sources.by_interface
-import_cuda_interface: Callable[[object, object, Adapter | None, Need], Tensor]
-import_cuda_interface = sources.by_cuda_interface
-stream_to_ask: Callable[[object, Adapter | None, Adapter | None, Need], object]
-stream_to_ask = sources.stream_to_ask
-arrived: Callable[[Tensor, object, object, Adapter | None, Need], Tensor] = sources.arrived
-arrived_unordered: Callable[[Tensor, Adapter | None, Adapter | None, Need], Tensor | None]
+import_interface: Callable[[object, object, Streams, Need], Tensor] = sources.by_interface
+import_cuda_interface: Callable[[object, object, Streams, Need], Tensor] = sources.by_cuda_interface
+stream_to_ask: Callable[[object, Streams, Streams, Need], object] = sources.stream_to_ask
+arrived: Callable[[Tensor, object, object, Streams, Need], Tensor] = sources.arrived
+arrived_unordered: Callable[[Tensor, Streams, Streams, Need], Tensor | None]
 arrived_unordered = sources.arrived_unordered
 pointer_arrived: Callable[[Tensor], Tensor] = sources.pointer_arrived
 export_failed: Callable[[object, Adapter, Exception], Any] = sources.export_failed

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import importlib
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -39,7 +40,8 @@ def load(name: str) -> ModuleType:
 
 
 def load_framework(name: str) -> ModuleType:
-    _wait_ahead_of_logging()
+    if name not in sys.modules:
+        _wait_ahead_of_logging()
     return load(name)
 
 
@@ -91,9 +93,8 @@ def _wait_at_forks() -> None:
 
 @functools.cache
 def _wait_ahead_of_logging() -> None:
-    """These hold locks across a fork that a framework's import needs. The latest handler runs
-    first."""
-    load("logging"), load("concurrent.futures.thread")
+    """It holds a lock across a fork, which a framework's import needs. Later handlers run first."""
+    load("logging")
     _wait_at_forks()
 
 

@@ -117,6 +117,28 @@ def test_arguments_that_look_alike_are_told_apart():
     assert db.require(ARRAY, strides=(-1, 4)).strides == (-1, 4)  # -1 and -2 hash alike
 
 
+def test_an_adapter_that_is_registered_again_is_read_again():
+    adapter = type("Changing", (db.Adapter,), {"name": "changing", "module": "numpy"})()
+    adapter.packages = ("no_such_package",)
+    for layouts, action in ("contiguous", "copy"), ("any", "share"):
+        adapter.layouts = layouts
+        db.register(adapter)
+        assert db.explain(ARRAY.T, "changing").action == action
+
+
+def test_the_first_call_may_come_after_the_main_thread_has_ended():
+    code = """
+        import threading
+
+        def late():
+            threading.main_thread().join()
+            print(db.convert(type("Mine", (bytes,), {})(b"a"), "numpy"))
+
+        threading.Thread(target=late).start()
+    """
+    assert run_child(code) == "[97]"
+
+
 def test_a_new_class_at_a_dead_ones_address_gets_its_own_route():
     for turn in range(50):
         is_buffer = turn % 2

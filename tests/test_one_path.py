@@ -163,6 +163,8 @@ def test_a_copy_is_not_passed_off_as_pinned(call):
     pinned = Forged(device=(3, 0))
     with pytest.raises(db.DeviceError, match="a copy would be on cpu, not on cuda_host:0"):
         call(pinned)
+    with pytest.raises(db.DeviceError, match="a copy would be on cpu"):
+        db.from_dlpack(Forged(device=(3, 0), flags=1 | IS_COPIED), device="cuda_host", copy=True)
     assert db.require(pinned, "C", device="cuda_host").data_ptr == pinned.data
     assert db.require(pinned, "F", device="cpu").strides == (1, 2)
 

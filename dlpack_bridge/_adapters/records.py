@@ -102,6 +102,11 @@ class Target(NamedTuple):
     copying_type: type | None = None  # its tensor type, if it copies all that it imports
     frozen_type: type | None = None  # its tensor type, if one's description never changes
 
+    @property
+    def is_bare_capsule(self) -> bool:
+        """Whether it is no framework, and the capsule itself is the result."""
+        return self.delivery == _native.DELIVER_BARE_CAPSULE
+
     def compiled(self) -> _native.Target:
         """The form in which C tests a tensor against it, for the planner too."""
         return _native.Target(

@@ -45,6 +45,7 @@ def register(adapter: Adapter | type[Adapter]) -> None:
     A package can instead name its adapter in the entry-point group "dlpack_bridge.adapters".
     """
     instance = _instantiate(adapter)
+    vars(instance).pop("_target", None)  # its attributes may have changed since
     _registered[instance.name] = instance
     _native.forget()
 

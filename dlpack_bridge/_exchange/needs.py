@@ -5,37 +5,20 @@ import sys
 from types import ModuleType
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from dlpack_bridge import _native
 from dlpack_bridge._adapters import registry
 from dlpack_bridge._adapters.base import Adapter
 from dlpack_bridge._adapters.records import Target
 from dlpack_bridge._model.device import CPU, CPU_TYPE, is_host, parse_device
-from dlpack_bridge._native import (
-    OBSTACLE_ALIGNMENT,
-    OBSTACLE_ALWAYS,
-    OBSTACLE_BREACH,
-    OBSTACLE_DTYPE,
-    OBSTACLE_ELSEWHERE,
-    OBSTACLE_LAYOUT,
-    OBSTACLE_MENDABLE_BREACH,
-    OBSTACLE_NOT_DENSE,
-    OBSTACLE_OFF_HOST,
-    OBSTACLE_OUTLINE,
-    OBSTACLE_OVERLAP,
-    OBSTACLE_PEEKED,
-    OBSTACLE_RANK,
-    OBSTACLE_READ_ONLY,
-    OBSTACLE_SHARED,
-)
 from dlpack_bridge.devices._backends import backend_for
 from dlpack_bridge.devices._request import Request, Streams
 
-MISPLACED = OBSTACLE_LAYOUT | OBSTACLE_ALIGNMENT | OBSTACLE_MENDABLE_BREACH
-MENDED_BY_COPY = MISPLACED | OBSTACLE_READ_ONLY | OBSTACLE_SHARED
-_ALWAYS_WATCHED = (
-    MISPLACED | OBSTACLE_OUTLINE | OBSTACLE_PEEKED | OBSTACLE_OFF_HOST
-    | OBSTACLE_DTYPE | OBSTACLE_RANK | OBSTACLE_BREACH
-)  # fmt: skip
+MISPLACED = _native.OBSTACLE_LAYOUT | _native.OBSTACLE_ALIGNMENT | _native.OBSTACLE_MENDABLE_BREACH
+MENDED_BY_COPY = MISPLACED | _native.OBSTACLE_READ_ONLY | _native.OBSTACLE_SHARED
+_OF_THE_SOURCE = _native.OBSTACLE_OUTLINE | _native.OBSTACLE_PEEKED | _native.OBSTACLE_OFF_HOST
+_NEVER_MENDED = _native.OBSTACLE_RANK | _native.OBSTACLE_BREACH
 
 
 class Terms(NamedTuple):
@@ -53,7 +36,6 @@ class Need(_native.Need):
     A hazard is an obstacle that `copy=False` lets pass with a warning.
     """
 
-    __slots__ = ("hazards", "plans", "request", "target", "terms")
     request: Request
     target: Target | None
     terms: Terms
@@ -71,10 +53,11 @@ class Need(_native.Need):
         detaches: bool = False,
         own_type: type | None = None,
     ) -> Self:
-        watched |= _ALWAYS_WATCHED
-        watched |= OBSTACLE_ELSEWHERE if request.device else 0
-        watched |= OBSTACLE_ALWAYS if request.stream is not None else 0
-        watched |= OBSTACLE_SHARED if request.copy and not own_copy(target[0]) else 0
+        watched |= _OF_THE_SOURCE | _NEVER_MENDED | MISPLACED | _native.OBSTACLE_DTYPE
+        watched |= _native.OBSTACLE_ELSEWHERE if request.device else 0
+        watched |= _native.OBSTACLE_ALWAYS if request.stream is not None else 0
+        if request.copy and not (target[0] and target[0].copying_type):
+            watched |= _native.OBSTACLE_SHARED
         # Exact strides may overlap, which the planner must rule out before it copies.
         copies_freely = request.copy is not False and not terms.exact_strides
         need = super().__new__(
@@ -83,7 +66,7 @@ class Need(_native.Need):
             contract=terms.contract,
             device=request.device or (0, 0),
             watched=watched,
-            replayed=OBSTACLE_PEEKED | (MENDED_BY_COPY if copies_freely else 0),
+            replayed=_native.OBSTACLE_PEEKED | (MENDED_BY_COPY if copies_freely else 0),
             vouched=terms.vouched,
             forbids_copy=request.copy is False,
             detaches=detaches,
@@ -93,11 +76,6 @@ class Need(_native.Need):
         need.request, need.target, need.terms, need.hazards = request, target[0], terms, hazards
         need.plans = {}
         return need
-
-
-def own_copy(target: Target | None) -> bool:
-    """Whether the target copies all that it is given."""
-    return target is not None and target.copying_type is not None
 
 
 def check_copy_argument(copy: object) -> bool | None:
@@ -121,7 +99,7 @@ def for_tensor(
 ) -> Need:
     vouched = _native.TENSOR_VOUCHED_OVERLAP * (non_overlapping or dense)
     terms = Terms(vouched=vouched | _native.TENSOR_VOUCHED_DENSE * dense)
-    watched = OBSTACLE_OVERLAP * non_overlapping | OBSTACLE_NOT_DENSE * dense
+    watched = _native.OBSTACLE_OVERLAP * non_overlapping | _native.OBSTACLE_NOT_DENSE * dense
     return Need(make_request(device, copy, stream), terms=terms, watched=watched)
 
 
@@ -132,10 +110,10 @@ def for_framework(
     request = make_request(
         streams.device_of(stream) if device is None else device, copy, stream, streams
     )
-    watched = OBSTACLE_READ_ONLY if target.unprotected and not assume_no_writes else 0
+    watched = _native.OBSTACLE_READ_ONLY if target.unprotected and not assume_no_writes else 0
     hazards = watched if target.promised_protection and copy is False else 0
-    if CPU_TYPE not in target.devices or (own_copy(target) and copy is False):
-        watched |= OBSTACLE_ALWAYS
+    if CPU_TYPE not in target.devices or (target.copying_type and copy is False):
+        watched |= _native.OBSTACLE_ALWAYS
     # Importing a copying framework's own tensor would only cost it a copy.
     stays = request.device in (None, CPU) and stream is None and not copy
     own_type = target.copying_type if stays else None
@@ -168,6 +146,8 @@ def is_constant(value: object) -> bool:
     """Whether an argument never changes, and keeps alive nothing that could otherwise be freed."""
     if isinstance(value, Need):
         return isinstance(value.request.stream, int | None)
+    if isinstance(value, np.dtype):
+        return value.metadata is None
     if isinstance(value, ModuleType):
         return sys.modules.get(value.__name__) is value
     if isinstance(value, type):

@@ -11,17 +11,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.records import Target
 from dlpack_bridge._exchange import steps
-from dlpack_bridge._exchange.needs import MENDED_BY_COPY, Need, own_copy
+from dlpack_bridge._exchange.needs import MENDED_BY_COPY, Need
 from dlpack_bridge._exchange.reasons import copy_forbidden, refuse_source, why_not_shared
-from dlpack_bridge._model.device import (
-    CPU_TYPE,
-    CUDA,
-    CUDA_MANAGED,
-    OPENCL,
-    Device,
-    is_host,
-    type_name,
-)
+from dlpack_bridge._model.device import Device
 from dlpack_bridge._model.dtype import DType, spelled_out
 from dlpack_bridge._model.errors import DeviceError, DTypeError
 from dlpack_bridge._model.host_copy import copy_on_host
@@ -30,7 +22,7 @@ from dlpack_bridge._model.recoding import other_encoding, recode, recode_in_plac
 from dlpack_bridge._model.views import Deferred, outline_of
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
-from dlpack_bridge.devices._moves import plan_move
+from dlpack_bridge.devices._moves import label_for, plan_move
 
 Name: TypeAlias = Literal["warn", "realise", "move", "recode", "copy", "settle", "order", "deliver"]
 
@@ -69,7 +61,7 @@ def _plan_anew(source: Tensor, need: Need) -> list[Step]:
         backend_for(source.device.type).stream_for(source.device, request)
     draft = _Draft(source, need)
     refuse_source(draft.found, source, need)
-    label = target and _device_label(target, request.device or source.device)
+    label = target and label_for(request.device or source.device, target.name, target.devices)
     dtype = target and _choose_dtype(target, draft)
     draft.realise()
     if request.device and draft.found & _native.OBSTACLE_ELSEWHERE:
@@ -78,13 +70,19 @@ def _plan_anew(source: Tensor, need: Need) -> list[Step]:
         draft.recode(target, dtype)
     if target and draft.found & (_native.OBSTACLE_OFF_HOST | _native.OBSTACLE_DTYPE):
         target.check_support(draft.tensor, request.stream)
-    check_feasible = draft.copy()
+    draft.copy()
     need.check(draft.tensor)
     draft.deliver(label)
     if request.copy is False and (reasons := copy_reasons(draft.steps)):
         raise copy_forbidden(reasons, need)
-    if check_feasible:
-        check_feasible()
+    # A copy of pinned or managed memory is of the plain kind, as a framework is shown it anyway.
+    made_on = draft.tensor.device
+    strays = draft.found & _native.OBSTACLE_BREACH or (request.device or made_on)[0] != made_on[0]
+    if strays and (target is None or target.is_bare_capsule):
+        raise DeviceError(
+            f"{copy_reasons(draft.steps)[-1]}, but a copy would be on {made_on}, not on "
+            f"{source.device} as asked; make it in the framework that owns the memory"
+        )
     return draft.steps
 
 
@@ -107,9 +105,7 @@ class _Draft:
             self.steps.append(Step("realise", steps.realise, [deferred.reason]))
             self.is_foreign = True
         elif self.tensor.is_copy:
-            self.steps.append(
-                Step("realise", lambda need, copy: copy, ["its producer exported a copy"])
-            )
+            self.steps.append(Step("realise", lambda _, x: x, ["its producer exported a copy"]))
 
     def move(self, device: Device) -> None:
         move, result, copies = plan_move(self.tensor, device, self.need.request)
@@ -124,50 +120,36 @@ class _Draft:
         reason = f"{target.name} takes {spelled_out(dtype)}, not {spelled_out(tensor.dtype)}"
         if not tensor._on_host:
             raise DTypeError(f'{reason}, and only host memory can be repacked; pass device="cpu"')
-        if _is_bare(target):  # it keeps its dim order, as any export does
+        if target.is_bare_capsule:  # it keeps its dim order, as any export does
             run = partial(copy_on_host, dtype=dtype)
         self.add(
             Step("recode", partial(steps.apply, run), [reason]),
             outline_of(recoded_shape(tensor, dtype), dtype),
         )
 
-    def copy(self) -> Callable[[], None] | None:
-        """Returns the test of whether the copy can be made, which `copy=False` takes precedence
-        over."""
+    def copy(self) -> None:
         need, tensor, found = self.need, self.tensor, self.found & ~self.need.hazards
         if hazards := self.found & need.hazards:
             hazard = f"copy=False shares it, but {why_not_shared(hazards, tensor, need)[0]}"
             self.steps.insert(0, Step("warn", partial(steps.warn, hazard), [hazard]))
-        settle = Step("settle", steps.settle) if self.is_foreign else None
         if not found & (MENDED_BY_COPY | _native.OBSTACLE_RANK):
-            self.steps += [settle] if settle else []
-            return None
-        reasons = why_not_shared(found, tensor, need)
-        reasons = reasons or ([] if copy_reasons(self.steps) else ["copy=True was passed"])
+            self.steps += [Step("settle", steps.settle)] * self.is_foreign
+            return
+        reasons = why_not_shared(found, tensor, need) or ["copy=True was passed"]
         backend, strides = backend_for(tensor.device.type), need.copy_strides(tensor)
         if need.terms.exact_strides:
             check_non_overlapping((tensor.shape, strides), "no copy can have those strides")
+        copy = outline_of(
+            tensor.shape, tensor.dtype, backend.device_of_copy(tensor.device), strides
+        )
+        if self.is_foreign:
+            return self.add(Step("settle", steps.settle, reasons), copy)
         # A device's owner is left to choose the layout, unless that is the obstacle.
         is_layout = found & (_native.OBSTACLE_LAYOUT | _native.OBSTACLE_MENDABLE_BREACH)
         wanted = strides if is_layout or tensor._on_host else None
-        step = settle or Step("copy", partial(steps.copy, wanted))
-        device = backend.device_of_copy(tensor.device)
-        self.add(
-            step._replace(reasons=reasons), outline_of(tensor.shape, tensor.dtype, device, strides)
-        )
-        strays = self.found & (_native.OBSTACLE_BREACH | _native.OBSTACLE_ELSEWHERE)
-
-        def check_feasible() -> None:
-            # A framework is shown pinned or managed memory as the plain kind in any case.
-            if strays and device.type != tensor.device.type and _keeps_label(need.target):
-                raise DeviceError(
-                    f"{reasons[0]}, but a copy would be on {device}, not on {tensor.device} as "
-                    "asked; make it in the framework that owns the memory"
-                )
-            if not settle:
-                backend.check_copy(tensor, wanted, need.request)
-
-        return check_feasible
+        if need.request.copy is not False:  # which is the refusal to report
+            backend.check_copy(tensor, wanted, need.request)
+        self.add(Step("copy", partial(steps.copy, wanted), reasons), copy)
 
     def deliver(self, label: Device | None) -> None:
         target, detour, reasons = self.need.target, None, []
@@ -176,32 +158,10 @@ class _Draft:
             self.steps.append(Step("order", order))
         if target and self.found & _native.OBSTACLE_DTYPE:
             detour = target.detour if self.tensor.dtype in target.detour.dtypes else None
-        if target and (own_copy(target) or (detour and detour.copies)):
+        if target and (target.copying_type or (detour and detour.copies)):
             what = self.tensor.dtype if detour else "a tensor"
             reasons = [f"{target.name} takes {what} only by making its own copy"]
         self.steps.append(Step("deliver", partial(steps.deliver, detour), reasons))
-
-
-def _is_bare(target: Target) -> bool:
-    return target.delivery == _native.DELIVER_BARE_CAPSULE
-
-
-def _keeps_label(target: Target | None) -> bool:
-    return target is None or _is_bare(target)
-
-
-def _device_label(target: Target, device: Device) -> Device:
-    """How the target must see this device."""
-    if (CPU_TYPE if is_host(device.type) else device.type) in target.devices:
-        return device
-    if device.type == CUDA_MANAGED and CUDA in target.devices:
-        return Device(CUDA, device.id)
-    known = " or ".join(sorted(map(type_name, target.devices)))
-    if CPU_TYPE in target.devices:
-        fix = 'device="cpu"'
-    else:
-        fix = "its queue as stream=" if OPENCL in target.devices else 'device="cuda:0"'
-    raise DeviceError(f"{target.name} takes memory on {known}, not {device}; pass {fix} to move it")
 
 
 def _choose_dtype(target: Target, draft: _Draft) -> DType | None:

@@ -25,6 +25,7 @@ def route_for(cls: type) -> Route:
     return Route(
         adapter=adapter,
         source=source,
+        streams=adapter._streams if adapter else UNKNOWN,
         guards=(source.autograd.guard(), *source.guards) if source.autograd else source.guards,
         table=source.table,
         unwrap=source.unwrap,
@@ -50,13 +51,7 @@ def export_failed(x: object, adapter: Adapter, error: Exception) -> NoReturn:
     raise BridgeError(f"{adapter.name} cannot export this {type(x).__name__}: {cause}") from error
 
 
-def _streams(adapter: Adapter | None) -> Streams:
-    return adapter._streams if adapter else UNKNOWN
-
-
-def stream_to_ask(
-    claim: Any, exporter: Adapter | None, owner: Adapter | None, need: Need
-) -> object:
+def stream_to_ask(claim: Any, exporter: Streams, owner: Streams, need: Need) -> object:
     """`claim` is what `__dlpack_device__` returned. One that makes no sense is ignored."""
     try:
         device_type, device_id = claim
@@ -64,42 +59,40 @@ def stream_to_ask(
     except (TypeError, ValueError):
         return None
     backend = backend_for(device.type)
-    return backend.stream_to_ask(device, _streams(exporter), _streams(owner), need.request)
+    return backend.stream_to_ask(device, exporter, owner, need.request)
 
 
-def arrived(
-    tensor: Tensor, producer: object, asked: object, owner: Adapter | None, need: Need
-) -> Tensor:
+def arrived(tensor: Tensor, producer: object, asked: object, owner: Streams, need: Need) -> Tensor:
     """Make a device tensor ready on the request's stream, unless its delivery will."""
     device, request = tensor.device, need.request
     backend = backend_for(device.type)
     if type(producer) is Capsule:
         return backend.adopt(tensor, backend.stream_for(device, request))
     if not isinstance(producer, Tensor):
-        return backend.receive(tensor, producer, asked, _streams(owner), request)
+        return backend.receive(tensor, producer, asked, owner, request)
     if request.consumer is None:
         backend.order(tensor, backend.stream_for(device, request), default=False)
     return tensor
 
 
 def arrived_unordered(
-    tensor: Tensor, exporter: Adapter | None, owner: Adapter | None, need: Need
+    tensor: Tensor, exporter: Streams, owner: Streams, need: Need
 ) -> Tensor | None:
     """None if it must be exported again, for a stream: only its owner knows where it is ready."""
-    if owner is None or exporter is not owner:
+    if exporter is not owner:
         return None
-    return backend_for(tensor.device.type).receive_unordered(tensor, owner._streams, need.request)
+    return backend_for(tensor.device.type).receive_unordered(tensor, owner, need.request)
 
 
 def pointer_arrived(tensor: Tensor) -> Tensor:
     return backend_for(tensor.device.type).adopt(tensor, None)
 
 
-def by_interface(x: object, interface: object, owner: Adapter | None, need: Need) -> Tensor:
+def by_interface(x: object, interface: object, owner: Streams, need: Need) -> Tensor:
     return import_interface(x, interface)
 
 
-def by_cuda_interface(x: object, interface: object, owner: Adapter | None, need: Need) -> Tensor:
+def by_cuda_interface(x: object, interface: object, owner: Streams, need: Need) -> Tensor:
     with loading():
         from dlpack_bridge.devices._cuda_interface import import_cuda_interface
-    return import_cuda_interface(x, interface, _streams(owner), need.request)
+    return import_cuda_interface(x, interface, owner, need.request)

@@ -3,7 +3,7 @@
 import copy as copying
 from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters import registry
@@ -16,19 +16,8 @@ _PROTOCOLS = (
     "__cuda_array_interface__",
 )
 
-
-def _is_tensor_type(leaf: object) -> bool:
-    cls = type(leaf)
-    return (
-        cls is _native.Capsule
-        or _native.route_of(leaf).adapter is not None
-        or any(hasattr(cls, name) for name in _PROTOCOLS)
-    )
-
-
-def _has_own_protocol(leaf: object) -> bool:
-    own = {} if isinstance(leaf, type) else getattr(leaf, "__dict__", {})
-    return any(name in own for name in _PROTOCOLS)
+_CONTAINERS = (Mapping, list, tuple)
+_Pairs: TypeAlias = Iterable[tuple[Any, Any]]
 
 
 def convert_tree(
@@ -49,15 +38,15 @@ def convert_tree(
     >>> convert_tree({"x": [numpy.zeros(2)], "step": 3}, "torch")
     {'x': [tensor([0., 0.], dtype=torch.float64)], 'step': 3}
     """
-    walk = _Walk(
-        lambda: (
-            _native.need_of_convert(
-                to, device=device, copy=copy, stream=stream, assume_no_writes=assume_no_writes
-            ).exchange
+
+    def convert(leaf: object) -> Any:
+        return _native.convert(
+            leaf, to, device=device, copy=copy, stream=stream, assume_no_writes=assume_no_writes
         )
-    )
+
+    walk = _Walk(convert)
     result = walk.children([(None, obj)], ())[None]
-    if walk.convert is None:
+    if not walk.results:
         registry.for_target(to)  # a wrong name is an error, even with nothing to convert
     return result
 
@@ -67,58 +56,45 @@ def _path(keys: tuple[object, ...]) -> str:
 
 
 class _Walk:
-    def __init__(self, find_convert: Callable[[], Callable[[object], Any]]) -> None:
-        self._find_convert = find_convert
-        self.convert: Callable[[object], Any] | None = None  # found at the first tensor
+    def __init__(self, convert: Callable[[object], Any]) -> None:
+        self._convert = convert
         self._tensor_types: set[type] = set()
-        self._results: dict[int, Any] = {}
+        self.results: dict[int, Any] = {}
         self._held: list[object] = []  # a leaf that was made on the fly must keep its id
         self._ancestors: set[int] = set()
 
-    def children(
-        self, pairs: Iterable[tuple[Any, Any]], keys: tuple[object, ...]
-    ) -> dict[Any, Any]:
-        children, results, tensor_types, convert = (
-            {},
-            self._results,
-            self._tensor_types,
-            self.convert,
-        )
+    def children(self, pairs: _Pairs, keys: tuple[object, ...]) -> dict[Any, Any]:
+        children, results, tensor_types = {}, self.results, self._tensor_types
         for key, child in pairs:
-            if type(child) not in tensor_types:
-                if isinstance(child, Mapping | list | tuple):
-                    children[key] = self._container(child, (*keys, key))
-                    continue
-                if not self._is_tensor(child):
-                    children[key] = child
-                    continue
-            if (identity := id(child)) in results:
+            if type(child) not in tensor_types and not self._is_tensor(child):
+                is_container = isinstance(child, _CONTAINERS)
+                children[key] = self._container(child, (*keys, key)) if is_container else child
+            elif (identity := id(child)) in results:
                 children[key] = results[identity]
-                continue
-            try:
-                if convert is None:
-                    convert = self.convert = self.convert or self._find_convert()
-                children[key] = results[identity] = convert(child)
-            except Exception as error:
-                located(error, f"at {_path((*keys, key))}")
-                raise
+            else:
+                try:
+                    children[key] = results[identity] = self._convert(child)
+                except Exception as error:
+                    located(error, f"at {_path((*keys, key))}")
+                    raise
         return children
 
     def _is_tensor(self, leaf: object) -> bool:
         # Text is left alone, even as bytes or as NumPy's string scalars.
-        if isinstance(leaf, str | bytes):
+        if isinstance(leaf, (str, bytes, *_CONTAINERS)):
             return False
-        if _is_tensor_type(leaf):
-            self._tensor_types.add(type(leaf))
+        cls = type(leaf)
+        is_known = cls is _native.Capsule or _native.route_of(leaf).adapter is not None
+        if is_known or any(hasattr(cls, name) for name in _PROTOCOLS):
+            self._tensor_types.add(cls)
             return True
-        return _has_own_protocol(leaf)
+        own = {} if isinstance(leaf, type) else getattr(leaf, "__dict__", {})
+        return any(name in own for name in _PROTOCOLS)
 
     def _container(self, node: Any, keys: tuple[object, ...]) -> Any:
         if id(node) in self._ancestors:
             raise ValueError(f"at {_path(keys)}: the container holds itself")
-        pairs: Iterable[tuple[Any, Any]] = (
-            node.items() if isinstance(node, Mapping) else enumerate(node)
-        )
+        pairs: _Pairs = node.items() if isinstance(node, Mapping) else enumerate(node)
         if type(node) not in (dict, list, tuple):
             self._held.append(pairs := list(pairs))
         self._ancestors.add(id(node))

@@ -49,7 +49,7 @@ typedef struct {
 
 typedef struct Route {
     Record record;
-    PyObject *adapter, *source; /* for Python */
+    PyObject *adapter, *source, *streams; /* for Python */
     PyObject *unwrap, *storage;
     const DLPackExchangeAPI *table;
     int is_ndarray, has_dlpack, lends_buffer, exports_eagerly, takes_version, takes_copy;

@@ -154,8 +154,8 @@ static bool is_forbidden_copy(const Tensor *tensor, const Need *need) {
 static Py_NO_INLINE Tensor *accept_unordered(Tensor *tensor, const Route *route,
                                              const Import *import) {
     if (is_on_host(tensor)) return tensor;
-    PyObject *ordered = call_hook(HOOK_ARRIVED_UNORDERED, "(NOOO)", tensor, route->adapter,
-                                  import->first->adapter, import->need);
+    PyObject *ordered = call_hook(HOOK_ARRIVED_UNORDERED, "(NOOO)", tensor, route->streams,
+                                  import->first->streams, import->need);
     if (ordered != Py_None) return tensor_from_hook(ordered);
     Py_DECREF(ordered);
     return NULL;
@@ -209,8 +209,8 @@ static PyObject *stream_to_ask(const Route *route, PyObject *source, const Impor
     }
     PyObject *stream = claims_cpu(claim)
                            ? Py_NewRef(Py_None)
-                           : call_hook(HOOK_STREAM_TO_ASK, "(OOOO)", claim, route->adapter,
-                                       import->first->adapter, import->need);
+                           : call_hook(HOOK_STREAM_TO_ASK, "(OOOO)", claim, route->streams,
+                                       import->first->streams, import->need);
     Py_DECREF(claim);
     return stream;
 }
@@ -219,7 +219,7 @@ static PyObject *stream_to_ask(const Route *route, PyObject *source, const Impor
 static Tensor *arrive(Tensor *tensor, PyObject *source, PyObject *stream, const Import *import) {
     if (!tensor || is_on_host(tensor)) return tensor;
     return tensor_from_hook(call_hook(HOOK_ARRIVED, "(NOOOO)", tensor, source, stream,
-                                      import->first->adapter, import->need));
+                                      import->first->streams, import->need));
 }
 
 static Py_NO_INLINE Tensor *pull_from_producer(const Route *route, PyObject *source,
@@ -245,7 +245,7 @@ static Py_NO_INLINE Tensor *pull_interface(Name name, Hook hook, PyObject *sourc
     Tensor *tensor = NULL;
     if (interface != Py_None) {
         tensor = tensor_from_hook(
-            call_hook(hook, "(OOOO)", source, interface, import->first->adapter, import->need));
+            call_hook(hook, "(OOOO)", source, interface, import->first->streams, import->need));
     }
     Py_DECREF(interface);
     return tensor;

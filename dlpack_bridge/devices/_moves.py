@@ -1,14 +1,37 @@
 """Moving a tensor to the device that was asked for. Between two devices it goes by the host."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from dlpack_bridge import _native
-from dlpack_bridge._model.device import CPU, Device, is_host
+from dlpack_bridge._model.device import (
+    CPU,
+    CPU_TYPE,
+    CUDA,
+    CUDA_MANAGED,
+    OPENCL,
+    Device,
+    is_host,
+    type_name,
+)
 from dlpack_bridge._model.errors import DeviceError
 from dlpack_bridge._model.views import IS_COPY, outline_of, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
 from dlpack_bridge.devices._request import Request, is_relabelling
+
+
+def label_for(device: Device, framework: str, device_types: Collection[int]) -> Device:
+    """How a framework that takes those types must be shown `device`. Raises if it needs a move."""
+    if (CPU_TYPE if is_host(device.type) else device.type) in device_types:
+        return device
+    if device.type == CUDA_MANAGED and CUDA in device_types:
+        return Device(CUDA, device.id)
+    known = " or ".join(sorted(map(type_name, device_types)))
+    if CPU_TYPE in device_types:
+        fix = 'device="cpu"'
+    else:
+        fix = "its queue as stream=" if OPENCL in device_types else 'device="cuda:0"'
+    raise DeviceError(f"{framework} takes memory on {known}, not {device}; pass {fix} to move it")
 
 
 def plan_move(

@@ -14,9 +14,12 @@ import numpy as np
 import pytest
 
 import dlpack_bridge as db
+from dlpack_bridge._adapters.base import kernels_of
+from dlpack_bridge._adapters.records import Source
 from dlpack_bridge.conformance import Forged, inspect
 from dlpack_bridge.devices import _cuda_driver as cuda_driver
 from dlpack_bridge.devices import _cuda_interface as cuda_interface
+from dlpack_bridge.devices._request import Streams
 from tests.support import missing, read_only
 
 A, B = 0xA000, 0xB000
@@ -302,6 +305,50 @@ def test_the_targets_stream_waits_for_the_owners(cuda):
     producer = GpuArray(device=(2, 0))
     assert db.convert(producer, "target").data == producer.data
     assert cuda.calls() == ["record e1 a000", "wait b000 e1", "destroy e1"]
+
+
+class TableArray(GpuArray):
+    __module__ = "gpu_arrays"
+    __dlpack_c_exchange_api__ = vars(Forged.with_table())["__dlpack_c_exchange_api__"]
+
+
+@pytest.mark.parametrize(("own", "asked"), [(A, []), (None, [B])])
+def test_a_table_serves_an_owner_that_names_its_stream(cuda, own, asked):
+    def as_source(self, cls):
+        return Source(table=cls.__dlpack_c_exchange_api__)
+
+    framework("owner", packages=("gpu_arrays",), _as_source=as_source, **working_on(own))
+    framework("target")
+    producer = TableArray(device=(2, 0))
+    for turn in 1, 2:
+        assert db.convert(producer, "target").data == producer.data
+        waits = [f"record e{turn} a000", f"wait b000 e{turn}", f"destroy e{turn}"]
+        assert cuda.calls() == (waits if own else [])
+    assert [request["stream"] for request in producer.requests] == 2 * asked
+
+
+def test_the_owners_kernels_do_a_relayout(cuda):
+    def flatten(capsule):  # the stand-in's device memory is host memory
+        seen = inspect(capsule)
+        words = np.array(db.from_pointer(seen.data, seen.shape, "int32", strides=seen.strides))
+        flat = GpuArray(device=(2, 0), dtype=(0, 32, 1), shape=(words.size,))
+        flat.memory[: words.nbytes] = words.ravel().view("u1")
+        return flat
+
+    def on_devices(self):
+        return Streams(self.current_stream, kernels=kernels_of(self, flatten))
+
+    methods = {"_on_devices": on_devices, "wrap": lambda self, capsule: capsule, **working_on(A)}
+    framework("owner", packages=("gpu_arrays",), **methods)
+    framework("target", layouts="contiguous")
+    producer = GpuArray(device=(2, 0), strides=(1, 2))
+    expected = producer.memory[:24].view("f").reshape(3, 2).T.tolist()
+    tensor = db.require(producer, "C", stream=B)
+    assert (tensor.strides, tensor.is_copy, str(tensor.device)) == ((3, 1), True, "cuda:0")
+    assert cuda.calls()[:2] == ["record e1 a000", "wait b000 e1"]
+    assert db.convert(tensor, "numpy", device="cpu").tolist() == expected
+    assert db.explain(producer, "target").action == "copy"
+    assert db.convert(producer, "target").strides == (3, 1)
 
 
 def test_a_capture_stays_on_its_stream(cuda):
