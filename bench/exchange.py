@@ -72,7 +72,7 @@ KEYWORDS = [
 TERMS = [
     *("dtype='float32'", "dtype=float32", "dtype=torch_float32", "dtype=float32, shape=shape"),
     "dtype='float32', shape=('n', 3, None, None), device='cpu', align=4, writable=True",
-    "dtype='float32', shape=[2, 3, 4, 5], copy=False",
+    "dtype='float32', shape=extents, copy=False",
 ]
 SMALL = (2, 3, 4, 5)
 targets = Targets()
@@ -133,6 +133,7 @@ def namespace(shape: tuple[int, ...]) -> dict[str, object]:
         "buffer": buffer,
         "view": memoryview(buffer),
         "shape": shape,
+        "extents": list(shape),
         "address": array.ctypes.data,
         "start": np.frombuffer(buffer).ctypes.data,
         "float32": np.float32,

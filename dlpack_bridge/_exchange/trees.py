@@ -38,13 +38,8 @@ def convert_tree(
     >>> convert_tree({"x": [numpy.zeros(2)], "step": 3}, "torch")
     {'x': [tensor([0., 0.], dtype=torch.float64)], 'step': 3}
     """
-
-    def convert(leaf: object) -> Any:
-        return _native.convert(
-            leaf, to, device=device, copy=copy, stream=stream, assume_no_writes=assume_no_writes
-        )
-
-    walk = _Walk(convert)
+    keywords = {"device": device, "copy": copy, "stream": stream}
+    walk = _Walk(lambda: _native.need_of_convert(to, **keywords, assume_no_writes=assume_no_writes))
     result = walk.children([(None, obj)], ())[None]
     if not walk.results:
         registry.for_target(to)  # a wrong name is an error, even with nothing to convert
@@ -56,12 +51,17 @@ def _path(keys: tuple[object, ...]) -> str:
 
 
 class _Walk:
-    def __init__(self, convert: Callable[[object], Any]) -> None:
-        self._convert = convert
+    def __init__(self, find_need: Callable[[], _native.Need]) -> None:
+        self._find_need = find_need
         self._tensor_types: set[type] = set()
         self.results: dict[int, Any] = {}
         self._held: list[object] = []  # a leaf that was made on the fly must keep its id
         self._ancestors: set[int] = set()
+
+    def _convert(self, leaf: object) -> Any:
+        """The first tensor finds the need, whose own method then takes the place of this one."""
+        self._convert = self._find_need().exchange  # type: ignore[method-assign, assignment]
+        return self._convert(leaf)
 
     def children(self, pairs: _Pairs, keys: tuple[object, ...]) -> dict[Any, Any]:
         children, results, tensor_types = {}, self.results, self._tensor_types

@@ -130,13 +130,23 @@ static bool same_item(PyObject *a, PyObject *b) {
 }
 
 static Py_NO_INLINE bool equal_values(PyObject *a, PyObject *b) {
-    if (!a || !b || Py_TYPE(a) != Py_TYPE(b)) return false;
+    if (Py_TYPE(a) != Py_TYPE(b)) return false;
     if (!is_sequence(a)) return same_item(a, b);
     Py_ssize_t count = PySequence_Fast_GET_SIZE(a);
     if (count != PySequence_Fast_GET_SIZE(b)) return false;
     PyObject **ours = PySequence_Fast_ITEMS(a), **theirs = PySequence_Fast_ITEMS(b);
     for (Py_ssize_t at = 0; at < count; at++) {
         if (!same_item(ours[at], theirs[at])) return false;
+    }
+    return true;
+}
+
+/* Each call site has its own tuple of keywords, but Python interns the names in it. */
+static inline bool same_keywords(PyObject *a, PyObject *b) {
+    if (a == b) return true;
+    if (!a || !b || PyTuple_GET_SIZE(a) != PyTuple_GET_SIZE(b)) return false;
+    for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(a); at++) {
+        if (PyTuple_GET_ITEM(a, at) != PyTuple_GET_ITEM(b, at)) return equal_values(a, b);
     }
     return true;
 }
@@ -150,7 +160,7 @@ static inline bool answers(const Entry *entry, Hook hook, PyObject *const *args,
         PyObject *kept = PyTuple_GET_ITEM(entry->key, at);
         if (kept != args[at] && !equal_values(kept, args[at])) return false;
     }
-    return entry->kwnames == kwnames || equal_values(entry->kwnames, kwnames);
+    return same_keywords(entry->kwnames, kwnames);
 }
 
 static uint64_t hash_of_call(Hook hook, PyObject *const *args, Py_ssize_t count) {

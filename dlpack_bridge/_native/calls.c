@@ -112,7 +112,7 @@ static PyObject *copyto(PyObject *Py_UNUSED(module), PyObject *const *args, Py_s
     return result;
 }
 
-/* For explain: the arguments are those of convert, without the source. */
+/* For explain and convert_tree: the arguments are those of convert, without the source. */
 static PyObject *need_of_convert(PyObject *Py_UNUSED(module), PyObject *const *args,
                                  Py_ssize_t nargs, PyObject *kwnames) {
     return (PyObject *)recall_need(HOOK_CONVERT, args, nargs, kwnames);
