@@ -63,6 +63,7 @@ static bool measure(const DLTensor *tensor, uint64_t flags, dlb_extent *extent) 
     }
     wide low = bytes_of(behind, bits), high = bytes_of(ahead, bits);
     if (low < 0 || high < 0 || low + high > INT64_MAX || (!tensor->data && !empty)) return false;
+    if ((wide)tensor->byte_offset + high > INT64_MAX) return false;
 
     bool opaque = dlb_memory_of(tensor->device) == DLB_MEMORY_OPAQUE;
     wide first = (wide)tensor->byte_offset + (opaque ? 0 : (uintptr_t)tensor->data);

@@ -175,3 +175,5 @@ def _layout_problems(seen: Inspection) -> Iterator[str]:
             yield f"With byte_offset {seen.byte_offset} the elements lie outside any buffer."
     elif seen.data and (first + low < 0 or first + high > 2**64):
         yield f"With byte_offset {seen.byte_offset} the elements wrap around the address space."
+    elif seen.byte_offset + high > _INT64_MAX:
+        yield f"With byte_offset {seen.byte_offset} the elements lie outside any buffer."

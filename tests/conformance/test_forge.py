@@ -106,6 +106,7 @@ def test_inspect_does_not_consume():
         ({"shape": (2**62,)}, "overflows"),
         ({"shape": (2,), "strides": (-(2**63),)}, "span more bytes"),
         ({"byte_offset": 2**64 - 64}, "wrap around"),
+        ({"byte_offset": 2**63}, "outside any buffer"),
         ({"device": (4, 0), "strides": (-3, 1)}, "outside any buffer"),
         ({"data": None}, "data is NULL"),
         ({"version": (1, 2), "strides": None}, "strides is NULL"),
