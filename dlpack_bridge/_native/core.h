@@ -148,22 +148,12 @@ struct Route *route_of(PyObject *source);
 extern PyMethodDef cache_functions[];
 
 /* arguments.c */
-#define NAMES(X)                                                                      \
-    X(address)                                                                        \
-    X(byte_offset)                                                                    \
-    X(copy)                                                                           \
-    X(cpu)                                                                            \
-    X(destination)                                                                    \
-    X(device)                                                                         \
-    X(dl_device)                                                                      \
-    X(dtype)                                                                          \
-    X(max_version)                                                                    \
-    X(nbytes)                                                                         \
-    X(owner)                                                                          \
-    X(readonly)                                                                       \
-    X(shape)                                                                          \
-    X(source) X(stream) X(strides) X(__array_interface__) X(__cuda_array_interface__) \
-        X(__dlpack__) X(__dlpack_device__)
+// clang-format off
+#define NAMES(X)                                                                             \
+    X(address) X(byte_offset) X(copy) X(cpu) X(destination) X(device) X(dl_device) X(dtype)  \
+    X(max_version) X(nbytes) X(owner) X(readonly) X(shape) X(source) X(stream) X(strides)    \
+    X(__array_interface__) X(__cuda_array_interface__) X(__dlpack__) X(__dlpack_device__)
+// clang-format on
 #define NAME_ENUMERATOR(name) NAME_##name,
 typedef enum { NAMES(NAME_ENUMERATOR) NAME_COUNT } Name;
 extern PyObject *names[NAME_COUNT];

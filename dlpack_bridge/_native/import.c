@@ -74,8 +74,7 @@ static Tensor *negotiate(PyObject *producer, PyObject *const values[KEYWORD_COUN
     return tensor;
 }
 
-/* Some producers' exports do not keep their memory alive, so the source and its storage are held.
- */
+/* Not every export keeps its memory alive, so the source and its storage are held. */
 static Py_NO_INLINE Tensor *holding(Tensor *tensor, const Route *route, PyObject *source) {
     if (!tensor || !route->storage) {
         if (tensor) set_owner(tensor, source);
