@@ -79,22 +79,30 @@ def _before_fork() -> None:
         time.sleep(0.002)
 
 
+def _after_fork() -> None:
+    # A load may have registered the handlers again while this very fork was waiting for it.
+    with contextlib.suppress(RuntimeError):
+        _gate.release()
+
+
 def _in_child() -> None:
     _loaders[:] = [thread for thread in _loaders if thread == _thread.get_ident()]
-    _gate.release()
+    _after_fork()
 
 
 def _wait_at_forks() -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(
-            before=_before_fork, after_in_parent=_gate.release, after_in_child=_in_child
+            before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child
         )
 
 
 @functools.cache
 def _wait_ahead_of_logging() -> None:
-    """It holds a lock across a fork, which a framework's import needs. Later handlers run first."""
+    """These hold locks across a fork that a framework's import needs. Later handlers run first."""
     load("logging")
+    with contextlib.suppress(RuntimeError):  # it cannot load once the main thread has ended
+        load("concurrent.futures.thread")
     _wait_at_forks()
 
 

@@ -251,9 +251,12 @@ def test_torch_tensors_that_cannot_be_shared(make, words):
     assert db.explain(tensor, "numpy").action == "refuse"
 
 
-def test_a_batched_tensor_is_refused():
-    with pytest.raises(db.BridgeError):
-        torch.vmap(db.from_dlpack)(torch.ones(2, 3))
+@pytest.mark.parametrize("transform", ["vmap", "grad", "functionalize"])
+def test_a_tensor_inside_a_transform_is_refused(transform):
+    with pytest.raises(
+        db.BridgeError, match="requires grad" if transform == "grad" else "inside a"
+    ):
+        getattr(torch.func, transform)(db.from_dlpack)(torch.ones(2, 3))
 
 
 def test_torch_subclasses():

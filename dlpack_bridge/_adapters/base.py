@@ -150,7 +150,7 @@ class Adapter:
         return target, target.compiled()
 
     @once
-    def _streams(self) -> Streams:
+    def _streams_record(self) -> Streams:
         return self._on_devices()
 
     @staticmethod

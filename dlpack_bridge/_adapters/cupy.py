@@ -40,7 +40,9 @@ class CuPy(Adapter):
         tensor = import_byte_strided(
             x.data.ptr, x.shape, x.strides, dtype, owner=x, readonly=False, device=device
         )
-        return backend_for(device.type).adopt(tensor, self.current_stream(device), self._streams)
+        return backend_for(device.type).adopt(
+            tensor, self.current_stream(device), self._streams_record
+        )
 
     def _as_target(self) -> Target:
         target = super()._as_target()

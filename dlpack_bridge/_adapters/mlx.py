@@ -26,16 +26,11 @@ class Mlx(Adapter):
         return Source(exports_eagerly=True, takes_version=False, takes_copy=False)
 
     def _as_target(self) -> Target:
-        return (
-            super()
-            ._as_target()
-            ._replace(
-                layouts="gapless",  # it would copy the gaps too, and keep them
-                detour=Detour(
-                    dtype_set("float64"), self._wrap_float64
-                ),  # from_dlpack would narrow it
-                copying_type=self.framework.array,
-            )
+        target = super()._as_target()
+        return target._replace(
+            layouts="gapless",  # it would copy the gaps too, and keep them
+            detour=Detour(dtype_set("float64"), self._wrap_float64),  # from_dlpack would narrow it
+            copying_type=self.framework.array,
         )
 
     def check(self, tensor: Tensor) -> None:

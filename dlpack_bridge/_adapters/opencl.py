@@ -77,14 +77,11 @@ class OpenCL(Adapter):
         return Streams(device_of=_device_of_queue)
 
     def _as_target(self) -> Target:
-        return (
-            super()
-            ._as_target()
-            ._replace(
-                devices=frozenset([OPENCL]),
-                detour=Detour(dtype_set(*STANDARD), self._wrap_array),
-                check_support=_check_known,
-            )
+        target = super()._as_target()
+        return target._replace(
+            devices=frozenset([OPENCL]),
+            detour=Detour(dtype_set(*STANDARD), self._wrap_array),
+            check_support=_check_known,
         )
 
     def _wrap_array(self, tensor: Tensor, stream: object) -> Any:

@@ -80,7 +80,7 @@ def _adapters(*, installed: bool) -> Iterator[Adapter]:
 
 
 def loaded_frameworks() -> list[Streams]:
-    return [adapter._streams for name, adapter in BUILT_IN.items() if name in sys.modules]
+    return [adapter._streams_record for name, adapter in BUILT_IN.items() if name in sys.modules]
 
 
 def for_type(cls: type) -> Adapter | None:

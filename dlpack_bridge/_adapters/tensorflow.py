@@ -75,15 +75,12 @@ class TensorFlow(Adapter):
             return np.asarray(tf.reshape(x, [-1])).reshape(x.shape)
 
     def _as_target(self) -> Target:
-        return (
-            super()
-            ._as_target()
-            ._replace(
-                wrap=self._importer(),
-                detour=Detour(_THROUGH_NUMPY, self._wrap_array, copies=True),
-                check_support=self._supports,
-                frozen_type=self.framework.__internal__.EagerTensor,
-            )
+        target = super()._as_target()
+        return target._replace(
+            wrap=self._importer(),
+            detour=Detour(_THROUGH_NUMPY, self._wrap_array, copies=True),
+            check_support=self._supports,
+            frozen_type=self.framework.__internal__.EagerTensor,
         )
 
     def _on_devices(self) -> Streams:

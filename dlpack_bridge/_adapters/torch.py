@@ -123,6 +123,8 @@ class Torch(Adapter):
             return "it is quantized; pass tensor.dequantize() or tensor.int_repr()"
         if x.is_meta:
             return "it is a meta tensor, which has no data"
+        if torch._C._functorch.is_functorch_wrapped_tensor(x) or torch._is_functional_tensor(x):
+            return "it is inside a transform such as vmap, grad or functionalize"
         if type(x) is not torch.Tensor:
             if isinstance(x, torch._subclasses.FakeTensor):
                 return "it is a fake tensor, which has no data"
@@ -137,16 +139,13 @@ class Torch(Adapter):
         return None
 
     def _as_target(self) -> Target:
-        return (
-            super()
-            ._as_target()
-            ._replace(
-                wrap=self.framework.from_dlpack,
-                table=getattr(self.framework.Tensor, "__dlpack_c_exchange_api__", None),
-                alignments={"complex128": 16},  # its kernels crash on less
-                detour=Detour(_SUB_BYTE, self._wrap_bytes),
-                check_support=self._supports,
-            )
+        target = super()._as_target()
+        return target._replace(
+            wrap=self.framework.from_dlpack,
+            table=getattr(self.framework.Tensor, "__dlpack_c_exchange_api__", None),
+            alignments={"complex128": 16},  # its kernels crash on less
+            detour=Detour(_SUB_BYTE, self._wrap_bytes),
+            check_support=self._supports,
         )
 
     def _supports(self, tensor: Tensor, stream: object) -> None:

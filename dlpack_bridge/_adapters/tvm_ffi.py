@@ -34,12 +34,9 @@ class TvmFfi(Adapter):
 
     def _as_target(self) -> Target:
         # Given the Tensor, it uses our exchange table, which is quicker than a capsule.
-        return (
-            super()
-            ._as_target()
-            ._replace(
-                delivery=_native.DELIVER_TENSOR, wrap=self.framework.from_dlpack, takes_vectors=True
-            )
+        target = super()._as_target()
+        return target._replace(
+            delivery=_native.DELIVER_TENSOR, wrap=self.framework.from_dlpack, takes_vectors=True
         )
 
     def _on_devices(self) -> Streams:

@@ -84,8 +84,10 @@ class Warp(Adapter):
 
     def _wrap(self, tensor: Tensor) -> Any:
         # It allocates an empty array anew, as much as the strides would reach.
-        if not tensor.size and not all(0 <= step <= _INT32_MAX for step in tensor._byte_strides):
-            tensor = view(tensor, geometry=(tensor.shape, None))
+        if not tensor.size:
+            steps = tensor._byte_strides
+            if min(steps) < 0 or max(steps) * max(*tensor.shape, 1) > _INT32_MAX:
+                tensor = view(tensor, geometry=(tensor.shape, None))
         return self.framework.from_dlpack(_native.capsule_of(tensor, True))
 
     def current_stream(self, device: Device) -> int | None:

@@ -106,7 +106,7 @@ def for_tensor(
 def for_framework(
     adapter: Adapter, device: object, copy: object, stream: object, assume_no_writes: bool
 ) -> Need:
-    target, streams = adapter._target[0], adapter._streams
+    target, streams = adapter._target[0], adapter._streams_record
     request = make_request(
         streams.device_of(stream) if device is None else device, copy, stream, streams
     )

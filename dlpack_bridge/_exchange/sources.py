@@ -25,7 +25,7 @@ def route_for(cls: type) -> Route:
     return Route(
         adapter=adapter,
         source=source,
-        streams=adapter._streams if adapter else UNKNOWN,
+        streams=adapter._streams_record if adapter else UNKNOWN,
         guards=(source.autograd.guard(), *source.guards) if source.autograd else source.guards,
         table=source.table,
         unwrap=source.unwrap,

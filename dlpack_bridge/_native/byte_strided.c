@@ -60,8 +60,7 @@ ByteStrided memory_of_memoryview(PyObject *view) {
                          buffer->strides, buffer->itemsize, buffer->readonly};
 }
 
-/* Python's reading of each short format: its characters in the high half, a KnownType in the low.
- */
+/* What Python made of each short format: its characters, then a KnownType in the low half. */
 #define FORMAT_SLOTS 256
 static _Atomic uint64_t known_formats[FORMAT_SLOTS];
 
