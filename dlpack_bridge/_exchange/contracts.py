@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from dlpack_bridge import _native
-from dlpack_bridge._exchange.needs import Need, Terms, for_spec
+from dlpack_bridge._exchange.needs import Need, Terms, for_spec, for_spec_with
 from dlpack_bridge._loading import once
 from dlpack_bridge._model.device import parse_device
 from dlpack_bridge._model.dtype import DType
@@ -125,8 +125,7 @@ class Spec(_native.SpecBase):
     @once
     def _need_of_argument(self) -> Need:
         """For an argument that is handed on in its own framework, with its gradient."""
-        request = self._need.request
-        return for_spec(self._need.terms, request.copy, request.stream, detaches=True)
+        return for_spec_with(self._need, None, None, detaches=True)
 
 
 def _is_pow2(number: int) -> bool:

@@ -127,13 +127,14 @@ def for_spec(terms: Terms, copy: object, stream: object, *, detaches: bool = Fal
     return Need(request, terms=terms, detaches=detaches)
 
 
-def for_spec_with(need: Need, copy: object, stream: object) -> Need:
+def for_spec_with(need: Need, copy: object, stream: object, *, detaches: bool = False) -> Need:
     """A Spec's need, with the keywords of one call in place of its own."""
     request = need.request
     return for_spec(
         need.terms,
         request.copy if copy is None else copy,
         request.stream if stream is None else stream,
+        detaches=detaches,
     )
 
 

@@ -19,7 +19,7 @@ from dlpack_bridge._model.errors import DeviceError, DTypeError
 from dlpack_bridge._model.host_copy import copy_on_host
 from dlpack_bridge._model.layout import check_non_overlapping
 from dlpack_bridge._model.recoding import other_encoding, recode, recode_in_place, recoded_shape
-from dlpack_bridge._model.views import Deferred, outline_of
+from dlpack_bridge._model.views import Deferred, is_outline, outline_of
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
 from dlpack_bridge.devices._moves import label_for, plan_move
@@ -110,7 +110,7 @@ class _Draft:
     def move(self, device: Device) -> None:
         move, result, copies = plan_move(self.tensor, device, self.need.request)
         reason = f"the tensor is on {self.tensor.device}, and {device} was asked for"
-        self.is_foreign |= bool(result._flags & _native.TENSOR_OUTLINE)
+        self.is_foreign |= is_outline(result)
         self.add(Step("move", partial(steps.apply, move), [reason] * copies), result)
 
     def recode(self, target: Target, dtype: DType) -> None:

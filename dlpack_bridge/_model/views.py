@@ -56,11 +56,11 @@ def outline_of(
 ) -> Tensor:
     """A validated tensor with no memory yet, such as a copy that is only planned."""
     middle = sys.maxsize + 1  # aligned to anything, and every valid span fits around it
+    offset = 0
+    if device != CPU and strides and min(strides) < 0:  # a handle starts at its lowest element
+        offset = -outline_of(shape, dtype, strides=strides)._span[0]
     flags |= OUTLINE
-    if device == CPU or not strides or min(strides) >= 0:
-        return _native.from_fields(middle, 0, shape, strides, dtype, device, flags, None, context)
-    behind = -outline_of(shape, dtype, strides=strides)._span[0]  # a handle starts at its lowest
-    return _native.from_fields(middle, behind, shape, strides, dtype, device, flags, None, context)
+    return _native.from_fields(middle, offset, shape, strides, dtype, device, flags, None, context)
 
 
 def is_outline(tensor: Tensor) -> bool:

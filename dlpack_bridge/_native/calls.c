@@ -61,10 +61,9 @@ PyDoc_STRVAR(
     "require(x, /, order=None, *, strides=None, dtype=None, shape=None, device=None, align=None, "
     "writable=False, copy=None, stream=None)\n--\n\n"
     "Return `x` as a `Tensor` that meets a contract, copying only if it must.\n\n"
-    "`order` (\"C\", \"F\", \"channels_last\", \"dense\" or a dim order), `strides` and `align` "
-    "are\n"
-    "met by a copy. `dtype`, `shape` and `device` are checked, never converted; in `shape`, None\n"
-    "is any extent and a string is a name. `writable=True` never copies.\n\n"
+    "`order` (\"C\", \"F\", \"channels_last\", \"dense\" or a dim order), `strides` and `align`\n"
+    "are met by a copy. `dtype`, `shape` and `device` are checked, never converted; in `shape`,\n"
+    "None is any extent and a string is a name. `writable=True` never copies.\n\n"
     ">>> require(numpy.zeros((2, 3)), \"F\").strides\n"
     "(1, 2)");
 CALL(require, HOOK_REQUIRE, 1, 2)

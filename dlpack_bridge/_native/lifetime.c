@@ -91,7 +91,8 @@ static DLB_THREAD_LOCAL struct Nesting {
 /* As for most tensors, whose source lives on. Without a GIL, that could change at any moment. */
 static bool frees_nothing_else(const Tensor *tensor) {
 #ifdef Py_GIL_DISABLED
-    return !tensor;
+    (void)tensor;
+    return false;
 #else
     return !tensor->context && (!tensor->owner || Py_REFCNT(tensor->owner) > 1) &&
            (!tensor->release ||

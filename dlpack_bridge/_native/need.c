@@ -140,8 +140,7 @@ PyObject *finish(Need *need, PyObject *source, Tensor *tensor) {
     if (!found) {
         Tensor *fitted = fit(need, tensor);
         if (fitted && check(need, fitted) < 0) Py_CLEAR(fitted);
-        /* A second wrapper would be the same as the first, unless the stride rule has work to do.
-         */
+        /* A second wrapper would equal the first, unless the stride rule has work to do. */
         if (fitted && need->target && (PyObject *)Py_TYPE(source) == need->target->frozen_type &&
             tensor->extent.size > 1 && !(tensor->flags & TENSOR_IS_COPY)) {
             Py_DECREF(fitted);
