@@ -63,6 +63,7 @@ OBSTACLE_DTYPE: Final[int]
 OBSTACLE_RANK: Final[int]
 OBSTACLE_LAYOUT: Final[int]
 OBSTACLE_ALIGNMENT: Final[int]
+OBSTACLE_PERMUTED: Final[int]
 OBSTACLE_BREACH: Final[int]
 OBSTACLE_MENDABLE_BREACH: Final[int]
 
@@ -138,6 +139,7 @@ class Route:
         streams: Streams,
         guards: tuple[Guard, ...],
         table: object,
+        export: Callable[[Any], object] | None,
         unwrap: Callable[[Any], object] | None,
         storage: object,
         is_ndarray: bool,

@@ -1,14 +1,16 @@
 """What the bridge knows about one framework."""
 
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.records import Source, Target
+from dlpack_bridge._adapters.releases import Release, parse_release
 from dlpack_bridge._loading import load_framework, once
 from dlpack_bridge._model.device import CPU_TYPE, Device, types_by_name
 from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._model.public import public
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._request import Kernels, Streams
@@ -105,6 +107,7 @@ class Adapter:
     # attributes above do. The built-in adapters refine them.
 
     _is_target = True
+    _oldest = "0"  # the oldest release that is supported. It never rises.
 
     def _as_source(self, cls: type) -> Source:
         return Source(
@@ -146,8 +149,37 @@ class Adapter:
     @once
     def _target(self) -> tuple[Target, _native.Target]:
         self.framework  # noqa: B018 - a missing framework is the first thing to report
-        target = self._as_target()
+        with self._blaming_old_release():
+            target = self._as_target()
+        if self._outdated and target.wrap:
+            blaming = self._blaming_old_release()
+            detour = target.detour._replace(wrap=blaming(target.detour.wrap))
+            target = target._replace(wrap=blaming(target.wrap), detour=detour)
         return target, target.compiled()
+
+    @once
+    def _release(self) -> Release:
+        return parse_release(getattr(self.framework, "__version__", ""))
+
+    @once
+    def _outdated(self) -> str:
+        """What to add to a failure, if the release is older than any that is supported."""
+        if self._oldest == Adapter._oldest or self._release >= parse_release(self._oldest):
+            return ""
+        return (
+            f"; this is {self.name} {self.framework.__version__}, and the oldest supported release "
+            f"is {self._oldest}, so upgrade it"
+        )
+
+    @contextmanager
+    def _blaming_old_release(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, BridgeError | MemoryError) or not self._outdated:
+                raise
+            cause = str(error).partition("\n")[0]
+            raise BridgeError(f"{type(error).__name__}: {cause}{self._outdated}") from error
 
     @once
     def _streams_record(self) -> Streams:

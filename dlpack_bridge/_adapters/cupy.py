@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from dlpack_bridge._adapters.base import STANDARD, Adapter, kernels_of
+from dlpack_bridge._adapters.base import STANDARD, Adapter, dtype_set, kernels_of
 from dlpack_bridge._adapters.records import BEFORE, Guard, Source, Target
 from dlpack_bridge._model.byte_strided import import_byte_strided
 from dlpack_bridge._model.device import CPU_TYPE, ROCM, Device
@@ -13,6 +13,9 @@ from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
 from dlpack_bridge.devices._request import Streams
+
+# A probe would need a GPU, and would start a context on it.
+_VERSIONED_FROM, _BFLOAT16_FROM = (13, 4), (14,)
 
 
 def _has_odd_strides(x: Any) -> bool:
@@ -31,9 +34,11 @@ class CuPy(Adapter):
     devices = ("cuda", "cuda_managed", "rocm")
     capsule = "versioned"
     takes = "capsule"
+    _oldest = "13"
 
     def _as_source(self, cls: type) -> Source:
-        return Source((Guard(_has_odd_strides, self._by_pointer, BEFORE),), takes_copy=False)
+        guards = (Guard(_has_odd_strides, self._by_pointer, BEFORE),)
+        return Source(guards, takes_version=self._release >= _VERSIONED_FROM, takes_copy=False)
 
     def _by_pointer(self, x: Any) -> Tensor:
         device, dtype = Device(*x.__dlpack_device__()), DType(x.dtype)
@@ -46,7 +51,11 @@ class CuPy(Adapter):
 
     def _as_target(self) -> Target:
         target = super()._as_target()
-        return target._replace(devices=target.devices - {CPU_TYPE})
+        return target._replace(
+            legacy=self._release < _VERSIONED_FROM,
+            dtypes=target.dtypes if self._release >= _BFLOAT16_FROM else dtype_set(*STANDARD),
+            devices=target.devices - {CPU_TYPE},
+        )
 
     def _on_devices(self) -> Streams:
         kernels = kernels_of(self, lambda x: x.flatten(), self._on_stream)
@@ -63,8 +72,16 @@ class CuPy(Adapter):
             if stream == self.current_stream(device):
                 yield
                 return
-            with cuda.Stream.null if stream == 1 else cuda.Stream.from_external(_Handle(stream)):
+            with self._stream_of(stream):
                 yield
+
+    def _stream_of(self, handle: int) -> Any:
+        cuda = self.framework.cuda
+        if handle == 1:
+            return cuda.Stream.null
+        if hasattr(cuda.Stream, "from_external"):
+            return cuda.Stream.from_external(_Handle(handle))
+        return cuda.ExternalStream(handle)
 
 
 class _Handle:

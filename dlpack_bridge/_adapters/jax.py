@@ -8,29 +8,37 @@ import numpy as np
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import FLOAT8_COMMON, STANDARD, Adapter, dtype_set, kernels_of
 from dlpack_bridge._adapters.records import ON_FAILURE, Detour, Guard, Source, Target
-from dlpack_bridge._model.dtype import from_numpy
+from dlpack_bridge._adapters.releases import importable, probe, succeeds
+from dlpack_bridge._loading import once
+from dlpack_bridge._model.dtype import DType, from_numpy
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
-from dlpack_bridge._model.views import defer
+from dlpack_bridge._model.views import defer, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._request import Streams
 
 _NARROWED = dtype_set("int64", "uint64", "float64", "complex128")
 _SUB_BYTE = dtype_set("float4_e2m1fn", "int4", "uint4", "int2", "uint2", padded=True)
+_FLOAT8 = dtype_set(*FLOAT8_COMMON, "float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz")
+
+# These faults show only in compiled code, and a probe would cost the first call a compilation.
+_RUNS_PERMUTED_FROM = (0, 5, 1)
+_COPIES_PERMUTED_WRONGLY = (0, 8), (0, 11, 2)  # from the first, until the second
+
+
+def _plainly_strided(tensor: Tensor) -> Tensor:
+    """A release that takes no permuted tensor sees one in unused strides too."""
+    return view(tensor, geometry=(tensor.shape, None)) if 1 in tensor.shape else tensor
 
 
 class Jax(Adapter):
     name = "jax"
     packages = ("jax", "jaxlib")
     immutable = True
-    dtypes = (
-        *STANDARD,
-        "bfloat16",
-        *FLOAT8_COMMON,
-        *("float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz"),
-    )
+    dtypes = (*STANDARD, "bfloat16", *_FLOAT8)
     layouts = "dense"
     ranks = (0, 64)
     devices = ("cuda", "rocm")
+    _oldest = "0.4.35"
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, self.framework.Array | self.framework.core.Tracer)
@@ -60,12 +68,14 @@ class Jax(Adapter):
         dtype, devices = from_numpy(x.dtype), x.devices()
         if len(devices) > 1:
             reason = f"the array is spread over {len(devices)} devices"
-        elif dtype.bits < 8 and "int" in str(dtype):
-            reason = f"jax does not export {dtype}"
-        else:
+        elif dtype in self._dlpack_dtypes:
             return x
+        else:
+            reason = f"jax does not export {dtype}"
         if any(device.platform != "cpu" for device in devices):
             raise DeviceError(f"{reason}; fetch it with jax.device_get(array)")
+        if len(devices) == 1 and dtype in _FLOAT8:
+            return np.asarray(x)  # a view
         return defer(reason, x.shape, dtype, lambda: np.array(x))
 
     def check(self, tensor: Tensor) -> None:
@@ -76,19 +86,53 @@ class Jax(Adapter):
             )
 
     def _as_target(self) -> Target:
-        detour = Detour(_SUB_BYTE, self._put, copies=True)
-        target = super()._as_target()
-        return target._replace(wrap=self._importer(), detour=detour, check_support=self._supports)
+        lacked = (_SUB_BYTE | _FLOAT8) - self._dlpack_dtypes
+        held = frozenset(dtype for dtype in lacked if hasattr(self.framework.numpy, str(dtype)))
+        target = (
+            super()
+            ._as_target()
+            ._replace(
+                wrap=self._import,
+                dtypes=self._dlpack_dtypes,
+                detour=Detour(held, self._put, copied=_SUB_BYTE),
+                check_support=self._supports,
+            )
+        )
+        if not self._takes_permuted():
+            return target._replace(
+                layouts="contiguous", wrap=lambda x: self._import(_plainly_strided(x))
+            )
+        first, mended = _COPIES_PERMUTED_WRONGLY
+        if first <= self._release < mended:
+            return target._replace(
+                misreads_permuted="jax before 0.11.2 scrambles an array that is not row-major "
+                "when it copies it, as device_put may"
+            )
+        return target
+
+    def _takes_permuted(self) -> bool:
+        def reads_a_transpose() -> bool:
+            given = probe(shape=(2, 3), strides=(1, 2))
+            with self.framework.transfer_guard("allow"):
+                return np.array_equal(self._import(given), _native.to_ndarray(given))
+
+        return self._release >= _RUNS_PERMUTED_FROM and succeeds(reads_a_transpose)
+
+    @once
+    def _dlpack_dtypes(self) -> frozenset[DType]:
+        known = frozenset(dtype for dtype in _FLOAT8 if hasattr(self.framework.numpy, str(dtype)))
+        return dtype_set(*STANDARD, "bfloat16") | importable(known, self._import)
 
     def _supports(self, tensor: Tensor, stream: object) -> None:
         if tensor._on_host:
             return
         if self.framework.default_backend() == "cpu":
             raise DeviceError(f"this JAX has no GPU back end, so it cannot take {tensor.device}")
-        if tensor.dtype in _SUB_BYTE:
+        if tensor.dtype not in self._dlpack_dtypes:
             raise DTypeError(f'jax takes {tensor.dtype} only from the host; pass device="cpu"')
 
-    def _importer(self) -> Callable[[Tensor], Any]:
+    @once
+    def _import(self) -> Callable[[Tensor], Any]:
         public: Callable[[Tensor], Any] = self.framework.numpy.from_dlpack
         direct = self._direct_import()
         return public if direct is None else lambda x: direct(x) if x._on_host else public(x)
@@ -99,21 +143,24 @@ class Jax(Adapter):
         The public call spends most of its time learning, by an exception, that a CPU has no stream.
         """
         try:
-            to_array = self.framework._src.lib._jax.dlpack_managed_tensor_to_buffer
+            lib = self.framework._src.lib
+            to_array = (
+                getattr(lib, "_jax", None) or lib.xla_extension
+            ).dlpack_managed_tensor_to_buffer
             cpu = self.framework.local_devices(backend="cpu")[0]
 
             def direct(tensor: Tensor) -> Any:
                 return to_array(tensor.__dlpack__(), cpu, None)
 
-            probe = _native.from_dlpack(b"ok", copy=True)
-            works = direct(probe).unsafe_buffer_pointer() == probe.data_ptr
+            given = probe()
+            works = direct(given).unsafe_buffer_pointer() == given.data_ptr
         except (AttributeError, TypeError, RuntimeError):
             return None
         return direct if works else None
 
     def _put(self, tensor: Tensor, stream: object) -> Any:
         jax = self.framework
-        # The transfer is asynchronous, and the source may change once we return.
+        # It shares whole bytes. Packing is asynchronous, and the source may change once we return.
         return jax.device_put(_native.to_ndarray(tensor), jax.devices("cpu")[0]).block_until_ready()
 
     def _on_devices(self) -> Streams:

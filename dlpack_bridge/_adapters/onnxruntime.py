@@ -1,47 +1,131 @@
-"""ONNX Runtime's OrtValue."""
+"""ONNX Runtime's OrtValue. What its DLPack code lacks or mistakes crosses by its address."""
 
 from operator import methodcaller
 from typing import Any
 
-from dlpack_bridge._adapters.base import FLOAT8_COMMON, REAL, Adapter
-from dlpack_bridge._adapters.records import BEFORE, ON_FAILURE, Guard, Source, Target
-from dlpack_bridge._model.errors import BridgeError, DTypeError
+import numpy as np
+
+from dlpack_bridge import _native
+from dlpack_bridge._adapters.base import Adapter
+from dlpack_bridge._adapters.records import BEFORE, ON_FAILURE, Detour, Guard, Source, Target
+from dlpack_bridge._adapters.releases import importable, succeeds
+from dlpack_bridge._loading import once
+from dlpack_bridge._model.device import CPU, CPU_TYPE
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
+from dlpack_bridge._model.views import view
+from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._request import Streams
 
-_PACKED = ("float4_e2m1fn", "int4", "uint4", "int2", "uint2")
+_NAMES = {
+    1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64",
+    9: "bool", 10: "float16", 11: "float64", 12: "uint32", 13: "uint64", 16: "bfloat16",
+    17: "float8_e4m3fn", 18: "float8_e4m3fnuz", 19: "float8_e5m2", 20: "float8_e5m2fnuz",
+    21: "uint4", 22: "int4", 23: "float4_e2m1fn", 24: "float8_e8m0fnu", 25: "uint2", 26: "int2",
+}  # fmt: skip
+_DTYPES = {number: DType(name) for number, name in _NAMES.items()}  # by ONNX's element type
+_NUMBERS = {dtype: number for number, dtype in _DTYPES.items()}
+_BOOL, _UINT8 = DType("bool"), DType("uint8")
 
 
 def _refuse_empty(x: object) -> object:
     raise BridgeError("this OrtValue is an empty optional, which has no data")
 
 
+def _exportable(x: Any) -> Any:
+    if not x.is_tensor():
+        raise BridgeError(f"this OrtValue holds a {x.data_type()}; only a dense tensor crosses")
+    if x.data_type() == "tensor(string)":
+        raise DTypeError("DLPack has no dtype for strings")
+    return x
+
+
+def _export(x: Any) -> Tensor:
+    dtype = _DTYPES[_exportable(x).element_type()]
+    if x.device_name().lower() == "cpu":
+        return _native.from_fields(x.data_ptr(), 0, x.shape(), None, dtype, CPU, 0, x, None)
+    inner = getattr(x, "_ortvalue", x)
+    if not hasattr(inner, "__dlpack__"):
+        raise DeviceError("onnxruntime before 1.21 shares only host memory; pass value.numpy()")
+    return view(_native.from_dlpack(inner.__dlpack__()), dtype=dtype)
+
+
 class OnnxRuntime(Adapter):
     name = "onnxruntime"
-    dtypes = (*REAL, "bfloat16", *FLOAT8_COMMON, *_PACKED)
+    dtypes = tuple(_DTYPES.values())
     alignment = 1
     ranks = (0, 64)
     devices = ("cuda",)
     takes = "capsule"
+    _oldest = "1.20"
+
+    @once
+    def _inner(self) -> Any:
+        """The type that an OrtValue wraps."""
+        return self.framework.capi._pybind_state.OrtValue
+
+    @once
+    def exports_truly(self) -> bool:
+        """Whether it has a `__dlpack__`, and one that does not call a bool a uint8."""
+        value = self.framework.OrtValue.ortvalue_from_numpy(np.zeros(1, bool))
+        return succeeds(lambda: _native.from_dlpack(value.__dlpack__()).dtype == _BOOL)
+
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, (self.framework.OrtValue, self._inner))
 
     def _as_source(self, cls: type) -> Source:
         guards = (
             Guard(methodcaller("has_value"), _refuse_empty, BEFORE, unless=True),  # it would crash
-            Guard(None, self._exportable, ON_FAILURE),
+            Guard(None, _exportable, ON_FAILURE),
         )
-        return Source(guards, exports_eagerly=True, takes_version=False, takes_copy=False)
-
-    def _exportable(self, x: Any) -> object:
-        if not x.is_tensor():
-            raise BridgeError(f"this OrtValue holds a {x.data_type()}; only a dense tensor crosses")
-        if x.data_type() == "tensor(string)":
-            raise DTypeError("DLPack has no dtype for strings")
-        return x
+        return Source(
+            guards,
+            export=None if self.exports_truly else _export,
+            exports_eagerly=True,
+            takes_version=False,
+            takes_copy=False,
+        )
 
     def _as_target(self) -> Target:
+        target = super()._as_target()
+        if not hasattr(self._inner, "from_dlpack"):
+            return target._replace(
+                delivery=_native.DELIVER_TENSOR,
+                wrap=self._over_array,
+                dtypes=importable(target.dtypes, self._over_array),
+                devices=frozenset([CPU_TYPE]),
+            )
         # OrtValue.from_dlpack does just this, after asking whether it was given a capsule.
-        wrapper, inner = self.framework.OrtValue, self.framework.capi._pybind_state.OrtValue
-        from_capsule = inner.from_dlpack
-        return super()._as_target()._replace(wrap=lambda capsule: wrapper(from_capsule(capsule)))
+        wrapper, from_capsule = self.framework.OrtValue, self._inner.from_dlpack
+        direct = importable(target.dtypes, lambda x: from_capsule(_native.capsule_of(x, True)))
+        indirect = importable(target.dtypes - direct, self._detour)
+        return target._replace(
+            wrap=lambda capsule: wrapper(from_capsule(capsule)),
+            dtypes=direct,
+            detour=Detour(indirect, self._detour),
+            check_support=self._supports,
+        )
+
+    def _supports(self, tensor: Tensor, stream: object) -> None:
+        dtype = tensor.dtype
+        if dtype != _BOOL and not tensor._on_host and dtype in self._target[0].detour.dtypes:
+            raise DTypeError(
+                f'this onnxruntime takes {dtype} only from the host; pass device="cpu"'
+            )
+
+    def _detour(self, tensor: Tensor, stream: object = None) -> Any:
+        if tensor.dtype != _BOOL:
+            return self._over_array(tensor)
+        as_bytes = _native.capsule_of(view(tensor, dtype=_UINT8), True)
+        return self.framework.OrtValue(self._inner.from_dlpack(as_bytes, True))  # True: it is bool
+
+    def _over_array(self, tensor: Tensor) -> Any:
+        # Only the address and the shape are taken from the array, which for a packed type is
+        # longer than the memory. So it is the tensor that is kept.
+        carrier = view(tensor, dtype=DType(f"uint{max(tensor.dtype.bits, 8)}"))
+        make = self._inner.ortvalue_from_numpy_with_onnx_type
+        value = make(_native.to_ndarray(carrier), _NUMBERS[tensor.dtype])
+        return self.framework.OrtValue(value, tensor)
 
     def _on_devices(self) -> Streams:
         return Streams(orders_exports=False)

@@ -44,6 +44,7 @@ class Paddle(Adapter):
     ranks = (0, 9)
     devices = ("cuda",)
     capsule = "versioned"
+    _oldest = "3.3.1"
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, self.framework.Tensor)

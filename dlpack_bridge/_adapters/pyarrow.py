@@ -4,8 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import FLOATS, INTEGERS, Adapter
 from dlpack_bridge._adapters.records import BEFORE, Guard, Source, Target
+from dlpack_bridge._adapters.releases import succeeds
+from dlpack_bridge._loading import once
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DTypeError
 from dlpack_bridge._model.views import defer
@@ -24,14 +27,25 @@ class Arrow(Adapter):
     alignment = 1
     ranks = (0, 64)
     capsule = "versioned"
+    _oldest = "17"
 
     def owns(self, cls: type) -> bool:
         pa = self.framework
-        return issubclass(cls, pa.Tensor | pa.Array | pa.ChunkedArray | pa.FixedShapeTensorScalar)
+        return issubclass(
+            cls, pa.Tensor | pa.Array | pa.ChunkedArray | pa.lib.FixedShapeTensorScalar
+        )
+
+    @once
+    def _has_versions(self) -> bool:
+        tensor = self.framework.Tensor.from_numpy(np.zeros(1))
+        return succeeds(lambda: tensor.__dlpack__(max_version=(1, 0)))
 
     def _as_source(self, cls: type) -> Source:
-        pa, source = self.framework, Source(exports_eagerly=True, takes_copy=False)
+        pa = self.framework
+        source = Source(exports_eagerly=True, takes_version=self._has_versions, takes_copy=False)
         if issubclass(cls, pa.Tensor):
+            if not self._has_versions:  # so its capsule could not say that it is read-only
+                return source._replace(unwrap=pa.Tensor.to_numpy)
             return source._replace(guards=(Guard(_has_odd_strides, pa.Tensor.to_numpy),))
         if issubclass(cls, pa.lib.IntegerArray | pa.lib.FloatingPointArray):
             nulls = Guard(pa.Array.null_count, self._values, BEFORE)
@@ -41,7 +55,7 @@ class Arrow(Adapter):
     def _unwrap_column(self, x: Any) -> object:
         pa = self.framework
         stored, order, values = self._structure(x.type)
-        if isinstance(x, pa.FixedShapeTensorScalar):
+        if isinstance(x, pa.lib.FixedShapeTensorScalar):
             chunks = [x.value.values if x.is_valid else pa.nulls(1)]
         else:
             chunks = x.chunks if isinstance(x, pa.ChunkedArray) else [x]
@@ -90,7 +104,8 @@ class Arrow(Adapter):
 
     def _as_target(self) -> Target:
         tensor = self.framework.Tensor
-        return super()._as_target()._replace(wrap=tensor.from_dlpack, frozen_type=tensor)
+        wrap = getattr(tensor, "from_dlpack", lambda x: tensor.from_numpy(_native.to_ndarray(x)))
+        return super()._as_target()._replace(wrap=wrap, frozen_type=tensor)
 
 
 ADAPTER = Arrow()

@@ -62,6 +62,7 @@ class Source(NamedTuple):
     autograd: Autograd | None = None
     read_only: bool = False  # although its export does not say so
     table: object = None  # a C exchange table, which is tried before `__dlpack__`
+    export: Callable[[Any], object] | None = None  # likewise; it gives a capsule or a Tensor
     lends_buffer: bool = False  # likewise the buffer protocol
     storage: object = None  # a question that gives the owner of its memory, which must be held
     exports_eagerly: bool = False  # it may be asked for a capsule before its device is known
@@ -74,7 +75,7 @@ class Detour(NamedTuple):
 
     dtypes: frozenset[DType] = frozenset()
     wrap: Callable[[Tensor, object], Any] = lambda tensor, stream: None
-    copies: bool = False
+    copied: frozenset[DType] = frozenset()  # those of them that it takes only by copying
 
 
 class Target(NamedTuple):
@@ -90,6 +91,7 @@ class Target(NamedTuple):
     takes_vectors: bool = False  # any number of lanes
     detour: Detour = Detour()
     layouts: str = "any"
+    misreads_permuted: str | None = None  # when it does so; it is then given row-major copies
     alignment: int = 1
     alignments: Mapping[str, int] = {}  # dtypes that need more than `alignment`
     ranks: tuple[int, int] = (0, _native.DLB_MAX_NDIM)

@@ -89,8 +89,10 @@ def for_type(cls: type) -> Adapter | None:
         (False, True) if packages != {"builtins"} and cls is not _native.Tensor else ()
     ):
         for adapter in _adapters(installed=installed):
-            if packages.intersection(package_names(adapter)) and adapter.owns(cls):
-                return adapter
+            if packages.intersection(package_names(adapter)):
+                with adapter._blaming_old_release():
+                    if adapter.owns(cls):
+                        return adapter
     return None
 
 

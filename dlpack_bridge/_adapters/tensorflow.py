@@ -24,12 +24,12 @@ _HOST_ONLY = "tensorflow's DLPack code lacks {}, so it crosses only in host memo
 
 class TensorFlow(Adapter):
     name = "tensorflow"
-    requirement = "tensorflow-cpu"
     immutable = True
     dtypes = (*STANDARD, "bfloat16")
     ranks = (0, 64)
     devices = ("cuda",)
     takes = "capsule"
+    _oldest = "2.18"
 
     def owns(self, cls: type) -> bool:
         tf = self.framework
@@ -43,6 +43,9 @@ class TensorFlow(Adapter):
             (other_dtype,),
             unwrap=None if cls.__name__ == "EagerTensor" else self._as_eager,
             read_only=True,
+            export=None
+            if hasattr(cls, "__dlpack__")
+            else self.framework.experimental.dlpack.to_dlpack,
             exports_eagerly=True,
             takes_version=False,
             takes_copy=False,
@@ -78,7 +81,7 @@ class TensorFlow(Adapter):
         target = super()._as_target()
         return target._replace(
             wrap=self._importer(),
-            detour=Detour(_THROUGH_NUMPY, self._wrap_array, copies=True),
+            detour=Detour(_THROUGH_NUMPY, self._wrap_array, copied=_THROUGH_NUMPY),
             check_support=self._supports,
             frozen_type=self.framework.__internal__.EagerTensor,
         )

@@ -4,7 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from dlpack_bridge import _native
-from dlpack_bridge._adapters.base import FLOAT8_COMMON, STANDARD, Adapter, dtype_set, kernels_of
+from dlpack_bridge._adapters.base import (
+    FLOAT8_COMMON,
+    STANDARD,
+    Adapter,
+    dtype_set,
+    kernels_of,
+    own_table,
+)
 from dlpack_bridge._adapters.records import (
     BEFORE,
     ON_FAILURE,
@@ -14,6 +21,7 @@ from dlpack_bridge._adapters.records import (
     Source,
     Target,
 )
+from dlpack_bridge._adapters.releases import importable, probe, succeeds
 from dlpack_bridge._loading import once
 from dlpack_bridge._model.device import CPU, CUDA, CUDA_MANAGED, ROCM, Device
 from dlpack_bridge._model.dtype import DType
@@ -26,6 +34,7 @@ from dlpack_bridge.devices._request import Streams
 _LARGEST_OFFSET = 2**38
 _GPUS = (CUDA, CUDA_MANAGED, ROCM)
 _SUB_BYTE = dtype_set("int1", "int2", "int4", "uint1", "uint2", "uint4", padded=True)
+_RECENT = dtype_set(*FLOAT8_COMMON, "float4_e2m1fn_x2")  # torch had these before its DLPack did
 _COMPLEX = tuple(dtype_set("complex32", "complex64", "complex128"))
 _BYTES = tuple(dtype_set("int8", "uint8"))
 
@@ -47,6 +56,17 @@ def _resolved(x: Any) -> Tensor:
     return defer(reason, x.shape, _dtype_of(x), lambda: x.resolve_conj().resolve_neg(), device)
 
 
+def _has_unused_strides(x: Any) -> bool:
+    return any(n < 2 and stride != 1 for n, stride in zip(x.shape, x.stride(), strict=True))
+
+
+def _with_own_strides(x: Any) -> Tensor:
+    """For the releases that export 1 as the stride of every axis shorter than 2."""
+    shape, strides = x.shape, x.stride()
+    rewritten = [stride if n > 1 else 1 for n, stride in zip(shape, strides, strict=True)]
+    return view(_native.from_dlpack(x.as_strided(shape, rewritten)), geometry=(shape, strides))
+
+
 class Torch(Adapter):
     name = "torch"
     dtypes = (*STANDARD, "bfloat16", "complex32", *FLOAT8_COMMON, "float4_e2m1fn_x2")
@@ -56,12 +76,15 @@ class Torch(Adapter):
     devices = ("cuda", "rocm", "oneapi", "metal", "maia", "ext_dev")
     capsule = "versioned"
     takes = "capsule"
+    _oldest = "2.5"
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, self.framework.Tensor)
 
     def _as_source(self, cls: Any) -> Source:
         torch, base = self.framework, self.framework.Tensor
+        if issubclass(cls, getattr(torch.utils.dlpack, "ReadOnlyTensorWrapper", ())):
+            return self._as_read_only_source(cls)
         hook, no_hook = cls.__torch_function__, torch._C._disabled_torch_function_impl
         is_hooked = cls is not base and hook is not no_hook
         intercepts = (
@@ -71,26 +94,63 @@ class Torch(Adapter):
         may_only_wrap = exports_itself or cls.__torch_dispatch__ is not base.__torch_dispatch__
         plainly = self._past_the_hook if is_hooked else lambda question: question
 
-        exported = {getattr(torch, str(name), None) for name in self.dtypes}
+        exported = {getattr(torch, str(dtype)) for dtype in self._dlpack_dtypes}
         guards = [
             Guard(self._why_no_memory, self._refuse, BEFORE if may_only_wrap else ON_FAILURE),
             Guard(plainly(_storage_is_gone), self._refuse, below_address=_LARGEST_OFFSET),
             Guard(plainly(base.is_neg), _resolved),
             Guard(plainly(base.is_conj), _resolved, dtypes=_COMPLEX),
-            Guard(plainly(lambda x: x.dtype not in exported), self._as_padded, dtypes=_BYTES),
+            Guard(plainly(lambda x: x.dtype not in exported), self._as_bytes, dtypes=_BYTES),
         ]
         if exports_itself:  # its own storage may have no part in that
             del guards[1]
-        has_table = not (intercepts or may_only_wrap)
+        elif not self._keeps_strides:
+            guards.append(Guard(plainly(_has_unused_strides), _with_own_strides))
+        is_plain = not (intercepts or may_only_wrap)
+        table = own_table(base) if is_plain else None
         return Source(
             tuple(guards),
             autograd=Autograd(plainly(base.requires_grad), base.detach, self._reattach),
-            table=getattr(base, "__dlpack_c_exchange_api__", None) if has_table else None,
+            table=table,
+            export=torch.utils.dlpack.to_dlpack if is_plain and not table else None,
             # An export holds only the tensor, and `x.data = other` would free the storage under it.
             storage=None if exports_itself else plainly(base.untyped_storage),
             exports_eagerly=not exports_itself,
+            takes_version=exports_itself or self._has_versions,
             takes_copy=False,
         )
+
+    def _as_read_only_source(self, cls: type) -> Source:
+        """This wrapper allows no operation. Its own table spares copy-on-write memory the copy."""
+        base, plainly = self.framework.Tensor, self._past_the_hook
+        source, unwrapped = self._as_source(base), plainly(lambda x: x.as_subclass(base))
+        return source._replace(
+            guards=tuple(g._replace(test=plainly(g.test), remedy=unwrapped) for g in source.guards),
+            autograd=Autograd(
+                plainly(base.requires_grad),
+                plainly(base.detach),
+                lambda x, *relayout: self._reattach(unwrapped(x), *relayout),
+            ),
+            read_only=True,
+            table=getattr(cls, "__dlpack_c_exchange_api__", None),
+            storage=plainly(base.untyped_storage),
+        )
+
+    def _import(self, tensor: Tensor, *, legacy: bool = True) -> Any:
+        return self.framework.from_dlpack(_native.capsule_of(tensor, legacy))
+
+    @once
+    def _has_versions(self) -> bool:
+        return succeeds(lambda: self._import(probe(), legacy=False))
+
+    @once
+    def _keeps_strides(self) -> bool:
+        given, export = probe(shape=(2, 1), strides=(1, 2)), self.framework.utils.dlpack.to_dlpack
+        return succeeds(lambda: _native.from_dlpack(export(self._import(given))).strides == (1, 2))
+
+    @once
+    def _dlpack_dtypes(self) -> frozenset[DType]:
+        return (frozenset(map(DType, self.dtypes)) - _RECENT) | importable(_RECENT, self._import)
 
     def _past_the_hook(self, question: Any) -> Callable[[Any], Any]:
         """A subclass's `__torch_function__` would make each question take microseconds."""
@@ -103,9 +163,9 @@ class Torch(Adapter):
 
         return plainly
 
-    def _as_padded(self, x: Any) -> Tensor:
-        """torch exports int4 and its kin, which have a byte each, as int8 or uint8."""
-        if not (dtype := _dtype_of(x)).padded:
+    def _as_bytes(self, x: Any) -> Tensor:
+        """torch exports int4 and its kin as int8 or uint8, and its newest dtypes not at all."""
+        if not (dtype := _dtype_of(x)).padded and dtype not in _RECENT:
             raise DTypeError(f"torch cannot export {x.dtype}; view it as uint8")
         return view(_native.from_dlpack(x.view(self.framework.uint8)), dtype=dtype)
 
@@ -139,12 +199,17 @@ class Torch(Adapter):
         return None
 
     def _as_target(self) -> Target:
-        target = super()._as_target()
+        torch, target = self.framework, super()._as_target()
+        as_bytes = {
+            d for d in (_SUB_BYTE | _RECENT) - self._dlpack_dtypes if hasattr(torch, str(d))
+        }
         return target._replace(
-            wrap=self.framework.from_dlpack,
-            table=getattr(self.framework.Tensor, "__dlpack_c_exchange_api__", None),
+            legacy=not self._has_versions,
+            wrap=torch.from_dlpack,
+            table=own_table(torch.Tensor),
+            dtypes=self._dlpack_dtypes,
             alignments={"complex128": 16},  # its kernels crash on less
-            detour=Detour(_SUB_BYTE, self._wrap_bytes),
+            detour=Detour(frozenset(as_bytes), self._wrap_bytes),
             check_support=self._supports,
         )
 

@@ -23,6 +23,7 @@ class TvmFfi(Adapter):
     devices = tuple(types_by_name())
     capsule = "versioned"
     takes = "capsule"
+    _oldest = "0.1.16"
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, self.framework.Tensor)

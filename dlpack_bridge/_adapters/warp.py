@@ -33,6 +33,7 @@ class Warp(Adapter):
     ranks = (1, 4)
     devices = ("cuda",)
     takes = "capsule"
+    _oldest = "1.20.1"
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, self.framework.array | self.framework.indexedarray)

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from dlpack_bridge import _native
+from dlpack_bridge._adapters.base import Adapter
 from dlpack_bridge._exchange.contracts import Spec
+from dlpack_bridge._exchange.needs import Need, for_framework
 from dlpack_bridge._model.errors import LayoutError, located
 from dlpack_bridge._model.layout import in_words
 from dlpack_bridge._native import Tensor
@@ -21,12 +23,19 @@ def conform(x: Any, spec: Spec, extents: dict[str, int]) -> Any:
     return x if result is x else _in_framework_of(x, result, spec)
 
 
+def _way_back(adapter: Adapter, stream: object) -> Need:
+    if adapter._target[0].misreads_permuted:
+        return for_framework(adapter, None, None, stream, True, keeps_order=True)
+    need: Need = _native.need_of_convert(adapter.name, stream=stream, assume_no_writes=True)
+    return need
+
+
 def _in_framework_of(x: Any, tensor: Tensor, spec: Spec) -> Any:
     route, need = _native.route_of(x), spec._need
     if route.adapter is None or not route.adapter._is_target:
         return tensor
     name = route.adapter.name
-    result = _native.convert(tensor, name, stream=need.request.stream, assume_no_writes=True)
+    result = _way_back(route.adapter, need.request.stream).exchange(tensor)
     held = _native.from_dlpack(result)
     if not tensor.is_copy and held.data_ptr != tensor.data_ptr:
         return x  # only unused strides differ, and the framework could only copy such a view

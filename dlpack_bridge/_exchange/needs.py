@@ -15,7 +15,8 @@ from dlpack_bridge._model.device import CPU, CPU_TYPE, is_host, parse_device
 from dlpack_bridge.devices._backends import backend_for
 from dlpack_bridge.devices._request import Request, Streams
 
-MISPLACED = _native.OBSTACLE_LAYOUT | _native.OBSTACLE_ALIGNMENT | _native.OBSTACLE_MENDABLE_BREACH
+MISARRANGED = _native.OBSTACLE_LAYOUT | _native.OBSTACLE_PERMUTED | _native.OBSTACLE_MENDABLE_BREACH
+MISPLACED = MISARRANGED | _native.OBSTACLE_ALIGNMENT
 MENDED_BY_COPY = MISPLACED | _native.OBSTACLE_READ_ONLY | _native.OBSTACLE_SHARED
 _OF_THE_SOURCE = _native.OBSTACLE_OUTLINE | _native.OBSTACLE_PEEKED | _native.OBSTACLE_OFF_HOST
 _NEVER_MENDED = _native.OBSTACLE_RANK | _native.OBSTACLE_BREACH
@@ -33,7 +34,7 @@ class Terms(NamedTuple):
 class Need(_native.Need):
     """The obstacles that matter to a call, and where its result goes: to `target`, or as a Tensor.
 
-    A hazard is an obstacle that `copy=False` lets pass with a warning.
+    A hazard is an obstacle that the caller insists on, as by `copy=False`, and is warned of.
     """
 
     request: Request
@@ -53,7 +54,8 @@ class Need(_native.Need):
         detaches: bool = False,
         own_type: type | None = None,
     ) -> Self:
-        watched |= _OF_THE_SOURCE | _NEVER_MENDED | MISPLACED | _native.OBSTACLE_DTYPE
+        watched |= _OF_THE_SOURCE | _NEVER_MENDED | _native.OBSTACLE_DTYPE
+        watched |= MISPLACED & ~_native.OBSTACLE_PERMUTED
         watched |= _native.OBSTACLE_ELSEWHERE if request.device else 0
         watched |= _native.OBSTACLE_ALWAYS if request.stream is not None else 0
         if request.copy and not (target[0] and target[0].copying_type):
@@ -66,7 +68,7 @@ class Need(_native.Need):
             contract=terms.contract,
             device=request.device or (0, 0),
             watched=watched,
-            replayed=_native.OBSTACLE_PEEKED | (MENDED_BY_COPY if copies_freely else 0),
+            replayed=_native.OBSTACLE_PEEKED | (MENDED_BY_COPY & ~hazards if copies_freely else 0),
             vouched=terms.vouched,
             forbids_copy=request.copy is False,
             detaches=detaches,
@@ -104,7 +106,13 @@ def for_tensor(
 
 
 def for_framework(
-    adapter: Adapter, device: object, copy: object, stream: object, assume_no_writes: bool
+    adapter: Adapter,
+    device: object,
+    copy: object,
+    stream: object,
+    assume_no_writes: bool,
+    *,
+    keeps_order: bool = False,
 ) -> Need:
     target, streams = adapter._target[0], adapter._streams_record
     request = make_request(
@@ -112,6 +120,9 @@ def for_framework(
     )
     watched = _native.OBSTACLE_READ_ONLY if target.unprotected and not assume_no_writes else 0
     hazards = watched if target.promised_protection and copy is False else 0
+    if target.misreads_permuted:
+        watched |= _native.OBSTACLE_PERMUTED
+        hazards |= _native.OBSTACLE_PERMUTED if copy is False or keeps_order else 0
     if CPU_TYPE not in target.devices or (target.copying_type and copy is False):
         watched |= _native.OBSTACLE_ALWAYS
     # Importing a copying framework's own tensor would only cost it a copy.

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.records import Target
 from dlpack_bridge._exchange import steps
-from dlpack_bridge._exchange.needs import MENDED_BY_COPY, Need
+from dlpack_bridge._exchange.needs import MENDED_BY_COPY, MISARRANGED, Need
 from dlpack_bridge._exchange.reasons import copy_forbidden, refuse_source, why_not_shared
 from dlpack_bridge._model.device import Device
 from dlpack_bridge._model.dtype import DType, spelled_out
@@ -130,7 +130,8 @@ class _Draft:
     def copy(self) -> None:
         need, tensor, found = self.need, self.tensor, self.found & ~self.need.hazards
         if hazards := self.found & need.hazards:
-            hazard = f"copy=False shares it, but {why_not_shared(hazards, tensor, need)[0]}"
+            insisted = "copy=False shares it" if need.request.copy is False else "the Spec needs it"
+            hazard = f"{insisted}, but {why_not_shared(hazards, tensor, need)[0]}"
             self.steps.insert(0, Step("warn", partial(steps.warn, hazard), [hazard]))
         if not found & (MENDED_BY_COPY | _native.OBSTACLE_RANK):
             self.steps += [Step("settle", steps.settle)] * self.is_foreign
@@ -145,8 +146,7 @@ class _Draft:
         if self.is_foreign:
             return self.add(Step("settle", steps.settle, reasons), copy)
         # A device's owner is left to choose the layout, unless that is the obstacle.
-        is_layout = found & (_native.OBSTACLE_LAYOUT | _native.OBSTACLE_MENDABLE_BREACH)
-        wanted = strides if is_layout or tensor._on_host else None
+        wanted = strides if found & MISARRANGED or tensor._on_host else None
         if need.request.copy is not False:  # which is the refusal to report
             backend.check_copy(tensor, wanted, need.request)
         self.add(Step("copy", partial(steps.copy, wanted), reasons), copy)
@@ -158,7 +158,7 @@ class _Draft:
             self.steps.append(Step("order", order))
         if target and self.found & _native.OBSTACLE_DTYPE:
             detour = target.detour if self.tensor.dtype in target.detour.dtypes else None
-        if target and (target.copying_type or (detour and detour.copies)):
+        if target and (target.copying_type or (detour and self.tensor.dtype in detour.copied)):
             what = self.tensor.dtype if detour else "a tensor"
             reasons = [f"{target.name} takes {what} only by making its own copy"]
         self.steps.append(Step("deliver", partial(steps.deliver, detour), reasons))

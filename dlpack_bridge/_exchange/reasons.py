@@ -36,6 +36,8 @@ def why_not_shared(found: int, tensor: Tensor, need: Need) -> list[str]:
         else:
             fault = f"takes only {target.layouts} layouts, and this one is {one_word(layout)}"
         reasons.append(f"{name} {fault} ({in_words(layout)})")
+    if found & _native.OBSTACLE_PERMUTED:
+        reasons.append(f"{target.misreads_permuted} ({in_words(tensor.layout)})")
     if found & _native.OBSTACLE_ALIGNMENT:
         needed = need.copy_alignment(tensor)
         reasons.append(f"{name} needs {needed}-byte alignment, found address {tensor.data_ptr:#x}")

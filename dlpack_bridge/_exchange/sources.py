@@ -10,7 +10,7 @@ from dlpack_bridge._adapters.records import Source
 from dlpack_bridge._exchange.needs import Need
 from dlpack_bridge._loading import loading
 from dlpack_bridge._model.array_interface import import_interface
-from dlpack_bridge._model.device import from_fields, type_number
+from dlpack_bridge._model.device import CPU, METAL, from_fields, type_number
 from dlpack_bridge._model.errors import BridgeError, StreamError
 from dlpack_bridge._native import Capsule, Route, Tensor
 from dlpack_bridge.devices._backends import backend_for
@@ -20,7 +20,11 @@ from dlpack_bridge.devices._request import UNKNOWN, Streams
 @loading()
 def route_for(cls: type) -> Route:
     adapter = registry.for_type(cls)
-    source = adapter._as_source(cls) if adapter else Source(table=own_table(cls))
+    if adapter:
+        with adapter._blaming_old_release():
+            source = adapter._as_source(cls)
+    else:
+        source = Source(table=own_table(cls))
     export = getattr(cls, "__dlpack__", None)
     return Route(
         adapter=adapter,
@@ -28,6 +32,7 @@ def route_for(cls: type) -> Route:
         streams=adapter._streams_record if adapter else UNKNOWN,
         guards=(source.autograd.guard(), *source.guards) if source.autograd else source.guards,
         table=source.table,
+        export=source.export,
         unwrap=source.unwrap,
         storage=source.storage,
         is_ndarray=issubclass(cls, np.ndarray) and export is np.ndarray.__dlpack__,
@@ -48,7 +53,9 @@ def export_failed(x: object, adapter: Adapter, error: Exception) -> NoReturn:
         finally:
             del error  # its traceback holds this frame
     cause = str(error).partition("\n")[0]
-    raise BridgeError(f"{adapter.name} cannot export this {type(x).__name__}: {cause}") from error
+    raise BridgeError(
+        f"{adapter.name} cannot export this {type(x).__name__}: {cause}{adapter._outdated}"
+    ) from error
 
 
 def stream_to_ask(claim: Any, exporter: Streams, owner: Streams, need: Need) -> object:
@@ -69,10 +76,18 @@ def arrived(tensor: Tensor, producer: object, asked: object, owner: Streams, nee
     if type(producer) is Capsule:
         return backend.adopt(tensor, backend.stream_for(device, request))
     if not isinstance(producer, Tensor):
-        return backend.receive(tensor, producer, asked, owner, request)
-    if request.consumer is None:
+        tensor = backend.receive(tensor, producer, asked, owner, request)
+    elif request.consumer is None:
         backend.order(tensor, backend.stream_for(device, request), default=False)
+    if device.type == METAL and _needs_host_memory(need):
+        return backend.seen_from_host(tensor)
     return tensor
+
+
+def _needs_host_memory(need: Need) -> bool:
+    if need.request.device:
+        return need.request.device == CPU
+    return need.target is not None and METAL not in need.target.devices
 
 
 def arrived_unordered(

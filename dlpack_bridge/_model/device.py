@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from dlpack_bridge import _native
 from dlpack_bridge._model.public import public
 
-CPU_TYPE, CUDA, CUDA_HOST, OPENCL, ROCM, ROCM_HOST, CUDA_MANAGED = 1, 2, 3, 4, 10, 11, 13
+CPU_TYPE, CUDA, CUDA_HOST, OPENCL, METAL, ROCM, ROCM_HOST, CUDA_MANAGED = 1, 2, 3, 4, 8, 10, 11, 13
 _MAX_ID = 2**31 - 1
 
 

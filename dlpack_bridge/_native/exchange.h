@@ -50,7 +50,7 @@ typedef struct {
 typedef struct Route {
     Record record;
     PyObject *adapter, *source, *streams; /* for Python */
-    PyObject *unwrap, *storage;
+    PyObject *export, *unwrap, *storage;
     const DLPackExchangeAPI *table;
     int is_ndarray, has_dlpack, lends_buffer, exports_eagerly, takes_version, takes_copy;
     int read_only, is_target;
@@ -113,6 +113,7 @@ enum {
     OBSTACLE_SHARED = 1 << 19,    /* not a private, writable copy */
     OBSTACLE_NOT_DENSE = 1 << 20,
     OBSTACLE_OVERLAP = 1 << 21,
+    OBSTACLE_PERMUTED = 1 << 28, /* dense, but not row-major */
     /* A target's. */
     OBSTACLE_DTYPE = 1 << 22,
     OBSTACLE_RANK = 1 << 23,

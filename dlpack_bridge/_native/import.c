@@ -51,6 +51,17 @@ static PyObject *call_dlpack(PyObject *producer, PyObject *const *values, int co
     return PyObject_VectorcallMethod(names[NAME___dlpack__], args, 1, keyword_names[set]);
 }
 
+/* Steals `capsule`. */
+static Tensor *take_capsule(PyObject *capsule) {
+    Tensor *tensor = tensor_from_capsule(capsule);
+    if (tensor) {
+        Py_DECREF(capsule);
+    } else {
+        call_deleter(release_object, capsule);
+    }
+    return tensor;
+}
+
 /* An old producer is asked again with fewer keywords, and so may ignore `dl_device` and `copy`. The
  * stream is never dropped: without it the data might not be ready. */
 static Tensor *negotiate(PyObject *producer, PyObject *const values[KEYWORD_COUNT]) {
@@ -65,13 +76,7 @@ static Tensor *negotiate(PyObject *producer, PyObject *const values[KEYWORD_COUN
         PyErr_Clear();
         count = count > DL_DEVICE ? DL_DEVICE : MAX_VERSION;
     }
-    Tensor *tensor = tensor_from_capsule(capsule);
-    if (tensor) {
-        Py_DECREF(capsule);
-    } else {
-        call_deleter(release_object, capsule);
-    }
-    return tensor;
+    return take_capsule(capsule);
 }
 
 /* Not every export keeps its memory alive, so the source and its storage are held. */
@@ -124,6 +129,13 @@ static Tensor *pull_from_table(const Route *route, PyObject *source) {
                        Py_TYPE(source)->tp_name);
 }
 
+/* An adapter's export gives a capsule, or a Tensor that holds the source. */
+static Py_NO_INLINE Tensor *pull_export(const Route *route, PyObject *source) {
+    PyObject *given = PyObject_CallOneArg(route->export, source);
+    if (!given || Py_IS_TYPE(given, &TensorType)) return (Tensor *)given;
+    return holding(take_capsule(given), route, source);
+}
+
 /* Steals `view`. */
 static Py_NO_INLINE Tensor *pull_buffer(PyObject *view) {
     if (!view) return NULL;
@@ -160,12 +172,14 @@ static Py_NO_INLINE Tensor *accept_unordered(Tensor *tensor, const Route *route,
     return NULL;
 }
 
-/* By the table, or by the buffer of a type whose __dlpack__ is slow. Neither orders streams. NULL
- * with no exception: __dlpack__ must be asked, and has the last word on any failure. */
+/* By the table, the adapter's export or the buffer, for a type whose __dlpack__ is slow, faulty or
+ * missing. None orders streams. NULL with no exception: __dlpack__ must be asked, and has the last
+ * word on any failure. */
 static Py_NO_INLINE DLB_FLATTEN Tensor *pull_quickly(const Route *route, PyObject *source,
                                                      const Import *import) {
-    Tensor *tensor = route->table ? pull_from_table(route, source)
-                                  : pull_buffer(PyMemoryView_FromObject(source));
+    Tensor *tensor = route->table    ? pull_from_table(route, source)
+                     : route->export ? pull_export(route, source)
+                                     : pull_buffer(PyMemoryView_FromObject(source));
     if (tensor && is_on_host(tensor) && !is_forbidden_copy(tensor, import->need)) return tensor;
     if (!tensor && (!PyErr_Occurred() || !failed_ordinarily())) return NULL;
     PyObject *failure = tensor ? NULL : take_exception();
@@ -174,7 +188,9 @@ static Py_NO_INLINE DLB_FLATTEN Tensor *pull_quickly(const Route *route, PyObjec
         can_ask ? Py_DECREF(failure) : restore_exception(failure);
         return NULL;
     }
-    if (can_ask > 0 && !is_on_host(tensor)) return accept_unordered(tensor, route, import);
+    if ((can_ask > 0 || (!can_ask && route->export)) && !is_on_host(tensor)) {
+        return accept_unordered(tensor, route, import);
+    }
     if (!can_ask && is_on_host(tensor)) return tensor;
     if (!can_ask) {
         raise_error(HOOK_DEVICE_ERROR,
@@ -223,7 +239,7 @@ static Tensor *arrive(Tensor *tensor, PyObject *source, PyObject *stream, const 
 
 static Py_NO_INLINE Tensor *pull_from_producer(const Route *route, PyObject *source,
                                                const Import *import) {
-    if (route->exports_eagerly && !route->table && !import->need->has_stream) {
+    if (route->exports_eagerly && !route->table && !route->export && !import->need->has_stream) {
         Tensor *tensor = pull_capsule(route, source, import->need, Py_None);
         if (tensor) tensor = accept_unordered(tensor, route, import);
         if (tensor || PyErr_Occurred()) return tensor;
@@ -276,7 +292,8 @@ static Tensor *pull(const Route *route, PyObject *source, const Import *import) 
         if (!import->redirects) return peek_capsule(source);
         return arrive(tensor_from_capsule(source), source, Py_None, import);
     }
-    if (route->table || route->lends_buffer) TRY(pull_quickly(route, source, import));
+    if (route->table || route->export || route->lends_buffer)
+        TRY(pull_quickly(route, source, import));
     int is_producer = has_dlpack(route, source);
     if (is_producer) return is_producer < 0 ? NULL : pull_from_producer(route, source, import);
     TRY(pull_interface(NAME___cuda_array_interface__, HOOK_IMPORT_CUDA_INTERFACE, source, import));

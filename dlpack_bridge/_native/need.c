@@ -41,6 +41,11 @@ static Py_NO_INLINE unsigned examine_further(const Need *need, const Tensor *ten
     return found;
 }
 
+static bool is_permuted(const Tensor *tensor) {
+    dlb_layout layout = layout_of(tensor);
+    return !dlb_matches(layout, DLB_ORDER_C) && dlb_is_dense(layout);
+}
+
 unsigned examine(const Need *need, const Tensor *tensor) {
     unsigned found = tensor->flags & (TENSOR_READ_ONLY | TENSOR_PADDED | TENSOR_NO_MEMORY);
     if (found && tensor->extent.size == 0) found &= ~(unsigned)OBSTACLE_READ_ONLY;
@@ -50,6 +55,7 @@ unsigned examine(const Need *need, const Tensor *tensor) {
         (OBSTACLE_ALWAYS | OBSTACLE_SHARED | OBSTACLE_NOT_DENSE | OBSTACLE_OVERLAP)) {
         found |= examine_further(need, tensor);
     }
+    if ((need->watched & OBSTACLE_PERMUTED) && is_permuted(tensor)) found |= OBSTACLE_PERMUTED;
     if (need->target) found |= target_obstacles(need->target, tensor);
     if (need->contract) found |= contract_obstacles(need->contract, tensor);
     return found & need->watched;
@@ -58,7 +64,8 @@ unsigned examine(const Need *need, const Tensor *tensor) {
 /* A copy keeps the source's dim order where that is allowed. */
 static void copy_strides(const Need *need, const Tensor *tensor, int64_t *strides) {
     if (need->contract && required_strides(need->contract, tensor, strides)) return;
-    if (need->target && need->target->layouts == LAYOUTS_CONTIGUOUS) {
+    if ((need->target && need->target->layouts == LAYOUTS_CONTIGUOUS) ||
+        (need->watched & OBSTACLE_PERMUTED)) {
         dlb_canonical_strides(tensor->view.ndim, tensor->view.shape, NULL, strides);
     } else {
         nearest_dense_strides(tensor, strides);

@@ -36,17 +36,30 @@ static int add_guard(Route *route, int at, PyObject *fields) {
 }
 
 static int parse_route(Route *route, PyObject *args, PyObject *kwargs) {
-    static char *keywords[] = {"adapter",    "source",       "streams",         "guards",
-                               "table",      "unwrap",       "storage",         "is_ndarray",
-                               "has_dlpack", "lends_buffer", "exports_eagerly", "takes_version",
-                               "takes_copy", "read_only",    "is_target",       NULL};
+    static char *keywords[] = {"adapter",
+                               "source",
+                               "streams",
+                               "guards",
+                               "table",
+                               "export",
+                               "unwrap",
+                               "storage",
+                               "is_ndarray",
+                               "has_dlpack",
+                               "lends_buffer",
+                               "exports_eagerly",
+                               "takes_version",
+                               "takes_copy",
+                               "read_only",
+                               "is_target",
+                               NULL};
     PyObject *guards, *table;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "OOOO!OO&O&pppppppp", keywords, &route->adapter, &route->source,
-            &route->streams, &PyTuple_Type, &guards, &table, convert_optional, &route->unwrap,
-            convert_optional, &route->storage, &route->is_ndarray, &route->has_dlpack,
-            &route->lends_buffer, &route->exports_eagerly, &route->takes_version,
-            &route->takes_copy, &route->read_only, &route->is_target)) {
+            args, kwargs, "OOOO!OO&O&O&pppppppp", keywords, &route->adapter, &route->source,
+            &route->streams, &PyTuple_Type, &guards, &table, convert_optional, &route->export,
+            convert_optional, &route->unwrap, convert_optional, &route->storage, &route->is_ndarray,
+            &route->has_dlpack, &route->lends_buffer, &route->exports_eagerly,
+            &route->takes_version, &route->takes_copy, &route->read_only, &route->is_target)) {
         return -1;
     }
     route->table = table_in(table);

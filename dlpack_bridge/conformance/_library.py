@@ -34,6 +34,11 @@ class TargetError(ValueError):
     """The target cannot be loaded."""
 
 
+def _importer(owner: Any) -> Any:
+    """None for a release that cannot import, whose consumer rules are then skipped."""
+    return getattr(owner, "from_dlpack", None)
+
+
 def _dlpack_bridge(db: Any) -> dict[str, Any]:
     memory = np.arange(8.0)
     view = {"strides": (-2,), "byte_offset": 48, "owner": memory}
@@ -87,12 +92,12 @@ def _tensorflow(tf: Any) -> dict[str, Any]:
 
 def _mlx(mx: Any) -> dict[str, Any]:
     samples = {"offset": lambda: mx.arange(6.0)[2:], "reversed": lambda: mx.arange(6.0)[::-1]}
-    return {"from_dlpack": mx.from_dlpack, "from_numpy": mx.array, "samples": samples}
+    return {"from_dlpack": _importer(mx), "from_numpy": mx.array, "samples": samples}
 
 
 def _onnxruntime(ort: Any) -> dict[str, Any]:
     return {
-        "from_dlpack": ort.OrtValue.from_dlpack,
+        "from_dlpack": _importer(ort.OrtValue),
         "from_numpy": ort.OrtValue.ortvalue_from_numpy,
         "to_numpy": lambda x: x.numpy(),
     }
@@ -114,7 +119,7 @@ def _paddle(paddle: Any) -> dict[str, Any]:
 
 def _pyarrow(pa: Any) -> dict[str, Any]:
     return {
-        "from_dlpack": pa.Tensor.from_dlpack,
+        "from_dlpack": _importer(pa.Tensor),
         "from_numpy": pa.Tensor.from_numpy,
         "to_numpy": lambda x: x.to_numpy(),
         "samples": {"sliced-array": lambda: pa.array([1, 2, 3, 4])[1:]},

@@ -7,7 +7,7 @@ from dlpack_bridge import _native
 from dlpack_bridge._model.device import CPU, CUDA_HOST, ROCM, ROCM_HOST, Device, is_host
 from dlpack_bridge._model.errors import DeviceError, StreamError
 from dlpack_bridge._model.host_copy import copy_on_host
-from dlpack_bridge._model.views import IS_COPY, view
+from dlpack_bridge._model.views import IS_COPY, READ_ONLY, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._request import UNKNOWN, Request, Streams, is_relabelling
 
@@ -98,6 +98,17 @@ class Backend:
                 f"cannot rearrange memory on {tensor.device}; do that in the framework that owns it"
             )
         self._producer(tensor)
+
+    def seen_from_host(self, tensor: Tensor) -> Tensor:
+        """The same memory as a host tensor, if its producer offers that; or else `tensor`."""
+        try:
+            shared = _native.ask_producer(self._producer(tensor), None, tuple(CPU), False)
+        except Exception:  # producers refuse with errors of every type
+            return tensor
+        described = shared.device, shared.layout, shared.dtype
+        if shared.is_copy or described != (CPU, tensor.layout, tensor.dtype):
+            return tensor
+        return view(shared, add=tensor._flags & READ_ONLY)
 
     def check_download(self, tensor: Tensor, request: Request) -> None:
         self._producer(tensor)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlpack_bridge import _native
+from dlpack_bridge._adapters.onnxruntime import ADAPTER
 from dlpack_bridge._exchange.contracts import Spec
 from dlpack_bridge._exchange.needs import check_copy_argument
 from dlpack_bridge._model.dtype import DType, scalar_types
@@ -114,6 +115,11 @@ def _ort_value(tensor: Tensor) -> Any:
     return _native.convert(tensor, "onnxruntime", assume_no_writes=True)
 
 
+def _result(value: Any) -> Tensor:
+    # An OrtValue keeps the binding alive, and so the session and inputs; a capsule does not.
+    return _native.from_dlpack(value.__dlpack__() if ADAPTER.exports_truly else value)
+
+
 def _deliver(
     results: dict[str, Tensor], staged: dict[str, Tensor], inputs: dict[str, Tensor]
 ) -> None:
@@ -188,7 +194,6 @@ def run(
 
     session.run_with_iobinding(binding, run_options)
     values = zip(outputs, binding.get_outputs(), strict=True)
-    # An OrtValue would keep the binding alive, and so the session and inputs; a capsule does not.
-    results = {name: _native.from_dlpack(value.__dlpack__()) for name, value in values}
+    results = {name: _result(value) for name, value in values}
     _deliver(results, staged, bound)
     return results | destinations

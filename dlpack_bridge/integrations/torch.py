@@ -70,7 +70,7 @@ def _under_tag(spec: Spec | None) -> Spec:
 
 
 def _parameters(op: Any, specs: dict[str, Spec]) -> list[_Parameter]:
-    tagged = _torch().Tag.needs_contiguous_strides in op.tags
+    tagged = getattr(_torch().Tag, "needs_contiguous_strides", None) in op.tags
     tensors = {a.name: (i, a) for i, a in enumerate(op._schema.arguments) if _holds_tensors(a.type)}
     for name, given in specs.items():
         if name not in tensors:

@@ -1,6 +1,7 @@
 """One hand-off, and the verdict on it."""
 
 import ctypes
+import warnings
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -57,12 +58,13 @@ def judge(cell: Cell, route: Route) -> Verdict:
         try:
             result = target.take(x) if route == "direct" else db.convert(x, target.name)
         except refusals as refusal:
-            possible = target.represents(given.layout.shape, cell.dtype)
+            possible = target.represents(given.layout.shape, cell.dtype) and target.has(cell.dtype)
             verdict = Verdict("refused" if possible else "unsupported", _summary(refusal))
         else:
             verdict = (
                 _difference(target.read(result), expected)
                 or _difference(target.read(target.use(result)), expected)
+                or _difference(target.read(target.use(target.duplicate(result))), expected)
                 or _sharing(given, source, x, target, result)
             )
         return _against_plan(verdict, x, target.name, expected) if route == "bridge" else verdict
@@ -101,7 +103,11 @@ def _against_plan(verdict: Verdict, x: Any, to: str, expected: Array) -> Verdict
         return verdict
     plan = db.explain(x, to)
     try:
-        db.convert(x, to, copy=False)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", db.BridgeWarning)
+            db.convert(x, to, copy=False)
+    except db.BridgeWarning:  # it shares against its advice, which is to copy
+        without_copy = "copy"
     except db.BridgeError as refusal:
         without_copy = "copy" if isinstance(refusal, db.CopyRequiredError) else "refuse"
     else:

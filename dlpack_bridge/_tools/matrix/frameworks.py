@@ -19,7 +19,7 @@ from dlpack_bridge._tools.matrix.grid import (
     bits_of,
     numpy_dtype,
 )
-from dlpack_bridge._tools.matrix.onnx_model import ONNX_TYPES, unchanging_model
+from dlpack_bridge._tools.matrix.onnx_model import ONNX_TYPES, empty_model, unchanging_model
 from dlpack_bridge._tools.matrix.oracle import Framework, can_be_forged, forge, pack, read_memory
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance import inspect
@@ -60,6 +60,9 @@ class NumPy(Framework):
     def use(self, x: Any) -> Any:
         return np.where(True, x, x)
 
+    def duplicate(self, x: Any) -> Any:
+        return x.copy("K")
+
     def address(self, x: Any) -> int:
         return int(x.ctypes.data)
 
@@ -80,6 +83,9 @@ class Torch(Framework):
         if dtype == self._PAIRS:
             return bool(shape) and shape[-1] % 2 == 0
         return dtype in self.dtypes
+
+    def has(self, dtype: str) -> bool:
+        return hasattr(self.api, f"{dtype}_x2" if dtype == self._PAIRS else dtype)
 
     def offers(self, layout: Layout, dtype: str) -> bool:
         fits = _is_fresh(layout) if dtype == self._PAIRS else _runs_forwards(layout)
@@ -114,6 +120,9 @@ class Torch(Framework):
             return self.api.where(x == x, x, x * 1)
         return (self._numeric(x) * 1).view(x.dtype)
 
+    def duplicate(self, x: Any) -> Any:
+        return self._numeric(x).clone().view(x.dtype)
+
     def overwrite(self, x: Any) -> None:
         self._numeric(x).zero_()
 
@@ -127,15 +136,22 @@ class Jax(Framework):
         wide = dtype in ("int64", "uint64", "float64", "complex128")  # the grid leaves x64 off
         return dtype in self.dtypes and not wide
 
+    def has(self, dtype: str) -> bool:
+        return hasattr(self.api.numpy, dtype)
+
     def offers(self, layout: Layout, dtype: str) -> bool:
         permuted = layout.strides in ((1, 6), (24, 1, 8, 4)) and dtype not in SUB_BYTE
         return dtype in self.dtypes and (_is_fresh(layout) or permuted)
 
     def make(self, sample: Sample) -> Any:
-        with self.api.enable_x64(True):
+        jax = self.api
+        with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True):
             if sample.layout.is_row_major:
-                return self.api.device_put(sample.array).block_until_ready()
-            return self.take(forge(sample))
+                return jax.device_put(sample.array).block_until_ready()
+            permuted = self.take(forge(sample))
+            if self.read(permuted).tobytes() != sample.array.tobytes():
+                raise ValueError("this release misreads a permuted import")
+            return permuted
 
     def take(self, x: Any) -> Any:
         return self.api.numpy.from_dlpack(x)
@@ -144,7 +160,12 @@ class Jax(Framework):
         return np.asarray(x)
 
     def use(self, x: Any) -> Any:
+        if x.dtype.name in SUB_BYTE:  # older releases can only cast them
+            return x.astype("float32").astype(x.dtype)
         return self.api.lax.select(True, x, x)
+
+    def duplicate(self, x: Any) -> Any:
+        return self.api.device_put(x, may_alias=False)
 
     def address(self, x: Any) -> int:
         return int(x.unsafe_buffer_pointer())
@@ -160,6 +181,9 @@ class TensorFlow(Framework):
         *_float8("e4m3fn", "e4m3fnuz", "e4m3b11fnuz", "e5m2", "e5m2fnuz"),
     )
     immutable = True
+
+    def has(self, dtype: str) -> bool:
+        return hasattr(self.api, dtype) or hasattr(self.api.dtypes.experimental, dtype)
 
     def offers(self, layout: Layout, dtype: str) -> bool:
         return dtype in self.dtypes and _is_fresh(layout)
@@ -217,9 +241,12 @@ class Mlx(Framework):
     def use(self, x: Any) -> Any:
         return x * self.api.ones((), x.dtype)
 
+    def duplicate(self, x: Any) -> Any:
+        return self.api.contiguous(x)
+
     def address(self, x: Any) -> int:
-        seen = inspect(x)
-        return seen.data + seen.byte_offset
+        mx = self.api
+        return int(np.asarray(x.view(mx.uint16) if x.dtype == mx.bfloat16 else x).ctypes.data)
 
     def overwrite(self, x: Any) -> None:
         self._zero_by_pointer(x, x.itemsize)  # as a NumPy view of it may
@@ -339,11 +366,28 @@ class OnnxRuntime(Framework):
     name = "onnxruntime"
     dtypes = tuple(ONNX_TYPES.values())
 
+    def _over(self, array: Array, dtype: str) -> Any:
+        (number,) = (number for number, name in ONNX_TYPES.items() if name == dtype)
+        return self.api.OrtValue.ortvalue_from_numpy_with_onnx_type(array, number)
+
+    def has(self, dtype: str) -> bool:
+        try:
+            self._over(np.zeros(2, f"uint{max(bits_of(dtype), 8)}"), dtype)
+        except RuntimeError:
+            return False
+        return True
+
     def offers(self, layout: Layout, dtype: str) -> bool:
         return dtype in self.dtypes and layout.is_row_major and can_be_forged(layout, dtype)
 
     def make(self, sample: Sample) -> Any:
-        return self.take(forge(sample))
+        if (bits := bits_of(sample.dtype)) >= 8:
+            return self._over(sample.array.view(f"uint{bits}"), sample.dtype)
+        # It takes the shape from the array, and the packed values from the start of its memory.
+        packed = pack(sample.array.view(np.uint8), bits)
+        array = np.zeros(sample.layout.shape, np.uint8)
+        array.reshape(-1)[: len(packed)] = packed
+        return self._over(array, sample.dtype)
 
     def take(self, x: Any) -> Any:
         return self.api.OrtValue.from_dlpack(x)
@@ -357,8 +401,10 @@ class OnnxRuntime(Framework):
         options = self.api.SessionOptions()
         options.intra_op_num_threads = 1
         options.graph_optimization_level = self.api.GraphOptimizationLevel.ORT_DISABLE_ALL
-        model, output = unchanging_model(element_type)
-        return self.api.InferenceSession(model, options), output
+        try:
+            return self.api.InferenceSession(unchanging_model(element_type), options), "y"
+        except self.api.capi.onnxruntime_pybind11_state.NotImplemented:  # it has no such kernel
+            return self.api.InferenceSession(empty_model(element_type), options), "x"
 
     def use(self, x: Any) -> Any:
         session, output = self._session(x.element_type())

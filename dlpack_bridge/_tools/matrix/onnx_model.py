@@ -25,19 +25,25 @@ def _cast(source: bytes, result: bytes, to: int) -> bytes:
     return _message((1, source), (2, result), (4, b"Cast"), (5, attribute))
 
 
-def unchanging_model(element_type: int) -> tuple[bytes, str]:
-    """A model whose output equals its input "x", of any shape, and the name of that output."""
-    name, output = ONNX_TYPES[element_type], b"y"
-    if name in _HAVE_MAX:
-        nodes = [_message((1, b"x"), (1, b"x"), (2, output), (4, b"Max"))]
-    elif element_type <= 20:
-        nodes = [_message((1, b"x"), (2, output), (4, b"Identity"))]
-    elif name != "float4_e2m1fn":
-        nodes = [_cast(b"x", b"f", 1), _cast(b"f", output, element_type)]
-    else:  # the CPU has no kernel for it
-        nodes, output = [], b"x"
+def _model(element_type: int, nodes: list[bytes], output: bytes) -> bytes:
     kind = _message((1, _message((1, element_type))))
     x, y = (_message((1, each), (2, kind)) for each in (b"x", output))
     graph = _message(*((1, node) for node in nodes), (2, b"same"), (11, x), (12, y))
-    opset = 25 if element_type > 20 else 21
-    return _message((1, 10), (7, graph), (8, _message((2, opset)))), output.decode()
+    opset = {23: 23, 24: 24, 25: 25, 26: 25}.get(element_type, 21)  # the first that has it
+    return _message((1, 10), (7, graph), (8, _message((2, opset))))
+
+
+def unchanging_model(element_type: int) -> bytes:
+    """A model whose output "y" equals its input "x", of any shape."""
+    if ONNX_TYPES[element_type] in _HAVE_MAX:
+        nodes = [_message((1, b"x"), (1, b"x"), (2, b"y"), (4, b"Max"))]
+    elif element_type <= 20:
+        nodes = [_message((1, b"x"), (2, b"y"), (4, b"Identity"))]
+    else:
+        nodes = [_cast(b"x", b"f", 1), _cast(b"f", b"y", element_type)]
+    return _model(element_type, nodes, b"y")
+
+
+def empty_model(element_type: int) -> bytes:
+    """A model whose output is its input "x"."""
+    return _model(element_type, [], b"x")

@@ -31,6 +31,10 @@ class Framework:
         """Whether these values can exist in it at all, so that a refusal is a failure."""
         return dtype in self.dtypes
 
+    def has(self, dtype: str) -> bool:
+        """Whether the installed release has this one of `dtypes`. Only a worker may ask."""
+        return True
+
     def offers(self, layout: Layout, dtype: str) -> bool:
         """Whether `make` can build this source."""
         return self.represents(layout.shape, dtype) and layout.is_plain
@@ -49,6 +53,10 @@ class Framework:
     def use(self, x: Any) -> Any:
         """Run a kernel whose result equals `x`."""
         raise NotImplementedError
+
+    def duplicate(self, x: Any) -> Any:
+        """A copy of its own making. Some faults show only in a kernel that runs on one."""
+        return self.use(x)
 
     def address(self, x: Any) -> int:
         """Of the first element."""
