@@ -5,10 +5,13 @@ SOURCES := setup.py $(shell find dlpack_bridge include -name '*.[ch]')
 # The demo's own environment also sees the system's packages, and so a PyTorch that is there.
 DEMO_ENV := $(if $(wildcard .venv/.ready),.venv,.venv-demo)
 
-.PHONY: demo test bench
+.PHONY: demo quick test bench
 
 demo: $(DEMO_ENV)/.built
 	$(DEMO_ENV)/bin/python examples/demo.py $(if $(IMAGE),"$(IMAGE)")
+
+quick: .venv-quick/.built
+	.venv-quick/bin/python -m pytest -q -n auto --maxprocesses 4 @tests/core.txt $(PYTEST_FLAGS)
 
 test: .venv/.built
 	.venv/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
@@ -24,6 +27,11 @@ bench: .venv/.built
 
 .venv/.built: .venv/.ready pyproject.toml $(SOURCES)
 	.venv/bin/python -m pip install --quiet --editable .
+	touch $@
+
+.venv-quick/.built: pyproject.toml $(SOURCES)
+	$(PYTHON) -m venv .venv-quick
+	.venv-quick/bin/python -m pip install --quiet --editable . hypothesis pytest pytest-xdist
 	touch $@
 
 .venv-demo/.built: pyproject.toml $(SOURCES)

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -22,6 +23,24 @@ def need(module):
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         return missing(f"{module} ({error})")
+
+
+def release(module):
+    """The installed version, as numbers."""
+    return tuple(map(int, re.findall(r"\d+", need(module).__version__)[:3]))
+
+
+def since(module, *first):
+    """Skip a test of something that the installed release does not have yet."""
+    if release(module) < first:
+        pytest.skip(f"needs {module} {'.'.join(map(str, first))}")
+
+
+def numpy_dtype(name):
+    """An old framework holds ml_dtypes back, so a test may have to do without its newer types."""
+    if not hasattr(np, name) and name != "bool" and not hasattr(need("ml_dtypes"), name):
+        pytest.skip(f"this ml_dtypes has no {name}")
+    return np.dtype(name)
 
 
 def run_child(code, *, env=None, timeout=240):

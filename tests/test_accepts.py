@@ -69,8 +69,6 @@ def test_jax_arguments():
     jnp = need("jax.numpy")
     array = jnp.arange(6.0).reshape(2, 3)
     assert through(db.Spec("C"), array) is array
-    result = through(db.Spec("F"), array)
-    assert (db.inspect(result).strides, result.tolist()) == ((1, 2), array.tolist())
     with pytest.raises(db.LayoutError, match="jax cannot hold"):
         through(db.Spec(strides=(8, 1)), array)
     with pytest.raises(db.ReadOnlyError):

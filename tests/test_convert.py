@@ -7,9 +7,11 @@ import dlpack_bridge as db
 from dlpack_bridge._adapters import jax as jax_adapter
 from dlpack_bridge.conformance import Forged, inspect
 from tests import agreement
-from tests.support import aligned, element_strides, need, read_only, run_child
+from tests.frameworks.natives import jax_with_permuted_arrays
+from tests.support import aligned, element_strides, need, numpy_dtype, read_only, run_child, since
 
 torch, jax, jnp, ml_dtypes = map(need, ["torch", "jax", "jax.numpy", "ml_dtypes"])
+JAX_PERMUTES = jax_with_permuted_arrays() == "is right"
 
 VIEWS = {
     "contiguous": lambda a: a,
@@ -29,6 +31,8 @@ COPIED = {
     "torch": {"reversed", "read_only"},
     "jax": {"stepped", "offset", "reversed", "broadcast", "window"},
 }
+if not JAX_PERMUTES:
+    COPIED["jax"].add("permuted")
 
 
 def address(x):
@@ -54,7 +58,9 @@ def test_layouts(name, to):
     result = db.convert(array, to)
     assert (result + 1).tolist() == (array + 1).tolist()
     assert tuple(result.shape) == array.shape
-    if name in COPIED[to]:
+    if (name, to, jax_with_permuted_arrays()) == ("permuted", "jax", "copies them wrongly"):
+        assert db.explain(array, to).action == "copy"  # copy=False only warns
+    elif name in COPIED[to]:
         assert_copied(array, to, array.tolist(), to)
     else:
         assert db.explain(array, to).action == "share"
@@ -73,7 +79,7 @@ def test_layouts(name, to):
     ],
 )
 def test_dtypes_are_shared_in_every_direction(dtype, source, to):
-    array = aligned(np.array([1, 2, 4]).astype(getattr(ml_dtypes, dtype, dtype)))
+    array = aligned(np.array([1, 2, 4]).astype(numpy_dtype(dtype)))
     x = {
         "numpy": lambda: array,
         "torch": lambda: torch.tensor([1, 2, 4]).to(getattr(torch, dtype)),
@@ -87,7 +93,7 @@ def test_dtypes_are_shared_in_every_direction(dtype, source, to):
 def test_a_copy_keeps_the_dim_order():
     array = np.zeros((4, 5, 6), np.float32).transpose(2, 0, 1)[:, ::-1]
     assert db.convert(array, "torch").stride() == (1, 30, 6)
-    assert inspect(db.convert(array, "jax")).strides == (1, 30, 6)
+    assert inspect(db.convert(array, "jax")).strides == ((1, 30, 6) if JAX_PERMUTES else (20, 5, 1))
 
 
 @pytest.mark.parametrize(
@@ -151,7 +157,7 @@ def test_jax_never_narrows():
     with pytest.raises(db.DTypeError, match=r"jax_enable_x64.*cast"):
         db.convert(array, "jax")
     assert db.explain(array, "jax").action == "refuse"
-    with jax.enable_x64(True):
+    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True):
         result = db.convert(array, "jax", copy=False)
         assert (result.tolist(), address(result)) == ([2**40 + 5], address(array))
 
@@ -162,12 +168,15 @@ def test_jax_gets_what_its_public_call_would_give(has_direct_import, monkeypatch
     assert adapter._direct_import() is not None
     with monkeypatch.context() as patch:
         if not has_direct_import:
-            patch.delattr(jax._src.lib._jax, "dlpack_managed_tensor_to_buffer")
+            patch.setattr(adapter, "_direct_import", lambda: None)
         target = adapter._target[1]
-    array = aligned(np.arange(6, dtype="f").reshape(2, 3)).T
+    array = aligned(np.arange(6, dtype="f").reshape(2, 3))
+    array = array if jax_with_permuted_arrays() == "fails" else array.T
     ours, public = target.deliver(db.from_dlpack(array)), jnp.from_dlpack(array)
-    for view in type, address, jax.typeof, lambda x: (x.format, x.committed, x.tolist()):
+    for view in type, address, lambda x: inspect(x).strides, lambda x: x.tolist():
         assert view(ours) == view(public)
+    for attribute in "aval", "sharding", "committed":
+        assert getattr(ours, attribute) == getattr(public, attribute)
 
 
 def test_jax_values_without_memory():
@@ -184,13 +193,15 @@ def test_jax_values_without_memory():
 def test_jax_arrays_on_several_host_devices():
     code = """
         import jax
+        from jax.sharding import NamedSharding, PartitionSpec
         mesh = jax.make_mesh((2,), ("x",))
-        spread = jax.device_put(np.arange(4), jax.NamedSharding(mesh, jax.P("x")))
+        spread = jax.device_put(np.arange(4), NamedSharding(mesh, PartitionSpec("x")))
         print(db.explain(spread, "numpy").action, db.convert(spread, "numpy").tolist())
         second = jax.device_put(np.arange(4), jax.devices()[1])
         print(db.explain(second, "numpy").action, db.convert(second, "jax").tolist())
     """
-    output = run_child(code, env={"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"})
+    two = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "JAX_PLATFORMS": "cpu"}
+    output = run_child(code, env=two)
     assert output.splitlines() == ["copy [0, 1, 2, 3]", "share [0, 1, 2, 3]"]
 
 
@@ -235,7 +246,7 @@ class Wrapper(torch.Tensor):
         (lambda: torch._efficientzerotensor(3), "never allocated"),
         (lambda: torch.Tensor._make_wrapper_subclass(Wrapper, (3,)), "wraps"),
         (lambda: torch.Tensor._make_wrapper_subclass(Wrapper, (3,), (1,), 5), "wraps"),
-        (lambda: torch.empty(2, dtype=torch.int3), "int3"),
+        (lambda: torch.empty(2, dtype=torch.uint3), "uint3"),
         (lambda: torch.empty(2, dtype=torch.bits8), "bits8"),
         (fake, "fake"),
         (lambda: freed_view(0), "freed"),
@@ -348,6 +359,7 @@ PAIRS = [[0x21, 0x43], [0x65, 0xA7], [0x0F, 0x24]]
 
 
 def test_float4_between_its_three_encodings():
+    since("torch", 2, 8)
     padded = FLOAT4.astype(ml_dtypes.float4_e2m1fn)
     packed = jnp.asarray(padded)
     pairs = torch.tensor(PAIRS, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
@@ -366,6 +378,8 @@ def test_float4_between_its_three_encodings():
 
 @pytest.mark.parametrize("name", ["int4", "uint4", "int2"])
 def test_small_integers(name):
+    if name != "uint4":
+        since("torch", 2, 6)
     values = [1, 0, 15, 7] if name == "uint4" else [1, 0, -2, -1]
     in_bytes = torch.tensor(values, dtype=torch.int8).view(getattr(torch, name))
     padded = np.array(values, getattr(ml_dtypes, name))
@@ -378,6 +392,7 @@ def test_small_integers(name):
 
 
 def test_float6_is_unpacked():
+    since("ml_dtypes", 0, 5)
     codes = [1, 63, 32, 17, 5]
     forged = Forged(dtype=(15, 6, 1), shape=(5,), strides=(1,))
     packed = sum(code << 6 * at for at, code in enumerate(codes))

@@ -241,7 +241,7 @@ def test_parameters_can_still_be_passed_by_name():
 
 
 def test_only_the_importer_asks_a_producer():
-    """The rest are our own Tensors, and a session's output whose capsule is then imported."""
+    """The rest are our own Tensors, probes, and OrtValues whose capsule is then imported."""
     package = Path(db.__file__).parent
     receivers = {
         (path.name, ast.unparse(node.func.value))
@@ -250,7 +250,10 @@ def test_only_the_importer_asks_a_producer():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "__dlpack__"
     }
-    assert receivers == {("abi.py", "tensor"), ("jax.py", "tensor"), ("onnxruntime.py", "value")}
+    assert receivers == {
+        *((name, "tensor") for name in ("abi.py", "jax.py", "pyarrow.py")),
+        *(("onnxruntime.py", name) for name in ("inner", "value")),
+    }
 
 
 def test_an_instance_may_bring_the_protocol_that_its_type_lacks():

@@ -59,7 +59,12 @@ class Mlx(Adapter):
         mx, name = self.framework, str(tensor.dtype)
         if name == "bfloat16":  # which NumPy may lack
             return self._wrap_array(view(tensor, dtype=DType("uint16"))).view(mx.bfloat16)
-        return mx.array(_native.to_ndarray(tensor), mx.float64 if name == "float64" else None)
+        values = _native.to_ndarray(tensor)
+        if values.flags.c_contiguous or tensor._span[1] > _MAX_EXTENT * values.itemsize:
+            return mx.array(values, mx.float64 if name == "float64" else None)
+        # mx.array would lose the dim order, and write out a broadcast in full.
+        flat = view(tensor, geometry=((tensor._span[1] // values.itemsize,), None))
+        return mx.as_strided(self._wrap_array(flat), tensor.shape, tensor.strides)
 
     def wrap(self, source: Any) -> Any:
         return self.framework.from_dlpack(source, copy=True)

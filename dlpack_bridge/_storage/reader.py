@@ -34,9 +34,9 @@ def _map_privately(descriptor: int, length: int) -> Tensor:
             options["trackfd"] = False
     try:
         return _native.from_dlpack(mmap.mmap(descriptor, length, **options))
-    except ValueError:
-        raise InvalidTensorError("the file was truncated while it was being read") from None
-    except OSError as error:
+    except (ValueError, OSError) as error:
+        if isinstance(error, ValueError) or os.fstat(descriptor).st_size < length:
+            raise InvalidTensorError("the file was truncated while it was being read") from None
         error.add_note("The file could not be mapped; mmap=False reads it instead.")
         raise
 

@@ -5,6 +5,7 @@ import pytest
 
 import dlpack_bridge as db
 from dlpack_bridge.conformance import Forged, inspect
+from tests.support import read_only
 
 
 @pytest.mark.parametrize("device", [(4, 1), (7, 0), (8, 0), (15, 2)])
@@ -26,14 +27,40 @@ def test_rocm_stream_requests_go_to_the_producer():
             tensor.__dlpack__(stream=reserved)
 
 
-def test_copies_are_asked_of_the_producer():
-    class OnMetal(Forged):
-        def __dlpack__(self, *, dl_device=None, **keywords):
-            if dl_device == (1, 0):
-                return np.ones((2, 3), "f").__dlpack__(**keywords)
-            return self.capsule()
+class OnMetal(Forged):
+    """As MLX on Apple silicon, whose memory the host can use too. `lends` is how it offers it."""
 
-    assert db.convert(OnMetal(device=(8, 0)), "numpy", device="cpu").tolist() == [[1] * 3] * 2
+    def __init__(self, lends):
+        super().__init__(device=(8, 0))
+        self.values, self.lends = np.ones((2, 3), "f"), lends
+
+    def __dlpack__(self, *, dl_device=None, copy=None, **keywords):
+        if dl_device != (1, 0):
+            return self.capsule()
+        if copy is False and self.lends == "only a copy":
+            raise BufferError("the memory is private to the GPU")
+        values = self.values.copy() if copy else self.values
+        return db.to_dlpack(read_only(values) if self.lends == "read-only" else values)
+
+
+@pytest.mark.parametrize("keywords", [{}, {"copy": False}, {"device": "cpu"}])
+@pytest.mark.parametrize("lends", ["writable", "read-only"])
+def test_unified_memory_is_shared_with_the_host(lends, keywords):
+    producer = OnMetal(lends)
+    assert db.explain(producer, "numpy", **keywords).action == "share"
+    result = db.convert(producer, "numpy", **keywords)
+    assert result.ctypes.data == producer.values.ctypes.data
+    assert result.flags.writeable == (lends == "writable")
+    assert db.from_dlpack(producer).device == (8, 0)
+    assert db.from_dlpack(producer, device="cpu", copy=False).data_ptr == result.ctypes.data
+    assert db.convert(producer, "numpy", copy=True).ctypes.data != result.ctypes.data
+
+
+def test_copies_are_asked_of_the_producer():
+    private = OnMetal("only a copy")
+    with pytest.raises(db.DeviceError, match="metal"):
+        db.convert(private, "numpy")
+    assert db.convert(private, "numpy", device="cpu").tolist() == [[1] * 3] * 2
     deaf = Forged(device=(8, 0))
     with pytest.raises(db.DeviceError, match="asked the producer for a copy on cpu"):
         db.from_dlpack(deaf, device="cpu")

@@ -4,7 +4,7 @@ import numpy as np
 
 from dlpack_bridge._tools.matrix.frameworks import FRAMEWORKS
 from dlpack_bridge._tools.matrix.grid import LAYOUTS, sample
-from tests.support import need
+from tests.support import need, release
 
 OTHERS = ("tensorflow", "mlx", "paddle", "warp", "pyarrow", "onnxruntime", "tvm_ffi")
 
@@ -13,6 +13,14 @@ def framework(name):
     found = FRAMEWORKS[name]
     need(found.module or name)
     return found
+
+
+def jax_with_permuted_arrays():
+    """What the installed JAX does with an import that is dense but not row-major."""
+    found = release("jax")
+    if found < (0, 5, 1) or (0, 6, 1) < found < (0, 8):
+        return "fails"
+    return "copies them wrongly" if (0, 8) <= found < (0, 11, 2) else "is right"
 
 
 def make(name, layout="contiguous", dtype="float32"):

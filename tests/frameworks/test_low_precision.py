@@ -5,7 +5,7 @@ import pytest
 
 import dlpack_bridge as db
 from tests.frameworks.natives import framework
-from tests.support import need
+from tests.support import need, numpy_dtype, since
 
 
 @pytest.mark.parametrize(
@@ -19,8 +19,9 @@ from tests.support import need
 )
 @pytest.mark.parametrize("name", ["onnxruntime", "tvm_ffi"])
 def test_sub_byte_values_are_packed_and_unpacked(name, dtype, values, packed):
-    framework(name)
-    source = np.array(values, getattr(need("ml_dtypes"), dtype))
+    source = np.array(values, numpy_dtype(dtype))
+    if not framework(name).has(dtype):
+        pytest.skip(f"this {name} has no {dtype}")
     with pytest.raises(db.CopyRequiredError, match="packed"):
         db.convert(source, name, copy=False)
     result = db.convert(source, name)
@@ -30,7 +31,8 @@ def test_sub_byte_values_are_packed_and_unpacked(name, dtype, values, packed):
 
 
 def test_torch_pairs_and_packed_float4_are_the_same_memory():
-    torch, _ = need("torch"), need("onnxruntime")
+    since("torch", 2, 8), since("onnxruntime", 1, 24)
+    torch = need("torch")
     pairs = torch.tensor([[0xE1, 0x27]], dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
     value = db.convert(pairs, "onnxruntime", copy=False)
     assert (value.shape(), value.data_type()) == ([1, 4], "tensor(float4e2m1)")

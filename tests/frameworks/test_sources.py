@@ -83,8 +83,13 @@ def test_an_import_outlives_its_source(name):
 def test_an_import_lets_go_of_its_source(name):
     target, array = framework(name), np.ones(4, "f")
     alive = weakref.ref(array)
-    borrow = target.api.OrtValue.ortvalue_from_numpy if name == "onnxruntime" else target.take
-    tensor = db.from_dlpack(borrow(array))
+    match name:
+        case "onnxruntime":
+            tensor = db.from_dlpack(target.api.OrtValue.ortvalue_from_numpy(array))
+        case "pyarrow":
+            tensor = db.from_dlpack(target.api.Tensor.from_numpy(array))
+        case _:
+            tensor = db.from_dlpack(target.take(array))
     del array
     gc.collect(0)
     assert alive() is not None

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import dlpack_bridge as db
+from dlpack_bridge._tools.matrix.grid import is_available
 from dlpack_bridge.conformance import Forged
 from tests.frameworks.natives import OTHERS, assert_holds, framework, make
-from tests.support import aligned, need, read_only, run_child
+from tests.support import aligned, need, read_only, run_child, since
 
 SHARING = [name for name in OTHERS if name != "mlx"]
 
@@ -152,6 +153,8 @@ def test_uint16_is_refused_for_paddle():
 def test_the_most_dimensions(name):
     target = framework(name)
     most = {"paddle": 9, "warp": 4}.get(name, 64)
+    if most > 32:
+        since("numpy", 2)
     source = np.ones((1,) * most, "f")
     assert target.read(db.convert(source, name)).shape == source.shape
     if most < 64:
@@ -194,10 +197,11 @@ UNUSED = {
 @pytest.mark.parametrize("name", ["torch", "jax", *OTHERS])
 @pytest.mark.parametrize("layout", UNUSED)
 def test_strides_that_are_never_used_trouble_no_dtype(name, layout):
-    target, ml_dtypes = framework(name), need("ml_dtypes")
-    for dtype in "float32", "float64", "bfloat16", "float8_e4m3fn", "int4", "float4_e2m1fn":
-        source = UNUSED[layout](np.ones((5, 4), getattr(ml_dtypes, dtype, dtype)))
-        if target.represents(source.shape, dtype):
+    target, _ = framework(name), need("ml_dtypes")
+    dtypes = "float32", "float64", "bfloat16", "float8_e4m3fn", "int4", "float4_e2m1fn"
+    for dtype in filter(is_available, dtypes):
+        source = UNUSED[layout](np.ones((5, 4), dtype))
+        if target.represents(source.shape, dtype) and target.has(dtype):
             assert db.explain(source, name).action != "refuse"
             found = db.convert(db.convert(source, name), "numpy")
             np.testing.assert_array_equal(found, source, strict=True)

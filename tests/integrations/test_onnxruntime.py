@@ -6,7 +6,7 @@ import pytest
 
 import dlpack_bridge as db
 from dlpack_bridge.integrations.onnxruntime import run
-from tests.support import aligned, need, read_only, run_child
+from tests.support import aligned, need, read_only, run_child, since
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 LAYOUTS = {
@@ -143,6 +143,7 @@ def test_results_are_never_overwritten_and_outlive_the_session():
 
 
 def test_neither_the_session_nor_an_input_is_kept_alive():
+    since("onnxruntime", 1, 32)
     session, x = session_of("m (float[n] x) => (float[n] y) { y = Neg(x) }"), np.ones(3, "f")
     references = weakref.ref(session), weakref.ref(x)
     result = run(session, {"x": x})

@@ -10,6 +10,8 @@ from tests.support import need, run_child
 
 torch = need("torch")
 Tensor = torch.Tensor
+if not hasattr(torch.Tag, "needs_contiguous_strides"):
+    pytest.skip("tests/releases tests enforce without the tag", allow_module_level=True)
 TAG = [torch.Tag.needs_contiguous_strides]
 _serial = itertools.count()
 
