@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.frameworks.natives import jax_with_permuted_arrays
 from tests.support import need
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -20,10 +21,11 @@ def test_the_demo(tmp_path):
     need("PIL.Image").new("RGBA", (8, 4), (10, 20, 30, 255)).save(tmp_path / "plain.png")
     output = run("demo.py", tmp_path / "plain.png").stdout
     shared, copied = "shared", "copied"
-    hops = [shared, shared, shared, copied, shared, shared, copied]
+    first = shared if jax_with_permuted_arrays() == "is right" else copied
+    hops = [first, shared, shared, copied, shared, shared, copied]
     assert re.findall(r"^  (shared|copied)", output, re.MULTILINE) == hops
     assert (output.count("[10.0, 20.0, 30.0]"), output.count("[30.0, 20.0, 10.0]")) == (6, 1)
-    assert output.count("(1, 24, 3) -> (1, 24, 3)") == 6
+    assert output.count("(1, 24, 3) -> (1, 24, 3)") == (6 if first == shared else 2)
     assert "cannot decode" in run("demo.py", __file__).stderr
 
 

@@ -22,7 +22,7 @@ _FLOAT8 = dtype_set(*FLOAT8_COMMON, "float8_e3m4", "float8_e4m3", "float8_e4m3b1
 
 # These faults show only in compiled code, and a probe would cost the first call a compilation.
 _RUNS_PERMUTED_FROM = (0, 5, 1)
-_COPIES_PERMUTED_WRONGLY = (0, 8), (0, 11, 2)  # from the first, until the second
+_COPIES_PERMUTED_WRONGLY = [((0, 8), (0, 8, 1)), ((0, 10), (0, 11, 2))]  # from, and until
 
 
 def _plainly_strided(tensor: Tensor) -> Tensor:
@@ -102,11 +102,10 @@ class Jax(Adapter):
             return target._replace(
                 layouts="contiguous", wrap=lambda x: self._import(_plainly_strided(x))
             )
-        first, mended = _COPIES_PERMUTED_WRONGLY
-        if first <= self._release < mended:
+        if any(first <= self._release < mended for first, mended in _COPIES_PERMUTED_WRONGLY):
             return target._replace(
-                misreads_permuted="jax before 0.11.2 scrambles an array that is not row-major "
-                "when it copies it, as device_put may"
+                misreads_permuted="this jax scrambles an array that is not row-major when it "
+                "copies it, as device_put may; 0.11.2 does not"
             )
         return target
 

@@ -18,9 +18,11 @@ def framework(name):
 def jax_with_permuted_arrays():
     """What the installed JAX does with an import that is dense but not row-major."""
     found = release("jax")
-    if found < (0, 5, 1) or (0, 6, 1) < found < (0, 8):
+    if found < (0, 5, 1) or (0, 6, 1) <= found < (0, 8):
         return "fails"
-    return "copies them wrongly" if (0, 8) <= found < (0, 11, 2) else "is right"
+    if found == (0, 8, 0) or (0, 10) <= found < (0, 11, 2):
+        return "copies them wrongly"
+    return "is right"
 
 
 def make(name, layout="contiguous", dtype="float32"):

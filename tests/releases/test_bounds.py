@@ -17,7 +17,7 @@ from tests.releases.sets import pins_in
 from tests.support import need, run_child
 
 ROOT = Path(__file__).parents[2]
-# A bound may be added or lowered. It never rises.
+# A bound never rises.
 BOUNDS = {
     "cupy": "13",
     "jax": "0.4.35",

@@ -100,7 +100,7 @@ def test_no_permuted_array_is_kept_from_a_jax_that_is_right():
     jnp, source = need("jax.numpy"), aligned(np.arange(6, dtype="f").reshape(2, 3)).T
     try:
         is_right = copied_by_jax(jnp.from_dlpack(source)) == source.tolist()
-    except RuntimeError:
+    except (AssertionError, RuntimeError):
         is_right = False
     assert (db.explain(source, "jax").action == "share") == is_right
 
