@@ -134,6 +134,23 @@ def _write_back(original: Any, replacement: Any) -> None:
         original.detach().copy_(replacement)
 
 
+def _replaced(
+    meet: Callable[[Any, _Parameter], Any],
+    mutated: list[tuple[Any, Any]],
+    x: Any,
+    parameter: _Parameter,
+) -> Any:
+    # As a closure this would form a cycle, and torch 2.8 loses track of a traced tensor in one.
+    if isinstance(x, list | tuple):
+        return [_replaced(meet, mutated, item, parameter) for item in x]
+    if not hasattr(x, "stride"):
+        return x  # None, or a number given for a tensor
+    result = meet(x, parameter)
+    if parameter.mutated and result is not x:
+        mutated.append((x, result))
+    return result
+
+
 class _Contract:
     def __init__(self, op: Any, specs: dict[str, Spec]) -> None:
         self._op, self._parameters = op, _parameters(op, specs)
@@ -143,18 +160,8 @@ class _Contract:
         self, args: list[Any], kwargs: dict[str, Any], meet: Callable[[Any, _Parameter], Any]
     ) -> list[tuple[Any, Any]]:
         """Replace the arguments in place. Returns (original, replacement) of the mutated ones."""
-        mutated = []
-
-        def replaced(x: Any, parameter: _Parameter) -> Any:
-            if isinstance(x, list | tuple):
-                return [replaced(item, parameter) for item in x]
-            if not hasattr(x, "stride"):
-                return x  # None, or a number given for a tensor
-            result = meet(x, parameter)
-            if parameter.mutated and result is not x:
-                mutated.append((x, result))
-            return result
-
+        mutated: list[tuple[Any, Any]] = []
+        replaced = functools.partial(_replaced, meet, mutated)
         for parameter in self._parameters:
             try:
                 if parameter.position < len(args):

@@ -1,5 +1,7 @@
 import ctypes
+import gc
 import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -148,6 +150,19 @@ def test_writes_to_a_copy_are_written_back():
     enforce(fill, out=db.Spec(writable=True))
     with pytest.raises(db.LayoutError, match="writes to a copy would be lost"):
         fill(base.T)
+
+
+def test_a_mutated_argument_is_let_go_without_the_cycle_collector():
+    fill, out = enforce(make_fill()), torch.ones(4, 6).T
+    fill(out.clone())  # the first call imports modules, whose frames may linger
+    alive = weakref.ref(out)
+    gc.disable()
+    try:
+        fill(out)
+        del out
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 @pytest.fixture
