@@ -136,6 +136,7 @@ def test_the_file_is_mapped_for_as_long_as_a_tensor_lives(path):
             return [line.split()[:2] for line in maps if str(path) in line]
 
     db.save(path, {"a": np.ones(64), "b": np.arange(64)})
+    gc.collect()  # an earlier test may have left a mapping in a cycle
     descriptors = len(os.listdir("/proc/self/fd"))
     in_memory = db.load(path, mmap=False)
     assert not mappings()
