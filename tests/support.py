@@ -36,13 +36,6 @@ def since(module, *first):
         pytest.skip(f"needs {module} {'.'.join(map(str, first))}")
 
 
-def numpy_dtype(name):
-    """An old framework holds ml_dtypes back, so a test may have to do without its newer types."""
-    if not hasattr(np, name) and name != "bool" and not hasattr(need("ml_dtypes"), name):
-        pytest.skip(f"this ml_dtypes has no {name}")
-    return np.dtype(name)
-
-
 def run_child(code, *, env=None, timeout=240):
     """Run what may crash in a child process, with np and db imported. Returns what it printed."""
     program = "import numpy as np\nimport dlpack_bridge as db\n" + textwrap.dedent(code)

@@ -7,8 +7,8 @@ import dlpack_bridge as db
 from dlpack_bridge._adapters import jax as jax_adapter
 from dlpack_bridge.conformance import Forged, inspect
 from tests import agreement
-from tests.frameworks.natives import jax_with_permuted_arrays
-from tests.support import aligned, element_strides, need, numpy_dtype, read_only, run_child, since
+from tests.frameworks.natives import dtype_or_skip, jax_with_permuted_arrays
+from tests.support import aligned, element_strides, need, read_only, run_child, since
 
 torch, jax, jnp, ml_dtypes = map(need, ["torch", "jax", "jax.numpy", "ml_dtypes"])
 JAX_PERMUTES = jax_with_permuted_arrays() == "is right"
@@ -59,7 +59,9 @@ def test_layouts(name, to):
     assert (result + 1).tolist() == (array + 1).tolist()
     assert tuple(result.shape) == array.shape
     if (name, to, jax_with_permuted_arrays()) == ("permuted", "jax", "copies them wrongly"):
-        assert db.explain(array, to).action == "copy"  # copy=False only warns
+        plan = db.explain(array, to)  # no assert_copied, as copy=False only warns
+        assert (plan.action, "jax scrambles" in str(plan)) == ("copy", True)
+        assert address(result) != address(array)
     elif name in COPIED[to]:
         assert_copied(array, to, array.tolist(), to)
     else:
@@ -79,7 +81,7 @@ def test_layouts(name, to):
     ],
 )
 def test_dtypes_are_shared_in_every_direction(dtype, source, to):
-    array = aligned(np.array([1, 2, 4]).astype(numpy_dtype(dtype)))
+    array = aligned(np.array([1, 2, 4]).astype(dtype_or_skip(dtype)))
     x = {
         "numpy": lambda: array,
         "torch": lambda: torch.tensor([1, 2, 4]).to(getattr(torch, dtype)),
@@ -168,7 +170,8 @@ def test_jax_gets_what_its_public_call_would_give(has_direct_import, monkeypatch
     assert adapter._direct_import() is not None
     with monkeypatch.context() as patch:
         if not has_direct_import:
-            patch.setattr(adapter, "_direct_import", lambda: None)
+            jaxlib = getattr(jax._src.lib, "_jax", None) or jax._src.lib.xla_extension
+            patch.delattr(jaxlib, "dlpack_managed_tensor_to_buffer")
         target = adapter._target[1]
     array = aligned(np.arange(6, dtype="f").reshape(2, 3))
     array = array if jax_with_permuted_arrays() == "fails" else array.T

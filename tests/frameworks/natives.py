@@ -1,9 +1,10 @@
 """Tensors made and read by each framework itself."""
 
 import numpy as np
+import pytest
 
 from dlpack_bridge._tools.matrix.frameworks import FRAMEWORKS
-from dlpack_bridge._tools.matrix.grid import LAYOUTS, sample
+from dlpack_bridge._tools.matrix.grid import LAYOUTS, is_available, numpy_dtype, sample
 from tests.support import need, release
 
 OTHERS = ("tensorflow", "mlx", "paddle", "warp", "pyarrow", "onnxruntime", "tvm_ffi")
@@ -13,6 +14,14 @@ def framework(name):
     found = FRAMEWORKS[name]
     need(found.module or name)
     return found
+
+
+def dtype_or_skip(name):
+    """An old framework holds ml_dtypes back, so a test may have to do without its newer types."""
+    need("ml_dtypes")
+    if not is_available(name):
+        pytest.skip(f"this ml_dtypes has no {name}")
+    return numpy_dtype(name)
 
 
 def jax_with_permuted_arrays():

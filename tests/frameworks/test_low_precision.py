@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import dlpack_bridge as db
-from tests.frameworks.natives import framework
-from tests.support import need, numpy_dtype, since
+from tests.frameworks.natives import dtype_or_skip, framework
+from tests.support import need, since
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ from tests.support import need, numpy_dtype, since
 )
 @pytest.mark.parametrize("name", ["onnxruntime", "tvm_ffi"])
 def test_sub_byte_values_are_packed_and_unpacked(name, dtype, values, packed):
-    source = np.array(values, numpy_dtype(dtype))
+    source = np.array(values, dtype_or_skip(dtype))
     if not framework(name).has(dtype):
         pytest.skip(f"this {name} has no {dtype}")
     with pytest.raises(db.CopyRequiredError, match="packed"):
