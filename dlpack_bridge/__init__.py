@@ -58,6 +58,7 @@ __all__ = [
     "inspect",
     "load",
     "load_metadata",
+    "overlaps",
     "register",
     "require",
     "save",
@@ -81,6 +82,7 @@ _HOMES = {
     "inspect": "conformance",
     "load": "_storage.reader",
     "load_metadata": "_storage.reader",
+    "overlaps": "_exchange.overlap",
     "register": "_adapters.registry",
     "save": "_storage.writer",
     "set_num_threads": "_model.host_copy",
@@ -98,6 +100,7 @@ if _typing.TYPE_CHECKING:
     from dlpack_bridge._exchange.accepts import accepts
     from dlpack_bridge._exchange.contracts import Spec
     from dlpack_bridge._exchange.execute import Plan, explain
+    from dlpack_bridge._exchange.overlap import overlaps
     from dlpack_bridge._exchange.trees import convert_tree
     from dlpack_bridge._include import get_include
     from dlpack_bridge._model.device import Device

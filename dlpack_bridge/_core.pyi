@@ -1,12 +1,12 @@
 from collections.abc import Callable, Sequence
-from types import ModuleType
+from types import EllipsisType, ModuleType
 from typing import Any, ClassVar, Final, Self, SupportsIndex, TypeAlias, final
 
 import numpy.typing as npt
 from typing_extensions import disjoint_base
 
 from dlpack_bridge._adapters.base import Adapter
-from dlpack_bridge._adapters.records import Guard, Source
+from dlpack_bridge._adapters.records import Guard, Sign, Source
 from dlpack_bridge._exchange import needs
 from dlpack_bridge._model.device import Device
 from dlpack_bridge._model.dtype import DType
@@ -23,6 +23,8 @@ DLB_MAX_NDIM: Final[int]
 DLB_DTYPE_CODES: Final[int]
 DLB_DEVICE_TYPES: Final[int]
 DLB_ANY: Final[int]
+DLB_ANY_STRIDE: Final[int]
+DLB_ELLIPSIS: Final[int]
 DLB_ORDER_ANY: Final[int]
 DLB_ORDER_C: Final[int]
 DLB_ORDER_F: Final[int]
@@ -46,6 +48,10 @@ DELIVER_BARE_CAPSULE: Final[int]
 ASK_BEFORE: Final[int]
 ASK_AFTER: Final[int]
 ASK_ON_FAILURE: Final[int]
+CARRIED_GRADIENT: Final[int]
+CARRIED_MASK: Final[int]
+CARRIED_TRACE: Final[int]
+CARRIED_ALL: Final[int]
 MISMATCH_DEVICE: Final[int]
 MISMATCH_DTYPE: Final[int]
 MISMATCH_SHAPE: Final[int]
@@ -64,6 +70,7 @@ OBSTACLE_RANK: Final[int]
 OBSTACLE_LAYOUT: Final[int]
 OBSTACLE_ALIGNMENT: Final[int]
 OBSTACLE_PERMUTED: Final[int]
+OBSTACLE_UNCLEAN_BOOLS: Final[int]
 OBSTACLE_BREACH: Final[int]
 OBSTACLE_MENDABLE_BREACH: Final[int]
 
@@ -114,6 +121,20 @@ class Tensor:
     def _context(self) -> object: ...
     @property
     def _byte_strides(self) -> _Dims: ...
+    def item(self, /) -> Any: ...
+    def tolist(self, /) -> Any: ...
+    def numpy(self, /) -> npt.NDArray[Any]: ...
+    def __len__(self, /) -> int: ...
+    def __bool__(self, /) -> bool: ...
+    def __int__(self, /) -> int: ...
+    def __float__(self, /) -> float: ...
+    def __complex__(self, /) -> complex: ...
+    def __hash__(self, /) -> int: ...
+    def __eq__(self, other: object, /) -> bool: ...
+    def __lt__(self, other: float, /) -> bool: ...
+    def __le__(self, other: float, /) -> bool: ...
+    def __gt__(self, other: float, /) -> bool: ...
+    def __ge__(self, other: float, /) -> bool: ...
     def __dlpack__(
         self,
         /,
@@ -138,10 +159,15 @@ class Route:
         source: Source,
         streams: Streams,
         guards: tuple[Guard, ...],
+        signs: tuple[Sign, ...],
         table: object,
         export: Callable[[Any], object] | None,
         unwrap: Callable[[Any], object] | None,
         storage: object,
+        storage_address: object,
+        storage_size: object,
+        carries: Callable[[Any], object] | None,
+        written: Callable[[Any, Tensor], None] | None,
         is_ndarray: bool,
         has_dlpack: bool,
         lends_buffer: bool,
@@ -150,6 +176,7 @@ class Route:
         takes_copy: bool,
         read_only: bool,
         is_target: bool,
+        rebinds: bool,
     ) -> Self: ...
     @property
     def adapter(self) -> Adapter | None: ...
@@ -171,6 +198,7 @@ class Target:
         frozen_type: type | None,
         check: Callable[[Tensor], None] | None,
         wrap: Callable[[Any], Any] | None,
+        adds_bool_bytes: bool,
     ) -> Self: ...
     def takes(self, tensor: Tensor, /) -> bool: ...
     def deliver(self, tensor: Tensor, /) -> Any: ...
@@ -185,7 +213,7 @@ class Contract:
         shape: Sequence[int] | None,
         dim_order: Sequence[int] | None,
         strides: Sequence[int] | None,
-        dtype: DType | None,
+        dtypes: tuple[DType, ...],
         device: tuple[int, int],
         align: int,
         writable: bool,
@@ -205,16 +233,25 @@ class Need:
         watched: int,
         replayed: int,
         vouched: int,
+        leaves: int,
         forbids_copy: bool,
-        detaches: bool,
         has_stream: bool,
+        heeds_signs: bool,
+        ties: bool,
+        adapter: Adapter | None,
         own_type: type | None,
     ) -> Self: ...
     @property
     def contract(self) -> Contract | Any: ...
     @property
     def own_type(self) -> type | None: ...
+    @property
+    def leaves(self) -> int: ...
+    @property
+    def adapter(self) -> Adapter | None: ...
     def exchange(self, x: object, /) -> Any: ...
+    def exchange_once(self, x: object, tied: dict[Any, Any], /) -> Any: ...
+    def bind_names(self, tensor: Tensor, extents: dict[str, int], /) -> None: ...
     def conform(self, x: object, extents: dict[str, int], /) -> Any: ...
     def import_source(self, x: object, /) -> Tensor: ...
     def examine(self, tensor: Tensor, /) -> int: ...
@@ -265,9 +302,9 @@ def require(
     /,
     order: Order | None = None,
     *,
-    strides: Sequence[int] | None = None,
+    strides: Sequence[int | EllipsisType | None] | None = None,
     dtype: object = None,
-    shape: Sequence[int | str | None] | None = None,
+    shape: Sequence[int | str | EllipsisType | None] | None = None,
     device: str | tuple[int, int] | None = None,
     align: int | None = None,
     writable: bool = False,
@@ -318,7 +355,9 @@ def allocate(
 def nearest_dense_strides(tensor: Tensor, /) -> _Dims: ...
 def copy_into(destination: Tensor, source: Tensor, /) -> None: ...
 def mismatch(destination: Tensor, source: Tensor, /) -> int: ...
-def spans_meet(a: Tensor, b: Tensor, /) -> bool: ...
+def clean_bools(tensor: Tensor, /) -> None: ...
+def share_an_element(a: Tensor, b: Tensor, /) -> bool: ...
+def is_exclusive(written: Tensor, other: Tensor, /) -> bool: ...
 def set_threads(count: int, /) -> None: ...
 def threads() -> int: ...
 def simd_levels() -> list[str]: ...

@@ -8,7 +8,7 @@ import numpy as np
 from dlpack_bridge import _pickling
 from dlpack_bridge._adapters import registry
 from dlpack_bridge._adapters.base import Adapter
-from dlpack_bridge._exchange import copyto, export, needs, sources
+from dlpack_bridge._exchange import carried, copyto, export, needs, sources, values
 from dlpack_bridge._exchange import execute as executor
 from dlpack_bridge._exchange.contracts import Spec
 from dlpack_bridge._exchange.needs import Need
@@ -40,6 +40,11 @@ layout: Callable[[tuple[int, ...], tuple[int, ...]], Layout] = Layout
 describe: Callable[[Tensor], str] = views.describe
 reduce: Callable[[Tensor, SupportsIndex], tuple[Any, ...]] = _pickling.reduce
 as_array: Callable[[Tensor, Any, bool | None], Any] = export.as_array
+item: Callable[[Tensor], Any] = values.item
+to_list: Callable[[Tensor], Any] = values.to_list
+truth: Callable[[Tensor], bool] = values.truth
+as_number: Callable[[Tensor, type], Any] = values.as_number
+compare: Callable[[Tensor, object, int], Any] = values.compare
 cuda_array_interface: Callable[[Tensor], dict[str, Any]] = export.cuda_array_interface
 order_for_table: Callable[[Tensor], None] = export.order_for_table
 
@@ -122,6 +127,10 @@ arrived_unordered = sources.arrived_unordered
 pointer_arrived: Callable[[Tensor], Tensor] = sources.pointer_arrived
 export_failed: Callable[[object, Adapter, Exception], Any] = sources.export_failed
 
+# For a source that carries more than its values.
+warn_of_loss: Callable[[object, Need], None] = carried.warn_of_loss
+keep_own: Callable[[object, Need], Any] = carried.keep_own
+
 # What C has no plan to replay for.
 execute: Callable[[Tensor, Need], Any] = executor.execute
-execute_copyto: Callable[[Tensor, Tensor], None] = copyto.plan_and_copy
+execute_copyto: Callable[[object, Tensor, Tensor], None] = copyto.plan_and_copy

@@ -7,12 +7,22 @@ import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import FLOAT8_COMMON, STANDARD, Adapter, dtype_set, kernels_of
-from dlpack_bridge._adapters.records import ON_FAILURE, Detour, Guard, Source, Target
+from dlpack_bridge._adapters.records import (
+    ON_FAILURE,
+    Description,
+    Detour,
+    Guard,
+    Operations,
+    Relayout,
+    Source,
+    Target,
+)
 from dlpack_bridge._adapters.releases import importable, probe, succeeds
 from dlpack_bridge._loading import once
+from dlpack_bridge._model.device import CPU_TYPE, Device
 from dlpack_bridge._model.dtype import DType, from_numpy
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
-from dlpack_bridge._model.views import defer, view
+from dlpack_bridge._model.views import READ_ONLY, defer, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._request import Streams
 
@@ -30,6 +40,15 @@ def _plainly_strided(tensor: Tensor) -> Tensor:
     return view(tensor, geometry=(tensor.shape, None)) if 1 in tensor.shape else tensor
 
 
+def _shards(x: Any) -> list[Any]:
+    return [shard.data for shard in x.addressable_shards]
+
+
+def _assembled(like: Any, shards: list[Any]) -> Any:
+    """No public call keeps a weak type, or leaves an array uncommitted, without a copy."""
+    return type(like)(like.aval, like.sharding, shards, committed=like._committed)
+
+
 class Jax(Adapter):
     name = "jax"
     packages = ("jax", "jaxlib")
@@ -44,7 +63,10 @@ class Jax(Adapter):
         return issubclass(cls, self.framework.Array | self.framework.core.Tracer)
 
     def _as_source(self, cls: type) -> Source:
-        source = Source(read_only=True, takes_copy=False)
+        operations = Operations(
+            self._carries, relayout=self._relayout, describe=self._describe, assemble=_assembled
+        )
+        source = Source(operations=operations, read_only=True, takes_copy=False)
         if cls.__name__ != "ArrayImpl":
             return source._replace(unwrap=self._exportable)
         # With a GPU the stream must be chosen first, or the export blocks the host.
@@ -76,7 +98,37 @@ class Jax(Adapter):
             raise DeviceError(f"{reason}; fetch it with jax.device_get(array)")
         if len(devices) == 1 and dtype in _FLOAT8:
             return np.asarray(x)  # a view
-        return defer(reason, x.shape, dtype, lambda: np.array(x))
+        parts = _shards(x) if len(devices) > 1 else []
+        return defer(reason, x.shape, dtype, lambda: np.array(x), parts=lambda: parts)
+
+    def _carries(self, x: Any) -> bool:
+        if isinstance(x, self.framework.core.Tracer):
+            return True
+        if x.is_deleted():
+            return False
+        if x.weak_type or not isinstance(x.dtype, np.dtype):  # the second is a random key
+            return True
+        device, *others = x.devices()
+        return bool(others or (device.platform == "cpu" and device.id))
+
+    def _describe(self, x: Any) -> Description | None:
+        if isinstance(x, self.framework.core.Tracer):
+            return Description(x.shape, x.dtype)
+        if x.is_deleted() or not isinstance(x.dtype, np.dtype) or len(x.devices()) == 1:
+            return None
+        return Description(x.shape, x.dtype, parts=_shards(x))
+
+    def _relayout(self, x: Any, change: Relayout) -> Any:
+        result = change.make()
+        if result.devices() != x.devices():  # we hand all host memory to the first CPU device
+            if from_numpy(x.dtype) in self._dlpack_dtypes:
+                there = Device(CPU_TYPE, next(iter(x.devices())).id)
+                result = self.framework.numpy.from_dlpack(
+                    view(_native.from_dlpack(result), device=there, remove=READ_ONLY)
+                )
+            else:
+                result = self.framework.device_put(result, x.sharding)
+        return _assembled(x, [result])
 
     def check(self, tensor: Tensor) -> None:
         if not self.framework.config.jax_enable_x64 and tensor.dtype in _NARROWED:
@@ -96,6 +148,9 @@ class Jax(Adapter):
                 dtypes=self._dlpack_dtypes,
                 detour=Detour(held, self._put, copied=_SUB_BYTE),
                 check_support=self._supports,
+                adds_bool_bytes=True,
+                sharing_hazard="jax may read it after a call has returned, so do not change it "
+                "until the results are ready, or pass copy=True",
             )
         )
         if not self._takes_permuted():

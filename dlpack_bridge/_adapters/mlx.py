@@ -1,13 +1,24 @@
 """MLX, which copies whatever it imports."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import REAL, Adapter, dtype_set
-from dlpack_bridge._adapters.records import ON_FAILURE, Detour, Guard, Source, Target
+from dlpack_bridge._adapters.records import (
+    ON_FAILURE,
+    Description,
+    Detour,
+    Guard,
+    Operations,
+    Relayout,
+    Source,
+    Target,
+    Wanted,
+)
 from dlpack_bridge._model.dtype import DType
-from dlpack_bridge._model.errors import LayoutError
+from dlpack_bridge._model.errors import BridgeError, LayoutError
 from dlpack_bridge._model.views import view
 from dlpack_bridge._native import Tensor
 
@@ -28,7 +39,50 @@ class Mlx(Adapter):
 
     def _as_source(self, cls: type) -> Source:
         bfloat16 = Guard(lambda x: x.dtype == self.framework.bfloat16, self._as_bits, ON_FAILURE)
-        return Source((bfloat16,), exports_eagerly=True, takes_version=False, takes_copy=False)
+        # It cannot be asked whether a transform follows an array, so all are treated as if one did.
+        operations = Operations(
+            lambda x: True,
+            copy=self._copy,
+            relayout=self._relayout,
+            describe=lambda x: Description(x.shape, x.dtype),
+            arrange=self._arrange,
+        )
+        return Source(
+            (bfloat16,),
+            operations=operations,
+            rebind=self._rebind,
+            exports_eagerly=True,
+            takes_version=False,
+            takes_copy=False,
+        )
+
+    def _in_order(self, x: Any, order: Sequence[int], *, copy: bool) -> Any:
+        mx = self.framework
+        x = x.transpose(order) if order else x
+        if copy:  # none of its calls promises one, but a selection is computed into new memory
+            x = mx.where(mx.array(True), x, mx.zeros((), x.dtype))
+        x = mx.contiguous(x)
+        return x.transpose([order.index(axis) for axis in range(x.ndim)]) if order else x
+
+    def _copy(self, x: Any) -> Any:
+        try:
+            order = _native.from_dlpack(x).layout.dim_order
+        except BridgeError:  # it is being traced
+            order = ()
+        return self._in_order(x, order, copy=True)
+
+    def _relayout(self, x: Any, change: Relayout) -> Any:
+        order = _native.dim_order((x.shape, change.strides))
+        return x if change.is_view else self._in_order(x, order, copy=True)
+
+    def _arrange(self, x: Any, wanted: Wanted) -> Any:
+        if wanted.copy is False or not (wanted.copy or wanted.dim_order or wanted.dense):
+            return x
+        return self._in_order(x, wanted.dim_order or (), copy=bool(wanted.copy))
+
+    def _rebind(self, x: Any, values: Tensor) -> None:
+        """Its copies, and results that are not computed yet, share the buffer."""
+        x[... if x.ndim else None] = _native.convert(values, "mlx")
 
     def _as_bits(self, x: Any) -> Tensor:
         """For the releases that do not export bfloat16."""
@@ -44,6 +98,7 @@ class Mlx(Adapter):
                 detour=Detour(
                     dtype_set("float64"), lambda tensor, stream: self._wrap_array(tensor)
                 ),
+                adds_bool_bytes=True,
                 copying_type=self.framework.array,
             )
         )

@@ -7,7 +7,7 @@ import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import Adapter
-from dlpack_bridge._adapters.records import Source, Target
+from dlpack_bridge._adapters.records import MASK, Guard, Operations, Relayout, Source, Target
 from dlpack_bridge._model.dtype import DType, scalar_types
 from dlpack_bridge._model.errors import BridgeError
 
@@ -18,8 +18,25 @@ def _as_read_only_array(scalar: Any) -> object:
     return array
 
 
+def _is_masked(cls: type) -> bool:
+    homes = {"numpy.ma": "MaskedArray", "astropy.utils.masked": "Masked"}
+    return any(issubclass(cls, getattr(sys.modules.get(home), homes[home], ())) for home in homes)
+
+
+def _hides_values(array: Any) -> bool:
+    return array.dtype.names is None and bool(np.any(array.mask))  # records have no dtype anyway
+
+
 def _refuse_mask(array: object) -> object:
     raise BridgeError("a masked array would lose its mask; pass array.filled(value)")
+
+
+def _in_own_class(array: Any, change: Relayout) -> Any:
+    # The base's method makes it as NumPy makes any result, which a subclass's own might not.
+    result = np.ndarray.__array_wrap__(array, change.make())
+    for name, value in getattr(array, "__dict__", {}).items():
+        vars(result).setdefault(name, value)
+    return result
 
 
 class NumPy(Adapter):
@@ -41,9 +58,15 @@ class NumPy(Adapter):
     def _as_source(self, cls: type) -> Source:
         if issubclass(cls, np.generic):
             return Source(unwrap=_as_read_only_array)
-        if "numpy.ma" in sys.modules and issubclass(cls, np.ma.MaskedArray):
-            return Source(unwrap=_refuse_mask)
-        return Source(takes_copy=False)
+        source = Source(operations=Operations(relayout=_in_own_class), takes_copy=False)
+        if not _is_masked(cls):
+            return source
+        return source._replace(
+            guards=(Guard(_hides_values, _refuse_mask, carried=MASK, detach=np.asarray),),
+            operations=source.operations._replace(
+                carries=lambda array: True, copy=lambda array: array.copy(order="K")
+            ),
+        )
 
     def _as_target(self) -> Target:
         return super()._as_target()._replace(delivery=_native.DELIVER_NDARRAY)

@@ -4,7 +4,15 @@ from typing import Any
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import STANDARD, Adapter
-from dlpack_bridge._adapters.records import BEFORE, Autograd, Guard, Source, Target
+from dlpack_bridge._adapters.records import (
+    BEFORE,
+    Guard,
+    Operations,
+    Relayout,
+    Source,
+    Target,
+    gradient_guard,
+)
 from dlpack_bridge._loading import once
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError
@@ -32,6 +40,13 @@ def _refuse(x: Any) -> object:
     raise BridgeError("this paddle tensor has no data: it was cleared or never initialised")
 
 
+def _note_write(x: Any, written: Tensor) -> None:
+    _native.clean_bools(written)
+    # Views of one allocation count their writes together, so a part alone would raise false alarms.
+    if written.nbytes == x._holder_size():
+        x._bump_inplace_version()
+
+
 class Paddle(Adapter):
     name = "paddle"
     requirement = "paddlepaddle"
@@ -54,15 +69,18 @@ class Paddle(Adapter):
         # The table checks nothing, and crashes on a tensor that was cleared.
         has_memory = Guard(base._is_dense_tensor_hold_allocation, _refuse, BEFORE, unless=True)
         return Source(
-            (has_memory,),
-            autograd=Autograd(base.stop_gradient, base.detach, self._reattach, unless=True),
+            (gradient_guard(base.stop_gradient, base.detach, unless=True), has_memory),
+            operations=Operations(
+                lambda x: not x.stop_gradient, copy=lambda x: x.clone(), relayout=self._relayout
+            ),
+            written=_note_write,
             table=getattr(base, "__dlpack_c_exchange_api__", None) if cls is base else None,
             takes_copy=False,
         )
 
     def _as_target(self) -> Target:
         # Its kernels crash on less.
-        return super()._as_target()._replace(alignments={"complex128": 16})
+        return super()._as_target()._replace(alignments={"complex128": 16}, adds_bool_bytes=True)
 
     @once
     def _host(self) -> Any:
@@ -92,7 +110,8 @@ class Paddle(Adapter):
         result = flat.as_strided(source.shape, (1,) if source.shape == (1,) else source.strides)
         return result.view(getattr(self.framework, str(dtype))) if dtype in _CARRIERS else result
 
-    def _reattach(self, x: Any, replacement: Any, is_view: bool) -> Any:
+    def _relayout(self, x: Any, change: Relayout) -> Any:
+        replacement = change.make()
         if x.stop_gradient:
             return replacement
         methods = {

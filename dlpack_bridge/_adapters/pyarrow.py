@@ -78,7 +78,8 @@ class Arrow(Adapter):
             reason = "Arrow packs booleans into bits"
         else:
             return chunks[0] if len(stored) == 1 else arranged()
-        return defer(reason, [stored[axis] for axis in order], dtype, arranged)
+        parts = [] if values == pa.bool_() else chunks
+        return defer(reason, [stored[axis] for axis in order], dtype, arranged, parts=lambda: parts)
 
     def _structure(self, kind: Any) -> tuple[list[int], list[int], Any]:
         """Of one row: the shape as stored, the stored axis of each logical one, the value type."""

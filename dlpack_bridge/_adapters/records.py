@@ -1,6 +1,6 @@
 """What the library knows of a framework, as plain records. An `Adapter` builds them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from dlpack_bridge import _native
@@ -9,6 +9,7 @@ from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._native import Tensor
 
 BEFORE, AFTER, ON_FAILURE = _native.ASK_BEFORE, _native.ASK_AFTER, _native.ASK_ON_FAILURE
+GRADIENT, MASK, TRACE = _native.CARRIED_GRADIENT, _native.CARRIED_MASK, _native.CARRIED_TRACE
 LAYOUTS = {
     "any": _native.LAYOUTS_ANY,
     "non_negative": _native.LAYOUTS_NON_NEGATIVE,
@@ -31,27 +32,90 @@ class Guard(NamedTuple):
     unless: bool = False  # it is a false answer that objects
     dtypes: tuple[DType, ...] | None = None  # after an export, ask only for these
     below_address: int = 0  # likewise, only when the data lies lower
-    detach: Callable[[Any], object] | None = None  # the remedy for a caller that only reads
+    carried: int = 0  # what the export would drop, if that is the objection
+    detach: Callable[[Any], object] | None = None  # the remedy for a caller that may drop it
 
 
-class Autograd(NamedTuple):
-    """How a framework's tensors carry a gradient, which DLPack would drop."""
-
-    test: object  # as in a Guard: whether one does
-    detach: Callable[[Any], object]
-    # Given a tensor, its relayout and whether that is a view: the relayout, with what it carried.
-    reattach: Callable[[Any, Any, bool], Any]
-    unless: bool = False
-    fix: str = "tensor.detach()"
-
-    def guard(self) -> Guard:
-        return Guard(
-            self.test, lambda x: refuse_gradient(self.fix), unless=self.unless, detach=self.detach
-        )
+def gradient_guard(
+    test: object,
+    detach: Callable[[Any], object],
+    *,
+    unless: bool = False,
+    fix: str = "tensor.detach()",
+) -> Guard:
+    return Guard(
+        test, lambda x: refuse_gradient(fix), unless=unless, carried=GRADIENT, detach=detach
+    )
 
 
 def refuse_gradient(fix: str) -> NoReturn:
     raise BridgeError(f"the tensor requires grad, and its gradient would be lost; pass {fix}")
+
+
+class Sign(NamedTuple):
+    """A quick question. Any answer but the usual one means that the framework may be recording."""
+
+    question: Callable[..., object]
+    usual: object  # compared by identity
+    arguments: tuple[object, ...] = ()
+
+
+class Recording(NamedTuple):
+    """What a framework records beside its tensors, such as a tape or a trace."""
+
+    signs: tuple[Sign, ...] = ()
+    carried_by: Callable[[Any], int] = lambda x: 0  # GRADIENT and TRACE
+    fix: str = ""  # what to pass to cut a gradient on purpose
+
+
+class Description(NamedTuple):
+    """A tensor with no one piece of memory, such as a tracer or a sharded array."""
+
+    shape: Sequence[Any] | None  # its extents may be symbols; None is unknown
+    dtype: object
+    device: str | None = None
+    parts: Sequence[Any] = ()  # the tensors that hold its memory
+
+
+class Wanted(NamedTuple):
+    """The layout that a contract asks for, in terms that hold for any extents."""
+
+    dim_order: tuple[int, ...] | None
+    strides: tuple[int | None, ...] | None
+    dense: bool
+    align: int
+    copy: bool | None
+
+
+class Relayout(NamedTuple):
+    """The view or copy that a contract asks for, of a tensor that has memory."""
+
+    strides: tuple[int, ...]
+    align: int
+    is_view: bool
+    make: Callable[[], Any]  # ours, in the framework's base type, which carries nothing
+
+
+class Operations(NamedTuple):
+    """A framework's own ways to do what we would, which keep whatever its tensor carries."""
+
+    # Whether `convert` to its own framework must use the next two.
+    carries: Callable[[Any], object] | None = None
+    keep: Callable[[Any], Any] = lambda x: x
+    copy: Callable[[Any], Any] = lambda x: x.copy()
+    relayout: Callable[[Any, Relayout], Any] = lambda x, change: change.make()
+    describe: Callable[[Any], Description | None] = lambda x: None
+    # For what is described or traced, if it has strides. None: only a forbidden copy would do.
+    arrange: Callable[[Any, Wanted], Any] | None = None
+    assemble: Callable[[Any, list[Any]], Any] | None = None  # a tensor like this, of these parts
+
+
+class Storage(NamedTuple):
+    """The owner of a tensor's memory, which must be held, and may be resized under it."""
+
+    owner: object = None  # a question to the tensor
+    address: object = None  # and two to the owner
+    size: object = None
 
 
 class Source(NamedTuple):
@@ -59,12 +123,16 @@ class Source(NamedTuple):
 
     guards: tuple[Guard, ...] = ()
     unwrap: Callable[[Any], object] | None = None  # gives the source to import in its place
-    autograd: Autograd | None = None
+    recording: Recording = Recording()
+    operations: Operations = Operations()
+    written: Callable[[Any, Tensor], None] | None = None  # is told of a write to all of it
+    # Gives it a Tensor's values, where other tensors would see a write to its memory.
+    rebind: Callable[[Any, Tensor], None] | None = None
     read_only: bool = False  # although its export does not say so
     table: object = None  # a C exchange table, which is tried before `__dlpack__`
     export: Callable[[Any], object] | None = None  # likewise; it gives a capsule or a Tensor
     lends_buffer: bool = False  # likewise the buffer protocol
-    storage: object = None  # a question that gives the owner of its memory, which must be held
+    storage: Storage = Storage()
     exports_eagerly: bool = False  # it may be asked for a capsule before its device is known
     takes_version: bool = True  # its `__dlpack__` takes `max_version`
     takes_copy: bool = True  # its `__dlpack__` might copy unless it is told not to
@@ -92,6 +160,8 @@ class Target(NamedTuple):
     detour: Detour = Detour()
     layouts: str = "any"
     misreads_permuted: str | None = None  # when it does so; it is then given row-major copies
+    adds_bool_bytes: bool = False  # so a True whose byte is not 1 gives wrong numbers
+    sharing_hazard: str | None = None  # for `explain` to name, if it shares writable memory
     alignment: int = 1
     alignments: Mapping[str, int] = {}  # dtypes that need more than `alignment`
     ranks: tuple[int, int] = (0, _native.DLB_MAX_NDIM)
@@ -124,4 +194,5 @@ class Target(NamedTuple):
             frozen_type=self.frozen_type,
             check=self.check,
             wrap=self.wrap,
+            adds_bool_bytes=self.adds_bool_bytes,
         )

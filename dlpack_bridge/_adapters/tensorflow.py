@@ -8,7 +8,20 @@ import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import STANDARD, Adapter, dtype_set
-from dlpack_bridge._adapters.records import BEFORE, Detour, Guard, Source, Target
+from dlpack_bridge._adapters.records import (
+    BEFORE,
+    GRADIENT,
+    Description,
+    Detour,
+    Guard,
+    Operations,
+    Recording,
+    Relayout,
+    Sign,
+    Source,
+    Target,
+)
+from dlpack_bridge._loading import once
 from dlpack_bridge._model.dtype import DType, to_numpy
 from dlpack_bridge._model.errors import BridgeError, DTypeError
 from dlpack_bridge._native import Tensor
@@ -20,6 +33,19 @@ _THROUGH_NUMPY = dtype_set(*(f"float8_{kind}" for kind in _FLOAT8)) | dtype_set(
     "float4_e2m1fn", "int4", "uint4", "int2", "uint2", padded=True
 )
 _HOST_ONLY = "tensorflow's DLPack code lacks {}, so it crosses only in host memory"
+
+
+def _is_weak(x: Any) -> bool:
+    return type(x).__name__.endswith("WeakTensor")
+
+
+def _as_weak_as(x: Any, result: Any) -> Any:
+    return x.from_tensor(result) if _is_weak(x) and not _is_weak(result) else result
+
+
+def _value_of(x: Any) -> Any:
+    """A later assignment to a variable leaves this as it is."""
+    return x.read_value() if hasattr(x, "read_value") else x
 
 
 class TensorFlow(Adapter):
@@ -42,6 +68,10 @@ class TensorFlow(Adapter):
         return Source(
             (other_dtype,),
             unwrap=None if cls.__name__ == "EagerTensor" else self._as_eager,
+            recording=self._recording,
+            operations=Operations(
+                self._is_dense, _value_of, self._copy, self._relayout, self._describe
+            ),
             read_only=True,
             export=None
             if hasattr(cls, "__dlpack__")
@@ -53,15 +83,50 @@ class TensorFlow(Adapter):
 
     def _as_eager(self, x: Any) -> object:
         tf = self.framework
-        if isinstance(x, tf.Variable):
-            x = x.read_value()  # a later assignment leaves this one as it is
-        elif type(x).__name__.endswith("WeakTensor"):
-            x = x.to_tensor()
+        x = x.to_tensor() if _is_weak(x) else _value_of(x)
         if not isinstance(x, tf.Tensor):
             raise BridgeError(f"a {type(x).__name__} has no strided memory; make it dense first")
         if tf.is_symbolic_tensor(x):
             raise BridgeError("a symbolic tensor has no data; convert it outside tf.function")
         return x
+
+    @once
+    def _recording(self) -> Recording:
+        tapes = importlib.import_module("tensorflow.python.pywrap_tfe")._pywrap_tfe
+        tf = self.framework
+
+        def recorded(x: Any) -> int:
+            if not (self._is_dense(x) and tf.executing_eagerly()):
+                return 0
+            x = x.to_tensor() if _is_weak(x) else _value_of(x)
+            return GRADIENT * bool(tapes.TFE_Py_TapeSetPossibleGradientTypes([x]))
+
+        signs = (Sign(tapes.TFE_Py_TapeSetIsEmpty, True),)
+        return Recording(signs, recorded, "tensor.numpy()")
+
+    def _is_dense(self, x: Any) -> bool:
+        """A tape may be watching any tensor."""
+        return isinstance(x, self.framework.Tensor | self.framework.Variable) or _is_weak(x)
+
+    def _describe(self, x: Any) -> Description | None:
+        if not self._is_dense(x) or self.framework.executing_eagerly():
+            return None
+        return Description(None if x.shape.rank is None else x.shape.as_list(), x.dtype)
+
+    def _copy(self, x: Any) -> Any:
+        tf, x = self.framework, _value_of(x)
+        if not tf.executing_eagerly() or not (x.dtype.is_numeric or x.dtype.is_bool):
+            return tf.identity(x)
+        with tf.device(x.device):
+            return _as_weak_as(x, self._with_gradient_of(x, lambda: tf.raw_ops.DeepCopy(x=x)))
+
+    def _relayout(self, x: Any, change: Relayout) -> Any:
+        if change.is_view:  # it has no strides to change
+            return x
+        return _as_weak_as(x, self._with_gradient_of(_value_of(x), change.make))
+
+    def _with_gradient_of(self, x: Any, make: Callable[[], Any]) -> Any:
+        return self.framework.grad_pass_through(lambda x: make())(x)
 
     def _as_array(self, x: Any) -> object:
         tf = self.framework
@@ -81,6 +146,10 @@ class TensorFlow(Adapter):
         target = super()._as_target()
         return target._replace(
             wrap=self._importer(),
+            unprotected="the memory is read-only, and a tf.Variable made from it would write "
+            "through it (assume_no_writes=True shares it anyway)",
+            promised_protection=True,
+            adds_bool_bytes=True,
             detour=Detour(_THROUGH_NUMPY, self._wrap_array, copied=_THROUGH_NUMPY),
             check_support=self._supports,
             frozen_type=self.framework.__internal__.EagerTensor,

@@ -15,14 +15,16 @@ from dlpack_bridge._adapters.base import (
 from dlpack_bridge._adapters.records import (
     BEFORE,
     ON_FAILURE,
-    Autograd,
     Detour,
     Guard,
+    Operations,
     Source,
+    Storage,
     Target,
+    gradient_guard,
 )
 from dlpack_bridge._adapters.releases import importable, probe, succeeds
-from dlpack_bridge._loading import once
+from dlpack_bridge._loading import load, once
 from dlpack_bridge._model.device import CPU, CUDA, CUDA_MANAGED, ROCM, Device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
@@ -50,10 +52,20 @@ def _dtype_of(x: Any) -> DType:
         raise DTypeError(f"DLPack has no dtype for {x.dtype}; view it as uint8") from None
 
 
-def _resolved(x: Any) -> Tensor:
-    reason = f"torch has a pending {'negation' if x.is_neg() else 'conjugation'} of it"
+def _deferred(
+    x: Any, reason: str, make: Callable[[], object], parts: Callable[[], Any] = tuple
+) -> Tensor:
     device = CPU if x.is_cpu else Device(*map(int, x.__dlpack_device__()))
-    return defer(reason, x.shape, _dtype_of(x), lambda: x.resolve_conj().resolve_neg(), device)
+    return defer(reason, x.shape, _dtype_of(x), make, device, parts)
+
+
+def _resolved(x: Any) -> Tensor:
+    return _deferred(
+        x,
+        f"torch has a pending {'negation' if x.is_neg() else 'conjugation'} of it",
+        lambda: x.resolve_conj().resolve_neg(),
+        lambda: [x._neg_view() if x.is_neg() else x.conj()],
+    )
 
 
 def _has_unused_strides(x: Any) -> bool:
@@ -81,6 +93,11 @@ class Torch(Adapter):
     def owns(self, cls: type) -> bool:
         return issubclass(cls, self.framework.Tensor)
 
+    @once
+    def _own(self) -> Any:
+        self.framework  # noqa: B018 - the module needs it loaded
+        return load("dlpack_bridge._adapters.torch_operations")
+
     def _as_source(self, cls: Any) -> Source:
         torch, base = self.framework, self.framework.Tensor
         if issubclass(cls, getattr(torch.utils.dlpack, "ReadOnlyTensorWrapper", ())):
@@ -96,6 +113,7 @@ class Torch(Adapter):
 
         exported = {getattr(torch, str(dtype)) for dtype in self._dlpack_dtypes}
         guards = [
+            gradient_guard(plainly(base.requires_grad), base.detach),
             Guard(self._why_no_memory, self._refuse, BEFORE if may_only_wrap else ON_FAILURE),
             Guard(plainly(_storage_is_gone), self._refuse, below_address=_LARGEST_OFFSET),
             Guard(plainly(base.is_neg), _resolved),
@@ -103,18 +121,22 @@ class Torch(Adapter):
             Guard(plainly(lambda x: x.dtype not in exported), self._as_bytes, dtypes=_BYTES),
         ]
         if exports_itself:  # its own storage may have no part in that
-            del guards[1]
+            del guards[2]
         elif not self._keeps_strides:
             guards.append(Guard(plainly(_has_unused_strides), _with_own_strides))
         is_plain = not (intercepts or may_only_wrap)
-        table = own_table(base) if is_plain else None
+        table, memory = own_table(base) if is_plain else None, torch._C.StorageBase
         return Source(
             tuple(guards),
-            autograd=Autograd(plainly(base.requires_grad), base.detach, self._reattach),
+            recording=self._own.RECORDING,
+            operations=self._own.OPERATIONS,
+            written=None if exports_itself else self._own.note_write,
             table=table,
             export=torch.utils.dlpack.to_dlpack if is_plain and not table else None,
             # An export holds only the tensor, and `x.data = other` would free the storage under it.
-            storage=None if exports_itself else plainly(base.untyped_storage),
+            storage=Storage()
+            if exports_itself
+            else Storage(plainly(base.untyped_storage), memory.data_ptr, memory.nbytes),
             exports_eagerly=not exports_itself,
             takes_version=exports_itself or self._has_versions,
             takes_copy=False,
@@ -124,16 +146,18 @@ class Torch(Adapter):
         """This wrapper allows no operation. Its own table spares copy-on-write memory the copy."""
         base, plainly = self.framework.Tensor, self._past_the_hook
         source, unwrapped = self._as_source(base), plainly(lambda x: x.as_subclass(base))
+        gradient, *guards = (g._replace(test=plainly(g.test)) for g in source.guards)
         return source._replace(
-            guards=tuple(g._replace(test=plainly(g.test), remedy=unwrapped) for g in source.guards),
-            autograd=Autograd(
-                plainly(base.requires_grad),
-                plainly(base.detach),
-                lambda x, *relayout: self._reattach(unwrapped(x), *relayout),
+            guards=(
+                gradient._replace(detach=plainly(base.detach)),
+                *(guard._replace(remedy=unwrapped) for guard in guards),
+            ),
+            operations=Operations(
+                relayout=lambda x, change: source.operations.relayout(unwrapped(x), change)
             ),
             read_only=True,
             table=getattr(cls, "__dlpack_c_exchange_api__", None),
-            storage=plainly(base.untyped_storage),
+            storage=Storage(plainly(base.untyped_storage)),  # asking its address would copy it
         )
 
     def _import(self, tensor: Tensor, *, legacy: bool = True) -> Any:
@@ -170,6 +194,9 @@ class Torch(Adapter):
         return view(_native.from_dlpack(x.view(self.framework.uint8)), dtype=dtype)
 
     def _refuse(self, x: Any) -> object:
+        if x._is_zerotensor() and not x.is_meta and type(x) is self.framework.Tensor:
+            reason, zeros = "torch has not written out its zeros", self.framework.zeros
+            return _deferred(x, reason, lambda: zeros(x.shape, dtype=x.dtype, device=x.device))
         fault = self._why_no_memory(x)
         raise BridgeError(f"this torch tensor has no strided memory to share: {fault}")
 
@@ -185,15 +212,12 @@ class Torch(Adapter):
             return "it is a meta tensor, which has no data"
         if torch._C._functorch.is_functorch_wrapped_tensor(x) or torch._is_functional_tensor(x):
             return "it is inside a transform such as vmap, grad or functionalize"
-        if type(x) is not torch.Tensor:
-            if isinstance(x, torch._subclasses.FakeTensor):
-                return "it is a fake tensor, which has no data"
-            if type(x).__dlpack__ is not torch.Tensor.__dlpack__:
-                return None
-            if x.data_ptr() == x.storage_offset() * x.element_size() and x.numel():
-                return (
-                    f"{type(x).__name__} only wraps other tensors; pass the one that has the data"
-                )
+        if isinstance(x, torch._subclasses.FakeTensor):
+            return "it is a fake tensor, which has no data"
+        if type(x).__dlpack__ is not torch.Tensor.__dlpack__:
+            return None
+        if self._own.only_wraps(x):
+            return f"{type(x).__name__} only wraps other tensors; pass the one that has the data"
         if x._is_zerotensor() or _storage_is_gone(x):
             return "its storage was freed or never allocated"
         return None
@@ -245,24 +269,6 @@ class Torch(Adapter):
             return x.clone(memory_format=self.framework.contiguous_format).view(-1)
 
         return Streams(self.current_stream, kernels=kernels_of(self, flatten, self._on_stream))
-
-    def _reattach(self, x: Any, replacement: Any, is_view: bool) -> Any:
-        if not x.requires_grad:
-            return replacement
-        if is_view:
-            return x.as_strided(replacement.shape, replacement.stride())
-        return self._relayout_function.apply(x, lambda: replacement)
-
-    @once
-    def _relayout_function(self) -> Any:
-        def forward(context: Any, x: Any, replacement: Callable[[], Any]) -> Any:
-            return replacement()
-
-        def backward(context: Any, gradient: Any) -> tuple[Any, None]:
-            return gradient, None
-
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        return type("Relayout", (self.framework.autograd.Function,), methods)
 
 
 ADAPTER = Torch()

@@ -7,10 +7,12 @@ from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import REAL, Adapter
 from dlpack_bridge._adapters.records import (
     ON_FAILURE,
-    Autograd,
     Guard,
+    Operations,
+    Relayout,
     Source,
     Target,
+    gradient_guard,
     refuse_gradient,
 )
 from dlpack_bridge._model.byte_strided import import_byte_strided
@@ -41,10 +43,14 @@ class Warp(Adapter):
     def _as_source(self, cls: type) -> Source:
         if not issubclass(cls, self.framework.array):
             return Source(unwrap=_refuse_indexed)
-        fix = "warp.clone(array, requires_grad=False)"
+        has_gradient, fix = attrgetter("requires_grad"), "warp.clone(array, requires_grad=False)"
         return Source(
-            (Guard(self._has_odd_strides, self._by_pointer), Guard(None, _exportable, ON_FAILURE)),
-            autograd=Autograd(attrgetter("requires_grad"), self._detach, self._reattach, fix=fix),
+            (
+                gradient_guard(has_gradient, self._detach, fix=fix),
+                Guard(self._has_odd_strides, self._by_pointer),
+                Guard(None, _exportable, ON_FAILURE),
+            ),
+            operations=Operations(has_gradient, copy=self.framework.clone, relayout=self._relayout),
             exports_eagerly=True,
             takes_version=False,
             takes_copy=False,
@@ -101,9 +107,10 @@ class Warp(Adapter):
         alias._ref = x
         return alias
 
-    def _reattach(self, x: Any, replacement: Any, is_view: bool) -> Any:
+    def _relayout(self, x: Any, change: Relayout) -> Any:
         if x.requires_grad:
             refuse_gradient("it in the required layout")
+        replacement = change.make()
         if _scalar_type(x) is x.dtype:
             return replacement
         try:

@@ -4,74 +4,138 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
-from dlpack_bridge import _native
-from dlpack_bridge._adapters.base import Adapter
+from dlpack_bridge._exchange.arguments import mend
 from dlpack_bridge._exchange.contracts import Spec
-from dlpack_bridge._exchange.needs import Need, for_framework
-from dlpack_bridge._model.errors import LayoutError, located
-from dlpack_bridge._model.layout import in_words
-from dlpack_bridge._native import Tensor
+from dlpack_bridge._exchange.overlap import check_exclusive
+from dlpack_bridge._exchange.tracers import frozen, meet_described
+from dlpack_bridge._model.errors import located
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def conform(x: Any, spec: Spec, extents: dict[str, int]) -> Any:
-    """`x` under the contract, in its own framework's type. `extents` collects the named ones."""
-    result = spec._need_of_argument.conform(x, extents)
-    return x if result is x else _in_framework_of(x, result, spec)
+class _Parameter(NamedTuple):
+    name: str
+    position: int | None
+    by_keyword: bool
+    optional: bool  # it may be None
+    spec: Spec
 
 
-def _way_back(adapter: Adapter, stream: object) -> Need:
-    if adapter._target[0].misreads_permuted:
-        return for_framework(adapter, None, None, stream, True, keeps_order=True)
-    need: Need = _native.need_of_convert(adapter.name, stream=stream, assume_no_writes=True)
-    return need
+def _parameters(signature: inspect.Signature, specs: dict[str, Spec]) -> list[_Parameter]:
+    return [
+        _Parameter(
+            name,
+            None if found.kind is found.KEYWORD_ONLY else position,
+            found.kind is not found.POSITIONAL_ONLY,
+            found.default is None,
+            specs[name],
+        )
+        for position, (name, found) in enumerate(signature.parameters.items())
+        if name in specs and found.kind not in (found.VAR_POSITIONAL, found.VAR_KEYWORD)
+    ]
 
 
-def _in_framework_of(x: Any, tensor: Tensor, spec: Spec) -> Any:
-    route, need = _native.route_of(x), spec._need
-    if route.adapter is None or not route.adapter._is_target:
-        return tensor
-    name = route.adapter.name
-    result = _way_back(route.adapter, need.request.stream).exchange(tensor)
-    held = _native.from_dlpack(result)
-    if not tensor.is_copy and held.data_ptr != tensor.data_ptr:
-        return x  # only unused strides differ, and the framework could only copy such a view
-    if need.contract.breach(held):
-        raise LayoutError(f"{name} cannot hold the needed {in_words(tensor.layout)}")
-    autograd = route.source.autograd
-    return autograd.reattach(x, result, not tensor.is_copy) if autograd else result
+class _Contract:
+    """What a decorated function asks of its arguments. `names` are its positional parameters."""
 
+    def __init__(self, label: str, names: list[str], parameters: list[_Parameter]) -> None:
+        self._label, self._names, self._parameters = label, names, parameters
+        self._exclusive = [each for each in parameters if each.spec._terms["exclusive"]]
+        self._checks: list[tuple[Any, ...]] = [
+            (name, sys.maxsize if at is None else at, *rest, spec, spec._need_of_argument.conform)
+            for name, at, *rest, spec in parameters
+        ]
+        self._frozen = {each.name: frozen(each.spec) for each in parameters}
 
-def _arguments(
-    function: Callable[..., Any], specs: dict[str, Spec]
-) -> list[tuple[str, int, bool, bool, Callable[[Any, dict[str, int]], Any]]]:
-    """For each: its name and position, whether it may be a keyword or None, and what meets it."""
-    arguments = []
-    for position, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
-        kind = parameter.kind
-        if name in specs and kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            arguments.append(
-                (
-                    name,
-                    sys.maxsize if kind is parameter.KEYWORD_ONLY else position,
-                    kind is not parameter.POSITIONAL_ONLY,
-                    parameter.default is None,
-                    specs[name]._need_of_argument.conform,
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Contract, (self._label, self._names, self._parameters)
+
+    def meet(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """Returns the positional arguments, and replaces the others in place."""
+        if "torch._dynamo" in sys.modules and _is_compiling():
+            return self._meet_while_compiling(args, kwargs)
+        return self._meet(args, kwargs)
+
+    def _meet(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        if self._exclusive:
+            self._check_exclusive(args, kwargs)
+        extents: dict[str, Any] = {}
+        count = len(args)
+        for name, position, by_keyword, optional, spec, conform in self._checks:
+            if position < count:
+                x = args[position]
+            elif by_keyword and name in kwargs:
+                x = kwargs[name]
+            else:
+                continue
+            try:
+                if (x is None and optional) or (answer := conform(x, extents)) is x:
+                    continue
+                x = mend(x, answer, spec, extents)
+            except Exception as error:
+                located(error, self._where(name))
+                raise
+            if position < count:
+                args = (*args[:position], x, *args[position + 1 :])
+            else:
+                kwargs[name] = x
+        return args
+
+    def _meet_while_compiling(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, ...]:
+        """`torch.compile` traces this, and cannot enter the extension."""
+        from dlpack_bridge._adapters.torch_operations import arranged, description_of, torch
+
+        extents: dict[str, Any] = {}
+        values, keywords = list(args), dict(kwargs)
+        for name, position, by_keyword, optional, _ in self._parameters:
+            is_positional = position is not None and position < len(args)
+            if not (is_positional or (by_keyword and name in kwargs)):
+                continue
+            given: Any = values if is_positional else keywords
+            key = position if is_positional else name
+            x, terms = given[key], self._frozen[name]
+            if isinstance(x, torch.Tensor):
+                given[key] = meet_described(
+                    x, description_of(x), False, arranged, terms, extents, f"{self._where(name)}: "
                 )
-            )
-    if unknown := specs.keys() - {argument[0] for argument in arguments}:
-        raise TypeError(f"{function!r} has no single parameter named {', '.join(sorted(unknown))}")
-    return arguments
+            elif x is not None or not optional:
+                return cast(tuple[Any, ...], torch.compiler.disable(self._meet)(args, kwargs))
+        kwargs.update(keywords)
+        return tuple(values)
+
+    def _check_exclusive(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        names = [*self._names, *range(len(self._names), len(args))]
+        given = [*zip(names, args, strict=False), *kwargs.items()]
+        for name, *_ in self._exclusive:
+            others = [pair for pair in given if pair[0] != name]
+            try:
+                check_exclusive(next((x for key, x in given if key == name), None), others)
+            except Exception as error:
+                located(error, self._where(name))
+                raise
+
+    def _where(self, name: str) -> str:
+        return f"{self._label}() argument {name!r}"
+
+
+def _is_compiling() -> Any:
+    return sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
+# tf.function would rewrite this method and all that it calls, unless it seems done already.
+vars(_Contract.meet)["autograph_info__"] = None
 
 
 def accepts(**specs: Spec) -> Callable[[Function], Function]:
     """Decorate a function so that each named argument meets its `Spec`.
 
     An argument arrives in the caller's own framework type: the same object if it complies, and
-    otherwise a view or copy that keeps autograd. Named extents must agree across arguments.
+    otherwise a view or copy with its class, gradient, trace and placement. Named extents must agree
+    across arguments.
 
     >>> @accepts(image=Spec("C", shape=("n", 3)), out=Spec("C", shape=("n",), writable=True))
     ... def brightness(image, out): ...
@@ -81,35 +145,27 @@ def accepts(**specs: Spec) -> Callable[[Function], Function]:
             raise TypeError(f"accepts needs a Spec for {name}, found {spec!r}")
 
     def decorate(function: Function) -> Function:
-        arguments = _arguments(function, specs)
+        signature = inspect.signature(function)
+        parameters = _parameters(signature, specs)
+        if unknown := ", ".join(sorted(specs.keys() - {each.name for each in parameters})):
+            raise TypeError(f"{function!r} has no single parameter named {unknown}")
         label = getattr(function, "__qualname__", type(function).__name__)
+        names = [
+            name
+            for name, found in signature.parameters.items()
+            if found.kind <= found.POSITIONAL_OR_KEYWORD
+        ]
+        contract = _Contract(label, names, parameters)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            extents: dict[str, int] = {}
-            count = len(args)
-            for name, position, by_keyword, optional, meet in arguments:
-                if position < count:
-                    x = args[position]
-                elif by_keyword and name in kwargs:
-                    x = kwargs[name]
-                else:
-                    continue
-                try:
-                    if (x is None and optional) or (tensor := meet(x, extents)) is x:
-                        continue
-                    x = _in_framework_of(x, tensor, specs[name])
-                except Exception as error:
-                    located(error, f"{label}() argument {name!r}")
-                    raise
-                if position < count:
-                    args = (*args[:position], x, *args[position + 1 :])
-                else:
-                    kwargs[name] = x
+            args = contract.meet(args, kwargs)
             return function(*args, **kwargs)
 
         async def call_and_await(*args: Any, **kwargs: Any) -> Any:
             return await call(*args, **kwargs)
 
+        # torch.compile allows each code object only a few compilations.
+        call.__code__ = call.__code__.replace()
         wrapper = call_and_await if inspect.iscoroutinefunction(function) else call
         return cast(Function, functools.wraps(function)(wrapper))
 

@@ -2,51 +2,94 @@
 
 import functools
 import operator
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Sequence, Set
+from types import EllipsisType
+from typing import Any, TypeAlias
 
 from dlpack_bridge import _native
-from dlpack_bridge._exchange.needs import Need, Terms, for_spec, for_spec_with
+from dlpack_bridge._exchange.needs import Need, Terms, for_argument, for_spec
 from dlpack_bridge._loading import once
 from dlpack_bridge._model.device import parse_device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.layout import NAMED_ORDERS, Layout, Order, parse_order
+from dlpack_bridge._model.patterns import Pattern, at_one_length
 from dlpack_bridge._model.public import public
 from dlpack_bridge._model.views import LINEAR
 
-Shape: TypeAlias = Sequence[int | str | None]
+Shape: TypeAlias = Sequence[int | str | EllipsisType | None]
+Strides: TypeAlias = Sequence[int | EllipsisType | None]
 _MAX_ALIGN = 2**30
 
 
-def _parse_shape(shape: Shape) -> tuple[int | str | None, ...]:
+def _parse_shape(shape: Shape) -> Pattern:
     if isinstance(shape, str) or not isinstance(shape, Sequence):
-        raise TypeError(f"shape is a sequence of extents, names and None, not {shape!r}")
-    extents = tuple(n if n is None or isinstance(n, str) else operator.index(n) for n in shape)
+        raise TypeError(f"shape is a sequence of extents, names, None and ..., not {shape!r}")
+    extents = tuple(
+        n if n is None or isinstance(n, str | EllipsisType) else operator.index(n) for n in shape
+    )
     if any(isinstance(n, int) and not 0 <= n < 2**63 for n in extents):
         raise ValueError(f"shape {extents} has an impossible extent; None stands for any")
     return extents
 
 
-def _common_rank(**terms: object) -> int:
-    ranks = {name: len(term) for name, term in terms.items() if isinstance(term, tuple)}
-    rank = max(ranks.values(), default=0)
-    if len(set(ranks.values())) > 1:
-        raise ValueError(f"the terms disagree on the number of dimensions: {ranks}")
-    if rank > _native.DLB_MAX_NDIM:
-        raise ValueError(f"a tensor has at most {_native.DLB_MAX_NDIM} dimensions, not {rank}")
-    order = terms["order"]
-    if (
-        ranks
-        and order == "channels_last"
-        and not _native.named_dim_order(NAMED_ORDERS[order], rank)
-    ):
-        raise ValueError(f"channels_last needs 3 to 5 dimensions, and the shape has {rank}")
-    return rank
+def _parse_strides(strides: Strides) -> Pattern:
+    steps = tuple(s if s is None or s is ... else operator.index(s) for s in strides)
+    if any(isinstance(s, int) and not _native.DLB_ANY_STRIDE < s < 2**63 for s in steps):
+        raise ValueError(f"strides {steps} do not fit in 64 bits")
+    return steps
+
+
+def _parse_dtypes(dtype: object) -> tuple[DType, ...]:
+    if not isinstance(dtype, Set | list | tuple):
+        return () if dtype is None else (DType(dtype),)
+    if not dtype:
+        raise ValueError("no tensor has one of no dtypes; None stands for any")
+    return tuple(sorted(set(map(DType, dtype)), key=lambda each: each._fields))
+
+
+def _check_rank(order: object, pattern: Pattern) -> None:
+    if len(pattern) > _native.DLB_MAX_NDIM:
+        raise ValueError(
+            f"a tensor has at most {_native.DLB_MAX_NDIM} dimensions, not {len(pattern)}"
+        )
+    least = len(pattern) - (... in pattern)
+    rank = max(least, 3) if ... in pattern else least
+    if order == "channels_last" and not _native.named_dim_order(NAMED_ORDERS[order], rank):
+        raise ValueError(f"channels_last needs 3 to 5 dimensions, and the shape has {least}")
+
+
+def _encoded(pattern: Pattern | None, anything: int) -> list[int] | None:
+    if pattern is None:
+        return None
+    return [
+        _native.DLB_ELLIPSIS if n is ... else n if isinstance(n, int) else anything for n in pattern
+    ]
+
+
+def _named_axes(shape: Pattern) -> tuple[tuple[int, str], ...]:
+    """Those after an ellipsis count from the end."""
+    return tuple(
+        (axis - len(shape) * (... in shape[:axis]), name)
+        for axis, name in enumerate(shape)
+        if isinstance(name, str)
+    )
+
+
+def _can_be_written(shape: Pattern, strides: Pattern) -> bool:
+    """Open extents could be 1, which overlaps least."""
+    if ... in shape:  # the two may then meet on other axes at another rank
+        return True
+    axes = zip(shape, strides, strict=True)
+    fixed = [(n, stride) for n, stride in axes if isinstance(n, int) and stride is not None]
+    return Layout([n for n, _ in fixed], [stride for _, stride in fixed]).is_non_overlapping
 
 
 @public
 class Spec(_native.SpecBase):
-    """A contract, parsed once. The keywords are those of `require`.
+    """A contract, parsed once. The keywords are those of `require`, and `exclusive`.
+
+    With `exclusive=True`, `accepts` refuses an argument that shares an element with another one,
+    unless the two are the very same view.
 
     >>> Spec("C", dtype="float32", shape=(None, 3)).require(numpy.zeros((3, 2), "f").T).strides
     (3, 1)
@@ -56,53 +99,55 @@ class Spec(_native.SpecBase):
         self,
         order: Order | None = None,
         *,
-        strides: Sequence[int] | None = None,
+        strides: Strides | None = None,
         dtype: object = None,
         shape: Shape | None = None,
         device: str | tuple[int, int] | None = None,
         align: int | None = None,
         writable: bool = False,
+        exclusive: bool = False,
         copy: bool | None = None,
         stream: object = None,
     ) -> None:
         parsed = None if order is None else parse_order(order)
-        strides = None if strides is None else tuple(map(operator.index, strides))
+        strides = None if strides is None else _parse_strides(strides)
         shape = None if shape is None else _parse_shape(shape)
-        dtype = None if dtype is None else DType(dtype)
-        rank = _common_rank(order=parsed, strides=strides, shape=shape)
-        if strides and not all(-(2**63) <= stride < 2**63 for stride in strides):
-            raise ValueError(f"strides {strides} do not fit in 64 bits")
+        dtypes = _parse_dtypes(dtype)
+        dim_order = None if isinstance(parsed, str) else parsed
+        patterns = at_one_length(order=dim_order, strides=strides, shape=shape)
+        for pattern in patterns.values():
+            _check_rank(parsed, pattern)
+        extents, steps = patterns.get("shape"), patterns.get("strides")
         if parsed is not None and strides is not None:
             raise ValueError("give an order or exact strides, not both")
         if align is not None and not (0 < operator.index(align) <= _MAX_ALIGN and _is_pow2(align)):
             raise ValueError(f"align must be a power of two up to {_MAX_ALIGN}, not {align}")
-        if writable and strides and shape:
-            # Open extents could be 1, which overlaps least.
-            least = Layout([n if isinstance(n, int) else 1 for n in shape], strides)
-            if not least.is_non_overlapping:
-                raise ValueError(f"strides {strides} overlap at shape {shape}: never writable")
+        if writable and extents and steps and not _can_be_written(extents, steps):
+            raise ValueError(f"strides {strides} overlap at shape {shape}: never writable")
+        if exclusive and not writable:
+            raise ValueError("exclusive=True is for an argument that is written; add writable=True")
 
         self._order = parsed
-        self._terms = {
+        self._terms: dict[str, Any] = {
             "order": parsed,
             "strides": strides,
-            "dtype": dtype,
+            "dtype": dtypes[0] if len(dtypes) == 1 else dtypes or None,
             "shape": shape,
             "device": device,
             "align": align,
             "writable": bool(writable) or None,
+            "exclusive": bool(exclusive) or None,
             "copy": copy,
             "stream": stream,
         }
-        named_axes = tuple((axis, n) for axis, n in enumerate(shape or ()) if isinstance(n, str))
-        extents = [n if isinstance(n, int) else _native.DLB_ANY for n in shape or ()]
+        named_axes = _named_axes(extents or ())
         contract = _native.Contract(
             order=NAMED_ORDERS[parsed] if isinstance(parsed, str) else _native.DLB_ORDER_ANY,
-            ndim=rank,
-            shape=None if shape is None else extents,
-            dim_order=None if isinstance(parsed, str) else parsed,
-            strides=strides,
-            dtype=dtype,
+            ndim=max(map(len, patterns.values()), default=0),
+            shape=_encoded(extents, _native.DLB_ANY),
+            dim_order=dim_order,
+            strides=_encoded(steps, _native.DLB_ANY_STRIDE),
+            dtypes=dtypes,
             device=(0, 0) if device is None else parse_device(device, default_id=_native.DLB_ANY),
             align=int(align or 0),
             writable=bool(writable),
@@ -111,21 +156,21 @@ class Spec(_native.SpecBase):
         )
         vouched = _native.TENSOR_VOUCHED_OVERLAP * bool(writable)
         vouched |= LINEAR * (parsed is not None or strides is not None)
-        super().__init__(
-            for_spec(Terms(contract, vouched, bool(writable), bool(strides)), copy, stream)
-        )
+        super().__init__(for_spec(Terms(contract, vouched, bool(writable), steps), copy, stream))
 
     def __repr__(self) -> str:
         given = (f"{name}={term!r}" for name, term in self._terms.items() if term is not None)
         return f"Spec({', '.join(given)})"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return functools.partial(Spec, **self._terms), ()  # type: ignore[arg-type]
+        return functools.partial(Spec, **self._terms), ()
 
     @once
     def _need_of_argument(self) -> Need:
-        """For an argument that is handed on in its own framework, with its gradient."""
-        return for_spec_with(self._need, None, None, detaches=True)
+        return for_argument(self._need)
+
+    def _with(self, **terms: object) -> "Spec":
+        return Spec(**{**self._terms, **terms})
 
 
 def _is_pow2(number: int) -> bool:

@@ -1,5 +1,7 @@
 """Writing one tensor's values into another. C does the two that are ready as they are."""
 
+from typing import Any
+
 from dlpack_bridge import _native
 from dlpack_bridge._exchange.contracts import Spec
 from dlpack_bridge._exchange.execute import execute, run
@@ -7,12 +9,14 @@ from dlpack_bridge._exchange.needs import AS_IT_IS
 from dlpack_bridge._exchange.plan import plan
 from dlpack_bridge._model.dtype import spelled_out
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError, LayoutError, located
+from dlpack_bridge._model.host_copy import copy_on_host
 from dlpack_bridge._native import Tensor
 
 DESTINATION = Spec(writable=True)._need
 
 
-def plan_and_copy(destination: Tensor, source: Tensor) -> None:
+def plan_and_copy(x: Any, destination: Tensor, source: Tensor) -> None:
+    """`destination` is the import of `x`."""
     try:
         to_destination = plan(destination, DESTINATION)
     except BridgeError as error:
@@ -33,4 +37,16 @@ def plan_and_copy(destination: Tensor, source: Tensor) -> None:
             raise LayoutError(
                 f"found source shape {source.shape}, needed shape {destination.shape}"
             )
-    _native.copy_into(run(to_destination, destination, DESTINATION), execute(source, AS_IT_IS))
+    destination, source = run(to_destination, destination, DESTINATION), execute(source, AS_IT_IS)
+    if (rebind := _native.route_of(x).source.rebind) is None:
+        _native.copy_into(destination, source)
+        tell_of_write(x, destination)
+    elif source.strides == destination.strides:
+        rebind(x, source)
+    else:
+        rebind(x, copy_on_host(source, _native.nearest_dense_strides(destination)))
+
+
+def tell_of_write(x: Any, destination: Tensor) -> None:
+    if written := _native.route_of(x).source.written:
+        written(x, destination)

@@ -3,6 +3,7 @@
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
+from dlpack_bridge._exchange.carried import is_kept, losses
 from dlpack_bridge._exchange.needs import Need
 from dlpack_bridge._exchange.plan import Step, copy_reasons, plan
 from dlpack_bridge._model.public import public
@@ -50,11 +51,20 @@ def explain(
         to, device=device, copy=copy, stream=stream, assume_no_writes=assume_no_writes
     )
     assert need.target
+    name = need.target.name
+    if type(x) is need.own_type or is_kept(x, need):
+        if copy:
+            return Plan("copy", ("copy=True was passed",))
+        return Plan("share", (f"it is {name}'s already, and keeps all that it carries",))
     try:
-        steps = [] if type(x) is need.own_type else plan(need.import_source(x), need)
+        tensor = need.import_source(x)
+        steps = plan(tensor, need)
     except BufferError as refusal:
         return Plan("refuse", (str(refusal),))
-    cautions = [reason for step in steps if step.name == "warn" for reason in step.reasons]
+    cautions = losses(x, need)
+    cautions += [reason for step in steps if step.name == "warn" for reason in step.reasons]
     if (reasons := copy_reasons(steps)) or copy:
         return Plan("copy", (*(reasons or ["copy=True was passed"]), *cautions))
-    return Plan("share", (f"{need.target.name} can use this memory as it is", *cautions))
+    if need.target.sharing_hazard and tensor.size and not tensor.readonly:
+        cautions.insert(0, need.target.sharing_hazard)
+    return Plan("share", (f"{name} can use this memory as it is", *cautions))

@@ -10,14 +10,18 @@ import numpy as np
 from dlpack_bridge import _native
 from dlpack_bridge._adapters import registry
 from dlpack_bridge._adapters.base import Adapter
-from dlpack_bridge._adapters.records import Target
+from dlpack_bridge._adapters.records import GRADIENT, TRACE, Target
 from dlpack_bridge._model.device import CPU, CPU_TYPE, is_host, parse_device
+from dlpack_bridge._model.errors import BridgeError, LayoutError, copy_required
+from dlpack_bridge._model.patterns import Pattern, at_rank, completed_strides
+from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
 from dlpack_bridge.devices._request import Request, Streams
 
 MISARRANGED = _native.OBSTACLE_LAYOUT | _native.OBSTACLE_PERMUTED | _native.OBSTACLE_MENDABLE_BREACH
 MISPLACED = MISARRANGED | _native.OBSTACLE_ALIGNMENT
-MENDED_BY_COPY = MISPLACED | _native.OBSTACLE_READ_ONLY | _native.OBSTACLE_SHARED
+_MENDED_BY_PLAIN_COPY = MISPLACED | _native.OBSTACLE_READ_ONLY | _native.OBSTACLE_SHARED
+MENDED_BY_COPY = _MENDED_BY_PLAIN_COPY | _native.OBSTACLE_UNCLEAN_BOOLS
 _OF_THE_SOURCE = _native.OBSTACLE_OUTLINE | _native.OBSTACLE_PEEKED | _native.OBSTACLE_OFF_HOST
 _NEVER_MENDED = _native.OBSTACLE_RANK | _native.OBSTACLE_BREACH
 
@@ -28,13 +32,14 @@ class Terms(NamedTuple):
     contract: _native.Contract | None = None
     vouched: int = 0  # what they state of an opaque tensor's strides
     writable: bool = False
-    exact_strides: bool = False
+    strides: Pattern | None = None
 
 
 class Need(_native.Need):
     """The obstacles that matter to a call, and where its result goes: to `target`, or as a Tensor.
 
     A hazard is an obstacle that the caller insists on, as by `copy=False`, and is warned of.
+    `leaves` is what the source may carry although the result does not.
     """
 
     request: Request
@@ -51,33 +56,52 @@ class Need(_native.Need):
         *,
         watched: int = 0,
         hazards: int = 0,
-        detaches: bool = False,
+        ignored: int = 0,
+        leaves: int = 0,
+        heeds_signs: bool = True,
+        adapter: Adapter | None = None,
         own_type: type | None = None,
     ) -> Self:
         watched |= _OF_THE_SOURCE | _NEVER_MENDED | _native.OBSTACLE_DTYPE
+        watched |= _native.OBSTACLE_UNCLEAN_BOOLS
         watched |= MISPLACED & ~_native.OBSTACLE_PERMUTED
         watched |= _native.OBSTACLE_ELSEWHERE if request.device else 0
         watched |= _native.OBSTACLE_ALWAYS if request.stream is not None else 0
         if request.copy and not (target[0] and target[0].copying_type):
             watched |= _native.OBSTACLE_SHARED
-        # Exact strides may overlap, which the planner must rule out before it copies.
-        copies_freely = request.copy is not False and not terms.exact_strides
+        # Given strides may overlap, which the planner must rule out before it copies.
+        copies_freely = request.copy is not False and not terms.strides
+        replayed = _MENDED_BY_PLAIN_COPY & ~hazards if copies_freely else 0
         need = super().__new__(
             cls,
             target=target[1],
             contract=terms.contract,
             device=request.device or (0, 0),
-            watched=watched,
-            replayed=_native.OBSTACLE_PEEKED | (MENDED_BY_COPY & ~hazards if copies_freely else 0),
+            watched=watched & ~ignored,
+            replayed=replayed | _native.OBSTACLE_PEEKED,
             vouched=terms.vouched,
+            leaves=leaves,
             forbids_copy=request.copy is False,
-            detaches=detaches,
             has_stream=request.stream is not None,
+            heeds_signs=heeds_signs,
+            ties=not request.copy,
+            adapter=adapter,
             own_type=own_type,
         )
         need.request, need.target, need.terms, need.hazards = request, target[0], terms, hazards
         need.plans = {}
         return need
+
+    def copy_strides(self, tensor: Tensor, /) -> tuple[int, ...]:
+        if not self.terms.strides:
+            return super().copy_strides(tensor)
+        pattern = at_rank(self.terms.strides, tensor.ndim)
+        return completed_strides(tensor.shape, pattern)
+
+    def copy_forbidden(self, reasons: list[str]) -> BridgeError:
+        if self.terms.writable:
+            return LayoutError(f"{reasons[0]}; writes to a copy would be lost, so none is made")
+        return copy_required(reasons)
 
 
 def check_copy_argument(copy: object) -> bool | None:
@@ -128,36 +152,53 @@ def for_framework(
     # Importing a copying framework's own tensor would only cost it a copy.
     stays = request.device in (None, CPU) and stream is None and not copy
     own_type = target.copying_type if stays else None
-    return Need(request, adapter._target, watched=watched, hazards=hazards, own_type=own_type)
+    return Need(
+        request,
+        adapter._target,
+        watched=watched,
+        hazards=hazards,
+        adapter=adapter,
+        own_type=own_type,
+    )
 
 
-def for_spec(terms: Terms, copy: object, stream: object, *, detaches: bool = False) -> Need:
+def for_spec(terms: Terms, copy: object, stream: object) -> Need:
     if copy and terms.writable:
         raise ValueError("writable=True never copies, as writes would be lost; drop copy=True")
     request = make_request(None, False if terms.writable else copy, stream)
-    return Need(request, terms=terms, detaches=detaches)
+    # To a contract, this obstacle is only the alignment that its dtype implies.
+    return Need(request, terms=terms, hazards=_native.OBSTACLE_ALIGNMENT * (request.copy is False))
 
 
-def for_spec_with(need: Need, copy: object, stream: object, *, detaches: bool = False) -> Need:
+def for_spec_with(need: Need, copy: object, stream: object) -> Need:
     """A Spec's need, with the keywords of one call in place of its own."""
     request = need.request
     return for_spec(
         need.terms,
         request.copy if copy is None else copy,
         request.stream if stream is None else stream,
-        detaches=detaches,
     )
 
 
+def for_argument(need: Need) -> Need:
+    """A Spec's need, for a tensor that is handed on in its own framework with all it carries."""
+    hazards = _native.OBSTACLE_ALIGNMENT  # the function may write to it
+    return Need(need.request, terms=need.terms, hazards=hazards, leaves=_native.CARRIED_ALL)
+
+
 AS_IT_IS = for_tensor(None, None, None, False, False)
-# For a caller that only reads the values, and so can leave a gradient behind.
-READING = Need(AS_IT_IS.request, detaches=True)
+# For a caller that only reads the values, and returns nothing that is computed from them.
+READING = Need(AS_IT_IS.request, leaves=GRADIENT | TRACE, heeds_signs=False)
+# For one that only asks where the memory is.
+LOOKING = Need(AS_IT_IS.request, leaves=_native.CARRIED_ALL)
 
 
 def is_constant(value: object) -> bool:
     """Whether an argument never changes, and keeps alive nothing that could otherwise be freed."""
     if isinstance(value, Need):
         return isinstance(value.request.stream, int | None)
+    if value is ...:
+        return True
     if isinstance(value, np.dtype):
         return value.metadata is None
     if isinstance(value, ModuleType):

@@ -12,7 +12,7 @@ from dlpack_bridge import _native
 from dlpack_bridge._adapters.records import Target
 from dlpack_bridge._exchange import steps
 from dlpack_bridge._exchange.needs import MENDED_BY_COPY, MISARRANGED, Need
-from dlpack_bridge._exchange.reasons import copy_forbidden, refuse_source, why_not_shared
+from dlpack_bridge._exchange.reasons import hazard_of_sharing, refuse_source, why_not_shared
 from dlpack_bridge._model.device import Device
 from dlpack_bridge._model.dtype import DType, spelled_out
 from dlpack_bridge._model.errors import DeviceError, DTypeError
@@ -74,7 +74,7 @@ def _plan_anew(source: Tensor, need: Need) -> list[Step]:
     need.check(draft.tensor)
     draft.deliver(label)
     if request.copy is False and (reasons := copy_reasons(draft.steps)):
-        raise copy_forbidden(reasons, need)
+        raise need.copy_forbidden(reasons)
     # A copy of pinned or managed memory is of the plain kind, as a framework is shown it anyway.
     made_on = draft.tensor.device
     strays = draft.found & _native.OBSTACLE_BREACH or (request.device or made_on)[0] != made_on[0]
@@ -129,16 +129,15 @@ class _Draft:
 
     def copy(self) -> None:
         need, tensor, found = self.need, self.tensor, self.found & ~self.need.hazards
-        if hazards := self.found & need.hazards:
-            insisted = "copy=False shares it" if need.request.copy is False else "the Spec needs it"
-            hazard = f"{insisted}, but {why_not_shared(hazards, tensor, need)[0]}"
-            self.steps.insert(0, Step("warn", partial(steps.warn, hazard), [hazard]))
         if not found & (MENDED_BY_COPY | _native.OBSTACLE_RANK):
+            if hazards := self.found & need.hazards:
+                hazard = hazard_of_sharing(hazards, tensor, need)
+                self.steps.insert(0, Step("warn", partial(steps.warn, hazard), [hazard]))
             self.steps += [Step("settle", steps.settle)] * self.is_foreign
             return
         reasons = why_not_shared(found, tensor, need) or ["copy=True was passed"]
         backend, strides = backend_for(tensor.device.type), need.copy_strides(tensor)
-        if need.terms.exact_strides:
+        if need.terms.strides:
             check_non_overlapping((tensor.shape, strides), "no copy can have those strides")
         copy = outline_of(
             tensor.shape, tensor.dtype, backend.device_of_copy(tensor.device), strides

@@ -2,7 +2,7 @@
 
 from dlpack_bridge import _native
 from dlpack_bridge._exchange.needs import Need
-from dlpack_bridge._model.errors import BridgeError, LayoutError, copy_required
+from dlpack_bridge._model.errors import LayoutError
 from dlpack_bridge._model.layout import check_dense, check_non_overlapping, in_words, one_word
 from dlpack_bridge._native import Tensor
 
@@ -21,7 +21,7 @@ def refuse_source(found: int, tensor: Tensor, need: Need) -> None:
 def why_not_shared(found: int, tensor: Tensor, need: Need) -> list[str]:
     """A sentence for each obstacle that a copy mends. Raises for a rank, which it does not."""
     if (target := need.target) is None:
-        is_breach = found & _native.OBSTACLE_MENDABLE_BREACH
+        is_breach = found & (_native.OBSTACLE_MENDABLE_BREACH | _native.OBSTACLE_ALIGNMENT)
         return [str(need.contract.breach(tensor))] if is_breach else []
     name, reasons = target.name, []
     if found & _native.OBSTACLE_RANK:
@@ -41,12 +41,18 @@ def why_not_shared(found: int, tensor: Tensor, need: Need) -> list[str]:
     if found & _native.OBSTACLE_ALIGNMENT:
         needed = need.copy_alignment(tensor)
         reasons.append(f"{name} needs {needed}-byte alignment, found address {tensor.data_ptr:#x}")
+    if found & _native.OBSTACLE_UNCLEAN_BOOLS:
+        reasons.append(f"some True is a byte other than 1, which {name} would take for a number")
     if found & _native.OBSTACLE_READ_ONLY:
         reasons.append(str(target.unprotected))
     return reasons
 
 
-def copy_forbidden(reasons: list[str], need: Need) -> BridgeError:
-    if need.terms.writable:
-        return LayoutError(f"{reasons[0]}; writes to a copy would be lost, so none is made")
-    return copy_required(reasons)
+def hazard_of_sharing(hazards: int, tensor: Tensor, need: Need) -> str:
+    if need.request.copy is False:
+        insisted = f"{'writable=True' if need.terms.writable else 'copy=False'} shares it"
+    else:
+        insisted = (
+            "the Spec needs it" if need.target else "it is passed on, in case it is written to"
+        )
+    return f"{insisted}, but {why_not_shared(hazards, tensor, need)[0]}"

@@ -44,7 +44,10 @@ def realise(need: Need, tensor: Tensor) -> Tensor:
 def copy(strides: Sequence[int] | None, need: Need, tensor: Tensor) -> Tensor:
     backend = backend_for(tensor.device.type)
     result = backend.copy(tensor, strides, need.request, need.copy_alignment(tensor))
-    if found := need.examine(result) & MISPLACED:  # a device's copy is made by another library
+    found = need.examine(result)
+    if found & _native.OBSTACLE_UNCLEAN_BOOLS:
+        _native.clean_bools(result)
+    if found := found & MISPLACED:  # a device's copy is made by another library
         raise LayoutError(f"after a copy, {why_not_shared(found, result, need)[0]}")
     return result
 

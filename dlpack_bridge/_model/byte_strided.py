@@ -89,7 +89,7 @@ def import_byte_strided(
         return view(copy, geometry=(shape, dense), dtype=dtype, add=IS_COPY)
 
     reason = "DLPack has only the native byte order" if swapped else odd_strides
-    return defer(reason, shape, dtype, make)
+    return defer(reason, shape, dtype, make, parts=lambda: [raw])
 
 
 def _as_array(buffer: memoryview) -> "np.ndarray[Any, Any]":

@@ -18,7 +18,7 @@ class DType:
     """An element type: `DType("float32")`, `DType("float32x4")` or `DType(torch.bfloat16)`.
 
     Sub-byte types given by name are packed, as in DLPack; with `padded=True` each element has a
-    byte of its own, as in ml_dtypes.
+    byte of its own, as in ml_dtypes. A `DType` equals its name, unless it is padded.
     """
 
     __slots__ = ("_fields", "_name")
@@ -54,10 +54,12 @@ class DType:
         return self._fields[3]
 
     def __eq__(self, other: object) -> bool:
+        if isinstance(other, str):
+            return self._name == other and not self.padded
         return self._fields == other._fields if isinstance(other, DType) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(self._fields)
+        return hash(self._fields if self._fields[3] else self._name)
 
     def __str__(self) -> str:
         return self._name

@@ -1,7 +1,7 @@
 """Views and descriptions of Tensors."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from dlpack_bridge import _native
@@ -72,6 +72,7 @@ class Deferred(NamedTuple):
 
     reason: str
     make: Callable[[], object]  # returns a source that holds the copy
+    parts: Callable[[], Iterable[object]]  # returns sources of the memory that it has now
 
 
 def defer(
@@ -80,8 +81,9 @@ def defer(
     dtype: DType,
     make: Callable[[], object],
     device: Device = CPU,
+    parts: Callable[[], Iterable[object]] = tuple,
 ) -> Tensor:
-    return outline_of(shape, dtype, device, context=Deferred(reason, make))
+    return outline_of(shape, dtype, device, context=Deferred(reason, make, parts))
 
 
 def describe(tensor: Tensor) -> str:

@@ -190,6 +190,7 @@ static void share_memory(Tensor *view, Tensor *base) {
     PyObject *holder = base->release ? (PyObject *)base : base->owner;
     if (holder) set_owner(view, holder);
     view->context = Py_XNewRef(base->context);
+    view->storage = base->storage;
     view->flags |= base->flags & TENSOR_NO_MEMORY;
 }
 
@@ -197,6 +198,20 @@ static void share_memory(Tensor *view, Tensor *base) {
 Tensor *view_of(Tensor *base) {
     Tensor *view = twin_of(base);
     if (view) share_memory(view, base);
+    return view;
+}
+
+Tensor *view_holding(Tensor *base, PyObject *other) {
+    Tensor *view = twin_of(base);
+    PyObject *both = view ? PyTuple_Pack(2, base, other) : NULL;
+    if (!both) {
+        Py_XDECREF(view);
+        return NULL;
+    }
+    set_owner(view, both);
+    Py_DECREF(both);
+    view->context = Py_XNewRef(base->context);
+    view->storage = base->storage;
     return view;
 }
 

@@ -226,6 +226,32 @@ static Py_NO_INLINE Entry *search(Hook hook, PyObject *const *args, Py_ssize_t c
     return latest[hook] = entry;
 }
 
+/* A set of dtypes is made anew at each call, so it is looked up as a tuple, which means the same.
+ * NULL with no exception: the call has none. */
+static PyObject *with_set_as_tuple(PyObject *const *args, Py_ssize_t nargs, Py_ssize_t count,
+                                   PyObject *kwnames) {
+    for (Py_ssize_t at = nargs; at < count; at++) {
+        if (!PyAnySet_CheckExact(args[at]) ||
+            PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(kwnames, at - nargs), "dtype")) {
+            continue;
+        }
+        PyObject *values = snapshot(args, count);
+        PyObject *members = values ? PySequence_Tuple(args[at]) : NULL;
+        if (!members || PyTuple_SetItem(values, at, members) < 0) Py_CLEAR(values);
+        return values;
+    }
+    return NULL;
+}
+
+static Py_NO_INLINE PyObject *recall_anew(Hook hook, PyObject *const *args, Py_ssize_t nargs,
+                                          Py_ssize_t count, PyObject *kwnames) {
+    PyObject *values = with_set_as_tuple(args, nargs, count, kwnames);
+    if (!values) return PyErr_Occurred() ? NULL : ask_python(hook, args, nargs, count, kwnames);
+    PyObject *answer = recall(hook, PySequence_Fast_ITEMS(values), nargs, kwnames);
+    Py_DECREF(values);
+    return answer;
+}
+
 PyObject *recall(Hook hook, PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames) {
     Py_ssize_t count = nargs + (kwnames ? PyTuple_GET_SIZE(kwnames) : 0);
     LOCK();
@@ -235,7 +261,7 @@ PyObject *recall(Hook hook, PyObject *const *args, Py_ssize_t nargs, PyObject *k
     }
     PyObject *answer = Py_XNewRef(entry->answer);
     UNLOCK();
-    return answer ? answer : ask_python(hook, args, nargs, count, kwnames);
+    return answer ? answer : recall_anew(hook, args, nargs, count, kwnames);
 }
 
 static PyObject *forget(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {

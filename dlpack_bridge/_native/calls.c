@@ -62,8 +62,11 @@ PyDoc_STRVAR(
     "writable=False, copy=None, stream=None)\n--\n\n"
     "Return `x` as a `Tensor` that meets a contract, copying only if it must.\n\n"
     "`order` (\"C\", \"F\", \"channels_last\", \"dense\" or a dim order), `strides` and `align`\n"
-    "are met by a copy. `dtype`, `shape` and `device` are checked, never converted; in `shape`,\n"
-    "None is any extent and a string is a name. `writable=True` never copies.\n\n"
+    "are met by a copy. `dtype`, `shape` and `device` are checked, never converted; `dtype` may "
+    "be\n"
+    "a set. In `shape` and `strides`, None is any and `...` any number of axes; in `shape`, a "
+    "string\n"
+    "is a name. `writable=True` never copies.\n\n"
     ">>> require(numpy.zeros((2, 3)), \"F\").strides\n"
     "(1, 2)");
 CALL(require, HOOK_REQUIRE, 1, 2)
@@ -88,12 +91,15 @@ PyDoc_STRVAR(
     "Copy `source` into `destination`: any host layouts, of the same shape and dtype.\n\n"
     "The two may share memory. The destination must be writable and must not overlap itself.");
 
-static PyObject *copy_imported(Tensor *const tensors[2], Need *const needs[2]) {
-    if (examine(needs[0], tensors[0]) || examine(needs[1], tensors[1]) ||
+static PyObject *copy_imported(const Route *route, PyObject *destination, Tensor *const tensors[2],
+                               Need *const needs[2]) {
+    if (route->rebinds || examine(needs[0], tensors[0]) || examine(needs[1], tensors[1]) ||
         find_mismatch(tensors[0], tensors[1])) {
-        return call_hook(HOOK_EXECUTE_COPYTO, "(OO)", tensors[0], tensors[1]);
+        return call_hook(HOOK_EXECUTE_COPYTO, "(OOO)", destination, tensors[0], tensors[1]);
     }
-    return overwrite(tensors[0], tensors[1]) < 0 ? NULL : Py_NewRef(Py_None);
+    if (overwrite(tensors[0], tensors[1]) < 0) return NULL;
+    if (!route->written) Py_RETURN_NONE;
+    return PyObject_CallFunctionObjArgs(route->written, destination, tensors[0], NULL);
 }
 
 static PyObject *copyto(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs,
@@ -103,11 +109,17 @@ static PyObject *copyto(PyObject *Py_UNUSED(module), PyObject *const *args, Py_s
     if (parse_arguments(&signature, args, nargs, kwnames, sources) < 0) return NULL;
     Need *needs[2] = {(Need *)find_hook(HOOK_COPYTO_DESTINATION)};
     if (!needs[0] || !(needs[1] = (Need *)find_hook(HOOK_COPYTO_SOURCE))) return NULL;
-    Tensor *tensors[2] = {import_source(sources[0], needs[0])};
-    tensors[1] = tensors[0] ? import_source(sources[1], needs[1]) : NULL;
-    PyObject *result = tensors[1] ? copy_imported(tensors, needs) : NULL;
-    Py_XDECREF(tensors[0]);
-    Py_XDECREF(tensors[1]);
+    Route *routes[2] = {NULL, NULL};
+    Tensor *tensors[2] = {NULL, NULL};
+    for (int at = 0; at < 2 && (at == 0 || tensors[0]); at++) {
+        if (!(routes[at] = route_of(sources[at]))) break;
+        tensors[at] = import_with_warnings(routes[at], sources[at], needs[at]);
+    }
+    PyObject *result = tensors[1] ? copy_imported(routes[0], sources[0], tensors, needs) : NULL;
+    for (int at = 0; at < 2; at++) {
+        Py_XDECREF(tensors[at]);
+        Py_XDECREF(routes[at]);
+    }
     return result;
 }
 

@@ -18,26 +18,39 @@ static int parse_axes(Contract *contract, PyObject *shape, PyObject *dim_order, 
     return 0;
 }
 
+static int parse_dtypes(Contract *contract, PyObject *dtypes) {
+    Py_ssize_t count = PyTuple_GET_SIZE(dtypes);
+    if (!(contract->dtypes = PyMem_New(dlb_element_type, (size_t)count))) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    for (Py_ssize_t at = 0; at < count; at++) {
+        if (!convert_element_type(PyTuple_GET_ITEM(dtypes, at), &contract->dtypes[at])) return -1;
+    }
+    contract->terms.dtypes = contract->dtypes;
+    contract->terms.dtype_count = (int32_t)count;
+    contract->terms.naturally_aligned = count > 0;
+    return 0;
+}
+
 /* Spec has checked that the terms agree with each other. */
 static int parse_contract(Contract *contract, PyObject *args, PyObject *kwargs) {
-    static char *keywords[] = {"order",  "ndim",  "shape",    "dim_order",  "strides",      "dtype",
-                               "device", "align", "writable", "named_axes", "names_repeat", NULL};
+    static char *keywords[] = {"order",    "ndim",       "shape",        "dim_order",
+                               "strides",  "dtypes",     "device",       "align",
+                               "writable", "named_axes", "names_repeat", NULL};
     dlb_contract *terms = &contract->terms;
-    PyObject *shape, *dim_order, *strides, *dtype;
-    ElementType type = {{0, 0, 0}, false};
+    PyObject *shape, *dim_order, *strides, *dtypes;
     int order, ndim, writable;
     unsigned long long align;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "iiOOOOO&KpO!p", keywords, &order, &ndim, &shape,
-                                     &dim_order, &strides, &dtype, convert_device, &terms->device,
-                                     &align, &writable, &PyTuple_Type, &contract->named_axes,
-                                     &contract->names_repeat) ||
-        (dtype != Py_None && !convert_element_type(dtype, &type))) {
+    if (!PyArg_ParseTupleAndKeywords(
+            args, kwargs, "iiOOOO!O&KpO!p", keywords, &order, &ndim, &shape, &dim_order, &strides,
+            &PyTuple_Type, &dtypes, convert_device, &terms->device, &align, &writable,
+            &PyTuple_Type, &contract->named_axes, &contract->names_repeat) ||
+        parse_dtypes(contract, dtypes) < 0) {
         return -1;
     }
     terms->order = (dlb_order)order;
     terms->ndim = ndim;
-    terms->dtype = type.dtype;
-    terms->padded = type.padded;
     terms->align = align;
     terms->writable = writable;
     return parse_axes(contract, shape, dim_order, strides);
@@ -49,18 +62,29 @@ static PyObject *contract_new(PyTypeObject *type, PyObject *args, PyObject *kwar
     return (PyObject *)contract;
 }
 
+static void contract_dealloc(PyObject *self) {
+    PyMem_Free(((Contract *)self)->dtypes);
+    dealloc_record(self);
+}
+
 unsigned contract_obstacles(const Contract *contract, const Tensor *tensor) {
     dlb_breach breach = dlb_find_breach(&tensor->view, tensor->flags, &contract->terms);
     if (!breach) return 0;
+    if (breach == DLB_BREACH_NATURAL_ALIGNMENT) return is_on_host(tensor) ? OBSTACLE_ALIGNMENT : 0;
     return breach < DLB_BREACH_STRIDES ? OBSTACLE_BREACH : OBSTACLE_MENDABLE_BREACH;
 }
 
-/* False if the terms leave the strides open. The tensor's rank meets the terms. */
+/* False if the terms leave all strides open; if only some, those are the tensor's own. The tensor's
+ * rank meets the terms. */
 bool required_strides(const Contract *contract, const Tensor *tensor, int64_t *strides) {
     const dlb_contract *terms = &contract->terms;
     int32_t ndim = tensor->view.ndim, named[DLB_MAX_NDIM];
     if (terms->strides) {
-        memcpy(strides, terms->strides, (size_t)ndim * sizeof *strides);
+        const int64_t *given = dlb_spell_out_(terms, terms->strides, ndim, DLB_ANY_STRIDE, strides);
+        for (int32_t axis = 0; axis < ndim; axis++) {
+            bool is_open = given[axis] == DLB_ANY_STRIDE;
+            strides[axis] = is_open ? tensor->view.strides[axis] : given[axis];
+        }
         return true;
     }
     if (!terms->dim_order && !dlb_named_dim_order(terms->order, ndim, named)) return false;
@@ -92,6 +116,7 @@ int bind_names(const Contract *contract, const Tensor *tensor, PyObject *extents
         PyObject *pair = PyTuple_GET_ITEM(contract->named_axes, at);
         PyObject *name = PyTuple_GET_ITEM(pair, 1);
         long axis = PyLong_AsLong(PyTuple_GET_ITEM(pair, 0));
+        if (axis < 0) axis += tensor->view.ndim;
         PyObject *found = PyLong_FromLongLong(tensor->view.shape[axis]);
         PyObject *bound = found ? PyDict_SetDefault(extents, name, found) : NULL;
         int agrees = bound ? PyObject_RichCompareBool(bound, found, Py_EQ) : -1;
@@ -130,7 +155,7 @@ PyTypeObject ContractType = {
     .tp_basicsize = sizeof(Contract),
     .tp_flags = RECORD_FLAGS,
     .tp_new = contract_new,
-    .tp_dealloc = dealloc_record,
+    .tp_dealloc = contract_dealloc,
     .tp_traverse = traverse_record,
     .tp_methods = methods,
 };

@@ -100,7 +100,7 @@ Tensor *outline_of_copy(const Tensor *source, const int64_t *strides) {
 }
 
 int make_copy(Tensor *outline, const Tensor *source, uint64_t align) {
-    if (give_memory(outline, align) < 0) return -1;
+    if (check_storage(source) < 0 || give_memory(outline, align) < 0) return -1;
     transfer(outline, source);
     return 0;
 }
@@ -129,6 +129,7 @@ static bool spans_meet(const Tensor *a, const Tensor *b) {
 
 /* The two match, and the destination does not overlap itself. They may share memory. */
 int overwrite(const Tensor *destination, const Tensor *source) {
+    if (check_storage(destination) < 0 || check_storage(source) < 0) return -1;
     if (!spans_meet(destination, source)) {
         transfer(destination, source);
         return 0;
@@ -191,11 +192,6 @@ static PyObject *mismatch(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyLong_FromLong(find_mismatch(destination, source));
 }
 
-static PyObject *may_share_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
-    Tensor *a, *b;
-    return parse_pair(args, &a, &b) ? PyBool_FromLong(spans_meet(a, b)) : NULL;
-}
-
 static PyObject *set_threads(PyObject *Py_UNUSED(module), PyObject *args) {
     int count;
     if (!PyArg_ParseTuple(args, "i", &count)) return NULL;
@@ -233,7 +229,6 @@ PyMethodDef copy_functions[] = {
     {"nearest_dense_strides", dense_strides, METH_VARARGS, NULL},
     {"copy_into", copy_into, METH_VARARGS, NULL},
     {"mismatch", mismatch, METH_VARARGS, NULL},
-    {"spans_meet", may_share_bytes, METH_VARARGS, NULL},
     {"set_threads", set_threads, METH_VARARGS, NULL},
     {"threads", threads, METH_NOARGS, NULL},
     {"simd_levels", simd_levels, METH_NOARGS, NULL},

@@ -21,6 +21,12 @@ enum {
     TENSOR_NO_MEMORY = TENSOR_OUTLINE | TENSOR_PEEKED,
 };
 
+/* All three are borrowed: whatever keeps the memory alive holds the object, and so its methods. */
+typedef struct {
+    PyObject *object; /* or NULL */
+    PyObject *address, *size;
+} Storage;
+
 typedef struct Tensor {
     PyObject_VAR_HEAD
     DLTensor view; /* shape and strides point into dims */
@@ -30,6 +36,7 @@ typedef struct Tensor {
     void *resource;                  /* likewise, until release(resource) */
     void (*release)(void *resource); /* or NULL */
     PyObject *context;               /* pending device work, or how to make an outline */
+    Storage storage;
     PyObject *weak_references;
     struct Tensor *next_to_free;
     int64_t dims[];
@@ -103,6 +110,11 @@ typedef union {
     X(HOOK_DEVICE, device)                               \
     X(HOOK_LAYOUT, layout)                               \
     X(HOOK_REPR, describe)                               \
+    X(HOOK_ITEM, item)                                   \
+    X(HOOK_TO_LIST, to_list)                             \
+    X(HOOK_TRUTH, truth)                                 \
+    X(HOOK_AS_NUMBER, as_number)                         \
+    X(HOOK_COMPARE, compare)                             \
     X(HOOK_ARRAY, as_array)                              \
     X(HOOK_CUDA_ARRAY_INTERFACE, cuda_array_interface)   \
     X(HOOK_REDUCE, reduce)                               \
@@ -126,6 +138,8 @@ typedef union {
     X(HOOK_IMPORT_CUDA_INTERFACE, import_cuda_interface) \
     X(HOOK_IMPORT_INTERFACE, import_interface)           \
     X(HOOK_EXPORT_FAILED, export_failed)                 \
+    X(HOOK_WARN_OF_LOSS, warn_of_loss)                   \
+    X(HOOK_KEEP_OWN, keep_own)                           \
     X(HOOK_EXECUTE, execute)                             \
     X(HOOK_EXECUTE_COPYTO, execute_copyto)
 #define HOOK_ENUMERATOR(hook, name) hook,
@@ -167,10 +181,7 @@ typedef struct {
     int32_t count;
     int64_t values[DLB_MAX_NDIM];
 } Dims;
-typedef struct {
-    DLDataType dtype;
-    bool padded;
-} ElementType;
+typedef dlb_element_type ElementType;
 int init_names(void);
 DLB_RARE int reject_positional(const char *function, Py_ssize_t nargs, Py_ssize_t least,
                                Py_ssize_t most);
@@ -222,10 +233,25 @@ Tensor *tensor_from_capsule(PyObject *capsule);
 Py_NO_INLINE Tensor *peek_capsule(PyObject *capsule);
 Tensor *consume_peeked(Tensor *peeked);
 Py_NO_INLINE Tensor *view_of(Tensor *base);
+Tensor *view_holding(Tensor *base, PyObject *other);
 Tensor *without_copy_flag(Tensor *tensor);
 int check_has_memory(const Tensor *tensor);
 extern const char LEGACY_NAME[], VERSIONED_NAME[];
 extern PyMethodDef adopt_functions[];
+
+/* storage.c */
+int check_within_storage(const Tensor *tensor);
+static inline int check_storage(const Tensor *tensor) {
+    return tensor->storage.object ? check_within_storage(tensor) : 0;
+}
+/* Before its bytes are read or written, or given to someone who will. */
+static inline int check_readable(const Tensor *tensor) {
+    return check_has_memory(tensor) < 0 ? -1 : check_storage(tensor);
+}
+
+/* bools.c */
+bool has_unclean_bools(const Tensor *tensor);
+extern PyMethodDef bool_functions[];
 
 /* pointer.c */
 extern PyMethodDef pointer_functions[];

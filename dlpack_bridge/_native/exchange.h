@@ -39,24 +39,33 @@ static inline int convert_optional(PyObject *object, void *out) {
 
 /* route.c: how to import one type of source. _adapters/records.py describes the fields. */
 #define GUARD_LIMIT 8
+#define SIGN_LIMIT 4
 enum { ASK_BEFORE, ASK_AFTER, ASK_ON_FAILURE };
+/* What a tensor may carry, and DLPack cannot. */
+enum { CARRIED_GRADIENT = 1, CARRIED_MASK = 2, CARRIED_TRACE = 4, CARRIED_ALL = 7 };
+
+typedef struct {
+    PyObject *question, *arguments, *usual;
+} Sign;
 
 typedef struct {
     PyObject *test, *remedy, *detach;
-    int unless;
+    int unless, carried;
     uint64_t below_address;
 } Guard;
 
 typedef struct Route {
     Record record;
     PyObject *adapter, *source, *streams; /* for Python */
-    PyObject *export, *unwrap, *storage;
+    PyObject *export, *unwrap, *storage, *storage_address, *storage_size;
+    PyObject *carries, *written;
     const DLPackExchangeAPI *table;
     int is_ndarray, has_dlpack, lends_buffer, exports_eagerly, takes_version, takes_copy;
-    int read_only, is_target;
+    int read_only, is_target, rebinds, sign_count;
+    Sign signs[SIGN_LIMIT];
     Guard guards[GUARD_LIMIT];
     /* Sets of guards, a bit for each. */
-    uint8_t all, about_gradient, before, after[DTYPE_SLOTS];
+    uint8_t all, before, after[DTYPE_SLOTS], about[CARRIED_ALL + 1];
 } Route;
 
 /* Calls a callable or a method on `source`, or reads an attribute from it. */
@@ -65,6 +74,11 @@ PyObject *ask(PyObject *question, PyObject *source);
  * `tensor` is the export, if there is one. */
 int find_objection(const Route *route, unsigned set, PyObject *source, const Tensor *tensor,
                    const Guard **objector);
+/* Whether the framework may be recording what is done with its tensors: 1, 0, or -1 on error. */
+int shows_sign(const Route *route);
+
+/* storage.c */
+void watch_storage(Tensor *tensor, const Route *route, PyObject *storage);
 
 /* target.c: what a framework takes, and how it is handed over. */
 enum { LAYOUTS_ANY, LAYOUTS_NON_NEGATIVE, LAYOUTS_GAPLESS, LAYOUTS_DENSE, LAYOUTS_CONTIGUOUS };
@@ -74,7 +88,7 @@ typedef struct {
     Record record;
     uint32_t alignments[DTYPE_SLOTS]; /* 0 for a dtype that it does not take as it is */
     unsigned int alignment;           /* the least, for every dtype */
-    int layouts, min_rank, max_rank, delivery, legacy;
+    int layouts, min_rank, max_rank, delivery, legacy, adds_bool_bytes;
     const DLPackExchangeAPI *table;
     PyObject *check, *wrap, *frozen_type;
 } Target;
@@ -89,10 +103,11 @@ PyObject *hand_to_target(const Target *target, Tensor *fitted);
 typedef struct {
     Record record;
     dlb_contract terms;
-    PyObject *named_axes; /* (axis, name) pairs */
+    PyObject *named_axes; /* (axis, name) pairs; after an ellipsis, axes count from the end */
     int names_repeat;
     Dims shape, strides;
     int32_t dim_order[DLB_MAX_NDIM];
+    dlb_element_type *dtypes;
 } Contract;
 
 Py_NO_INLINE unsigned contract_obstacles(const Contract *contract, const Tensor *tensor);
@@ -118,7 +133,8 @@ enum {
     OBSTACLE_DTYPE = 1 << 22,
     OBSTACLE_RANK = 1 << 23,
     OBSTACLE_LAYOUT = 1 << 24,
-    OBSTACLE_ALIGNMENT = 1 << 25,
+    OBSTACLE_ALIGNMENT = 1 << 25, /* also the natural one that a contract's dtype implies */
+    OBSTACLE_UNCLEAN_BOOLS = 1 << 29,
     /* A contract's. */
     OBSTACLE_BREACH = 1 << 26,
     OBSTACLE_MENDABLE_BREACH = 1 << 27,
@@ -132,7 +148,9 @@ typedef struct {
     unsigned int watched;  /* the obstacles that matter */
     unsigned int replayed; /* those for which Python's plan is known: consume, copy, deliver */
     unsigned int vouched;  /* flags that an opaque result is given */
-    int forbids_copy, detaches, has_stream;
+    int leaves;            /* of what the source carries, what it may leave behind */
+    int forbids_copy, has_stream, heeds_signs, ties;
+    PyObject *adapter;  /* the target's, or NULL */
     PyObject *own_type; /* a source of this type is the result */
 } Need;
 
@@ -143,7 +161,8 @@ Py_NO_INLINE PyObject *exchange(Need *need, PyObject *source);
 /* import.c */
 int init_import(void);
 Tensor *import_along(Route *route, PyObject *source, Need *need);
-Tensor *import_source(PyObject *source, Need *need);
+Tensor *import_with_warnings(Route *route, PyObject *source, Need *need);
+bool failed_ordinarily(void);
 extern PyMethodDef import_functions[];
 
 #endif

@@ -118,6 +118,20 @@ static PyObject *canonical_strides(PyObject *Py_UNUSED(module), PyObject *args) 
     return tuple_of_dims(shape.count, strides);
 }
 
+static PyObject *share_an_element(PyObject *Py_UNUSED(module), PyObject *args) {
+    Tensor *a, *b;
+    if (!PyArg_ParseTuple(args, "O!O!", &TensorType, &a, &TensorType, &b)) return NULL;
+    return PyBool_FromLong(dlb_find_shared(&a->view, a->flags & TENSOR_PADDED, &b->view,
+                                           b->flags & TENSOR_PADDED) != DLB_OVERLAP_NONE);
+}
+
+static PyObject *is_exclusive(PyObject *Py_UNUSED(module), PyObject *args) {
+    Tensor *a, *b;
+    if (!PyArg_ParseTuple(args, "O!O!", &TensorType, &a, &TensorType, &b)) return NULL;
+    return PyBool_FromLong(
+        dlb_is_exclusive(&a->view, a->flags & TENSOR_PADDED, &b->view, b->flags & TENSOR_PADDED));
+}
+
 /* None for fields that make no dtype. */
 static PyObject *dtype_name(PyObject *Py_UNUSED(module), PyObject *args) {
     int code, bits, lanes;
@@ -152,6 +166,8 @@ PyMethodDef geometry_functions[] = {
     {"matches_dim_order", matches_dim_order, METH_VARARGS, NULL},
     {"named_dim_order", named_dim_order, METH_VARARGS, NULL},
     {"canonical_strides", canonical_strides, METH_VARARGS, NULL},
+    {"share_an_element", share_an_element, METH_VARARGS, NULL},
+    {"is_exclusive", is_exclusive, METH_VARARGS, NULL},
     {"dtype_name", dtype_name, METH_VARARGS, NULL},
     {"element_bits", bits_of_element, METH_O, NULL},
     {"device_info", device_info, METH_VARARGS, NULL},

@@ -35,7 +35,7 @@ static Tensor *tensor_from_hook(PyObject *result) {
 }
 
 /* False for an interrupt or an exit, which must reach the caller whatever else could be tried. */
-static bool failed_ordinarily(void) {
+bool failed_ordinarily(void) {
     return PyErr_ExceptionMatches(PyExc_Exception);
 }
 
@@ -87,6 +87,7 @@ static Py_NO_INLINE Tensor *holding(Tensor *tensor, const Route *route, PyObject
     }
     PyObject *both = Py_BuildValue("(ON)", source, ask(route->storage, source));
     if (both) set_owner(tensor, both);
+    if (both) watch_storage(tensor, route, PyTuple_GET_ITEM(both, 1));
     if (!both) Py_CLEAR(tensor);
     Py_XDECREF(both);
     return tensor;
@@ -112,6 +113,7 @@ static Tensor *borrow_from_table(const Route *route, PyObject *source) {
     }
     set_owner(tensor, source);
     also_keep(tensor, storage);
+    watch_storage(tensor, route, storage);
     return tensor;
 }
 
@@ -274,6 +276,41 @@ static Tensor *pull_our_own(Tensor *tensor, const Import *import) {
     return arrive(without_copy_flag(tensor), (PyObject *)tensor, Py_None, import);
 }
 
+static Tensor *redirect(PyObject *source, Import *import);
+
+/* The object whose own __dlpack__ this is, if not `source`. NULL with no exception if none. */
+static PyObject *fronted_by(PyObject *source, PyObject *method) {
+    PyObject *own, *inner = PyMethod_Check(method)      ? PyMethod_GET_SELF(method)
+                            : PyCFunction_Check(method) ? PyCFunction_GET_SELF(method)
+                                                        : NULL;
+    if (!inner || inner == source ||
+        PyObject_GetOptionalAttr(inner, names[NAME___dlpack__], &own) <= 0) {
+        return NULL;
+    }
+    int same = PyObject_RichCompareBool(own, method, Py_EQ);
+    Py_DECREF(own);
+    return same > 0 ? Py_NewRef(inner) : NULL;
+}
+
+/* A proxy that forwards the method would hide its tensor from that framework's guards. */
+static Py_NO_INLINE Tensor *pull_from_instance(const Route *route, PyObject *source,
+                                               Import *import) {
+    PyObject *method;
+    if (PyObject_GetOptionalAttr(source, names[NAME___dlpack__], &method) <= 0) return NULL;
+    PyObject *inner = fronted_by(source, method);
+    Py_DECREF(method);
+    Route *inner_route = inner ? route_of(inner) : NULL;
+    bool is_known = inner_route && inner_route->adapter != Py_None;
+    Py_XDECREF(inner_route);
+    if (!is_known) {
+        Py_XDECREF(inner);
+        return PyErr_Occurred() ? NULL : pull_from_producer(route, source, import);
+    }
+    Tensor *tensor = redirect(inner, import);
+    if (tensor) Py_SETREF(tensor, view_holding(tensor, source)); /* it may own the memory */
+    return tensor;
+}
+
 #define TRY(attempt)                                   \
     do {                                               \
         Tensor *pulled = attempt;                      \
@@ -281,7 +318,7 @@ static Tensor *pull_our_own(Tensor *tensor, const Import *import) {
     } while (0)
 
 /* The order of protocols. */
-static Tensor *pull(const Route *route, PyObject *source, const Import *import) {
+static Tensor *pull(const Route *route, PyObject *source, Import *import) {
     if (route->is_ndarray) {
         TRY(tensor_from_ndarray(source));
         return tensor_from_hook(call_hook(HOOK_IMPORT_BYTE_STRIDED, "(O)", source));
@@ -294,8 +331,8 @@ static Tensor *pull(const Route *route, PyObject *source, const Import *import) 
     }
     if (route->table || route->export || route->lends_buffer)
         TRY(pull_quickly(route, source, import));
-    int is_producer = has_dlpack(route, source);
-    if (is_producer) return is_producer < 0 ? NULL : pull_from_producer(route, source, import);
+    if (route->has_dlpack) return pull_from_producer(route, source, import);
+    TRY(pull_from_instance(route, source, import));
     TRY(pull_interface(NAME___cuda_array_interface__, HOOK_IMPORT_CUDA_INTERFACE, source, import));
     TRY(pull_buffer(exported_buffer(source)));
     TRY(pull_interface(NAME___array_interface__, HOOK_IMPORT_INTERFACE, source, import));
@@ -320,12 +357,12 @@ static Py_NO_INLINE Tensor *redirect(PyObject *source, Import *import) {
     return tensor;
 }
 
-static PyObject *apply_remedy(const Guard *guard, PyObject *source, bool detaches) {
-    return PyObject_CallOneArg(guard->detach && detaches ? guard->detach : guard->remedy, source);
+static PyObject *apply_remedy(const Guard *guard, PyObject *source, int leaves) {
+    return PyObject_CallOneArg(guard->carried & leaves ? guard->detach : guard->remedy, source);
 }
 
 /* After a failure, another source to try. Otherwise the failure stands, unless a guard names it. */
-static DLB_RARE PyObject *recover(const Route *route, PyObject *source, bool detaches) {
+static DLB_RARE PyObject *recover(const Route *route, PyObject *source, int leaves) {
     if (!failed_ordinarily()) return NULL;
     PyObject *failure = take_exception();
     const Guard *guard = NULL;
@@ -334,7 +371,7 @@ static DLB_RARE PyObject *recover(const Route *route, PyObject *source, bool det
             PyErr_Clear();
         }
     }
-    PyObject *other = guard ? apply_remedy(guard, source, detaches) : NULL;
+    PyObject *other = guard ? apply_remedy(guard, source, leaves) : NULL;
     if (other == source) Py_CLEAR(other);
     other || PyErr_Occurred() ? Py_DECREF(failure) : restore_exception(failure);
     return other;
@@ -345,16 +382,16 @@ static Tensor *pull_guarded(const Route *route, PyObject *source, Import *import
     bool stopped = route->before && find_objection(route, route->before, source, NULL, &guard);
     Tensor *tensor = stopped ? NULL : pull(route, source, import);
     if (!route->all) return tensor;
-    /* Only the caller's own framework could be given its gradient back. */
-    bool detaches = import->need->detaches && route->adapter == import->first->adapter;
+    /* Only the caller's own framework could be given back what it carries. */
+    int leaves = route->adapter == import->first->adapter ? import->need->leaves : 0;
     if (tensor) {
         unsigned set = route->after[dtype_slot(tensor->view.dtype, tensor->flags & TENSOR_PADDED)];
-        if (detaches) set &= ~(unsigned)route->about_gradient; /* the export has left it behind */
+        set &= ~(unsigned)route->about[leaves]; /* the export has left it behind */
         if (!find_objection(route, set, source, tensor, &guard)) return tensor;
         Py_DECREF(tensor);
     }
-    return redirect(
-        guard ? apply_remedy(guard, source, detaches) : recover(route, source, detaches), import);
+    return redirect(guard ? apply_remedy(guard, source, leaves) : recover(route, source, leaves),
+                    import);
 }
 
 static Tensor *follow(const Route *route, PyObject *source, Import *import) {
@@ -391,11 +428,13 @@ Tensor *import_along(Route *route, PyObject *source, Need *need) {
     return tensor;
 }
 
-Tensor *import_source(PyObject *source, Need *need) {
-    Route *route = route_of(source);
-    if (!route) return NULL;
+Tensor *import_with_warnings(Route *route, PyObject *source, Need *need) {
     Tensor *tensor = import_along(route, source, need);
-    Py_DECREF(route);
+    int shown = tensor && route->sign_count && need->heeds_signs ? shows_sign(route) : 0;
+    if (!shown) return tensor;
+    PyObject *warned = shown > 0 ? call_hook(HOOK_WARN_OF_LOSS, "(OO)", source, need) : NULL;
+    if (!warned) Py_CLEAR(tensor);
+    Py_XDECREF(warned);
     return tensor;
 }
 

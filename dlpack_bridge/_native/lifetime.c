@@ -26,7 +26,7 @@ Tensor *allocate_tensor(int32_t ndim) {
     tensor->view.ndim = ndim;
     tensor->view.shape = tensor->dims;
     tensor->view.strides = tensor->dims + ndim;
-    tensor->owner = tensor->context = tensor->weak_references = NULL;
+    tensor->owner = tensor->context = tensor->weak_references = tensor->storage.object = NULL;
     tensor->release = NULL;
     return tensor;
 }

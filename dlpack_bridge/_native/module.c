@@ -24,9 +24,9 @@ static int add_types(PyObject *module) {
 }
 
 static int add_functions(PyObject *module) {
-    PyMethodDef *groups[] = {adopt_functions,  cache_functions,  call_functions,
-                             copy_functions,   export_functions, geometry_functions,
-                             import_functions, numpy_functions,  pointer_functions};
+    PyMethodDef *groups[] = {
+        adopt_functions,  bool_functions,     cache_functions,  call_functions,  copy_functions,
+        export_functions, geometry_functions, import_functions, numpy_functions, pointer_functions};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(groups); at++) {
         if (PyModule_AddFunctions(module, groups[at]) < 0) return -1;
     }
@@ -40,60 +40,42 @@ static int add_constants(PyObject *module) {
     }
     static const struct {
         const char *name;
-        long value;
+        long long value;
     } constants[] = {
-        CONSTANT(DLPACK_MAJOR_VERSION),
-        CONSTANT(DLPACK_MINOR_VERSION),
-        CONSTANT(DLB_MAX_NDIM),
-        CONSTANT(DLB_DTYPE_CODES),
-        CONSTANT(DLB_DEVICE_TYPES),
-        CONSTANT(DLB_ANY),
-        CONSTANT(DLB_ORDER_ANY),
-        CONSTANT(DLB_ORDER_C),
-        CONSTANT(DLB_ORDER_F),
-        CONSTANT(DLB_ORDER_CHANNELS_LAST),
-        CONSTANT(DLB_ORDER_DENSE),
-        CONSTANT(TENSOR_READ_ONLY),
-        CONSTANT(TENSOR_IS_COPY),
-        CONSTANT(TENSOR_VOUCHED_OVERLAP),
-        CONSTANT(TENSOR_VOUCHED_DENSE),
-        CONSTANT(TENSOR_OUTLINE),
-        CONSTANT(TENSOR_PEEKED),
-        CONSTANT(LAYOUTS_ANY),
-        CONSTANT(LAYOUTS_NON_NEGATIVE),
-        CONSTANT(LAYOUTS_GAPLESS),
-        CONSTANT(LAYOUTS_DENSE),
-        CONSTANT(LAYOUTS_CONTIGUOUS),
-        CONSTANT(DELIVER_TENSOR),
-        CONSTANT(DELIVER_CAPSULE),
-        CONSTANT(DELIVER_NDARRAY),
-        CONSTANT(DELIVER_BARE_CAPSULE),
-        CONSTANT(ASK_BEFORE),
-        CONSTANT(ASK_AFTER),
-        CONSTANT(ASK_ON_FAILURE),
-        CONSTANT(MISMATCH_DEVICE),
-        CONSTANT(MISMATCH_DTYPE),
-        CONSTANT(MISMATCH_SHAPE),
-        CONSTANT(OBSTACLE_ALWAYS),
-        CONSTANT(OBSTACLE_OUTLINE),
-        CONSTANT(OBSTACLE_PEEKED),
-        CONSTANT(OBSTACLE_OFF_HOST),
-        CONSTANT(OBSTACLE_ELSEWHERE),
-        CONSTANT(OBSTACLE_SHARED),
-        CONSTANT(OBSTACLE_READ_ONLY),
-        CONSTANT(OBSTACLE_PADDED),
-        CONSTANT(OBSTACLE_NOT_DENSE),
-        CONSTANT(OBSTACLE_OVERLAP),
-        CONSTANT(OBSTACLE_DTYPE),
-        CONSTANT(OBSTACLE_RANK),
-        CONSTANT(OBSTACLE_LAYOUT),
-        CONSTANT(OBSTACLE_ALIGNMENT),
-        CONSTANT(OBSTACLE_PERMUTED),
-        CONSTANT(OBSTACLE_BREACH),
-        CONSTANT(OBSTACLE_MENDABLE_BREACH),
+        CONSTANT(DLPACK_MAJOR_VERSION), CONSTANT(DLPACK_MINOR_VERSION),
+        CONSTANT(DLB_MAX_NDIM),         CONSTANT(DLB_DTYPE_CODES),
+        CONSTANT(DLB_DEVICE_TYPES),     CONSTANT(DLB_ANY),
+        CONSTANT(DLB_ANY_STRIDE),       CONSTANT(DLB_ELLIPSIS),
+        CONSTANT(DLB_ORDER_ANY),        CONSTANT(DLB_ORDER_C),
+        CONSTANT(DLB_ORDER_F),          CONSTANT(DLB_ORDER_CHANNELS_LAST),
+        CONSTANT(DLB_ORDER_DENSE),      CONSTANT(TENSOR_READ_ONLY),
+        CONSTANT(TENSOR_IS_COPY),       CONSTANT(TENSOR_VOUCHED_OVERLAP),
+        CONSTANT(TENSOR_VOUCHED_DENSE), CONSTANT(TENSOR_OUTLINE),
+        CONSTANT(TENSOR_PEEKED),        CONSTANT(LAYOUTS_ANY),
+        CONSTANT(LAYOUTS_NON_NEGATIVE), CONSTANT(LAYOUTS_GAPLESS),
+        CONSTANT(LAYOUTS_DENSE),        CONSTANT(LAYOUTS_CONTIGUOUS),
+        CONSTANT(DELIVER_TENSOR),       CONSTANT(DELIVER_CAPSULE),
+        CONSTANT(DELIVER_NDARRAY),      CONSTANT(DELIVER_BARE_CAPSULE),
+        CONSTANT(ASK_BEFORE),           CONSTANT(ASK_AFTER),
+        CONSTANT(ASK_ON_FAILURE),       CONSTANT(CARRIED_GRADIENT),
+        CONSTANT(CARRIED_MASK),         CONSTANT(CARRIED_TRACE),
+        CONSTANT(CARRIED_ALL),          CONSTANT(MISMATCH_DEVICE),
+        CONSTANT(MISMATCH_DTYPE),       CONSTANT(MISMATCH_SHAPE),
+        CONSTANT(OBSTACLE_ALWAYS),      CONSTANT(OBSTACLE_OUTLINE),
+        CONSTANT(OBSTACLE_PEEKED),      CONSTANT(OBSTACLE_OFF_HOST),
+        CONSTANT(OBSTACLE_ELSEWHERE),   CONSTANT(OBSTACLE_SHARED),
+        CONSTANT(OBSTACLE_READ_ONLY),   CONSTANT(OBSTACLE_PADDED),
+        CONSTANT(OBSTACLE_NOT_DENSE),   CONSTANT(OBSTACLE_OVERLAP),
+        CONSTANT(OBSTACLE_DTYPE),       CONSTANT(OBSTACLE_RANK),
+        CONSTANT(OBSTACLE_LAYOUT),      CONSTANT(OBSTACLE_ALIGNMENT),
+        CONSTANT(OBSTACLE_PERMUTED),    CONSTANT(OBSTACLE_UNCLEAN_BOOLS),
+        CONSTANT(OBSTACLE_BREACH),      CONSTANT(OBSTACLE_MENDABLE_BREACH),
     };
     for (size_t at = 0; at < Py_ARRAY_LENGTH(constants); at++) {
-        if (PyModule_AddIntConstant(module, constants[at].name, constants[at].value) < 0) return -1;
+        PyObject *value = PyLong_FromLongLong(constants[at].value);
+        int failed = PyModule_AddObjectRef(module, constants[at].name, value);
+        Py_XDECREF(value);
+        if (failed) return -1;
     }
     return 0;
 }

@@ -9,20 +9,22 @@ static int convert_part(PyObject *object, PyTypeObject *type, void *out) {
 }
 
 static PyObject *need_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    static char *keywords[] = {"target",  "contract",     "device",   "watched",    "replayed",
-                               "vouched", "forbids_copy", "detaches", "has_stream", "own_type",
-                               NULL};
+    static char *keywords[] = {"target",  "contract", "device",       "watched",    "replayed",
+                               "vouched", "leaves",   "forbids_copy", "has_stream", "heeds_signs",
+                               "ties",    "adapter",  "own_type",     NULL};
     PyObject *target, *contract;
     Need *need = new_record(type, args, kwargs);
     if (!need) return NULL;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOO&IIIpppO&", keywords, &target, &contract,
-                                     convert_device, &need->device, &need->watched, &need->replayed,
-                                     &need->vouched, &need->forbids_copy, &need->detaches,
-                                     &need->has_stream, convert_optional, &need->own_type) ||
+    if (!PyArg_ParseTupleAndKeywords(
+            args, kwargs, "OOO&IIIippppO&O&", keywords, &target, &contract, convert_device,
+            &need->device, &need->watched, &need->replayed, &need->vouched, &need->leaves,
+            &need->forbids_copy, &need->has_stream, &need->heeds_signs, &need->ties,
+            convert_optional, &need->adapter, convert_optional, &need->own_type) ||
         !convert_part(target, &TargetType, &need->target) ||
         !convert_part(contract, &ContractType, &need->contract)) {
         Py_CLEAR(need);
     }
+    if (need) need->leaves &= CARRIED_ALL;
     return (PyObject *)need;
 }
 
@@ -141,8 +143,14 @@ static Py_NO_INLINE Tensor *replay(const Need *need, Tensor *tensor, unsigned fo
     return copy;
 }
 
+/* A plain import reads nothing, so its storage is checked when the Tensor is used. */
+static int check_for_use(const Need *need, const Tensor *tensor) {
+    return tensor->storage.object && (need->target || need->contract) ? check_storage(tensor) : 0;
+}
+
 /* `tensor` is the import of `source`. */
 PyObject *finish(Need *need, PyObject *source, Tensor *tensor) {
+    if (check_for_use(need, tensor) < 0) return NULL;
     unsigned found = examine(need, tensor);
     if (!found) {
         Tensor *fitted = fit(need, tensor);
@@ -161,54 +169,139 @@ PyObject *finish(Need *need, PyObject *source, Tensor *tensor) {
     return hand_over(need, ready);
 }
 
-DLB_FLATTEN PyObject *exchange(Need *need, PyObject *source) {
-    if ((PyObject *)Py_TYPE(source) == need->own_type) return Py_NewRef(source);
-    Tensor *tensor = import_source(source, need);
-    if (!tensor) return NULL;
-    PyObject *result = finish(need, source, tensor);
-    Py_DECREF(tensor);
+/* What tells one view of memory from another, as a key. */
+static PyObject *identity_of(const Tensor *tensor, const Route *route) {
+    const DLTensor *view = &tensor->view;
+    /* On a device, two frameworks may have it ready on different streams. */
+    uint64_t fields[5] = {(uintptr_t)view->data, view->byte_offset, 0, tensor->flags,
+                          is_on_host(tensor) ? 0 : (uintptr_t)route->adapter};
+    size_t dims = 2 * (size_t)view->ndim * sizeof(int64_t);
+    memcpy(&fields[2], &view->device, sizeof view->device);
+    fields[3] |= (uint64_t)(view->dtype.code | view->dtype.bits << 8) << 32;
+    fields[3] |= (uint64_t)view->dtype.lanes << 48;
+    PyObject *key = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(sizeof fields + dims));
+    if (!key) return NULL;
+    memcpy(PyBytes_AS_STRING(key), fields, sizeof fields);
+    memcpy(PyBytes_AS_STRING(key) + sizeof fields, tensor->dims, dims);
+    return key;
+}
+
+/* `tied` has each earlier result beside its import, which keeps the address from being reused. */
+static Py_NO_INLINE PyObject *finish_once(Need *need, const Route *route, PyObject *source,
+                                          Tensor *tensor, PyObject *tied) {
+    if (!need->ties || !tensor->extent.size ||
+        (tensor->flags & (TENSOR_NO_MEMORY | TENSOR_IS_COPY))) {
+        return finish(need, source, tensor);
+    }
+    PyObject *key = identity_of(tensor, route), *result = NULL;
+    PyObject *earlier = key ? PyDict_GetItemWithError(tied, key) : NULL;
+    if (earlier) {
+        result = PySequence_GetItem(earlier, 0);
+    } else if (!PyErr_Occurred() && (result = finish(need, source, tensor))) {
+        PyObject *pair = PyTuple_Pack(2, result, tensor);
+        if (!pair || PyDict_SetItem(tied, key, pair) < 0) Py_CLEAR(result);
+        Py_XDECREF(pair);
+    }
+    Py_XDECREF(key);
     return result;
+}
+
+/* For a tensor that is the target's own already. NULL with no exception: it takes the usual way. */
+static Py_NO_INLINE PyObject *keep_own(Need *need, const Route *route, PyObject *source) {
+    PyObject *answer = ask(route->carries, source);
+    int carries = answer ? PyObject_IsTrue(answer) : -1;
+    Py_XDECREF(answer);
+    PyObject *kept = carries > 0 ? call_hook(HOOK_KEEP_OWN, "(OO)", source, need) : NULL;
+    if (kept == Py_None) Py_CLEAR(kept);
+    return kept;
+}
+
+static inline PyObject *exchange_among(Need *need, PyObject *source, PyObject *tied) {
+    if ((PyObject *)Py_TYPE(source) == need->own_type) return Py_NewRef(source);
+    Route *route = route_of(source);
+    if (!route) return NULL;
+    bool is_own = route->carries && route->adapter == need->adapter;
+    PyObject *result = is_own ? keep_own(need, route, source) : NULL;
+    bool is_settled = is_own && (result || PyErr_Occurred());
+    Tensor *tensor = is_settled ? NULL : import_with_warnings(route, source, need);
+    if (tensor) {
+        result =
+            tied ? finish_once(need, route, source, tensor, tied) : finish(need, source, tensor);
+        Py_DECREF(tensor);
+    }
+    Py_DECREF(route);
+    return result;
+}
+
+DLB_FLATTEN PyObject *exchange(Need *need, PyObject *source) {
+    return exchange_among(need, source, NULL);
 }
 
 static PyObject *need_exchange(PyObject *self, PyObject *source) {
     return exchange((Need *)self, source);
 }
 
+/* exchange_once(x, tied): sources that are one view of one memory get one result. */
+static DLB_FLATTEN PyObject *need_exchange_once(PyObject *self, PyObject *const *args,
+                                                Py_ssize_t nargs) {
+    if (nargs != 2 || !PyDict_CheckExact(args[1])) {
+        return PyErr_Format(PyExc_TypeError, "exchange_once needs a source and a dict");
+    }
+    return exchange_among((Need *)self, args[0], args[1]);
+}
+
 static PyObject *need_import(PyObject *self, PyObject *source) {
-    return (PyObject *)import_source(source, (Need *)self);
+    Route *route = route_of(source);
+    Tensor *tensor = route ? import_along(route, source, (Need *)self) : NULL;
+    Py_XDECREF(route);
+    return (PyObject *)tensor;
 }
 
-static bool is_unchanged(const Tensor *result, const Tensor *imported) {
-    size_t size = (size_t)result->view.ndim * sizeof(int64_t);
-    return !(result->flags & TENSOR_IS_COPY) &&
-           !memcmp(result->view.strides, imported->view.strides, size);
+/* 1 if the contract takes the source as it is, 0 if Python must plan, or -1 on error. */
+static int complies(const Need *need, const Route *route, Tensor *imported, PyObject *extents) {
+    if (check_for_use(need, imported) < 0) return -1;
+    if ((imported->flags & TENSOR_IS_COPY) || examine(need, imported)) return 0;
+    int shown = shows_sign(route);
+    if (shown) return shown < 0 ? -1 : 0;
+    Tensor *fitted = fit_to_contract(need->contract, imported);
+    if (!fitted) return -1;
+    bool is_unchanged = fitted == imported;
+    Py_DECREF(fitted);
+    return !is_unchanged ? 0 : bind_names(need->contract, imported, extents) < 0 ? -1 : 1;
 }
 
-/* conform(x, extents): a Tensor that meets the contract, or `x` if it is a framework's own and
- * already does. */
+/* conform(x, extents). For a framework's own tensor: `x` if it meets the contract, or else its
+ * import for Python to plan with, or None if it has none, as for a tracer. For any other: the
+ * result. */
 static PyObject *need_conform(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
     Need *need = (Need *)self;
     if (nargs != 2 || !PyDict_CheckExact(args[1]) || !need->contract || need->target) {
         return PyErr_Format(PyExc_TypeError, "conform needs a contract, a source and a dict");
     }
     Route *route = route_of(args[0]);
-    Tensor *imported = route ? import_along(route, args[0], need) : NULL;
-    PyObject *result = imported ? expect_type(finish(need, args[0], imported), &TensorType) : NULL;
-    if (result && bind_names(need->contract, (Tensor *)result, args[1]) < 0) Py_CLEAR(result);
-    if (result && route->is_target && is_unchanged((Tensor *)result, imported)) {
-        Py_SETREF(result, Py_NewRef(args[0]));
+    if (!route) return NULL;
+    Tensor *imported = import_along(route, args[0], need);
+    PyObject *result = NULL;
+    if (imported && route->is_target) {
+        int answer = complies(need, route, imported, args[1]);
+        result = answer < 0 ? NULL : Py_NewRef(answer ? args[0] : (PyObject *)imported);
+    } else if (imported) {
+        result = expect_type(finish(need, args[0], imported), &TensorType);
+        if (result && bind_names(need->contract, (Tensor *)result, args[1]) < 0) Py_CLEAR(result);
+    } else if (route->is_target && failed_ordinarily()) {
+        PyErr_Clear();
+        result = Py_NewRef(Py_None);
     }
     Py_XDECREF(imported);
-    Py_XDECREF(route);
+    Py_DECREF(route);
     return result;
 }
 
 /* The planner's view. A contract's strides and names can be applied only at its own rank. */
 static Tensor *tensor_for(const Need *need, PyObject *object) {
-    const dlb_contract *terms = need->contract ? &need->contract->terms : NULL;
-    bool any_rank = !terms || !(terms->shape || terms->dim_order || terms->strides);
     Tensor *tensor = (Tensor *)object;
-    if (Py_IS_TYPE(object, &TensorType) && (any_rank || terms->ndim == tensor->view.ndim)) {
+    if (Py_IS_TYPE(object, &TensorType) &&
+        (!need->contract || dlb_rank_complies(tensor->view.ndim, &need->contract->terms))) {
         return tensor;
     }
     PyErr_Format(PyExc_TypeError, "expected a Tensor of the contract's rank");
@@ -232,14 +325,26 @@ METHOD(copy_strides, tuple_of_copy_strides(need, tensor))
 METHOD(copy_alignment, PyLong_FromUnsignedLongLong(copy_alignment(need, tensor)))
 METHOD(fit, fit(need, tensor))
 METHOD(check, rehearse(need, (Tensor *)Py_NewRef(tensor)) < 0 ? NULL : Py_NewRef(Py_None))
-METHOD(deliver, check_has_memory(tensor) < 0 ? NULL : hand_over(need, fit(need, tensor)))
+METHOD(deliver, check_readable(tensor) < 0 ? NULL : hand_over(need, fit(need, tensor)))
 
 static PyObject *need_examine(PyObject *self, PyObject *object) {
     if (!Py_IS_TYPE(object, &TensorType)) return PyErr_Format(PyExc_TypeError, "expected a Tensor");
+    if (check_for_use((Need *)self, (Tensor *)object) < 0) return NULL;
     return PyLong_FromUnsignedLong(examine((Need *)self, (Tensor *)object));
 }
 
+static PyObject *need_bind_names(PyObject *self, PyObject *args) {
+    const Need *need = (Need *)self;
+    PyObject *object, *extents;
+    if (!PyArg_ParseTuple(args, "OO!", &object, &PyDict_Type, &extents)) return NULL;
+    Tensor *tensor = tensor_for(need, object);
+    if (!tensor || (need->contract && bind_names(need->contract, tensor, extents) < 0)) return NULL;
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
+    {"bind_names", need_bind_names, METH_VARARGS, NULL},
+    {"exchange_once", DLB_METHOD(need_exchange_once), METH_FASTCALL, NULL},
     {"exchange", need_exchange, METH_O, NULL},
     {"conform", DLB_METHOD(need_conform), METH_FASTCALL, NULL},
     {"import_source", need_import, METH_O, NULL},
@@ -254,6 +359,8 @@ static PyMethodDef methods[] = {
 
 static PyMemberDef members[] = {
     {"contract", T_OBJECT, offsetof(Need, contract), READONLY, NULL},
+    {"leaves", T_INT, offsetof(Need, leaves), READONLY, NULL},
+    {"adapter", T_OBJECT, offsetof(Need, adapter), READONLY, NULL},
     {"own_type", T_OBJECT, offsetof(Need, own_type), READONLY, NULL},
     {NULL, 0, 0, 0, NULL},
 };

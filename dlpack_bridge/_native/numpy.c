@@ -77,7 +77,7 @@ static PyObject *to_ndarray(PyObject *Py_UNUSED(module), PyObject *object) {
     if (!Py_IS_TYPE(object, &TensorType) || !is_on_host(tensor) || element_bits(tensor) % 8) {
         return PyErr_Format(PyExc_TypeError, "expected a host Tensor of whole bytes");
     }
-    return ndarray_from_tensor(tensor);
+    return check_storage(tensor) < 0 ? NULL : ndarray_from_tensor(tensor);
 }
 
 PyMethodDef numpy_functions[] = {

@@ -37,7 +37,7 @@ static PyObject *hold_owner(PyObject *owner, Block *block) {
         *block = block_of(memory_of_ndarray(owner));
     } else if (Py_IS_TYPE(owner, &TensorType)) {
         const Tensor *tensor = (Tensor *)owner;
-        if (check_has_memory(tensor) < 0) return NULL;
+        if (check_readable(tensor) < 0) return NULL;
         if (is_on_host(tensor)) {
             *block = (Block){(uintptr_t)tensor->view.data + (uintptr_t)tensor->extent.low,
                              (uint64_t)(tensor->extent.high - tensor->extent.low),

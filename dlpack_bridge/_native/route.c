@@ -23,43 +23,54 @@ static int add_guard(Route *route, int at, PyObject *fields) {
     PyObject *dtypes;
     int when;
     unsigned long long below_address;
-    if (!PyArg_ParseTuple(fields, "O&OipOKO&", convert_optional, &guard->test, &guard->remedy,
-                          &when, &guard->unless, &dtypes, &below_address, convert_optional,
-                          &guard->detach)) {
+    if (!PyArg_ParseTuple(fields, "O&OipOKiO&", convert_optional, &guard->test, &guard->remedy,
+                          &when, &guard->unless, &dtypes, &below_address, &guard->carried,
+                          convert_optional, &guard->detach)) {
         return -1;
     }
     guard->below_address = below_address;
     route->all |= bit;
-    if (guard->detach) route->about_gradient |= bit;
+    for (int left = 0; left <= CARRIED_ALL; left++) {
+        if (left & guard->carried) route->about[left] |= bit;
+    }
     if (when == ASK_BEFORE) route->before |= bit;
     return when == ASK_AFTER ? add_for_dtypes(dtypes, bit, route->after) : 0;
 }
 
+static int add_signs(Route *route, PyObject *signs) {
+    if (PyTuple_GET_SIZE(signs) > SIGN_LIMIT) {
+        PyErr_Format(PyExc_ValueError, "a route takes at most %d signs", SIGN_LIMIT);
+        return -1;
+    }
+    for (; route->sign_count < PyTuple_GET_SIZE(signs); route->sign_count++) {
+        Sign *sign = &route->signs[route->sign_count];
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(signs, route->sign_count), "OOO!", &sign->question,
+                              &sign->usual, &PyTuple_Type, &sign->arguments)) {
+            return -1;
+        }
+    }
+    return 0;
+}
+
 static int parse_route(Route *route, PyObject *args, PyObject *kwargs) {
-    static char *keywords[] = {"adapter",
-                               "source",
-                               "streams",
-                               "guards",
-                               "table",
-                               "export",
-                               "unwrap",
-                               "storage",
-                               "is_ndarray",
-                               "has_dlpack",
-                               "lends_buffer",
-                               "exports_eagerly",
-                               "takes_version",
-                               "takes_copy",
-                               "read_only",
-                               "is_target",
-                               NULL};
-    PyObject *guards, *table;
+    // clang-format off
+    static char *keywords[] = {
+        "adapter", "source", "streams", "guards", "signs", "table", "export", "unwrap", "storage",
+        "storage_address", "storage_size", "carries", "written", "is_ndarray", "has_dlpack",
+        "lends_buffer", "exports_eagerly", "takes_version", "takes_copy", "read_only", "is_target",
+        "rebinds", NULL};
+    // clang-format on
+    PyObject *guards, *signs, *table;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "OOOO!OO&O&O&pppppppp", keywords, &route->adapter, &route->source,
-            &route->streams, &PyTuple_Type, &guards, &table, convert_optional, &route->export,
-            convert_optional, &route->unwrap, convert_optional, &route->storage, &route->is_ndarray,
-            &route->has_dlpack, &route->lends_buffer, &route->exports_eagerly,
-            &route->takes_version, &route->takes_copy, &route->read_only, &route->is_target)) {
+            args, kwargs, "OOOO!O!OO&O&O&O&O&O&O&ppppppppp", keywords, &route->adapter,
+            &route->source, &route->streams, &PyTuple_Type, &guards, &PyTuple_Type, &signs, &table,
+            convert_optional, &route->export, convert_optional, &route->unwrap, convert_optional,
+            &route->storage, convert_optional, &route->storage_address, convert_optional,
+            &route->storage_size, convert_optional, &route->carries, convert_optional,
+            &route->written, &route->is_ndarray, &route->has_dlpack, &route->lends_buffer,
+            &route->exports_eagerly, &route->takes_version, &route->takes_copy, &route->read_only,
+            &route->is_target, &route->rebinds) ||
+        add_signs(route, signs) < 0) {
         return -1;
     }
     route->table = table_in(table);
@@ -116,6 +127,18 @@ PyObject *ask(PyObject *question, PyObject *source) {
         }
     }
     return PyObject_Vectorcall(question, &source, 1, NULL);
+}
+
+int shows_sign(const Route *route) {
+    for (const Sign *sign = route->signs; sign < route->signs + route->sign_count; sign++) {
+        PyObject *answer =
+            PyObject_Vectorcall(sign->question, PySequence_Fast_ITEMS(sign->arguments),
+                                (size_t)PyTuple_GET_SIZE(sign->arguments), NULL);
+        if (!answer) return -1;
+        Py_DECREF(answer);
+        if (answer != sign->usual) return 1;
+    }
+    return 0;
 }
 
 /* 1, 0, or -1 on error. */

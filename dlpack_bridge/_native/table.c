@@ -69,7 +69,7 @@ static Tensor *ready_tensor(PyObject *object) {
                      Py_TYPE(object)->tp_name);
         return NULL;
     }
-    if (check_has_memory((Tensor *)object) < 0) return NULL;
+    if (check_readable((Tensor *)object) < 0) return NULL;
     if (!is_on_host((Tensor *)object)) {
         PyObject *result = call_hook(HOOK_ORDER_FOR_TABLE, "(O)", object);
         if (!result) return NULL;

@@ -96,7 +96,63 @@ static PyObject *repr(PyObject *self) {
     return call_hook(HOOK_REPR, "(O)", self);
 }
 
+static PyObject *item(PyObject *self, PyObject *Py_UNUSED(nothing)) {
+    return call_hook(HOOK_ITEM, "(O)", self);
+}
+
+static PyObject *to_list(PyObject *self, PyObject *Py_UNUSED(nothing)) {
+    return call_hook(HOOK_TO_LIST, "(O)", self);
+}
+
+static PyObject *to_numpy(PyObject *self, PyObject *Py_UNUSED(nothing)) {
+    return call_hook(HOOK_ARRAY, "(OOO)", self, Py_None, Py_None);
+}
+
+static PyObject *to_complex(PyObject *self, PyObject *Py_UNUSED(nothing)) {
+    return call_hook(HOOK_AS_NUMBER, "(OO)", self, &PyComplex_Type);
+}
+
+static PyObject *to_int(PyObject *self) {
+    return call_hook(HOOK_AS_NUMBER, "(OO)", self, &PyLong_Type);
+}
+
+static PyObject *to_float(PyObject *self) {
+    return call_hook(HOOK_AS_NUMBER, "(OO)", self, &PyFloat_Type);
+}
+
+static int truth(PyObject *self) {
+    PyObject *answer = call_hook(HOOK_TRUTH, "(O)", self);
+    Py_XDECREF(answer);
+    return answer ? answer == Py_True : -1;
+}
+
+static PyObject *compare(PyObject *self, PyObject *other, int operation) {
+    if (other == Py_None || Py_IS_TYPE(other, &TensorType)) Py_RETURN_NOTIMPLEMENTED;
+    return call_hook(HOOK_COMPARE, "(OOi)", self, other, operation);
+}
+
+static Py_hash_t hash(PyObject *self) {
+    return PyBaseObject_Type.tp_hash(self);
+}
+
+static Py_ssize_t length(PyObject *self) {
+    const DLTensor *view = &((Tensor *)self)->view;
+    if (view->ndim) return (Py_ssize_t)view->shape[0];
+    PyErr_SetString(PyExc_TypeError, "a 0-d tensor has no len()");
+    return -1;
+}
+
+static PyNumberMethods as_number = {.nb_bool = truth, .nb_int = to_int, .nb_float = to_float};
+static PyMappingMethods as_sized = {.mp_length = length};
+
 static PyMethodDef methods[] = {
+    {"item", item, METH_NOARGS,
+     "item($self, /)\n--\n\nThe value of the only element, as a Python number."},
+    {"tolist", to_list, METH_NOARGS,
+     "tolist($self, /)\n--\n\nThe values, as nested lists of Python numbers."},
+    {"numpy", to_numpy, METH_NOARGS,
+     "numpy($self, /)\n--\n\nA NumPy array, which shares the memory if it can."},
+    {"__complex__", to_complex, METH_NOARGS, "__complex__($self, /)\n--\n\ncomplex(self)"},
     {"__dlpack__", DLB_METHOD(tensor_dlpack), METH_FASTCALL | METH_KEYWORDS,
      "__dlpack__($self, /, *, stream=None, max_version=None, dl_device=None, copy=None)\n--\n\n"
      "Export a DLPack capsule. Shape (1,) leaves with strides (1,); no other stride changes."},
@@ -123,6 +179,10 @@ PyTypeObject TensorType = {
     .tp_traverse = traverse_tensor,
     .tp_weaklistoffset = offsetof(Tensor, weak_references),
     .tp_repr = repr,
+    .tp_hash = hash,
+    .tp_richcompare = compare,
+    .tp_as_number = &as_number,
+    .tp_as_mapping = &as_sized,
     .tp_getset = attributes,
     .tp_methods = methods,
     .tp_as_buffer = &tensor_buffer_procs,

@@ -1,11 +1,13 @@
 """What the runtime integrations ask of every tensor that they hand over."""
 
-from dlpack_bridge._exchange.needs import READING, Need
+from dlpack_bridge._adapters.records import GRADIENT
+from dlpack_bridge._exchange.needs import AS_IT_IS, Need
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DeviceError
 from dlpack_bridge._native import Tensor
 
-_IN_PLACE = Need(READING.request._replace(copy=False), detaches=True)
+_INPUT = Need(AS_IT_IS.request, leaves=GRADIENT)
+_IN_PLACE = Need(AS_IT_IS.request._replace(copy=False), leaves=GRADIENT)
 
 
 def element_alignment(dtype: DType) -> int:
@@ -23,6 +25,6 @@ def check_on_host(tensor: Tensor) -> None:
 
 def host_input(x: object, copy: bool | None) -> Tensor:
     """`x` for reading only, so its gradient is left behind. A requested copy is not made yet."""
-    tensor: Tensor = (_IN_PLACE if copy is False else READING).exchange(x)
+    tensor: Tensor = (_IN_PLACE if copy is False else _INPUT).exchange(x)
     check_on_host(tensor)
     return tensor

@@ -4,17 +4,15 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.onnxruntime import ADAPTER
 from dlpack_bridge._exchange.contracts import Spec
-from dlpack_bridge._exchange.needs import check_copy_argument
+from dlpack_bridge._exchange.copyto import tell_of_write
+from dlpack_bridge._exchange.needs import Need, check_copy_argument
 from dlpack_bridge._model.dtype import DType, scalar_types
 from dlpack_bridge._model.errors import DTypeError, LayoutError, copy_required, located
 from dlpack_bridge._model.host_copy import copy_on_host
-from dlpack_bridge._model.views import view
-from dlpack_bridge._native import Tensor, copyto, spans_meet
+from dlpack_bridge._native import Tensor, copyto, share_an_element
 from dlpack_bridge.integrations._operands import (
     check_on_host,
     element_alignment,
@@ -23,7 +21,6 @@ from dlpack_bridge.integrations._operands import (
 
 __all__ = ["run"]
 
-_OVERLAP_BUDGET: Any = 100_000  # NumPy takes any number, though its stubs do not
 _DTYPES = {f"tensor({name.replace('_', '')})": dtype for name, dtype in scalar_types().items()} | {
     "tensor(float)": DType("float32"),
     "tensor(double)": DType("float64"),
@@ -34,7 +31,7 @@ _DTYPES = {f"tensor({name.replace('_', '')})": dtype for name, dtype in scalar_t
 
 class _Port(NamedTuple):
     bindable: Spec  # what ONNX Runtime can use in place
-    writable: Spec  # what can receive a result, if need be through a copy
+    writable: Need  # what can receive a result, if need be through a copy
 
 
 def _port(node: Any) -> _Port | str:
@@ -45,9 +42,10 @@ def _port(node: Any) -> _Port | str:
         return kind
     # An empty shape stands for both a scalar and an unknown rank.
     shape = [n if isinstance(n, int) and n >= 0 else None for n in node.shape] or None
+    writable = Spec(dtype=dtype, shape=shape, writable=True)._need
     return _Port(
         Spec("C", dtype=dtype, shape=shape, align=element_alignment(dtype)),
-        Spec(dtype=dtype, shape=shape, writable=True),
+        Need(writable.request, terms=writable.terms, ignored=_native.OBSTACLE_ALIGNMENT),
     )
 
 
@@ -79,34 +77,24 @@ def _find(ports: dict[str, _Port | str], name: str) -> _Port:
     return port
 
 
-def _as_bytes(tensor: Tensor) -> Any:
-    geometry = (*tensor.shape, tensor.nbytes // tensor.size), (*tensor._byte_strides, 1)
-    return _native.to_ndarray(view(tensor, geometry=geometry, dtype=DType("uint8")))
-
-
-def _overlap(a: Tensor, b: Tensor) -> bool:
-    if not (a.size and b.size and spans_meet(a, b)):
-        return False
-    if a.is_dense and b.is_dense:
-        return True
-    # Columns of one matrix interleave without overlapping. Past the budget, the answer is yes.
-    return np.may_share_memory(_as_bytes(a), _as_bytes(b), max_work=_OVERLAP_BUDGET)
-
-
 def _destination(x: object, port: _Port, earlier: dict[str, Tensor]) -> Tensor:
-    tensor = port.writable.require(x)
+    tensor: Tensor = port.writable.exchange(x)
     check_on_host(tensor)
     for name, other in earlier.items():
-        if _overlap(tensor, other):
+        if share_an_element(tensor, other):
             raise LayoutError(f"it shares memory with output {name!r}; give each its own")
     return tensor
 
 
-def _why_not_in_place(tensor: Tensor, port: _Port, inputs: dict[str, Tensor]) -> str | None:
+def _why_not_in_place(
+    x: object, tensor: Tensor, port: _Port, inputs: dict[str, Tensor]
+) -> str | None:
     if breach := port.bindable._need.contract.breach(tensor):
         return str(breach)
+    if _native.route_of(x).source.rebind:
+        return "other arrays of its framework may share its memory"
     for name, other in inputs.items():
-        if _overlap(tensor, other):
+        if share_an_element(tensor, other):
             return f"it shares memory with input {name!r}, which the model may still be reading"
     return None
 
@@ -121,7 +109,10 @@ def _result(value: Any) -> Tensor:
 
 
 def _deliver(
-    results: dict[str, Tensor], staged: dict[str, Tensor], inputs: dict[str, Tensor]
+    results: dict[str, Tensor],
+    staged: dict[str, Tensor],
+    inputs: dict[str, Tensor],
+    given: Mapping[str, object],
 ) -> None:
     """Copy into the destinations that were not bound, all of them or none."""
     for name, destination in staged.items():
@@ -133,7 +124,8 @@ def _deliver(
     for name in results.keys() & inputs.keys():
         results[name] = copy_on_host(results[name])  # the model returned the input itself
     for name, destination in staged.items():
-        copyto(destination, results[name])
+        is_rebound = _native.route_of(given[name]).source.rebind is not None
+        copyto(given[name] if is_rebound else destination, results[name])
 
 
 def run(
@@ -178,7 +170,7 @@ def run(
             port = _find(signature.outputs, name)
             if x is not None:
                 tensor = destinations[name] = _destination(x, port, destinations)
-                reason = _why_not_in_place(tensor, port, bound)
+                reason = _why_not_in_place(x, tensor, port, bound)
                 if reason and copy is False:
                     raise copy_required([reason])
                 if not (reason or copy or name in bound):
@@ -195,5 +187,9 @@ def run(
     session.run_with_iobinding(binding, run_options)
     values = zip(outputs, binding.get_outputs(), strict=True)
     results = {name: _result(value) for name, value in values}
-    _deliver(results, staged, bound)
+    _deliver(results, staged, bound, outputs)
+    for name, destination in destinations.items():
+        tell_of_write(outputs[name], destination)
+        if _native.route_of(outputs[name]).source.rebind:
+            destinations[name] = _native.from_dlpack(outputs[name])
     return results | destinations

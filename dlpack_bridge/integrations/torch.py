@@ -10,10 +10,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, overload
 
 from dlpack_bridge._adapters.registry import BUILT_IN
-from dlpack_bridge._exchange.accepts import conform
+from dlpack_bridge._exchange.arguments import conform
 from dlpack_bridge._exchange.contracts import Spec
+from dlpack_bridge._exchange.overlap import check_exclusive
+from dlpack_bridge._exchange.tracers import wanted_at
 from dlpack_bridge._model.errors import LayoutError, located
-from dlpack_bridge._model.layout import check_non_overlapping, dim_order_of
+from dlpack_bridge._model.layout import check_non_overlapping
+from dlpack_bridge._model.patterns import completed_strides
 from dlpack_bridge._native import copyto
 
 __all__ = ["enforce"]
@@ -64,8 +67,7 @@ def _under_tag(spec: Spec | None) -> Spec:
     if spec is None:
         return _ROW_MAJOR
     if spec._order is None and spec._terms["strides"] is None:
-        terms: dict[str, Any] = {**spec._terms, "order": "C"}
-        return Spec(**terms)
+        return spec._with(order="C")
     return spec
 
 
@@ -94,14 +96,19 @@ def _parameters(op: Any, specs: dict[str, Spec]) -> list[_Parameter]:
 
 def _restride(x: Any, spec: Spec) -> Any:
     """What `spec` makes of a tensor without memory. The real call makes the checks."""
-    torch, strides = _torch(), spec._terms["strides"]
-    if spec._order == "dense":
+    torch, wanted = _torch(), wanted_at(spec, x.ndim)
+    if wanted.dense:
         return torch.empty_like(x)
-    if spec._order is not None and (order := dim_order_of(spec._order, x.ndim)) is not None:
-        return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
-    if isinstance(strides, tuple) and len(strides) == x.ndim:
-        return x.new_empty_strided(x.shape, strides)
-    return x
+    if wanted.dim_order is not None:
+        return torch.empty_permuted(x.shape, wanted.dim_order, dtype=x.dtype, device=x.device)
+    if wanted.strides is None:
+        return x
+    strides, axes = wanted.strides, range(x.ndim)
+    if not wanted.copy and all(
+        strides[axis] in (None, x.stride(axis)) or x.shape[axis] < 2 for axis in axes
+    ):
+        strides = tuple(x.stride(axis) if strides[axis] is None else strides[axis] for axis in axes)
+    return x.new_empty_strided(x.shape, completed_strides(x.shape, strides))
 
 
 def _conform(x: Any, parameter: _Parameter, extents: dict[str, int]) -> Any:
@@ -155,6 +162,7 @@ class _Contract:
     def __init__(self, op: Any, specs: dict[str, Spec]) -> None:
         self._op, self._parameters = op, _parameters(op, specs)
         self._backend_select = _torch().DispatchKey.BackendSelect
+        self._exclusive = {name for name, spec in specs.items() if spec._terms["exclusive"]}
 
     def _replace(
         self, args: list[Any], kwargs: dict[str, Any], meet: Callable[[Any, _Parameter], Any]
@@ -173,8 +181,25 @@ class _Contract:
                 raise
         return mutated
 
+    def _check_exclusive(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        names = (argument.name for argument in self._op._schema.arguments)
+        given = [
+            (name, item)
+            for name, x in (*zip(names, args, strict=False), *kwargs.items())
+            for item in (x if isinstance(x, list | tuple) else [x])
+        ]
+        for at, (name, x) in enumerate(given):
+            try:
+                if name in self._exclusive:
+                    check_exclusive(x, given[:at] + given[at + 1 :])
+            except Exception as error:
+                located(error, f"{self._op.name()}() argument {name!r}")
+                raise
+
     def run(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         values, extents = list(args), dict[str, int]()
+        if self._exclusive:
+            self._check_exclusive(args, kwargs)
         mutated = self._replace(values, kwargs, lambda x, at: _conform(x, at, extents))
         result = self._op.redispatch(keys.remove(self._backend_select), *values, **kwargs)
         for original, replacement in mutated:

@@ -4,12 +4,13 @@
 
 #include <string.h>
 
+#include "alias.h"
 #include "contract.h"
 
 #define DLB_TUPLE_SIZE_ 72
 
-/* "(2, 3)", cut short if it is long. In a pattern, DLB_ANY prints as "any". */
-static inline const char *dlb_tuple_(int32_t count, const int64_t *values, bool pattern,
+/* "(2, 3)", cut short if it is long. `any` is what stands for any in a pattern, or else 0. */
+static inline const char *dlb_tuple_(int32_t count, const int64_t *values, int64_t any,
                                      char text[DLB_TUPLE_SIZE_]) {
     int length = 1;
     text[0] = '(';
@@ -21,8 +22,8 @@ static inline const char *dlb_tuple_(int32_t count, const int64_t *values, bool 
             length += snprintf(end, room, ", ...");
             break;
         }
-        length += pattern && values[at] == DLB_ANY
-                      ? snprintf(end, room, "%sany", comma)
+        length += any && (values[at] == any || values[at] == DLB_ELLIPSIS)
+                      ? snprintf(end, room, "%s%s", comma, values[at] == any ? "any" : "...")
                       : snprintf(end, room, "%s%lld", comma, (long long)values[at]);
     }
     memcpy(text + length, ")", 2);
@@ -38,14 +39,36 @@ static inline dlb_status dlb_report_strides_(dlb_layout layout, const dlb_contra
     const char *wanted = "dense ones";
     if (!dim_order && dlb_named_dim_order(contract->order, layout.ndim, named)) dim_order = named;
     if (contract->strides) {
-        wanted = dlb_tuple_(layout.ndim, contract->strides, false, needed);
+        wanted = dlb_tuple_(contract->ndim, contract->strides, DLB_ANY_STRIDE, needed);
     } else if (dim_order) {
         dlb_canonical_strides(layout.ndim, layout.shape, dim_order, strides);
-        wanted = dlb_tuple_(layout.ndim, strides, false, needed);
+        wanted = dlb_tuple_(layout.ndim, strides, 0, needed);
     }
     return DLB_FAIL_(error, DLB_WRONG_LAYOUT, "found shape %s with strides %s, needed %s",
-                     dlb_tuple_(layout.ndim, layout.shape, false, shape),
-                     dlb_tuple_(layout.ndim, layout.strides, false, found), wanted);
+                     dlb_tuple_(layout.ndim, layout.shape, 0, shape),
+                     dlb_tuple_(layout.ndim, layout.strides, 0, found), wanted);
+}
+
+static inline dlb_status dlb_report_dtype_(const DLTensor *tensor, uint64_t flags,
+                                           const dlb_contract *contract, dlb_error *error) {
+    char name[DLB_DTYPE_NAME_SIZE], needed[180];
+    dlb_element_type only = {contract->dtype, contract->padded};
+    const dlb_element_type *types = contract->dtype_count ? contract->dtypes : &only;
+    int32_t count = contract->dtype_count ? contract->dtype_count : 1;
+    size_t length = 0;
+    for (int32_t at = 0; at < count; at++) {
+        const char *joint = at == 0 ? "" : at == count - 1 ? " or " : ", ";
+        if (sizeof needed - length < DLB_DTYPE_NAME_SIZE + 24) {
+            snprintf(needed + length, sizeof needed - length, ", ...");
+            break;
+        }
+        length += (size_t)snprintf(needed + length, sizeof needed - length, "%s%s%s", joint,
+                                   dlb_dtype_name(types[at].dtype, name),
+                                   types[at].padded ? " (padded)" : "");
+    }
+    return DLB_FAIL_(error, DLB_WRONG_DTYPE, "found dtype %s%s, needed %s",
+                     dlb_dtype_name(tensor->dtype, name),
+                     dlb_dtype_is_padded(tensor->dtype, flags) ? " (padded)" : "", needed);
 }
 
 static inline dlb_status dlb_report_breach_(const DLTensor *tensor, uint64_t flags,
@@ -59,11 +82,7 @@ static inline dlb_status dlb_report_breach_(const DLTensor *tensor, uint64_t fla
         case DLB_BREACH_NONE:
             break;
         case DLB_BREACH_DTYPE:
-            return DLB_FAIL_(error, DLB_WRONG_DTYPE, "found dtype %s%s, needed %s%s",
-                             dlb_dtype_name(tensor->dtype, found),
-                             dlb_dtype_is_padded(tensor->dtype, flags) ? " (padded)" : "",
-                             dlb_dtype_name(contract->dtype, needed),
-                             contract->padded ? " (padded)" : "");
+            return dlb_report_dtype_(tensor, flags, contract, error);
         case DLB_BREACH_DEVICE:
             needed[0] = '\0';
             if (contract->device.device_id != DLB_ANY) {
@@ -78,19 +97,23 @@ static inline dlb_status dlb_report_breach_(const DLTensor *tensor, uint64_t fla
                                  "found %d dimensions, needed 3 to 5 for channels-last",
                                  (int)layout.ndim);
             }
+            if (dlb_rank_is_open_(contract)) {
+                return DLB_FAIL_(error, DLB_WRONG_LAYOUT, "found %d dimensions, needed at least %d",
+                                 (int)layout.ndim, (int)contract->ndim - 1);
+            }
             return DLB_FAIL_(error, DLB_WRONG_LAYOUT, "found %d dimensions, needed %d",
                              (int)layout.ndim, (int)contract->ndim);
         case DLB_BREACH_SHAPE:
             return DLB_FAIL_(error, DLB_WRONG_LAYOUT, "found shape %s, needed %s",
-                             dlb_tuple_(layout.ndim, layout.shape, false, found),
-                             dlb_tuple_(layout.ndim, contract->shape, true, needed));
+                             dlb_tuple_(layout.ndim, layout.shape, 0, found),
+                             dlb_tuple_(contract->ndim, contract->shape, DLB_ANY, needed));
         case DLB_BREACH_READ_ONLY:
             return DLB_FAIL_(error, DLB_READ_ONLY, "found read-only memory, needed writable");
         case DLB_BREACH_OVERLAP:
             return DLB_FAIL_(error, DLB_WRONG_LAYOUT,
                              "found shape %s with strides %s, needed no overlap to write to it",
-                             dlb_tuple_(layout.ndim, layout.shape, false, found),
-                             dlb_tuple_(layout.ndim, layout.strides, false, needed));
+                             dlb_tuple_(layout.ndim, layout.shape, 0, found),
+                             dlb_tuple_(layout.ndim, layout.strides, 0, needed));
         case DLB_BREACH_STRIDES:
             return dlb_report_strides_(layout, contract, error);
         case DLB_BREACH_ALIGNMENT:
@@ -98,6 +121,13 @@ static inline dlb_status dlb_report_breach_(const DLTensor *tensor, uint64_t fla
                              "found data %p with byte_offset %llu, needed %llu-byte alignment",
                              tensor->data, (unsigned long long)tensor->byte_offset,
                              (unsigned long long)contract->align);
+        case DLB_BREACH_NATURAL_ALIGNMENT:
+            return DLB_FAIL_(
+                error, DLB_WRONG_LAYOUT,
+                "found data %p with byte_offset %llu, needed the %llu-byte alignment of %s",
+                tensor->data, (unsigned long long)tensor->byte_offset,
+                (unsigned long long)dlb_natural_alignment(tensor->dtype),
+                dlb_dtype_name(tensor->dtype, found));
     }
     return DLB_OK;
 }
@@ -110,6 +140,15 @@ static inline dlb_status dlb_check(const DLTensor *tensor, uint64_t flags,
     if (status) return status;
     breach = dlb_find_breach(tensor, flags, contract);
     return breach ? dlb_report_breach_(tensor, flags, contract, breach, error) : DLB_OK;
+}
+
+/* For two tensors that have passed dlb_check, of which the first will be written to. */
+static inline dlb_status dlb_check_exclusive(const DLTensor *written, uint64_t written_flags,
+                                             const DLTensor *other, uint64_t other_flags,
+                                             dlb_error *error) {
+    if (dlb_is_exclusive(written, written_flags, other, other_flags)) return DLB_OK;
+    return DLB_FAIL_(error, DLB_WRONG_LAYOUT,
+                     "found memory that another tensor shares, needed its own or the same view");
 }
 
 #endif

@@ -6,6 +6,7 @@
 
 #define DLB_DTYPE_CODES 19
 #define DLB_DTYPE_NAME_SIZE 40
+#define DLB_BCOMPLEX_ 18 /* an older dlpack.h has no name for it */
 
 /* A code has one width, or every power of two in a range; then the width completes its name. */
 typedef struct {
@@ -50,6 +51,12 @@ static inline bool dlb_dtype_is_padded(DLDataType dtype, uint64_t flags) {
 static inline int64_t dlb_element_bits(DLDataType dtype, uint64_t flags) {
     int64_t bits = (int64_t)dtype.bits * dtype.lanes;
     return dlb_dtype_is_padded(dtype, flags) ? (bits + 7) / 8 * 8 : bits;
+}
+
+/* What a typed pointer to it assumes, in bytes: the size of a lane, or of a complex one's parts. */
+static inline uint64_t dlb_natural_alignment(DLDataType dtype) {
+    bool is_complex = dtype.code == kDLComplex || dtype.code == DLB_BCOMPLEX_;
+    return dtype.bits < 8 ? 1u : dtype.bits / (is_complex ? 16u : 8u);
 }
 
 /* Writes "float32", "float32x4" or "float4_e2m1fn_x2" into `name`, and returns it. */

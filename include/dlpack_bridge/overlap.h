@@ -26,13 +26,13 @@ typedef enum {
 } dlb_overlap;
 
 typedef struct {
-    int64_t last, stride; /* extent - 1, and s */
-    int64_t reach, gcd;   /* of the axes below */
+    int64_t first, last, stride; /* the range of d, and s */
+    int64_t least, reach, gcd;   /* of the sums of the axes below */
     int32_t axis;
 } dlb_term_;
 
 typedef struct {
-    dlb_term_ terms[DLB_MAX_NDIM];
+    dlb_term_ terms[2 * DLB_MAX_NDIM + 1]; /* alias.h has two layouts, and their slack */
     int64_t budget;
     uint64_t axes;
 } dlb_search_;
@@ -54,10 +54,10 @@ static inline int64_t dlb_floor_divide_(int64_t a, int64_t positive) {
 static inline bool dlb_cancels_(dlb_search_ *search, int32_t at, int64_t sum) {
     const dlb_term_ *term = &search->terms[at];
     int64_t d = -dlb_floor_divide_(term->reach + sum, term->stride);
-    int64_t last = dlb_floor_divide_(term->reach - sum, term->stride);
+    int64_t last = dlb_floor_divide_(-term->least - sum, term->stride);
     int64_t period = at ? term->gcd / dlb_gcd_(term->gcd, term->stride) : 1;
     if (last > term->last) last = term->last;
-    if (d < -term->last) d = -term->last;
+    if (d < term->first) d = term->first;
     if (sum == 0) d = period;
     while (d <= last && --search->budget >= 0) {
         int64_t rest = sum + d * term->stride;
@@ -87,7 +87,9 @@ static inline dlb_overlap dlb_find_overlap(dlb_layout layout, uint64_t *axes) {
         dlb_term_ *term = &search.terms[count];
         if (layout.shape[axis] == 1) continue;
         term->last = layout.shape[axis] - 1;
+        term->first = -term->last;
         term->stride = (int64_t)dlb_magnitude_(layout.strides[axis]);
+        term->least = -reach;
         term->reach = reach;
         term->gcd = gcd;
         term->axis = axis;

@@ -1,0 +1,171 @@
+"""What a PyTorch tensor carries, and the operations that keep it. Loaded once PyTorch is.
+
+`torch.compile` traces `description_of` and `arranged`.
+"""
+
+import contextlib
+import sys
+from typing import Any
+
+from dlpack_bridge._adapters.records import (
+    GRADIENT,
+    TRACE,
+    Description,
+    Operations,
+    Recording,
+    Relayout,
+    Sign,
+    Wanted,
+)
+from dlpack_bridge._model.patterns import completed_strides
+from dlpack_bridge._native import Tensor
+
+torch: Any = sys.modules["torch"]
+_forward_ad = torch.autograd.forward_ad
+_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+_unhooked = torch._C.DisableTorchFunctionSubclass
+
+
+def _recorded(x: Any) -> int:
+    found = 0
+    if _forward_ad._current_level >= 0 and x.layout is torch.strided:
+        with _unhooked():
+            found = GRADIENT * (_forward_ad.unpack_dual(x).tangent is not None)
+    return found | TRACE * (torch._C._is_tracing() or _is_making_fx())
+
+
+def _is_making_fx() -> bool:
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return bool(torch._C._is_torch_function_mode_enabled() and proxies and proxies.get_proxy_mode())
+
+
+def only_wraps(x: Any) -> bool:
+    """Whether it is a subclass with no memory of its own. Its address is then its offset."""
+    if type(x) is torch.Tensor or type(x).__dlpack__ is not torch.Tensor.__dlpack__:
+        return False
+    return bool(x.data_ptr() == x.storage_offset() * x.element_size() and x.numel())
+
+
+def _is_abstract(x: Any) -> bool:
+    if x.is_meta or _is_transformed(x) or torch._is_functional_tensor(x):
+        return True
+    if type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        return False
+    if x.is_nested or x.layout is not torch.strided:
+        return False
+    return isinstance(x, torch._subclasses.FakeTensor) or only_wraps(x)
+
+
+def _carries(x: Any) -> bool:
+    return bool(x.requires_grad or _recorded(x) or _is_abstract(x))
+
+
+def description_of(x: Any) -> Description:
+    device = x.device
+    known = f"cuda:{device.index}" if device.type == "cuda" and not torch.version.hip else None
+    return Description(x.shape, x.dtype, "cpu" if device.type == "cpu" else known)
+
+
+def _describe(x: Any) -> Description | None:
+    is_strided = x.layout is torch.strided and not x.is_nested
+    return description_of(x) if is_strided and _is_abstract(x) else None
+
+
+def _has_strides(x: Any, strides: Any) -> bool:
+    return all(
+        needed is None or x.shape[axis] < 2 or x.stride(axis) == needed
+        for axis, needed in enumerate(strides)
+    )
+
+
+def _permuted(x: Any, order: Any) -> Any:
+    return x if list(order) == sorted(order) else x.permute(order)
+
+
+def _complies(x: Any, wanted: Wanted) -> bool:
+    if wanted.dim_order is not None:
+        return bool(_permuted(x, wanted.dim_order).is_contiguous())
+    if wanted.strides is not None:
+        return _has_strides(x, wanted.strides)
+    return not wanted.dense or _has_strides(x, torch.empty_like(x).stride())
+
+
+def arranged(x: Any, wanted: Wanted, *, for_any_strides: bool = False) -> Any:
+    """`for_any_strides` is for a trace that will also be run on inputs with other strides."""
+    if wanted.copy is False:
+        return x if _complies(x, wanted) else None
+    # There is no address to test, but new memory is aligned.
+    copies = wanted.copy or wanted.align > x.element_size()
+    order = wanted.dim_order
+    if not copies and not (for_any_strides and order is not None) and _complies(x, wanted):
+        return x
+    if order is not None:
+        x = _permuted(x, order)
+        x = x.clone(memory_format=torch.contiguous_format) if copies else x.contiguous()
+        return _permuted(x, [order.index(axis) for axis in range(len(order))])
+    if wanted.strides is None:
+        return x.clone()
+    strides = completed_strides(x.shape, wanted.strides)
+    return x.new_empty_strided(x.shape, strides).copy_(x)
+
+
+def _keeping_gradient(x: Any) -> Any:
+    """The function may turn grad mode on again, and then finds its argument in the graph."""
+    is_cut = x.requires_grad and not torch.is_grad_enabled()
+    return torch.enable_grad() if is_cut else contextlib.nullcontext()
+
+
+def _like(x: Any, result: Any) -> Any:
+    """`result` with the class and the attributes of `x`."""
+    if result is None or result is x:
+        return result
+    if type(result) is torch.Tensor and type(x) is not torch.Tensor:
+        result = result.as_subclass(type(x))
+    for name, value in vars(x).items():
+        vars(result).setdefault(name, value)
+    return result
+
+
+def _arrange(x: Any, wanted: Wanted) -> Any:
+    with _keeping_gradient(x):
+        return _like(x, arranged(x, wanted, for_any_strides=torch._C._is_tracing()))
+
+
+def _empty(x: Any, change: Relayout) -> Any:
+    empty = x.new_empty_strided(x.shape, change.strides)
+    if not change.align or empty.data_ptr() % change.align == 0:
+        return empty
+    flat = x.new_empty((empty.untyped_storage().nbytes() + change.align) // x.element_size())
+    offset = -flat.data_ptr() % change.align // x.element_size()
+    return flat.as_strided(x.shape, change.strides, offset)
+
+
+def _relayout(x: Any, change: Relayout) -> Any:
+    with _unhooked(), _keeping_gradient(x):
+        if min(change.strides, default=0) < 0:  # which torch does not have
+            return x if change.is_view else change.make()
+        if change.is_view:
+            return _like(x, x.as_strided(x.shape, change.strides))
+        if x.requires_grad or _recorded(x):
+            return _like(x, _empty(x, change).copy_(x))
+        return _like(x, change.make())
+
+
+def note_write(x: Any, written: Tensor) -> None:
+    """Views of one storage share a count of writes, so a part alone would raise false alarms."""
+    if written.nbytes == x.untyped_storage().nbytes():
+        torch.autograd.graph.increment_version(x)
+
+
+RECORDING = Recording(
+    (
+        Sign(vars(_forward_ad).get, -1, ("_current_level",)),
+        Sign(torch._C._is_tracing, False),
+        Sign(torch._C._is_torch_function_mode_enabled, False),  # make_fx turns one on
+    ),
+    _recorded,
+    "tensor.detach()",
+)
+OPERATIONS = Operations(
+    _carries, copy=lambda x: x.clone(), relayout=_relayout, describe=_describe, arrange=_arrange
+)

@@ -1,0 +1,90 @@
+"""One argument under its contract, in its own framework and with all that it carries."""
+
+from typing import Any
+
+from dlpack_bridge import _native
+from dlpack_bridge._adapters.base import Adapter
+from dlpack_bridge._adapters.records import TRACE, Description, Relayout, Source, Wanted
+from dlpack_bridge._exchange.contracts import Spec
+from dlpack_bridge._exchange.execute import run
+from dlpack_bridge._exchange.needs import Need, for_framework
+from dlpack_bridge._exchange.plan import copy_reasons, plan
+from dlpack_bridge._exchange.tracers import frozen, meet_described, wanted_at
+from dlpack_bridge._model.errors import LayoutError
+from dlpack_bridge._model.layout import Layout, in_words
+from dlpack_bridge._model.views import is_outline
+from dlpack_bridge._native import Tensor
+
+_BREACHES = _native.OBSTACLE_BREACH | _native.OBSTACLE_MENDABLE_BREACH
+
+
+def conform(x: Any, spec: Spec, extents: dict[str, Any]) -> Any:
+    """`x` under the contract, in its own framework's type. `extents` collects the named ones."""
+    answer = spec._need_of_argument.conform(x, extents)
+    return x if answer is x else mend(x, answer, spec, extents)
+
+
+def mend(x: Any, imported: Tensor | None, spec: Spec, extents: dict[str, Any]) -> Any:
+    """Goes on from `Need.conform`, where that has not passed `x` as it is."""
+    route, need = _native.route_of(x), spec._need_of_argument
+    if route.adapter is None or not route.adapter._is_target:
+        return imported
+    source = route.source
+    if imported is None or is_outline(imported):
+        if description := source.operations.describe(x):
+            return _mend_described(x, description, source, spec, extents)
+        imported = need.import_source(x)  # which says why it failed
+    steps = plan(imported, need)
+    need.bind_names(imported, extents)
+    run([step for step in steps if step.name == "warn"], imported, need)
+    is_view = not copy_reasons(steps)
+    if source.operations.arrange and source.recording.carried_by(x) & TRACE:
+        if need.request.copy is False:
+            return x
+        # The trace will be run on other inputs, so what this one happens to meet is still done.
+        wanted = wanted_at(spec, imported.ndim)
+        return source.operations.arrange(x, wanted if is_view else wanted._replace(copy=True))
+    strides = need.fit(imported).strides if is_view else need.copy_strides(imported)
+    if is_view and strides == imported.strides:
+        return x
+    adapter = route.adapter
+
+    def make() -> Any:
+        tensor = run([step for step in steps if step.name != "warn"], imported, need)
+        return _way_back(adapter, need.request.stream).exchange(tensor)
+
+    change = Relayout(strides, need.copy_alignment(imported), is_view, make)
+    result = source.operations.relayout(x, change)
+    held = need.import_source(result)
+    if is_view and imported.size and held.data_ptr != imported.data_ptr:
+        return x  # only unused strides differ, and the framework could only copy such a view
+    if need.examine(held) & _BREACHES:
+        raise LayoutError(
+            f"{adapter.name} cannot hold the needed {in_words(Layout(imported.shape, strides))}"
+        )
+    return result
+
+
+def _way_back(adapter: Adapter, stream: object) -> Need:
+    if adapter._target[0].misreads_permuted:
+        return for_framework(adapter, None, None, stream, True, keeps_order=True)
+    need: Need = _native.need_of_convert(adapter.name, stream=stream, assume_no_writes=True)
+    return need
+
+
+def _mend_described(
+    x: Any, description: Description, source: Source, spec: Spec, extents: dict[str, Any]
+) -> Any:
+    operations = source.operations
+
+    def arrange(x: Any, wanted: Wanted) -> Any:
+        if description.parts and operations.assemble:
+            of_a_part = spec._with(shape=None)
+            parts = [conform(part, of_a_part, {}) for part in description.parts]
+            is_same = all(new is old for new, old in zip(parts, description.parts, strict=True))
+            return x if is_same else operations.assemble(x, parts)
+        if operations.arrange:
+            return operations.arrange(x, wanted)
+        return operations.copy(x) if wanted.copy else x
+
+    return meet_described(x, description, source.read_only, arrange, frozen(spec), extents)
