@@ -1,6 +1,5 @@
-"""Frameworks added from outside, the array-API fallback, and convert_tree."""
+"""Frameworks added from outside, and the array-API fallback."""
 
-import collections
 import types
 
 import numpy as np
@@ -104,31 +103,3 @@ def test_an_array_api_module_is_treated_with_caution():
         db.convert(array.astype("d"), module)
     with pytest.raises(db.DTypeError, match="cannot represent int8"):
         db.convert(array.astype("i1"), module)
-
-
-def test_convert_tree():
-    Batch = collections.namedtuple("Batch", "image label")
-    tensor = db.from_dlpack(np.arange(3))
-    state = collections.OrderedDict(
-        a=[tensor, (tensor, None)], b=Batch(np.float32(2), "cat"), c=b""
-    )
-    state._metadata = {"version": 1}
-    result = db.convert_tree(state, "numpy")
-    assert (type(result), result._metadata, result["c"]) == (type(state), {"version": 1}, b"")
-    assert result["a"][0].ctypes.data == tensor.data_ptr
-    assert result["a"][1][0] is result["a"][0]
-    assert (type(result["b"]), type(result["b"].image), result["b"].label) == (
-        Batch,
-        np.ndarray,
-        "cat",
-    )
-    assert state["a"][0] is tensor
-
-
-def test_convert_tree_errors_name_the_leaf():
-    with pytest.raises(db.CopyRequiredError, match=r"at obj\['x'\]\[1\]: .*byte order"):
-        db.convert_tree({"x": [np.ones(1), np.ones(1, ">f4")]}, "numpy", copy=False)
-    loop = []
-    loop.append(loop)
-    with pytest.raises(ValueError, match=r"obj\[0\].*holds itself"):
-        db.convert_tree(loop, "numpy")

@@ -6,14 +6,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from dlpack_bridge._comparison.values import (
-    Array,
-    Tolerance,
-    indices_of,
-    mismatches,
-    row_major,
-    values_at,
-)
+from dlpack_bridge._comparison.tolerance import Array, Tolerance
+from dlpack_bridge._comparison.values import indices_of, mismatches, row_major, values_at
 from dlpack_bridge._model.layout import Layout, dim_order_of, one_word
 from dlpack_bridge._model.views import view
 from dlpack_bridge._native import Tensor
@@ -86,7 +80,7 @@ def find_reordering(actual: Tensor, expected: Tensor, tolerance: Tolerance) -> s
     positions: Array = np.random.default_rng(0).integers(actual.size, size=_PROBES)
     probes, budget = indices_of(positions, expected.shape), _MAX_FULL_COMPARISONS
     for found, needed, meaning in _guesses(actual, expected):
-        if tolerance.misses(values_at(found, probes), values_at(needed, probes))[0].size:
+        if tolerance.misses(values_at(found, probes), values_at(needed, probes)).size:
             continue
         first = next(mismatches(found, needed, tolerance), None)
         if first is None:

@@ -1,12 +1,11 @@
 """Reading tensors of every dtype as NumPy numbers, and finding where two of them differ."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-import numpy.typing as npt
 
 from dlpack_bridge import _native
+from dlpack_bridge._comparison.tolerance import Array, Tolerance
 from dlpack_bridge._model import layout as _layout
 from dlpack_bridge._model.dtype import DType, from_fields, to_numpy
 from dlpack_bridge._model.host_copy import row_major_copy
@@ -14,7 +13,6 @@ from dlpack_bridge._model.recoding import recode
 from dlpack_bridge._model.views import span_of, view
 from dlpack_bridge._native import Tensor
 
-Array: TypeAlias = npt.NDArray[Any]
 _CHUNK = 16 * 1024  # elements whose temporaries stay in the cache
 
 
@@ -77,43 +75,16 @@ def decode(raw: Array, dtype: DType) -> Array:
     return raw.view(name)
 
 
-class Tolerance(NamedTuple):
-    rtol: float
-    atol: float
-    equal_nan: bool
-
-    def misses(self, actual: Array, expected: Array) -> tuple[Array, Array]:
-        """The positions that are not close, and the absolute differences there."""
-        unequal = actual != expected
-        if not unequal.any():
-            return np.empty(0, np.intp), np.empty(0)
-        if actual.dtype.kind in "biu":
-            # Exact even where the values are beyond a float's 53 bits.
-            larger, smaller = np.maximum(actual, expected), np.minimum(actual, expected)
-            difference = larger.astype(np.uint64) - smaller.astype(np.uint64)
-            expected = expected.astype(np.float64)
-        else:
-            expected = expected.astype(np.result_type(expected, np.float64), copy=False)
-            difference = np.abs(actual - expected)
-        allowed = self.atol + self.rtol * np.abs(expected) if self.rtol else self.atol
-        where = np.flatnonzero(unequal & ~((difference <= allowed) & np.isfinite(difference)))
-        if self.equal_nan:
-            where = where[~(np.isnan(actual[where]) & np.isnan(expected[where]))]
-        return where, difference[where]
-
-
 def mismatches(
     actual: Tensor, expected: Tensor, tolerance: Tolerance
-) -> Iterator[tuple[Array, Array]]:
-    """Runs of row-major positions that are not close, with the absolute differences there."""
+) -> Iterator[tuple[Array, Array, Array]]:
+    """Runs of row-major positions that are not close, with the two values at each."""
     found, needed = memory_of(row_major(actual)), memory_of(row_major(expected))
     for start in range(0, actual.size, _CHUNK):
         chunk = slice(start, start + _CHUNK)
-        where, differences = tolerance.misses(
-            decode(found[chunk], actual.dtype), decode(needed[chunk], actual.dtype)
-        )
-        if where.size:
-            yield where + start, differences
+        ours, theirs = decode(found[chunk], actual.dtype), decode(needed[chunk], actual.dtype)
+        if (where := tolerance.misses(ours, theirs)).size:
+            yield where + start, ours[where], theirs[where]
 
 
 def indices_of(positions: Array, shape: tuple[int, ...]) -> Array:

@@ -1,0 +1,138 @@
+"""Comparing two tensors or numbers, and saying how they differ."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlpack_bridge import _native
+from dlpack_bridge._comparison import values
+from dlpack_bridge._comparison.reordering import find_reordering
+from dlpack_bridge._comparison.tolerance import Limit, Number, Tolerance, in_digits
+from dlpack_bridge._exchange.needs import READING
+from dlpack_bridge._model.layout import Layout, in_words, one_word
+from dlpack_bridge._native import Tensor
+
+# (rtol, atol), as in torch.testing. Every other dtype is compared exactly.
+_DEFAULTS = {
+    **dict.fromkeys(("float16", "complex32"), (1e-3, 1e-5)),
+    **dict.fromkeys(("bfloat16", "bcomplex32"), (1.6e-2, 1e-5)),
+    **dict.fromkeys(("float32", "complex64"), (1.3e-6, 1e-5)),
+    **dict.fromkeys(("float64", "complex128"), (1e-7, 1e-7)),
+}
+
+
+class Options(NamedTuple):
+    rtol: Limit | None
+    atol: Limit | None
+    equal_nan: bool
+    check_layout: bool
+
+    def tolerance(self, dtype: object) -> Tolerance:
+        rtol, atol = _DEFAULTS.get(str(dtype), (0.0, 0.0))
+        return Tolerance(
+            rtol if self.rtol is None else self.rtol,
+            atol if self.atol is None else self.atol,
+            self.equal_nan,
+        )
+
+
+class Imported(NamedTuple):
+    tensor: Tensor  # on the host
+    layout: Layout  # that it had where it was
+
+
+def imported(x: object) -> Imported:
+    tensor: Tensor = READING.exchange(x)
+    on_host = tensor if tensor._on_host else _native.from_dlpack(tensor, device="cpu")
+    return Imported(on_host, tensor.layout)
+
+
+def faults(actual: Imported | Number, expected: Imported | Number, options: Options) -> list[str]:
+    with np.errstate(all="ignore"):
+        if isinstance(actual, Imported) and isinstance(expected, Imported):
+            return _tensor_faults(actual, expected, options)
+        return _number_faults(actual, expected, options)
+
+
+def _tensor_faults(actual: Imported, expected: Imported, options: Options) -> list[str]:
+    found, needed = actual.tensor, expected.tensor
+    if values.value_type(found.dtype) != values.value_type(needed.dtype):
+        return [f"Dtypes differ: actual is {found.dtype}, expected is {needed.dtype}."]
+    found, needed = values.as_scalars(found), values.as_scalars(needed)
+    tolerance, lines = options.tolerance(found.dtype), []
+    if fault := _value_fault(found, needed, tolerance):
+        lines.append(fault)
+        if condition := find_reordering(found, needed, tolerance):
+            lines.append(f"The values would match under another dim order: if {condition}.")
+    if options.check_layout and (fault := _layout_fault(actual.layout, expected.layout)):
+        lines.append(fault)
+    return lines
+
+
+def _number_faults(
+    actual: Imported | Number, expected: Imported | Number, options: Options
+) -> list[str]:
+    """A number has no dtype of its own, and takes the default tolerances of a tensor beside it."""
+    sides = [
+        values.as_scalars(x.tensor) if isinstance(x, Imported) else x for x in (actual, expected)
+    ]
+    shapes = [x.shape if isinstance(x, Tensor) else () for x in sides]
+    if any(shapes):
+        return [_shape_fault(*shapes)]
+    own_dtype = "int64" if all(isinstance(x, int) for x in sides) else "float64"
+    tolerance = options.tolerance(
+        next((x.dtype for x in sides if isinstance(x, Tensor)), own_dtype)
+    )
+    found, needed = (
+        values.decode(values.memory_of(x), x.dtype).item() if isinstance(x, Tensor) else x
+        for x in sides
+    )
+    if tolerance.admits(found, needed):
+        return []
+    return [f"The values differ by more than {tolerance}: {_in_words(found, needed, tolerance)}"]
+
+
+def _shape_fault(actual: tuple[int, ...], expected: tuple[int, ...]) -> str:
+    return f"Shapes differ: actual is {actual}, expected is {expected}."
+
+
+def _value_fault(actual: Tensor, expected: Tensor, tolerance: Tolerance) -> str | None:
+    if actual.shape != expected.shape:
+        return _shape_fault(actual.shape, expected.shape)
+    count, peaks = 0, []
+    for where, ours, theirs in values.mismatches(actual, expected, tolerance):
+        count += where.size
+        peak = tolerance.worst(ours, theirs)
+        peaks.append((where[peak], ours[peak], theirs[peak]))
+    if not count:
+        return None
+    positions, found, needed = map(np.array, zip(*peaks, strict=True))
+    worst = tolerance.worst(found, needed)
+    index = tuple(values.indices_of(positions, actual.shape)[worst].tolist())
+    return (
+        f"{count} of {actual.size} values ({100 * count / actual.size:.3g}%) differ by more than "
+        f"{tolerance}.\n"
+        f"The worst is at index {index}: {_in_words(found[worst], needed[worst], tolerance)}"
+    )
+
+
+def _in_words(actual: Any, expected: Any, tolerance: Tolerance) -> str:
+    found, needed = (in_digits(x) if type(x) is int else str(x) for x in (actual, expected))
+    actual, expected = (x.item() if isinstance(x, np.generic) else x for x in (actual, expected))
+    words = (
+        f"actual {found}, expected {needed}, difference {tolerance.difference(actual, expected)}."
+    )
+    if actual != actual and expected != expected and not tolerance.equal_nan:
+        words += "\nNaN matches NaN only with equal_nan=True."
+    return words
+
+
+def _layout_fault(actual: Layout, expected: Layout) -> str | None:
+    if actual.shape == expected.shape:
+        axes = zip(actual.shape, actual.strides, expected.strides, strict=True)
+        if 0 in actual.shape or all(extent == 1 or a == b for extent, a, b in axes):
+            return None
+    return (
+        f"Layouts differ: actual is {one_word(actual)} ({in_words(actual)}), "
+        f"expected is {one_word(expected)} ({in_words(expected)})."
+    )

@@ -1,0 +1,50 @@
+"""The nodes that PyTorch and JAX know. Each is asked anew, and only if it is already imported."""
+
+import itertools
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Flattened(NamedTuple):
+    """One level of a registered node."""
+
+    children: list[Any]
+    static: object  # all that is not a child, which two nodes of one structure have equal
+    unflatten: Callable[[list[Any]], Any]
+    steps: Callable[[], list[str]]  # the path step of each child. Empty if it has no keys.
+
+
+def flattener_of(node: object) -> Callable[[Any], Flattened] | None:
+    if type(node) in getattr(sys.modules.get("torch.utils._pytree"), "SUPPORTED_NODES", ()):
+        return _by_torch
+    all_leaves = getattr(sys.modules.get("jax.tree_util"), "all_leaves", None)
+    return _by_jax if all_leaves and not all_leaves([node]) else None
+
+
+def _by_torch(node: object) -> Flattened:
+    entry = sys.modules["torch.utils._pytree"].SUPPORTED_NODES[type(node)]
+    children, context = entry.flatten_fn(node)
+    with_keys = entry.flatten_with_keys_fn
+    return Flattened(
+        list(children),
+        context,
+        lambda others: entry.unflatten_fn(others, context),
+        lambda: [str(key) for key, _ in with_keys(node)[0]] if with_keys else [],
+    )
+
+
+def _by_jax(node: object) -> Flattened:
+    tree_util, asked = sys.modules["jax.tree_util"], itertools.count()
+    # Only the first object that JAX asks about is the node, which may also be its own child.
+    children, structure = tree_util.tree_flatten(node, is_leaf=lambda _: next(asked) > 0)
+
+    def steps() -> list[str]:
+        if any(child is node for child in children):
+            return []
+        pairs, _ = tree_util.tree_flatten_with_path(node, is_leaf=lambda x: x is not node)
+        keys = [path[0] for path, _ in pairs]
+        has_keys = not any(isinstance(key, tree_util.FlattenedIndexKey) for key in keys)
+        return [str(key) for key in keys] if has_keys else []
+
+    return Flattened(children, structure, structure.unflatten, steps)
