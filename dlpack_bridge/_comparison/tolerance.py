@@ -200,11 +200,12 @@ class Tolerance(NamedTuple):
 def _exceed(distance: Array, magnitude: Array, rtol: Limit, atol: Limit) -> Array:
     """Exactly. A distance that equals the bound as written, as 3 does 0.3 * 10, is within it."""
     written, given = (_as_written(rtol), _as_written(atol)), (Fraction(rtol), Fraction(atol))
-    left, right = _cross_multiplied(distance, magnitude, *written)
-    misses: Array = left > right if written == given else left != right
-    if written != given and (rest := np.flatnonzero(misses)).size:
-        left, right = _cross_multiplied(distance[rest], magnitude[rest], *given)
-        misses[rest] = left > right
+    left, right = _cross_multiplied(distance, magnitude, *given)
+    misses: Array = left > right
+    # Past 2**53 the two bounds may lie more than 1 apart, and a smaller distance would then fail.
+    if written != given and (rest := np.flatnonzero(misses & (distance <= 2**53))).size:
+        left, right = _cross_multiplied(distance[rest], magnitude[rest], *written)
+        misses[rest] = left != right
     return misses
 
 

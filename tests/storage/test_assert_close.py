@@ -235,6 +235,14 @@ def test_a_difference_may_equal_the_bound_as_it_is_written():
         assert failure(kind(14), kind(10), rtol=0.3, atol=0)
 
 
+@pytest.mark.parametrize("kind", [int, np.int64])
+def test_a_greater_difference_never_passes_where_a_smaller_one_fails(kind):
+    bound = math.floor(Fraction(0.3) * 10**18)
+    for distance in range(bound - 2, 3 * 10**17 + 2):
+        message = failure(kind(10**18 + distance), kind(10**18), rtol=0.3)
+        assert bool(message) == (distance > bound)
+
+
 @settings(max_examples=500)
 @given(dtype=st.sampled_from(INTEGERS), data=st.data())
 def test_integers_agree_with_fractions(dtype, data):
