@@ -3,6 +3,7 @@
 import argparse
 import collections
 import dataclasses
+import enum
 import functools
 import gc
 import os
@@ -213,6 +214,22 @@ def test_a_default_factory_is_kept():
     assert converted(collections.defaultdict(list, x=tensor()))["missing"] == []
 
 
+def test_an_ordered_dict_keeps_its_order_and_its_attributes():
+    given = collections.OrderedDict(a=(x := tensor()), b=1)
+    given.move_to_end("a")
+    given.alias, given.itself = x, given
+    result = converted(given)
+    assert (list(result), came_from(result["a"], x)) == (["b", "a"], True)
+    assert (result.alias is result["a"], result.itself is result) == (True, True)
+    given.__dict__ = given
+    assert came_from(converted(given).a, x)
+
+
+def test_a_weak_mapping_does_not_lose_its_results():
+    result = converted(weakref.WeakValueDictionary(a=(x := np.arange(2))), copy=True)
+    assert result["a"].tolist() == x.tolist()
+
+
 def test_a_dict_that_is_its_own_namespace():
     class Attributes(dict):
         def __init__(self, **items):
@@ -304,6 +321,16 @@ def test_a_sequence_keeps_its_type_items_and_attributes(cls, rest):
     assert came_from(result[0], x)
     assert getattr(result, "maxlen", 5) == 5
     assert given[0] is x
+
+
+def test_a_named_tuple_with_attributes():
+    class Noted(Pair):
+        pass
+
+    given = Noted(x := tensor(), "cat")
+    given.note = "kept"
+    result = converted(given)
+    assert (type(result), result.note, came_from(result.image, x)) == (Noted, "kept", True)
 
 
 def test_a_struct_sequence():
@@ -425,6 +452,13 @@ def test_what_is_no_tensor_stays():
     for result in converted([*leaves, tensor()]), converted(Box([*leaves, tensor()])).item:
         assert all(a is b for a, b in zip(result, leaves, strict=False))
         assert type(result[-1]) is np.ndarray
+
+
+def test_a_member_of_an_enum_stays_a_member():
+    class Kernels(Box, enum.Enum):
+        BLUR = tensor()
+
+    assert converted([Kernels.BLUR])[0] is Kernels.BLUR
 
 
 def test_an_array_of_numbers_is_never_passed_over():

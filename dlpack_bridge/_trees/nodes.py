@@ -9,8 +9,10 @@ import dataclasses
 import sys
 from collections import OrderedDict, UserList, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from enum import Enum
 from types import SimpleNamespace
 from typing import Any, ClassVar, TypeAlias
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -104,15 +106,49 @@ class _Tuple(_List):
         return tuple(children)
 
 
+class _NamedTuple(_Tuple):
+    """One that holds nothing but its items."""
+
+    __slots__ = ()
+
+    def rebuilt(self, children: Children) -> Any:
+        return tuple.__new__(type(self.container), children)
+
+
+def _is_bare_named_tuple(obj: object) -> bool:
+    cls: Any = type(obj)
+    is_named = issubclass(cls, tuple) and hasattr(cls, "_make")
+    return is_named and cls.__iter__ is tuple.__iter__ and not hasattr(obj, "__dict__")
+
+
+def _swaps(old: dict[Any, Any], new: dict[Any, Any]) -> twins.Swaps:
+    return {id(a): b for a, b in zip(old.values(), new.values(), strict=True) if a is not b}
+
+
+class _OrderedDict(_Dict):
+    """Exactly that class, as a state dict is. Its storage is known, so nothing is searched."""
+
+    __slots__ = ()
+    is_plain = False
+
+    def __init__(self, container: Any) -> None:
+        self.container, self.children = container, dict(container.items())
+
+    def rebuilt(self, children: Children) -> Any:
+        twin = OrderedDict(children)
+        if vars(self.container):
+            twins.add_missing_attributes(twin, self.container, _swaps(self.children, children))
+        return twin
+
+
 class _Instance(Node):
     """Of a class whose constructor and storage we do not know. Every rebuilt one is read back."""
 
     __slots__ = ()
 
     def rebuilt(self, children: Children) -> Any:
-        pairs = zip(self.children.values(), children.values(), strict=True)
-        swaps = {id(old): new for old, new in pairs if new is not old}
-        for twin in self._twins(children, swaps or {id(new): new for new in children.values()}):
+        swaps = _swaps(self.children, children) or {id(new): new for new in children.values()}
+        for twin in self._twins(children, swaps):
             return twin
         raise TypeError(f"{type(self.container).__name__} cannot be rebuilt with other tensors")
 
@@ -189,6 +225,8 @@ class _Collection(_Instance):
                 twin[key] = child
             return twin
 
+        if isinstance(self.container, WeakValueDictionary):  # it would let the results die
+            yield plain
         if isinstance(self.container, dict | list) and _defines(cls, "__copy__"):
             yield from self._made_by(assigned, children, swaps, exactly=False)
         keys = items if self.family == "mapping" else ()
@@ -317,10 +355,16 @@ BASIC = (list, tuple, Mapping)
 
 def kind_of(obj: object) -> type[Node] | None:
     """None for a leaf. A registration outranks a dataclass, as it says which fields are static."""
+    if type(obj) is OrderedDict and vars(obj) is not obj:
+        return _OrderedDict
+    if _is_bare_named_tuple(obj):
+        return _NamedTuple
     if isinstance(obj, BASIC):
         return BUILT_IN.get(type(obj)) or (_Mapping if isinstance(obj, Mapping) else _Sequence)
     if isinstance(obj, deque | UserList):
         return _OtherSequence
-    if obj is not None and registries.flattener_of(obj):
+    if obj is None or isinstance(obj, Enum):  # a copy of a member would be no member
+        return None
+    if registries.flattener_of(obj):
         return Registered
     return None if _field_names(obj) is None else _Record

@@ -31,7 +31,7 @@ def _slots_of(cls: type) -> dict[str, Any]:
     return {
         name: member
         for base in reversed(cls.__mro__)
-        if "__slots__" in vars(base) or base is defaultdict
+        if vars(base).get("__slots__") or base is defaultdict
         for name, member in vars(base).items()
         if type(member) is MemberDescriptorType
     }
