@@ -67,6 +67,7 @@ class _Walk:
         self.left = 0  # how many parts stay as they are, though they are or may hold tensors
         self._tensor_types: set[type] = set()
         self._results: dict[int, Any] = {}  # of the tensors, by id
+        self._tied: dict[Any, Any] = {}  # and by the view of memory that they are
         self._refused: set[int] = set()
         self._visits: dict[int, Visit] = {}  # by the container's id
         self._superseded: list[Visit] = []  # their children must keep their ids
@@ -104,7 +105,7 @@ class _Walk:
                 children[key] = results[identity]
             else:
                 try:
-                    children[key] = results[identity] = need.exchange(child)
+                    children[key] = results[identity] = need.exchange_once(child, self._tied)
                 except Exception as error:
                     if leaves.holds_no_numbers(child) or self._forgave(error, child, visit, key):
                         continue
