@@ -92,7 +92,7 @@ class TensorFlow(Adapter):
 
     @once
     def _recording(self) -> Recording:
-        tapes = importlib.import_module("tensorflow.python.pywrap_tfe")._pywrap_tfe
+        tapes = importlib.import_module("tensorflow.python.pywrap_tfe")
         tf = self.framework
 
         def recorded(x: Any) -> int:
@@ -102,7 +102,7 @@ class TensorFlow(Adapter):
             return GRADIENT * bool(tapes.TFE_Py_TapeSetPossibleGradientTypes([x]))
 
         signs = (Sign(tapes.TFE_Py_TapeSetIsEmpty, True),)
-        return Recording(signs, recorded, "tensor.numpy()")
+        return Recording(signs, recorded, "tf.stop_gradient(tensor)")
 
     def _is_dense(self, x: Any) -> bool:
         """A tape may be watching any tensor."""
@@ -115,7 +115,7 @@ class TensorFlow(Adapter):
 
     def _copy(self, x: Any) -> Any:
         tf, x = self.framework, _value_of(x)
-        if not tf.executing_eagerly() or not (x.dtype.is_numeric or x.dtype.is_bool):
+        if not tf.executing_eagerly() or x.dtype in (tf.string, tf.resource, tf.variant):
             return tf.identity(x)
         with tf.device(x.device):
             return _as_weak_as(x, self._with_gradient_of(x, lambda: tf.raw_ops.DeepCopy(x=x)))

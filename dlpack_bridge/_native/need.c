@@ -288,7 +288,7 @@ static PyObject *need_conform(PyObject *self, PyObject *const *args, Py_ssize_t 
     } else if (imported) {
         result = expect_type(finish(need, args[0], imported), &TensorType);
         if (result && bind_names(need->contract, (Tensor *)result, args[1]) < 0) Py_CLEAR(result);
-    } else if (route->is_target && failed_ordinarily()) {
+    } else if (route->carries && failed_ordinarily()) { /* its framework may have tracers */
         PyErr_Clear();
         result = Py_NewRef(Py_None);
     }
