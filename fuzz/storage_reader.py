@@ -6,12 +6,14 @@
 
 A file must be refused with an InvalidTensorError that names it, or else open alike mapped and
 unmapped, to the very bytes that the safetensors package finds, and survive being saved again.
+It may warn of outdated records. Saved with order="C", it is refused or has only its own names.
 """
 
 import ctypes
 import json
 import random
 import sys
+import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -30,7 +32,7 @@ SHORT_RUN = 40_000
 VALUES: list[Any] = [
     *(None, True, 1.0, "", [], {}, [0], [0, 0], [1] * 65),
     *(-1, 0, 1, 2, 3, 2**31, 2**62, 2**63 - 1, 2**63, -(2**63), 2**64),
-    *("U8", "F4", "F6_E2M3", "BF16", "C64", "plain", "square::stored", "__metadata__"),
+    *("U8", "F4", "F6_E2M3", "BF16", "C64", "plain", "square::stored", "x::filler", "__metadata__"),
     *("int1", "int4x3", "float32x4", "float4_e2m1fn", "float4_e2m1fn_x2", "uint8x65535"),
 ]
 
@@ -58,7 +60,9 @@ def change(node: Any, rng: random.Random) -> Any:
     place, other, action = rng.choice(places), rng.choice(places), rng.random()
     if action < 0.05:
         del node[place]
-    elif action < 0.15:
+    elif action < 0.1 and isinstance(node, dict):
+        node[rng.choice([f"x.{place}", place.partition("::")[0]])] = node.pop(place)
+    elif action < 0.2:
         node[place], node[other] = node[other], node[place]
     else:
         node[place] = change(node[place], rng)
@@ -110,6 +114,20 @@ def check(content: bytes) -> None:
         # Saving clears the spare bits of a packed tensor's last byte.
         whole = len(stored) if dtype.bits >= 8 else -1
         assert (dtype, layout, stored[:whole]) == (*found[name][:2], found[name][2][:whole])
+    check_plain(tensors)
+
+
+def check_plain(tensors: dict[str, db.Tensor]) -> None:
+    try:
+        save(PATH, tensors, order="C")
+    except db.BridgeError:
+        return
+    except ValueError:
+        assert "__metadata__" in tensors
+        return
+    entries = safetensors.deserialize(PATH.read_bytes())  # type: ignore[no-untyped-call]
+    assert {key for key, _ in entries} == set(tensors)
+    assert all(tensor.is_contiguous for tensor in load(PATH).values())
 
 
 def write_seeds(folder: Path) -> None:
@@ -128,6 +146,7 @@ def write_seeds(folder: Path) -> None:
 
 
 def main() -> None:
+    warnings.simplefilter("ignore", db.BridgeWarning)
     argument = sys.argv[1] if len(sys.argv) > 1 else ""
     write_seeds(corpus := OUT / "storage-corpus")
     options = [f"-artifact_prefix={OUT}/storage-", "-max_len=4096", "-len_control=0", "-timeout=60"]

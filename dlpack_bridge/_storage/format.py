@@ -11,6 +11,9 @@ from dlpack_bridge._model.errors import BridgeError
 VERSION = 1
 METADATA = "__metadata__"
 MANIFEST = "dlpack_bridge"  # the key in the metadata under which layouts are recorded
+# Accelerate and Transformers refuse metadata that names no format, and load only PyTorch's.
+DEFAULT_METADATA = {"format": "pt"}
+STORED_SUFFIX, FILLER_SUFFIX = "::stored", "::filler"
 LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000  # the safetensors package's limit too
 
@@ -41,7 +44,7 @@ DTYPES = {
 }
 # The safetensors package has no framework type for the others, so they are written as bytes.
 _WHOLE_BYTE_CODES = {dtype: code for code, dtype in DTYPES.items() if dtype.bits >= 8}
-_FLOAT4_PAIR = DType("float4_e2m1fn_x2")
+FLOAT4_PAIR = DType("float4_e2m1fn_x2")
 
 
 class Form(NamedTuple):
@@ -50,6 +53,14 @@ class Form(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+
+
+class Stored(NamedTuple):
+    """A tensor, and where it lies among the bytes that follow the header."""
+
+    form: Form
+    begin: int
+    end: int
 
 
 class Entry(NamedTuple):
@@ -72,7 +83,7 @@ def entry_for(form: Form) -> Entry:
         shape = tuple(shape[axis] for axis in outermost_first)
     if code := _WHOLE_BYTE_CODES.get(dtype):
         return Entry(code, shape, faithful)
-    if shape and dtype == _FLOAT4_PAIR:
+    if shape and dtype == FLOAT4_PAIR:
         return Entry("F4", (*shape[:-1], 2 * shape[-1]), faithful)
     if shape and dtype == DTYPES["F4"] and shape[-1] % 2 == 0:
         return Entry("F4", shape, faithful)

@@ -8,16 +8,30 @@ import os
 import platform
 import stat
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from dlpack_bridge import _native
 from dlpack_bridge._model.device import CPU
-from dlpack_bridge._model.errors import InvalidTensorError, located
+from dlpack_bridge._model.errors import InvalidTensorError, located, warn
 from dlpack_bridge._model.views import IS_COPY, span_of, view
 from dlpack_bridge._native import Tensor
-from dlpack_bridge._storage.format import ALIGNMENT, SMALL_BYTES, Form, check_byte_order
+from dlpack_bridge._storage.fields import brief, fault_in
+from dlpack_bridge._storage.format import (
+    ALIGNMENT,
+    SMALL_BYTES,
+    STORED_SUFFIX,
+    Form,
+    check_byte_order,
+)
 from dlpack_bridge._storage.header import Header, read_header
+from dlpack_bridge._storage.index import check_no_rival, checkpoint_in, is_index, read_index
+
+
+class _File(NamedTuple):
+    path: str
+    stream: io.BufferedReader
+    nbytes: int
 
 
 def _no_reserve_flag() -> int:
@@ -49,23 +63,79 @@ def _read(file: io.BufferedReader, name: str, form: Form, position: int) -> Tens
     return view(tensor, remove=IS_COPY)
 
 
+def _tensors_of(file: _File, header: Header, mapped: bool) -> dict[str, Tensor]:
+    tensors, mapping = {}, None
+    for name, (form, begin, end) in header.tensors.items():
+        position = header.data_start + begin
+        left_unaligned = header.is_ours and position % ALIGNMENT and end - begin <= SMALL_BYTES
+        if not mapped or left_unaligned or begin == end:
+            tensors[name] = _read(file.stream, name, form, position)
+            continue
+        if mapping is None:
+            mapping = _map_privately(file.stream.fileno(), file.nbytes)
+        dtype, shape, strides = form
+        tensors[name] = _native.from_fields(
+            mapping.data_ptr + position, 0, shape, strides, dtype, CPU, 0, mapping, None
+        )
+    return tensors
+
+
 @contextlib.contextmanager
-def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[io.BufferedReader, int, Header]]:
-    check_byte_order()
-    path = os.fsdecode(path)
+def _opened(path: str) -> Iterator[_File]:
     if not stat.S_ISREG(mode := os.stat(path).st_mode) and not stat.S_ISDIR(mode):
         raise OSError(errno.EINVAL, "Only a regular file can be loaded", path)
-    with open(path, "rb") as file:
-        file_bytes = os.fstat(file.fileno()).st_size
+    with open(path, "rb") as stream:
         try:
-            yield file, file_bytes, read_header(file, file_bytes)
+            yield _File(path, stream, os.fstat(stream.fileno()).st_size)
         except InvalidTensorError as error:
             located(error, path)
             raise
 
 
+def _visit_files(given: str, visit: Callable[[_File, Header], None]) -> list[str]:
+    """Check each file of a checkpoint in turn. Returns the names in its index, if it has one."""
+    check_byte_order()
+    path = checkpoint_in(given) if os.path.isdir(given) else given
+    with _opened(path) as file:
+        if not is_index(path, file.stream):
+            visit(file, read_header(file.stream, file.nbytes))
+            return []
+        index = read_index(*file)
+    listed: dict[str, list[str]] = {}
+    for name, shard in index.items():
+        listed.setdefault(shard, []).append(name)
+    if path != given:
+        check_no_rival(given, path, list(listed))
+    homes: dict[str, str] = {}
+    for shard, names in listed.items():
+        with _opened(shard) as file:
+            header = read_header(file.stream, file.nbytes)
+            for name in names:
+                if name not in header.tensors and name not in header.keys:
+                    raise fault_in(name, f"{path} lists it in this shard, but it is missing")
+            for name in header.tensors:
+                if homes.setdefault(name, shard) != shard:
+                    raise fault_in(name, f"it is in two shards, this one and {homes[name]}")
+            visit(file, header)
+    return list(index)
+
+
+def _warn_of_misfits(path: str, header: Header) -> None:
+    kept = [key for key in header.misfits if key in header.keys]
+    gone = [key for key in header.misfits if key not in header.keys]
+    findings = [f"the layout records of {brief.repr(kept)} no longer fit"] if kept else []
+    findings += [f"{brief.repr(gone)} were removed or renamed"] if gone else []
+    warn(
+        f"{path} was changed by another tool: {', and '.join(findings)}. Entries with no fitting "
+        f"record are loaded as they are stored, under their keys; a key with {STORED_SUFFIX!r} "
+        'holds axes in memory order, or raw bytes. Save with order="C" for other tools'
+    )
+
+
 def load(path: str | os.PathLike[str], *, mmap: bool = True) -> dict[str, Tensor]:
     """Open any safetensors file. Tensors from `save` come back in their order, with their strides.
+
+    `path` may also be the index of a sharded checkpoint, or a folder with an index or one file.
 
     The tensors are writable, and no write reaches the file. They are mapped copy-on-write, so the
     file must not be changed in place while they live; `mmap=False` reads them into memory instead.
@@ -74,24 +144,34 @@ def load(path: str | os.PathLike[str], *, mmap: bool = True) -> dict[str, Tensor
     >>> load("weights.safetensors")["w"].strides
     (1, 2)
     """
-    tensors, mapping = {}, None
-    with _opened(path) as (file, file_bytes, header):
-        for name, (form, begin, end) in header.tensors.items():
-            position = header.data_start + begin
-            left_unaligned = header.is_ours and position % ALIGNMENT and end - begin <= SMALL_BYTES
-            if not mmap or left_unaligned or begin == end:
-                tensors[name] = _read(file, name, form, position)
-                continue
-            if mapping is None:
-                mapping = _map_privately(file.fileno(), file_bytes)
-            dtype, shape, strides = form
-            tensors[name] = _native.from_fields(
-                mapping.data_ptr + position, 0, shape, strides, dtype, CPU, 0, mapping, None
-            )
-    return tensors
+    tensors: dict[str, Tensor] = {}
+
+    def visit(file: _File, header: Header) -> None:
+        if header.misfits:
+            _warn_of_misfits(file.path, header)
+        tensors.update(_tensors_of(file, header, mmap))
+
+    listed = _visit_files(os.fsdecode(path), visit)
+    return {name: tensors[name] for name in listed if name in tensors} | tensors
 
 
 def load_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
-    """Return the `metadata` that a safetensors file was saved with. Only the header is read."""
-    with _opened(path) as (_, _, header):
-        return header.metadata
+    """Return the `metadata` that a safetensors file was saved with. Only the header is read.
+
+    For an index or its folder, this is the metadata of all the shards together.
+    """
+    metadata: dict[str, str] = {}
+    disputed: set[str] = set()
+
+    def visit(_: _File, header: Header) -> None:
+        for key, value in header.metadata.items():
+            if metadata.setdefault(key, value) != value:
+                disputed.add(key)
+
+    _visit_files(path := os.fsdecode(path), visit)
+    if disputed:
+        warn(
+            f"the shards of {path} disagree on the metadata {brief.repr(sorted(disputed))}, which "
+            "is left out; call load_metadata on one shard to read it"
+        )
+    return {key: value for key, value in metadata.items() if key not in disputed}

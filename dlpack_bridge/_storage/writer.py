@@ -1,55 +1,34 @@
-"""`save`: choosing each tensor's key and place, then streaming the bytes."""
+"""`save`: checking its arguments, choosing each tensor's key, and writing the file."""
 
-import functools
 import json
-import math
 import os
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Literal
 
-from dlpack_bridge import _native
 from dlpack_bridge._exchange.execute import run
 from dlpack_bridge._exchange.needs import READING
 from dlpack_bridge._exchange.plan import plan
 from dlpack_bridge._model.device import CPU
-from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import located
-from dlpack_bridge._model.host_copy import copy_on_host
-from dlpack_bridge._model.layout import row_major
-from dlpack_bridge._model.views import span_of, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge._storage.atomic import replacing
 from dlpack_bridge._storage.format import (
     ALIGNMENT,
-    DTYPES,
+    DEFAULT_METADATA,
+    FILLER_SUFFIX,
     LENGTH_BYTES,
     MANIFEST,
     MAX_HEADER_BYTES,
     METADATA,
-    SMALL_BYTES,
+    STORED_SUFFIX,
     VERSION,
-    Form,
     check_byte_order,
-    entry_for,
-    nbytes_of,
 )
+from dlpack_bridge._storage.recipes import Recipe, exact_recipe, place, plain_recipe
+from dlpack_bridge._storage.slabs import stored_bytes
 from dlpack_bridge.devices._moves import plan_move
 
-_SLAB_BYTES = 1024 * 1024  # small enough to be written while it is still in the cache
 _json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
-
-
-class _Recipe(NamedTuple):
-    """All that follows from a tensor's dtype and geometry. Most models repeat just a few."""
-
-    form: Form
-    nbytes: int
-    rank: int  # tensors lie in the file by ascending rank
-    alignment: int
-    faithful: bool
-    needs_record: bool
-    is_its_own_buffer: bool
-    entry: str  # the JSON fields but for the offsets
 
 
 def _check_text(text: object, role: str) -> None:
@@ -74,10 +53,21 @@ def _checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
     return dict(metadata)
 
 
-def _import_all(tensors: Mapping[str, object]) -> dict[str, Tensor]:
+def _is_plain(order: object) -> bool:
+    if order is None or (isinstance(order, str) and order == "C"):
+        return order is not None
+    raise (ValueError if isinstance(order, str | tuple | list) else TypeError)(
+        f'order must be "C", for plain row-major tensors, or None, to keep each layout; '
+        f"found {order!r:.80}"
+    )
+
+
+def _import_all(tensors: Mapping[str, object], plain: bool) -> dict[str, Tensor]:
     """No capsule is consumed until every source has been accepted."""
     if not isinstance(tensors, Mapping):
         raise TypeError(f"expected a mapping of names to tensors, found {type(tensors).__name__}")
+    if plain and METADATA in tensors:
+        raise ValueError(f"safetensors reserves the name {METADATA!r}; rename that tensor")
     imported, plans = {}, {}
     for name, x in tensors.items():
         if type(name) is not str or not name.isascii():
@@ -88,50 +78,13 @@ def _import_all(tensors: Mapping[str, object]) -> dict[str, Tensor]:
                 plans[name] = plan(tensor, READING)
             if not tensor._on_host:
                 plan_move(tensor, CPU, READING.request)  # it is moved only when its turn comes
+            if plain:
+                plain_recipe(tensor.dtype, tensor.shape, tensor.strides)
         except Exception as error:
             located(error, f"tensor {name!r}")
             raise
         imported[name] = tensor
     return imported | {name: run(steps, imported[name], READING) for name, steps in plans.items()}
-
-
-@functools.lru_cache(maxsize=1024)
-def _recipe(dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> _Recipe:
-    is_row_major = strides == row_major(shape)
-    is_dense = is_row_major or _native.axis_not_dense((shape, strides)) is None
-    if not is_dense:
-        strides = _native.canonical_strides(shape, _native.dim_order((shape, strides)))
-        is_row_major = strides == row_major(shape)
-    form = Form(dtype, shape, strides)
-    (code, stored_shape, faithful), nbytes = entry_for(form), nbytes_of(form)
-    stored_dtype = DTYPES[code]
-    # First the sizes that keep the next tensor aligned, so that filler is seldom needed. A small
-    # tensor is aligned only to its elements, which other readers count on.
-    if nbytes > SMALL_BYTES:
-        rank, alignment = int(nbytes % ALIGNMENT > 0), ALIGNMENT
-    else:
-        rank, alignment = ALIGNMENT - math.gcd(nbytes, ALIGNMENT), stored_dtype.bits // 8 or 1
-    is_plain = faithful and dtype == stored_dtype
-    return _Recipe(
-        form,
-        nbytes,
-        rank,
-        alignment,
-        faithful,
-        not (is_plain and is_row_major),
-        is_plain and is_dense and code != "F4",
-        f'"dtype":"{code}","shape":{list(stored_shape)}',
-    )
-
-
-def _place(recipes: dict[str, _Recipe]) -> dict[str, tuple[int, int]]:
-    """In file order: the bytes of filler before each tensor, and the offset where it begins."""
-    places, end = {}, 0
-    for name, recipe in sorted(recipes.items(), key=lambda item: item[1].rank):
-        gap = -end % recipe.alignment
-        places[name] = gap, end + gap
-        end += gap + recipe.nbytes
-    return places
 
 
 def _claim(key: str, taken: set[str]) -> str:
@@ -141,21 +94,14 @@ def _claim(key: str, taken: set[str]) -> str:
     return key
 
 
-def _manifest(records: Mapping[str, object], fillers: list[str]) -> str:
-    return _json({"version": VERSION, "tensors": records, "fillers": fillers})
-
-
-_EMPTY_MANIFEST = _manifest({}, [])
-
-
 def _header(
-    recipes: dict[str, _Recipe], places: dict[str, tuple[int, int]], metadata: dict[str, str]
+    recipes: dict[str, Recipe], places: dict[str, tuple[int, int]], metadata: dict[str, str]
 ) -> bytes:
     """The entries keep the caller's order, in which `load` gives the tensors back."""
     taken, entries, records, fillers = {*recipes, METADATA}, [], {}, []
     for name, recipe in recipes.items():
         gap, begin = places[name]
-        key = name if recipe.faithful and name != METADATA else _claim(f"{name}::stored", taken)
+        key = name if recipe.faithful and name != METADATA else _claim(name + STORED_SUFFIX, taken)
         end = begin + recipe.nbytes
         entries.append(f',{_json(key)}:{{{recipe.entry},"data_offsets":[{begin},{end}]}}')
         if recipe.needs_record or key != name:
@@ -168,11 +114,13 @@ def _header(
                 "strides": strides,
             }
         if gap:
-            fillers.append(key := _claim(f"{name}::filler", taken))
+            fillers.append(key := _claim(name + FILLER_SUFFIX, taken))
             filler = {"dtype": "U8", "shape": [gap], "data_offsets": [begin - gap, begin]}
             entries.append(f",{_json(key)}:{_json(filler)}")
-    manifest = _manifest(records, fillers) if records or fillers else _EMPTY_MANIFEST
-    text = f'{{"{METADATA}":{_json(metadata | {MANIFEST: manifest})}{"".join(entries)}}}'.encode()
+    added = {key: value for key, value in DEFAULT_METADATA.items() if key not in metadata}
+    manifest = _json({"version": VERSION, "tensors": records, "fillers": fillers, "added": added})
+    metadata = metadata | added | {MANIFEST: manifest}
+    text = f'{{"{METADATA}":{_json(metadata)}{"".join(entries)}}}'.encode()
     text += b" " * (-(LENGTH_BYTES + len(text)) % ALIGNMENT)
     if len(text) > MAX_HEADER_BYTES:
         raise ValueError(
@@ -182,53 +130,30 @@ def _header(
     return len(text).to_bytes(LENGTH_BYTES, "little") + text
 
 
-def _slabs(tensor: Tensor, order: list[int]) -> Iterator[Tensor]:
-    """Views that are small enough to copy, and follow one another when stored in `order`."""
-    if tensor.nbytes <= _SLAB_BYTES or not order:
-        yield tensor
-        return
-    shape, strides, axis = list(tensor.shape), tensor.strides, order[0]
-    extent, itemsize = shape[axis], tensor.nbytes // tensor.size
-    count = max(1, _SLAB_BYTES // (tensor.nbytes // extent))
-    for start in range(0, extent, count):
-        shape[axis] = min(count, extent - start)
-        part = view(tensor, geometry=(shape, strides), shift=start * strides[axis] * itemsize)
-        yield from _slabs(part, order[1:])
-
-
-def _stored_bytes(tensor: Tensor, form: Form) -> Iterator[Tensor]:
-    tensor = _native.from_dlpack(tensor, device="cpu")
-    bits = _native.element_bits(form.dtype)
-    # A last byte that is only partly this tensor's goes through a copy, which clears the rest.
-    if tensor.strides == form.strides and tensor.size * bits % 8 == 0:
-        yield span_of(tensor)
-    elif bits % 8:
-        yield span_of(copy_on_host(tensor, form.strides))
-    else:
-        order = list(_native.dim_order((form.shape, form.strides)))
-        for slab in _slabs(tensor, order):
-            yield span_of(copy_on_host(slab, _native.canonical_strides(slab.shape, order)))
-
-
 def save(
     path: str | os.PathLike[str],
     tensors: Mapping[str, object],
     *,
     metadata: Mapping[str, str] | None = None,
     durable: bool = False,
+    order: Literal["C"] | None = None,
 ) -> None:
-    """Write named tensors, of any framework and device, to a safetensors file with their layouts.
+    """Write named tensors, of any framework and device, to a safetensors file.
 
-    A dense tensor keeps its exact strides; any other is stored densely in the nearest dim order.
+    For Transformers or any other reader, pass `order="C"`: every tensor is then written row-major
+    under its own name. By default a dense tensor keeps its exact strides, any other is stored
+    densely in the nearest dim order, and other readers find only the row-major ones by name.
+
     The file is replaced atomically. `durable=True` also waits until it is on the disk.
 
     >>> save("weights.safetensors", {"w": numpy.ones((2, 3), order="F")})
     """
     check_byte_order()
     path, checked_metadata = os.fsdecode(path), _checked_metadata(metadata)
-    imported = _import_all(tensors)
-    recipes = {name: _recipe(x.dtype, x.shape, x.strides) for name, x in imported.items()}
-    places = _place(recipes)
+    plain = _is_plain(order)
+    imported, recipe_for = _import_all(tensors, plain), plain_recipe if plain else exact_recipe
+    recipes = {name: recipe_for(x.dtype, x.shape, x.strides) for name, x in imported.items()}
+    places = place(recipes, with_filler=not plain)
     header = _header(recipes, places, checked_metadata)
     with replacing(path, durable=durable) as file:
         file.write(header)
@@ -239,4 +164,4 @@ def save(
             if recipe.is_its_own_buffer and tensor._on_host:
                 file.write(tensor)
             elif recipe.nbytes:
-                file.writelines(_stored_bytes(tensor, recipe.form))
+                file.writelines(stored_bytes(tensor, recipe.form))

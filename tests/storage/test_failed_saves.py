@@ -3,6 +3,7 @@
 import os
 import signal
 import stat
+import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -140,3 +141,56 @@ def test_only_a_regular_file_is_replaced(path):
     with pytest.raises(OSError, match="regular file"):
         db.save(path, {})
     assert path.is_fifo()
+
+
+superuser = pytest.mark.skipif(
+    os.name != "posix" or os.geteuid() != 0, reason="only root can make another user's file"
+)
+
+
+def access(path):
+    status = path.stat()
+    return status.st_uid, status.st_gid, stat.S_IMODE(status.st_mode)
+
+
+@superuser
+def test_owner_and_group_are_kept(path):
+    db.save(path, {})
+    os.chown(path, 1234, 5678)
+    path.chmod(0o640)
+    (link := path.with_name("link")).symlink_to(path)
+    for name in (path, link):
+        db.save(name, {"x": GOOD})
+        assert access(path) == (1234, 5678, 0o640)
+
+
+@superuser
+@pytest.mark.parametrize(("groups", "group"), [([5678], 5678), ([], 4321)])
+def test_an_ordinary_user_keeps_what_the_system_allows(groups, group, path):
+    db.save(path, {})
+    os.chown(path, 1234, 5678)
+    path.chmod(0o666)
+    path.parent.chmod(0o777)
+    run_child(f"""
+        import os
+        os.chdir({str(path.parent)!r})
+        db.save("imports", {{"x": np.arange(3)}})
+        os.setgroups({groups}), os.setgid(4321), os.setuid(4321)
+        db.save({path.name!r}, {{"x": np.arange(3)}})
+    """)
+    assert access(path) == (4321, group, 0o666)
+    assert np.array_equal(db.load(path)["x"], GOOD)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets a Linux access control list")
+def test_an_access_control_list_is_kept(path):
+    db.save(path, {})
+    nobody = 2**32 - 1
+    entries = [(1, 6, nobody), (2, 6, 1234), (4, 0, nobody), (16, 6, nobody), (32, 0, nobody)]
+    granted = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *each) for each in entries)
+    try:
+        os.setxattr(path, "system.posix_acl_access", granted)
+    except OSError:
+        pytest.skip("the file system has no access control lists")
+    db.save(path, {"x": GOOD})
+    assert os.getxattr(path, "system.posix_acl_access") == granted

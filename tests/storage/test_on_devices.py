@@ -31,6 +31,8 @@ def test_a_device_tensor_is_saved_and_compared_but_not_pickled(make, strides, qu
     loaded = db.load(path)["x"]
     assert (str(loaded.device), loaded.strides) == ("cpu", strides)
     assert np.array_equal(loaded, make(host))
+    db.save(path, {"x": on_device}, order="C")
+    assert np.array_equal(need("safetensors.numpy").load_file(path)["x"], make(host))
     db.testing.assert_close(on_device, make(host), check_layout=True)
     with pytest.raises(AssertionError, match="difference 1"):
         db.testing.assert_close(on_device, make(host + 1))

@@ -1,0 +1,92 @@
+"""Sharded checkpoints as Transformers writes them: a folder, its index, and the shards it names."""
+
+import errno
+import json
+import os
+import re
+from pathlib import Path, PureWindowsPath
+from typing import BinaryIO
+
+from dlpack_bridge._model.errors import InvalidTensorError
+from dlpack_bridge._storage.fields import brief, fault_in, json_object, unexpected, without_repeats
+from dlpack_bridge._storage.format import LENGTH_BYTES
+
+MAX_INDEX_BYTES = 100_000_000
+_SINGLE = "model.safetensors"
+_INDEX = f"{_SINGLE}.index.json"
+_ONE_OF_SEVERAL = re.compile(r"-[0-9]+-of-(?!0*1\.)[0-9]+\.")
+
+
+def _no_checkpoint(folder: str, reason: str) -> IsADirectoryError:
+    return IsADirectoryError(errno.EISDIR, f"{reason}; name the file to load", folder)
+
+
+def checkpoint_in(folder: str) -> str:
+    """The path of the folder's index, or else of its one file."""
+    names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    indexes = [name for name in names if name.endswith(".safetensors.index.json")]
+    files = [name for name in names if name.endswith(".safetensors")]
+    found = indexes or files
+    if not found:
+        raise _no_checkpoint(folder, "The folder has no *.safetensors file and no index of any")
+    found = [name for name in found if name in (_INDEX, _SINGLE)] or found
+    if not indexes and all(map(_ONE_OF_SEVERAL.search, found)):
+        raise _no_checkpoint(folder, f"The folder has the shard {found[0]}, but no index")
+    if len(found) > 1:
+        raise _no_checkpoint(folder, f"The folder has several checkpoints, {brief.repr(found)}")
+    return os.path.join(folder, found[0])
+
+
+def check_no_rival(folder: str, index: str, shards: list[str]) -> None:
+    """Saving into a used folder can leave either one behind, and nothing says which is stale."""
+    single = os.path.join(folder, _SINGLE)
+    if os.path.exists(single) and single not in shards:
+        raise _no_checkpoint(folder, f"The folder has both {_SINGLE} and {os.path.basename(index)}")
+
+
+def is_index(path: str, file: BinaryIO) -> bool:
+    """`save` takes any name. But a header's length ends in four zero bytes, and text does not."""
+    if not path.lower().endswith(".json"):
+        return False
+    prefix = file.read(LENGTH_BYTES)
+    file.seek(0)
+    return prefix[4:] != bytes(4)
+
+
+def _shard_path(folder: str, shard: str) -> str | None:
+    """None if it leads out. The file itself may be a link, as in a Hugging Face cache."""
+    relative = PureWindowsPath(shard)  # which knows the separators and roots of every system
+    if relative.anchor or not relative.parts or ".." in relative.parts:
+        return None
+    if re.search("[\0\ud800-\udfff]", shard):
+        return None
+    path = os.path.join(folder, *relative.parts)
+    parent = Path(os.path.realpath(os.path.dirname(path)))
+    return path if parent.is_relative_to(os.path.realpath(folder)) else None
+
+
+def read_index(path: str, file: BinaryIO, file_bytes: int) -> dict[str, str]:
+    """The path of each tensor's shard. They all exist, so that none is read in vain."""
+    if file_bytes > MAX_INDEX_BYTES:
+        raise InvalidTensorError(
+            f"the index has {file_bytes} bytes, and the limit is {MAX_INDEX_BYTES}"
+        )
+    try:
+        fields = json.loads(file.read(file_bytes), object_pairs_hook=without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise InvalidTensorError(f"the index is not valid JSON: {error}") from None
+    weight_map = json_object(fields, "the index").get("weight_map")
+    weight_map = json_object(weight_map, "the index's 'weight_map'")
+    paths: dict[str, str] = {}
+    for name, shard in weight_map.items():
+        if not isinstance(shard, str):
+            raise fault_in(name, unexpected("its shard", shard, "a file's name"))
+        if shard in paths:
+            continue
+        if not (found := _shard_path(os.path.dirname(path), shard)):
+            raise fault_in(name, unexpected("its shard", shard, "a file inside the index's folder"))
+        if not os.path.exists(found):
+            reason = f"{path} lists tensor {brief.repr(name)} in a shard that is missing"
+            raise FileNotFoundError(errno.ENOENT, reason, found)
+        paths[shard] = found
+    return {name: paths[shard] for name, shard in weight_map.items()}
