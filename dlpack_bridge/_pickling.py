@@ -9,7 +9,7 @@ import sys
 from typing import Any, SupportsIndex
 
 from dlpack_bridge import _native
-from dlpack_bridge._model.device import CPU
+from dlpack_bridge._model.device import CPU, CPU_TYPE
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DeviceError, InvalidTensorError
 from dlpack_bridge._model.host_copy import copy_on_host
@@ -31,7 +31,7 @@ def _fills_its_span(tensor: Tensor) -> bool:
 
 
 def reduce(tensor: Tensor, protocol: SupportsIndex) -> tuple[Any, ...]:
-    if tensor.device != CPU:
+    if tensor.device.type != CPU_TYPE:  # JAX numbers several devices in the one host memory
         raise DeviceError(
             f"only a tensor on cpu can be pickled, and this one is on {tensor.device}; "
             'move it first with from_dlpack(tensor, device="cpu")'

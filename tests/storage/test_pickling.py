@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import dlpack_bridge as db
 from tests.storage.samples import DTYPES, bit_patterns, is_dense, noise, views
-from tests.support import element_strides, need, read_only
+from tests.support import element_strides, need, read_only, run_child
 
 PROTOCOLS = range(pickle.HIGHEST_PROTOCOL + 1)
 
@@ -102,6 +102,37 @@ def test_the_device_never_changes_silently(device):
     tensor = db.from_pointer(memory.ctypes.data, (4,), "float32", device=device, owner=memory)
     with pytest.raises(db.DeviceError, match=f'is on {device}; .*device="cpu"'):
         pickle.dumps(tensor)
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+@pytest.mark.parametrize("step", [1, 2])
+def test_any_cpu_device_pickles_as_cpu(step, protocol):
+    memory = np.arange(6, dtype="f4")
+    geometry = {"shape": (3,), "dtype": "float32", "strides": (step,), "owner": memory}
+    first, second = (
+        pickle.dumps(db.from_pointer(memory.ctypes.data, device=device, **geometry), protocol)
+        for device in ("cpu", "cpu:1")
+    )
+    assert first == second
+    assert np.array_equal(pickle.loads(second), memory[::step][:3])
+
+
+def test_an_array_on_the_second_cpu_device_of_jax_pickles_and_saves(path):
+    need("jax")
+    code = f"""
+        import pickle, jax
+        x = jax.device_put(np.arange(6, dtype="f4").reshape(2, 3), jax.devices("cpu")[1])
+        tensor = db.from_dlpack(x)
+        assert tensor.device == (1, 1)
+        results = [pickle.loads(pickle.dumps(tensor))]
+        for order in (None, "C"):
+            db.save({str(path)!r}, {{"array": x, "tensor": tensor}}, order=order)
+            results += db.load({str(path)!r}, mmap=False).values()
+        for result in results:
+            print(result.device, np.asarray(result).tolist())
+    """
+    printed = run_child(code, env={"XLA_FLAGS": "--xla_force_host_platform_device_count=2"})
+    assert printed.splitlines() == ["cpu [[0.0, 1.0, 2.0], [3.0, 4.0, 5.0]]"] * 5
 
 
 def test_deepcopy_has_its_own_memory():
