@@ -1,20 +1,23 @@
 """The `dlpack-bridge check` command."""
 
 import argparse
-import itertools
 import sys
+from contextlib import closing
 from pathlib import Path
 
+from dlpack_bridge.conformance._console import Console, check_destinations
 from dlpack_bridge.conformance._library import KNOWN
-from dlpack_bridge.conformance._report import Result
+from dlpack_bridge.conformance._report import Report, Result
 from dlpack_bridge.conformance._rule import LEVELS
-from dlpack_bridge.conformance._runner import EXAMPLES, MEMORY, TIMEOUT, check, select
+from dlpack_bridge.conformance._runner import EXAMPLES, MEMORY, TIMEOUT, Runner, select
+from dlpack_bridge.conformance._text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = "Check a library's DLPack support against the conformance rules."
     parser.epilog = (
-        "Exit status: 0 if no rule that counts is broken, 1 if one is, 2 for a wrong call."
+        "Exit status: 0 if no rule that counts is broken, 1 if one is, 2 for a wrong call, "
+        "130 after Ctrl-C or a closed pipe."
     )
     add = parser.add_argument
     add("target", metavar="TARGET", help=f"module:object, or one of {', '.join(KNOWN)}")
@@ -31,36 +34,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-q", "--quiet", action="store_true", help="show no progress")
 
 
+def _progress(result: Result, number: int, total: int) -> str:
+    known = " (known)" if result.known and result.broken else ""
+    line = f"{result.rule.id:<32}{result.rule.level:<8}{result.status}{known}"
+    return f"[{number:>2}/{total}] {line}"
+
+
 def run(arguments: argparse.Namespace) -> int:
-    only, numbers = arguments.only or ["*"], itertools.count(1)
+    report = Report(arguments.target, "", arguments.seed, (), complete=False)
 
-    def progress(result: Result) -> None:
-        known = " (known)" if result.known and result.broken else ""
-        line = f"{result.rule.id:<32}{result.rule.level:<8}{result.status}{known}"
-        print(f"[{next(numbers):>2}/{total}] {line}", file=sys.stderr, flush=True)
-
-    try:
-        total = len(select(only))
-        for path in filter(None, (arguments.json, arguments.junit)):
-            if path.is_dir() or not path.parent.is_dir():
-                raise ValueError(f"cannot write {path}: give a file in a folder that exists")
-        report = check(
+    def work() -> None:
+        nonlocal report
+        runner = Runner(
             arguments.target,
-            only=only,
             seed=arguments.seed,
             examples=arguments.examples,
             timeout=arguments.timeout,
             memory=arguments.memory,
             fork=not arguments.no_fork,
             known_failures=arguments.known_failures,
-            progress=None if arguments.quiet else progress,
         )
-        print(report)
-        if arguments.json:
-            arguments.json.write_text(report.to_json(), encoding="utf-8")
-        if arguments.junit:
-            arguments.junit.write_text(report.to_junit(arguments.level), encoding="utf-8")
-    except (ValueError, OSError) as error:
-        print(f"dlpack-bridge check: error: {error}", file=sys.stderr)
-        return 2
-    return 1 if report.failures(arguments.level) else 0
+        with closing(runner):
+            for report in runner.reports(chosen):
+                console.check()
+                if report.results and not arguments.quiet:
+                    line = _progress(report.results[-1], len(report.results), len(chosen))
+                    console.say(line, sys.stderr)
+
+    with Console() as console:
+        try:
+            chosen = select(arguments.only or ["*"])
+            check_destinations(arguments.json, arguments.junit)
+            console.work(work)
+            console.deliver(
+                report,
+                (arguments.json, report.to_json),
+                (arguments.junit, lambda: report.to_junit(arguments.level)),
+            )
+        except (ValueError, OSError) as error:
+            console.say(printable(f"dlpack-bridge check: error: {error}"), sys.stderr)
+            return 2
+    return console.stopped or int(bool(report.failures(arguments.level)))

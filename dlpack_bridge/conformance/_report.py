@@ -1,13 +1,15 @@
 """The results of a run, as objects, text, JSON and JUnit XML."""
 
 import json
-import re
 from collections import Counter
 from dataclasses import asdict, dataclass
 from xml.etree import ElementTree
 
 from dlpack_bridge.conformance._rule import LEVELS, Level, Rule
 from dlpack_bridge.conformance._sandbox import Status
+from dlpack_bridge.conformance._text import printable
+
+_INCOMPLETE = "Incomplete: the run was stopped before its last rule."
 
 
 @dataclass(frozen=True)
@@ -42,17 +44,19 @@ class Result:
         rule = self.rule
         lines = [f"{rule.id} ({rule.level}; {rule.source}): {self.status}", f"  {rule.text}"]
         lines += [f"  - {message}" for message in self.messages]
-        return "\n".join([*lines, *(f"    {line}" for line in self.reproduction.splitlines())])
+        lines += [f"    {line}" for line in self.reproduction.splitlines()]
+        return printable("\n".join(lines))
 
 
 @dataclass(frozen=True)
 class Report:
-    """The results of one run on one library."""
+    """The results of one run on one library. It is not `complete` if the run was stopped early."""
 
     library: str
     version: str
     seed: int
     results: tuple[Result, ...]
+    complete: bool = True
 
     def failures(self, level: Level = "must") -> tuple[Result, ...]:
         """The results that fail a run at this level. Known failures are left out."""
@@ -72,7 +76,9 @@ class Report:
             lines.append(f"  {level + ':':<8}{tally}{known}")
         if mended := [r.rule.id for r in self.results if r.known and r.status == "pass"]:
             lines.append(f"  listed as known failures, but passing: {', '.join(mended)}")
-        return "\n\n".join([*parts, "\n".join(lines)])
+        if not self.complete:
+            lines.append(_INCOMPLETE)
+        return "\n\n".join([*parts, printable("\n".join(lines))])
 
     def to_json(self) -> str:
         """The report's fields, and those of its results and their rules, as JSON."""
@@ -80,7 +86,7 @@ class Report:
 
     def to_junit(self, level: Level = "must") -> str:
         """JUnit XML. A broken rule that is known, or laxer than `level`, appears as skipped."""
-        suite = ElementTree.Element("testsuite", name=f"dlpack.{self.library}")
+        suite = ElementTree.Element("testsuite", name=printable(f"dlpack.{self.library}"))
         for result in self.results:
             role, _, name = result.rule.id.partition(".")
             seconds = f"{result.seconds:.3f}"
@@ -89,18 +95,17 @@ class Report:
             )
             if result.status != "pass":
                 tag = "failure" if result.fails(level) else "skipped"
-                detail = ElementTree.SubElement(case, tag, message=_xml(result.messages[0]))
-                detail.text = _xml(str(result))
+                detail = ElementTree.SubElement(case, tag, message=printable(result.messages[0]))
+                detail.text = str(result)
+        if not self.complete:  # or a CI server would take the rules that ran for all of them
+            case = ElementTree.SubElement(suite, "testcase", classname="run", name="complete")
+            ElementTree.SubElement(case, "error", message=_INCOMPLETE)
         for attribute, tag in (
             ("tests", "testcase"),
             ("failures", "failure"),
+            ("errors", "error"),
             ("skipped", "skipped"),
         ):
             suite.set(attribute, str(len(list(suite.iter(tag)))))
         ElementTree.indent(suite)
         return ElementTree.tostring(suite, encoding="unicode") + "\n"
-
-
-def _xml(text: str) -> str:
-    # A dying library may print colour codes, which XML cannot hold.
-    return re.sub("[\x00-\x08\x0b-\x1f\ud800-\udfff]", "?", text)

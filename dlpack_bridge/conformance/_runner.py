@@ -4,7 +4,7 @@ import importlib.util
 import math
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -28,7 +28,7 @@ def select(patterns: Iterable[str]) -> list[Rule]:
 
 
 def read_known_failures(path: str | os.PathLike[str] | None) -> frozenset[str]:
-    lines = [] if path is None else Path(path).read_text(encoding="utf-8").splitlines()
+    lines = [] if path is None else Path(path).read_text(encoding="utf-8-sig").splitlines()
     ids = frozenset(filter(None, (line.partition("#")[0].strip() for line in lines)))
     if unknown := sorted(ids - PROCEDURES.keys()):
         raise ValueError(f"{path} lists {unknown[0]!r}, which is no rule's id")
@@ -58,6 +58,15 @@ class Runner:
 
     def close(self) -> None:
         self.sandbox.close()
+
+    def reports(self, chosen: Sequence[Rule]) -> Iterator[Report]:
+        """The report so far: before the first rule, and after each."""
+        name, version = self.sandbox.name, self.sandbox.version
+        results: tuple[Result, ...] = ()
+        yield Report(name, version, self.seed, results, complete=not chosen)
+        for rule in chosen:
+            results += (self.run(rule),)
+            yield Report(name, version, self.seed, results, complete=len(results) == len(chosen))
 
     def run(self, rule: Rule) -> Result:
         start, procedure = time.perf_counter(), PROCEDURES[rule.id]
@@ -176,7 +185,7 @@ def check(
     Raises:
         ValueError: the target cannot be loaded, or an argument is wrong.
     """
-    chosen, results = select(only), []
+    chosen = select(only)
     runner = Runner(
         target,
         seed=seed,
@@ -187,8 +196,7 @@ def check(
         known_failures=known_failures,
     )
     with closing(runner):
-        for rule in chosen:
-            results.append(runner.run(rule))
-            if progress:
-                progress(results[-1])
-    return Report(runner.sandbox.name, runner.sandbox.version, seed, tuple(results))
+        for report in runner.reports(chosen):
+            if progress and report.results:
+                progress(report.results[-1])
+    return report

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+from dlpack_bridge.conformance._children import ending, start, stop
 from dlpack_bridge.conformance._library import TargetError
 from dlpack_bridge.conformance._rule import Case
 
@@ -51,7 +52,7 @@ class Sandbox:
             if kind != "worker":
                 self._worker = None
                 raise TargetError(f"cannot start a worker for {self.target}: {self._output(0)}")
-        start = self._log.stat().st_size
+        logged = self._log.stat().st_size
         self._send("case", rule, dict(case))
         kind, detail = self._receive(self.timeout)
         if shutdown and kind == "pass":
@@ -64,7 +65,7 @@ class Sandbox:
             self._kill()
             return "hang", f"no answer in {self.timeout:g} seconds"
         if kind == "exit":
-            return "crash", f"{ending(detail)}{self._output(start, or_last=detail >= 0)}"
+            return "crash", f"{ending(detail)}{self._output(logged, or_last=detail >= 0)}"
         if kind == "fail":
             self.end_worker()
         return kind, detail
@@ -75,23 +76,15 @@ class Sandbox:
             self._kill()
 
     def close(self) -> None:
-        self._kill()
         self._stop()
         self._folder.cleanup()
 
     def _start(self) -> tuple[Any, ...]:
         mode = "fork" if self.fork else "plain"
-        command = [sys.executable, "-P", "-m", "dlpack_bridge.conformance._worker", self.target]
+        arguments = [self.target, mode, str(self.memory), str(self.timeout)]
         path = os.pathsep.join(map(os.path.abspath, [*sys.path, os.curdir]))
         with self._log.open("ab") as log:
-            self._process = subprocess.Popen(
-                [*command, mode, str(self.memory), str(self.timeout)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=os.environ | {"PYTHONPATH": path},
-                text=True,
-            )
+            self._process = start(f"{__package__}._worker", arguments, {"PYTHONPATH": path}, log)
         self._messages: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
         threading.Thread(target=_listen, args=(self._process, self._messages), daemon=True).start()
         kind, *details = self._receive(_IMPORT_SECONDS)
@@ -128,17 +121,13 @@ class Sandbox:
 
     def _stop(self) -> None:
         if self._process:
-            self._process.kill()
-            self._process.wait()
-            assert self._process.stdin
-            with suppress(OSError):
-                self._process.stdin.close()
+            stop(self._process)
         self._process = self._worker = None
 
-    def _output(self, start: int, or_last: bool = True) -> str:
+    def _output(self, position: int, or_last: bool = True) -> str:
         """The line of the child's output that best explains its death."""
         with self._log.open("rb") as log:
-            log.seek(start)
+            log.seek(position)
             text = log.read(1 << 20).decode(errors="replace").strip()
         last = text.rpartition("\n")[2] if or_last else ""
         line = found.group() if (found := _CAUSE.search(text)) else last
@@ -153,9 +142,3 @@ def _listen(process: "subprocess.Popen[str]", messages: "queue.SimpleQueue[Any]"
                 if isinstance(message := literal_eval(line), tuple):
                     messages.put(message)
     messages.put(("gone", process.wait()))
-
-
-def ending(code: int) -> str:
-    with suppress(ValueError):
-        return f"killed by {signal.Signals(-code).name}"
-    return f"exited with status {code}"

@@ -80,7 +80,7 @@ def main(target: str, mode: str, memory: str, timeout: str) -> None:
         return
     _limit(int(memory))
     gc.freeze()  # Keeps the many collections that the rules ask for short.
-    _send(channel, "library", library.name, str(library.version), tuple(library.samples))
+    _send(channel, "library", str(library.name), str(library.version), tuple(library.samples))
     if mode != "fork" or sys.platform == "win32":
         return _serve(library, requests, channel, float(timeout))
     for line in requests:

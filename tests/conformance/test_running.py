@@ -125,9 +125,11 @@ def test_advice_fails_a_run_only_on_request(capsys):
     assert command(ADVICE, *FEW, "--level", "advice") == 1
 
 
-def test_known_failures_do_not_fail_the_run(tmp_path, capsys):
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_known_failures_do_not_fail_the_run(encoding, newline, tmp_path, capsys):
     known = tmp_path / "known.txt"
-    known.write_text("# To be mended\n\nconsumer.byte-offset  # ignored\nconsumer.plain\n")
+    text = "# To be mended\n\nconsumer.byte-offset  # ignored\nconsumer.plain\n"
+    known.write_text(text, encoding, newline=newline)
     assert command(OFFSET, *FEW, "--known-failures", known) == 0
     printed = capsys.readouterr().out
     assert "1 known to be broken" in printed

@@ -3,7 +3,8 @@
 from html import escape
 
 from dlpack_bridge._tools.matrix.cell import Route
-from dlpack_bridge._tools.matrix.report import SEVERITIES, TITLES, Report, score
+from dlpack_bridge._tools.matrix.report import INCOMPLETE, SEVERITIES, TITLES, Report, score
+from dlpack_bridge.conformance._text import printable
 
 _INK = "#737d87"
 # Fill and text. The fills differ in lightness as well as hue, for colour-blind readers.
@@ -24,7 +25,8 @@ _WIDTH, _HEIGHT, _LEFT, _TOP, _GAP = 36, 28, 96, 126, 34
 
 
 def _text(x: float, y: float, words: str, attributes: str = "") -> str:
-    return f'<text x="{x:g}" y="{y:g}"{attributes and " "}{attributes}>{escape(words)}</text>'
+    content = escape(printable(words))
+    return f'<text x="{x:g}" y="{y:g}"{attributes and " "}{attributes}>{content}</text>'
 
 
 def _box(x: int, y: int, width: int, height: int, fill: str) -> str:
@@ -67,6 +69,8 @@ def to_svg(report: Report) -> str:
         parts += [_box(x, bottom + 14, 14, 14, fill), _text(x + 20, bottom + 25, severity.label)]
     key = "Number: the percentage of layouts × dtypes that arrive right. Colour: the worst case."  # noqa: RUF001
     parts.append(_text(_LEFT, bottom + 50, key))
+    if not report.complete:
+        parts.append(_text(_LEFT, 58, INCOMPLETE, 'font-weight="bold"'))
     head = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         f'viewBox="0 0 {width} {height}" role="img" fill="{_INK}" font-size="12" '

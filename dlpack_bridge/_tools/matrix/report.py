@@ -2,11 +2,14 @@
 
 import json
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from dlpack_bridge._tools.matrix.cell import NOT_COUNTED, OUTCOMES, RIGHT, Cell, Route, Verdict
+from dlpack_bridge.conformance._text import printable
 
+INCOMPLETE = "Incomplete: the run was stopped before its last cell."
 TITLES: dict[Route, str] = {"direct": "Direct from_dlpack", "bridge": "dlpack_bridge.convert"}
 
 
@@ -50,6 +53,11 @@ class Report:
     versions: dict[str, str]
     unimportable: dict[str, str]
     verdicts: dict[Route, dict[Cell, Verdict]]
+    complete: bool
+
+    @classmethod
+    def empty(cls, routes: Iterable[Route]) -> Self:
+        return cls({}, {}, {route: {} for route in routes}, complete=False)
 
     def totals(self, route: Route) -> Counter[str]:
         return Counter(verdict.outcome for verdict in self.verdicts[route].values())
@@ -82,7 +90,9 @@ class Report:
                 cells.setdefault(cell, cell._asdict())[route] = verdict._asdict()
         totals = {route: self.totals(route) for route in self.verdicts}
         parts = {"versions": self.versions, "unimportable": self.unimportable, "totals": totals}
-        return json.dumps({**parts, "cells": list(cells.values())}) + "\n"
+        return (
+            json.dumps({"complete": self.complete, **parts, "cells": list(cells.values())}) + "\n"
+        )
 
     def __str__(self) -> str:
         lines = [", ".join(f"{name} {version}" for name, version in self.versions.items())]
@@ -100,7 +110,9 @@ class Report:
             lines.append(f"FAILED {where}: {verdict.outcome} {verdict.detail}".rstrip())
         if len(failures) > 20:
             lines.append(f"... and {len(failures) - 20} more, which --json lists")
-        return "\n".join(lines)
+        if not self.complete:
+            lines.append(INCOMPLETE)
+        return printable("\n".join(lines))
 
     def _table(self, route: Route) -> list[str]:
         pairs = self.by_pair(route)

@@ -5,7 +5,6 @@ import importlib.util
 import itertools
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -15,7 +14,7 @@ from dlpack_bridge._tools.matrix.cell import Cell, Route, Verdict
 from dlpack_bridge._tools.matrix.frameworks import FRAMEWORKS
 from dlpack_bridge._tools.matrix.grid import DTYPES, LAYOUTS, is_available
 from dlpack_bridge._tools.matrix.report import Report
-from dlpack_bridge.conformance._sandbox import ending
+from dlpack_bridge.conformance._children import ending, start, stop
 
 _ENVIRONMENT = {
     # No thread may start on import, or the worker cannot fork.
@@ -38,20 +37,17 @@ class _Worker:
 
     def _start(self) -> None:
         path = os.pathsep.join(map(os.path.abspath, sys.path))
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.worker", *self._names],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env=os.environ | _ENVIRONMENT | {"PYTHONPATH": path},
-            text=True,
-        )
-        kind, *details = self._receive()
-        if kind != "ready":
+        environment = _ENVIRONMENT | {"PYTHONPATH": path}
+        self._process = start(f"{__package__}.worker", self._names, environment, self._log)
+        try:
+            kind, *details = self._receive()
+            if kind != "ready":
+                self._log.seek(0)
+                output = self._log.read()[-2000:].decode(errors="replace")
+                raise OSError(f"importing the frameworks failed ({ending(details[0])}):\n{output}")
+        except BaseException:
             self.close()
-            self._log.seek(0)
-            output = self._log.read()[-2000:].decode(errors="replace")
-            raise OSError(f"importing the frameworks failed ({ending(details[0])}):\n{output}")
+            raise
         self.versions, self.failures = details
 
     def _receive(self) -> list[Any]:
@@ -68,18 +64,16 @@ class _Worker:
                 if self._process.returncode is not None:
                     self.close()
                     self._start()
-                print(json.dumps([route, cells[at:]]), file=self._process.stdin, flush=True)
+                with contextlib.suppress(OSError):  # a dead process is reported by the next message
+                    print(json.dumps([route, cells[at:]]), file=self._process.stdin, flush=True)
             kind, *details = self._receive()
             asked = kind == "verdict"
             yield Verdict(*details) if asked else Verdict("crash", ending(details[0]))
 
     def close(self) -> None:
-        # A forked server ends when it finds its pipes closed.
-        for pipe in filter(None, (self._process.stdin, self._process.stdout)):
-            with contextlib.suppress(OSError):
-                pipe.close()
-        self._process.kill()
-        self._process.wait()
+        stop(self._process)
+        assert self._process.stdout
+        self._process.stdout.close()
 
 
 def _choose(kind: str, chosen: Collection[str] | None, known: Collection[str]) -> list[str]:
@@ -94,16 +88,19 @@ def _cells(source: str, target: str, layouts: list[str], dtypes: list[str]) -> I
             yield Cell(source, target, layout, dtype)
 
 
-def run(
+def fill(
+    report: Report,
     frameworks: Collection[str] | None = None,
     layouts: Collection[str] | None = None,
     dtypes: Collection[str] | None = None,
     *,
-    routes: Sequence[Route] = ("direct", "bridge"),
     keep: Callable[[Route, Cell], bool] = lambda route, cell: True,
     progress: Callable[[int, int, str], None] = lambda done, total, doing: None,
-) -> Report:
-    """Cross the frameworks, layouts and dtypes. None stands for all that are installed."""
+) -> None:
+    """Cross the frameworks, layouts and dtypes. None stands for all that are installed.
+
+    The verdicts go into the caller's report, which keeps them if the run is interrupted.
+    """
     names = _choose("framework", frameworks, FRAMEWORKS)
     layouts = _choose("layout", layouts, LAYOUTS)
     wanted = _choose("dtype", dtypes, DTYPES)
@@ -118,11 +115,11 @@ def run(
     with tempfile.TemporaryFile() as log, contextlib.closing(_Worker(names, log)) as worker:
         for name, failure in worker.failures.items() if frameworks else ():
             raise ValueError(f"cannot import {name}: {failure}")
-        report = Report(worker.versions, worker.failures, {route: {} for route in routes})
+        report.versions, report.unimportable = worker.versions, worker.failures
         # The bridge goes first, in a process that no direct call can have damaged.
         batches = [
             (route, [cell for cell in _cells(source, target, layouts, dtypes) if keep(route, cell)])
-            for route in sorted(routes)
+            for route in sorted(report.verdicts)
             for target in report.versions
             for source in report.versions
         ]
@@ -131,4 +128,12 @@ def run(
             for cell, verdict in zip(cells, worker.judge(route, cells), strict=True):
                 report.verdicts[route][cell] = verdict
                 progress(next(done), total, f"{route}: {cell.source} to {cell.target}")
+        report.complete = True
+
+
+def run(
+    *chosen: Collection[str] | None, routes: Sequence[Route] = ("direct", "bridge"), **options: Any
+) -> Report:
+    """A new report, with the arguments of `fill`."""
+    fill(report := Report.empty(routes), *chosen, **options)
     return report
