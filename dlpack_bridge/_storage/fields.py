@@ -19,7 +19,7 @@ def unexpected(what: str, found: object, needed: str) -> InvalidTensorError:
     return InvalidTensorError(f"{what} is {shown}; it must be {needed}")
 
 
-def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         repeated = next(key for key, _ in pairs if fields.pop(key, pairs) is pairs)
@@ -41,7 +41,7 @@ def parse_json(text: str | bytes, what: str) -> dict[str, Any]:
         text = text if isinstance(text, str) else text.decode()
         parsed = json.loads(
             text,
-            object_pairs_hook=without_repeats,
+            object_pairs_hook=_without_repeats,
             parse_constant=_refuse_constant,
             parse_int=_parse_integer if "-0" in text else int,  # the hook is slow
         )

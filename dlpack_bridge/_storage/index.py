@@ -1,17 +1,17 @@
 """Sharded checkpoints as Transformers writes them: a folder, its index, and the shards it names."""
 
 import errno
-import json
 import os
 import re
 from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
 from dlpack_bridge._model.errors import InvalidTensorError
-from dlpack_bridge._storage.fields import brief, fault_in, json_object, unexpected, without_repeats
+from dlpack_bridge._storage.fields import brief, fault_in, json_object, parse_json, unexpected
 from dlpack_bridge._storage.format import LENGTH_BYTES
 
 MAX_INDEX_BYTES = 100_000_000
+_MAX_SHARD_NAME = 4096  # resolving a path takes time that is quadratic in its length
 _SINGLE = "model.safetensors"
 _INDEX = f"{_SINGLE}.index.json"
 _ONE_OF_SEVERAL = re.compile(r"-[0-9]+-of-(?!0*1\.)[0-9]+\.")
@@ -56,9 +56,7 @@ def is_index(path: str, file: BinaryIO) -> bool:
 def _shard_path(folder: str, shard: str) -> str | None:
     """None if it leads out. The file itself may be a link, as in a Hugging Face cache."""
     relative = PureWindowsPath(shard)  # which knows the separators and roots of every system
-    if relative.anchor or not relative.parts or ".." in relative.parts:
-        return None
-    if re.search("[\0\ud800-\udfff]", shard):
+    if relative.anchor or not relative.parts or ".." in relative.parts or "\0" in shard:
         return None
     path = os.path.join(folder, *relative.parts)
     parent = Path(os.path.realpath(os.path.dirname(path)))
@@ -72,15 +70,16 @@ def read_index(path: str, file: BinaryIO, file_bytes: int) -> dict[str, str]:
             f"the index has {file_bytes} bytes, and the limit is {MAX_INDEX_BYTES}"
         )
     try:
-        fields = json.loads(file.read(file_bytes), object_pairs_hook=without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise InvalidTensorError(f"the index is not valid JSON: {error}") from None
-    weight_map = json_object(fields, "the index").get("weight_map")
+        text = file.read(file_bytes).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InvalidTensorError(f"the index must be saved as UTF-8: {error}") from None
+    weight_map = parse_json(text, "the index").get("weight_map")
     weight_map = json_object(weight_map, "the index's 'weight_map'")
     paths: dict[str, str] = {}
     for name, shard in weight_map.items():
-        if not isinstance(shard, str):
-            raise fault_in(name, unexpected("its shard", shard, "a file's name"))
+        if not isinstance(shard, str) or len(shard) > _MAX_SHARD_NAME:
+            needed = f"a file's name, of at most {_MAX_SHARD_NAME} characters"
+            raise fault_in(name, unexpected("its shard", shard, needed))
         if shard in paths:
             continue
         if not (found := _shard_path(os.path.dirname(path), shard)):

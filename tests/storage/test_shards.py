@@ -50,7 +50,7 @@ def test_all_shards_load(index, monkeypatch):
     assert_whole(index, mmap=False)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_an_index_as_editors_save_it(encoding, newline, index):
     text = json.dumps({"weight_map": WEIGHT_MAP}, indent="\t", ensure_ascii=False)
@@ -86,7 +86,7 @@ def test_a_hugging_face_cache(index, tmp_path):
 
 @pytest.mark.parametrize(
     "shard",
-    ["../out", "..\\out", "more/../../out", "{out}", "C:out", "", ".", "a\0", "\ud800"],
+    ["../out", "..\\out", "more/../../out", "{out}", "C:out", "", ".", "a\0"],
     ids=ascii,
 )
 def test_a_shards_name_cannot_lead_out_of_the_folder(shard, index, tmp_path):
@@ -109,7 +109,10 @@ def test_nor_through_a_link_to_a_folder(index, tmp_path):
     [
         (b"", "not valid JSON"),
         (b'{"weight_map": {"a": ', "not valid JSON"),
-        (b'{"\xff": 1}', "not valid JSON"),
+        (b'{"\xff": 1}', "must be saved as UTF-8"),
+        ('{"weight_map": {}}'.encode("utf-16"), "must be saved as UTF-8"),
+        (rb'{"weight_map": {"a": "\ud800"}}', "not valid JSON"),
+        (b'{"weight_map": {"a": "%s"}}' % (b"x/" * 1_000_000), "at most 4096 characters"),
         (b"[" * 100_000, "not valid JSON"),
         (b'{"weight_map": {"a": "x", "a": "y"}}', "the key 'a' appears twice"),
         (b"[]", "the index is .*; it must be a JSON object"),
