@@ -127,7 +127,8 @@ def check_plain(tensors: dict[str, db.Tensor]) -> None:
         return
     entries = safetensors.deserialize(PATH.read_bytes())  # type: ignore[no-untyped-call]
     assert {key for key, _ in entries} == set(tensors)
-    assert all(tensor.is_contiguous for tensor in load(PATH).values())
+    for tensor in load(PATH).values():
+        db.require(tensor, "C", copy=False)
 
 
 def write_seeds(folder: Path) -> None:

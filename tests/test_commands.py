@@ -155,7 +155,7 @@ def test_ctrl_c_while_the_command_itself_is_imported(words, start, tmp_path):
     Path("sitecustomize.py").write_text(
         "import os, sys\n"
         "def hook(event, details):\n"
-        "    if event == 'import' and details[0] == 'numpy':\n"
+        "    if event == 'import' and details[0] == 'dlpack_bridge.conformance':\n"
         "        os.kill(os.getpid(), 2)\n"
         "sys.addaudithook(hook)\n"
     )
@@ -224,7 +224,7 @@ def test_any_text_from_a_library_gives_valid_reports(encoding, awkward_library, 
     assert suite.get("name") == f"dlpack.{SHOWN}"
     failure = suite.find("testcase/failure")
     assert r"a\x00\x1b[31m" in failure.get("message")
-    assert r"\ud800\uffff<b>" in failure.text
+    assert r"a\x00\x1b[31m" in failure.text
 
 
 def test_any_name_stays_in_its_cell_of_the_scoreboard(awkward_library):

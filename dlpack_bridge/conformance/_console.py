@@ -99,7 +99,7 @@ class Console:
             self._stop(INTERRUPTED)
 
     def deliver(self, report: object, *files: tuple[Path | None, Callable[[], str]]) -> None:
-        """Write the files, each whether or not another fails. Then print, which may have to wait."""
+        """Write each file, even if another fails. Printing comes last, as it may block."""
         failures = []
         for path, render in files:
             if path is None:

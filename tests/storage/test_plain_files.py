@@ -8,7 +8,7 @@ from hypothesis import given, settings
 
 import dlpack_bridge as db
 from tests.storage.samples import DTYPES, bit_patterns, noise, split, views
-from tests.support import need, run_child
+from tests.support import element_strides, need, run_child
 
 
 def entries(path):
@@ -33,7 +33,7 @@ def test_any_view_is_written_row_major_under_its_name(array, tmp_path_factory):
     found = {key: entry[1:] for key, entry in entries(path).items()}
     assert found == dict.fromkeys(["x", "tied"], (list(array.shape), array.tobytes()))
     loaded = db.load(path, mmap=False)["x"]
-    assert loaded.is_contiguous
+    assert np.asarray(loaded).flags.c_contiguous
     np.testing.assert_array_equal(np.asarray(loaded), array, strict=True)
 
 
@@ -57,7 +57,7 @@ def test_every_dtype_is_plain_or_refused(dtype, path):
     lane = str(dtype).removesuffix(f"x{dtype.lanes}").rstrip("_") if dtype.lanes > 1 else str(dtype)
     lacking = ("int1", "int2", "int4", "complex32", "complex128", "e3m4", "e4m3", "b11fnuz")
     tensors = {"columns": noise(dtype, (3, 4), (1, 3)), "gapped": noise(dtype, (3, 2), (-7, 2))}
-    if lane.endswith(lacking) or lane.startswith(("opaque", "float6")):
+    if lane.endswith(lacking) or lane.startswith(("opaque", "float6_")):
         with pytest.raises(db.DTypeError, match=r"tensor 'columns': .* has no dtype .*leave out"):
             db.save(path, tensors, order="C")
         assert not path.exists()
@@ -69,7 +69,8 @@ def test_every_dtype_is_plain_or_refused(dtype, path):
         patterns = bit_patterns(tensors[name])
         assert int.from_bytes(raw, "little") == sum(p << n * width for n, p in enumerate(patterns))
         assert np.prod(shape) == tensors[name].size * dtype.lanes
-        assert db.load(path, mmap=False)[name].is_contiguous
+        loaded = db.load(path, mmap=False)[name]
+        assert loaded.strides == element_strides(np.empty(loaded.shape))
 
 
 @pytest.mark.parametrize("shape", [(2501, 2002), (3, 2_200_002)])
