@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 
 import dlpack_bridge
@@ -13,21 +14,25 @@ _INTERRUPTED = 130
 
 
 @contextlib.contextmanager
-def _holding_back_interrupts() -> Iterator[None]:
-    """Until a command takes over. An import that is cut short can fail with any error."""
-    if sys.platform == "win32":
-        yield
-        return
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+def _holding_back_interrupts() -> Iterator[list[int]]:
+    """An import that is cut short can fail with any error.
+
+    Blocking the signal would not do, as one of NumPy's threads would take it.
+    """
+    held: list[int] = []
+    with contextlib.ExitStack() as stack:
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            stack.callback(signal.signal, signal.SIGINT, signal.default_int_handler)
+            signal.signal(signal.SIGINT, lambda number, _: held.append(number))
+        yield held
 
 
 def _run(argv: Sequence[str] | None) -> int:
-    from dlpack_bridge._tools.matrix import command as matrix
-    from dlpack_bridge.conformance import _command as check
+    with _holding_back_interrupts() as held:
+        from dlpack_bridge._tools.matrix import command as matrix
+        from dlpack_bridge.conformance import _command as check
+        from dlpack_bridge.conformance._console import Console
 
     known = {
         "check": (check, "test a library against the DLPack rules"),
@@ -39,18 +44,18 @@ def _run(argv: Sequence[str] | None) -> int:
     for name, (module, summary) in known.items():
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
     arguments = parser.parse_args(argv)
-    return int(known[arguments.command][0].run(arguments))
+    with Console(stopped=_INTERRUPTED if held else 0) as console:
+        return int(known[arguments.command][0].run(arguments, console))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     streams = list(filter(None, (sys.stdout, sys.stderr)))
     try:
-        with _holding_back_interrupts():
-            try:
-                return _run(argv)
-            finally:
-                for stream in streams:
-                    stream.flush()
+        try:
+            return _run(argv)
+        finally:
+            for stream in streams:
+                stream.flush()
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:

@@ -40,7 +40,7 @@ def _progress(result: Result, number: int, total: int) -> str:
     return f"[{number:>2}/{total}] {line}"
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace, console: Console) -> int:
     report = Report(arguments.target, "", arguments.seed, (), complete=False)
 
     def work() -> None:
@@ -61,17 +61,16 @@ def run(arguments: argparse.Namespace) -> int:
                     line = _progress(report.results[-1], len(report.results), len(chosen))
                     console.say(line, sys.stderr)
 
-    with Console() as console:
-        try:
-            chosen = select(arguments.only or ["*"])
-            check_destinations(arguments.json, arguments.junit)
-            console.work(work)
-            console.deliver(
-                report,
-                (arguments.json, report.to_json),
-                (arguments.junit, lambda: report.to_junit(arguments.level)),
-            )
-        except (ValueError, OSError) as error:
-            console.say(printable(f"dlpack-bridge check: error: {error}"), sys.stderr)
-            return 2
+    try:
+        chosen = select(arguments.only or ["*"])
+        check_destinations(arguments.json, arguments.junit)
+        console.work(work)
+        console.deliver(
+            report,
+            (arguments.json, report.to_json),
+            (arguments.junit, lambda: report.to_junit(arguments.level)),
+        )
+    except (ValueError, OSError) as error:
+        console.say(printable(f"dlpack-bridge check: error: {error}"), sys.stderr)
+        return 2
     return console.stopped or int(bool(report.failures(arguments.level)))

@@ -24,8 +24,8 @@ def check_destinations(*paths: Path | None) -> None:
 class Console:
     """Surrounds a command. A signal or a closed pipe ends its `work`, not its reports."""
 
-    def __init__(self) -> None:
-        self.stopped = 0  # or the exit status that says why
+    def __init__(self, stopped: int = 0) -> None:
+        self.stopped = stopped  # 0, or the exit status that says why
         self._interruptible = self._signalled = False
         self._handlers: dict[signal.Signals, Any] = {}
 
@@ -35,8 +35,6 @@ class Console:
                 if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
                     self._handlers[number] = signal.signal(number, self._on_signal)
         self._unraisable, sys.unraisablehook = sys.unraisablehook, self._on_unraisable
-        if sys.platform != "win32":
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])  # held back by `main`
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -50,24 +50,23 @@ class _Progress:
             self._console.say("\r\x1b[K", sys.stderr, end="")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace, console: Console) -> int:
     from dlpack_bridge._tools.matrix import heat_map, runner
     from dlpack_bridge._tools.matrix.report import Report
 
     report = Report.empty(("bridge",) if arguments.no_direct else ("direct", "bridge"))
     chosen = arguments.frameworks or None, arguments.layouts, arguments.dtypes
-    with Console() as console:
-        progress = _Progress(console, arguments.quiet)
-        try:
-            check_destinations(arguments.json, arguments.svg)
-            console.work(lambda: runner.fill(report, *chosen, progress=progress))
-            progress.clear()
-            console.deliver(
-                report,
-                (arguments.json, report.to_json),
-                (arguments.svg, lambda: heat_map.to_svg(report)),
-            )
-        except (ValueError, OSError) as error:
-            console.say(printable(f"dlpack-bridge matrix: error: {error}"), sys.stderr)
-            return 2
+    progress = _Progress(console, arguments.quiet)
+    try:
+        check_destinations(arguments.json, arguments.svg)
+        console.work(lambda: runner.fill(report, *chosen, progress=progress))
+        progress.clear()
+        console.deliver(
+            report,
+            (arguments.json, report.to_json),
+            (arguments.svg, lambda: heat_map.to_svg(report)),
+        )
+    except (ValueError, OSError) as error:
+        console.say(printable(f"dlpack-bridge matrix: error: {error}"), sys.stderr)
+        return 2
     return console.stopped or int(bool(report.failures()))
