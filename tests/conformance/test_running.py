@@ -1,6 +1,5 @@
 """The runner, the command and the pytest plugin."""
 
-import argparse
 import json
 import os
 import subprocess
@@ -10,7 +9,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from dlpack_bridge.conformance import _command, _pages, check, replay, rules
+from dlpack_bridge._tools.cli import main
+from dlpack_bridge.conformance import _pages, check, replay, rules
 from tests.conformance.broken_libraries import target
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the faults are POSIX signals")
@@ -19,9 +19,7 @@ FEW = ("--only", "consumer.plain", "--only", "consumer.byte-offset", "--only", "
 
 
 def command(*words):
-    parser = argparse.ArgumentParser()
-    _command.add_arguments(parser)
-    return _command.run(parser.parse_args([str(word) for word in words]))
+    return main(["check", *map(str, words)])
 
 
 def python(*words, **options):

@@ -37,6 +37,16 @@ def test_a_version_1_file_opens(mmap):
     assert db.load_metadata(KEPT / "v1.safetensors") == {"note": "kept"}
 
 
+@pytest.mark.parametrize("mmap", [True, False])
+def test_a_plain_file_with_an_added_format_opens(mmap):
+    expected = {
+        "square": ("int32", (2, 2), (2, 1), [0, 2, 1, 3]),
+        "pairs": ("float4_e2m1fn_x2", (2, 2), (2, 1), [0x21, 0x65, 0x43, 0x87]),
+    }
+    check(db.load(KEPT / "v1-plain.safetensors", mmap=mmap), expected)
+    assert db.load_metadata(KEPT / "v1-plain.safetensors") == {"note": "kept"}
+
+
 @pytest.mark.parametrize("protocol", [4, 5])
 def test_a_version_1_pickle_opens(protocol):
     tensors = pickle.loads((KEPT / f"v1-protocol{protocol}.pickle").read_bytes())
