@@ -94,6 +94,13 @@ def _claim(key: str, taken: set[str]) -> str:
     return key
 
 
+def _manifest(records: Mapping[str, object], fillers: list[str], added: Mapping[str, str]) -> str:
+    return _json({"version": VERSION, "tensors": records, "fillers": fillers, "added": added})
+
+
+_USUAL_MANIFEST = _manifest({}, [], DEFAULT_METADATA)
+
+
 def _header(
     recipes: dict[str, Recipe], places: dict[str, tuple[int, int]], metadata: dict[str, str]
 ) -> bytes:
@@ -118,7 +125,8 @@ def _header(
             filler = {"dtype": "U8", "shape": [gap], "data_offsets": [begin - gap, begin]}
             entries.append(f",{_json(key)}:{_json(filler)}")
     added = {key: value for key, value in DEFAULT_METADATA.items() if key not in metadata}
-    manifest = _json({"version": VERSION, "tensors": records, "fillers": fillers, "added": added})
+    is_usual = not records and not fillers and added == DEFAULT_METADATA
+    manifest = _USUAL_MANIFEST if is_usual else _manifest(records, fillers, added)
     metadata = metadata | added | {MANIFEST: manifest}
     text = f'{{"{METADATA}":{_json(metadata)}{"".join(entries)}}}'.encode()
     text += b" " * (-(LENGTH_BYTES + len(text)) % ALIGNMENT)
