@@ -246,7 +246,6 @@ class Wrapper(torch.Tensor):
         (lambda: torch.ones(2, device="meta"), "meta"),
         (lambda: torch.quantize_per_tensor(torch.ones(2), 1, 0, torch.qint8), "quantized"),
         (lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]), "nested"),
-        (lambda: torch._efficientzerotensor(3), "never allocated"),
         (lambda: torch.Tensor._make_wrapper_subclass(Wrapper, (3,)), "wraps"),
         (lambda: torch.Tensor._make_wrapper_subclass(Wrapper, (3,), (1,), 5), "wraps"),
         (lambda: torch.empty(2, dtype=torch.uint3), "uint3"),

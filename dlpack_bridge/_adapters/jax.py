@@ -46,7 +46,9 @@ def _shards(x: Any) -> list[Any]:
 
 def _assembled(like: Any, shards: list[Any]) -> Any:
     """No public call keeps a weak type, or leaves an array uncommitted, without a copy."""
-    return type(like)(like.aval, like.sharding, shards, committed=like._committed)
+    # Compiled code reads an uncommitted array as row-major, whatever its layout.
+    is_permuted = not all(_native.from_dlpack(shard).layout.is_contiguous for shard in shards)
+    return type(like)(like.aval, like.sharding, shards, committed=like._committed or is_permuted)
 
 
 class Jax(Adapter):

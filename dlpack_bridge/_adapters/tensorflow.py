@@ -117,8 +117,12 @@ class TensorFlow(Adapter):
         tf, x = self.framework, _value_of(x)
         if not tf.executing_eagerly() or x.dtype in (tf.string, tf.resource, tf.variant):
             return tf.identity(x)
+
+        def copied() -> Any:
+            return tf.raw_ops.DeepCopy(x=x) if x.dtype.name in self.dtypes else tf.constant(x.numpy())
+
         with tf.device(x.device):
-            return _as_weak_as(x, self._with_gradient_of(x, lambda: tf.raw_ops.DeepCopy(x=x)))
+            return _as_weak_as(x, self._with_gradient_of(x, copied))
 
     def _relayout(self, x: Any, change: Relayout) -> Any:
         if change.is_view:  # it has no strides to change

@@ -422,7 +422,7 @@ def test_only_the_first_places_are_reported():
 
 def test_an_error_names_its_path():
     with pytest.raises(db.BridgeError, match=r"assert_close\(\) expected\['a'\]: .*mask"):
-        assert_close({"a": np.ones(1)}, {"a": np.ma.ones(1)})
+        assert_close({"a": np.ones(1)}, {"a": np.ma.masked_all(1)})
     with pytest.raises(TypeError, match=r"actual: .*found object"):
         assert_close(object(), object())
 
