@@ -99,6 +99,18 @@ static void check_a_contract(input *in, const DLTensor *tensor, uint64_t flags) 
     dlb_contract contract = {.order = (dlb_order)take_below(in, 5), .ndim = tensor->ndim};
     int64_t *shape = take_rarely(in, 4) ? take_numbers(in, tensor->ndim) : NULL;
     int64_t *strides = take_rarely(in, 4) ? take_numbers(in, tensor->ndim) : NULL;
+    for (int32_t axis = 0; axis < tensor->ndim; axis++) {
+        if (shape && take_rarely(in, 4)) shape[axis] = DLB_ELLIPSIS;
+        if (strides && take_rarely(in, 4)) strides[axis] = DLB_ELLIPSIS + take_below(in, 2);
+    }
+    if (take_rarely(in, 2)) contract.ndim -= take_below(in, tensor->ndim + 1);
+    dlb_element_type types[12];
+    contract.dtypes = types;
+    contract.dtype_count = take_rarely(in, 4) ? take_below(in, COUNT_OF(types) + 1) : 0;
+    for (int32_t at = 0; at < contract.dtype_count; at++) {
+        types[at] = (dlb_element_type){take_dtype(in), take_rarely(in, 4)};
+    }
+    contract.naturally_aligned = take_rarely(in, 4);
     contract.shape = shape;
     contract.strides = strides;
     if (take_rarely(in, 4)) contract.dtype = take_dtype(in);

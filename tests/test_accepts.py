@@ -94,3 +94,9 @@ def test_gradients_flow_through_a_pending_conjugation():
     assert (result.is_conj(), result.tolist()) == (False, [1 - 2j])
     result.imag.sum().backward()
     assert leaf.grad.tolist() == [-1j]
+
+
+def test_a_decorated_function_can_be_sent_to_a_worker():
+    cloudpickle = pytest.importorskip("cloudpickle")
+    decorated = db.accepts(x=db.Spec("F", dtype="float64"))(lambda x: x.flags.f_contiguous)
+    assert cloudpickle.loads(cloudpickle.dumps(decorated))(np.zeros((2, 3)))

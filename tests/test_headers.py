@@ -89,3 +89,47 @@ def test_a_kernel_can_use_both_headers(tmp_path, official, language, headers):
         "NULL strides are row-major",
         "ndim is -1; it must be 0 to 64",
     ]
+
+
+@pytest.mark.parametrize("language", COMPILERS)
+def test_a_kernel_has_every_term_of_a_contract(tmp_path, official, language):
+    body = r"""
+        int64_t shape[] = {2, 3}, strides[] = {6, 2}, pattern[] = {DLB_ELLIPSIS, 3};
+        int64_t rows[] = {DLB_ANY_STRIDE, 1};
+        dlb_element_type floats[] = {{{kDLFloat, 16, 1}, false}, {{kDLFloat, 32, 1}, false}};
+        float data[16] = {0};
+        DLTensor even = {data, {kDLCPU, 0}, 2, {kDLFloat, 32, 1}, shape, strides, 0}, other = even;
+        dlb_contract contract;
+        dlb_error error;
+        memset(&contract, 0, sizeof contract);
+#define SAY(call) puts((call) == DLB_OK ? "ok" : error.message)
+        contract.ndim = contract.dtype_count = 2;
+        contract.shape = pattern;
+        contract.dtypes = floats;
+        SAY(dlb_check(&even, 0, &contract, &error));
+        other.ndim = 1;
+        SAY(dlb_check(&other, 0, &contract, &error));
+        other.dtype.code = kDLInt;
+        SAY(dlb_check(&other, 0, &contract, &error));
+        other = even;
+        other.byte_offset = 2;
+        SAY(dlb_check(&other, 0, &contract, &error));
+        contract.naturally_aligned = true;
+        puts(dlb_check(&other, 0, &contract, &error) ? strstr(error.message, "needed") : "ok");
+        contract.strides = rows;
+        SAY(dlb_check(&even, 0, &contract, &error));
+        for (other.byte_offset = 0; other.byte_offset <= 8; other.byte_offset += 4) {
+            SAY(dlb_check_exclusive(&even, 0, &other, 0, &error));
+        }
+    """
+    assert run_c(tmp_path, official, language, [OURS], body).splitlines() == [
+        "ok",
+        "found shape (2), needed (..., 3)",
+        "found dtype int32, needed float16 or float32",
+        "ok",
+        "needed the 4-byte alignment of float32",
+        "found shape (2, 3) with strides (6, 2), needed (any, 1)",
+        "ok",
+        "ok",
+        "found memory that another tensor shares, needed its own or the same view",
+    ]

@@ -108,7 +108,7 @@ class Jax(Adapter):
             return True
         if x.is_deleted():
             return False
-        if x.weak_type or not isinstance(x.dtype, np.dtype):  # the second is a random key
+        if not isinstance(x.dtype, np.dtype) or x.weak_type:  # the first is a random key
             return True
         device, *others = x.devices()
         return bool(others or (device.platform == "cpu" and device.id))

@@ -119,7 +119,9 @@ class TensorFlow(Adapter):
             return tf.identity(x)
 
         def copied() -> Any:
-            return tf.raw_ops.DeepCopy(x=x) if x.dtype.name in self.dtypes else tf.constant(x.numpy())
+            return (
+                tf.raw_ops.DeepCopy(x=x) if x.dtype.name in self.dtypes else tf.constant(x.numpy())
+            )
 
         with tf.device(x.device):
             return _as_weak_as(x, self._with_gradient_of(x, copied))

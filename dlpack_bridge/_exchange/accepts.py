@@ -76,6 +76,7 @@ class _Contract:
                 x = mend(x, answer, spec, extents)
             except Exception as error:
                 located(error, self._where(name))
+                vars(error)["ag_pass_through"] = True  # or tf.function would change its type
                 raise
             if position < count:
                 args = (*args[:position], x, *args[position + 1 :])

@@ -11,7 +11,6 @@ from dlpack_bridge._exchange.needs import Need, for_framework
 from dlpack_bridge._exchange.plan import copy_reasons, plan
 from dlpack_bridge._exchange.tracers import frozen, meet_described, wanted_at
 from dlpack_bridge._model.errors import LayoutError
-from dlpack_bridge._model.layout import Layout, in_words
 from dlpack_bridge._model.views import is_outline
 from dlpack_bridge._native import Tensor
 
@@ -60,7 +59,7 @@ def mend(x: Any, imported: Tensor | None, spec: Spec, extents: dict[str, Any]) -
         return x  # only unused strides differ, and the framework could only copy such a view
     if need.examine(held) & _BREACHES:
         raise LayoutError(
-            f"{adapter.name} cannot hold the needed {in_words(Layout(imported.shape, strides))}"
+            f"{adapter.name} cannot hold what is needed: in its copy, {need.contract.breach(held)}"
         )
     return result
 

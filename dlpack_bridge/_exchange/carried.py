@@ -4,6 +4,7 @@ from typing import Any
 
 from dlpack_bridge._adapters.records import GRADIENT, TRACE
 from dlpack_bridge._exchange.needs import LOOKING, Need
+from dlpack_bridge._model.device import parse_device
 from dlpack_bridge._model.errors import warn
 from dlpack_bridge._native import route_of
 
@@ -46,6 +47,10 @@ def _stays(x: Any, need: Need) -> bool:
     request = need.request
     if request.device is None or request.stream is not None:
         return request.stream is None
-    if description := route_of(x).source.operations.describe(x):
-        return description.device in (None, str(request.device))
-    return LOOKING.import_source(x).device == request.device
+    description = route_of(x).source.operations.describe(x)
+    if description and (description.device or description.parts):
+        return not description.parts and parse_device(description.device) == request.device
+    try:
+        return LOOKING.import_source(x).device == request.device
+    except BufferError:  # the usual way will say why
+        return False

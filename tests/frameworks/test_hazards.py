@@ -1,0 +1,165 @@
+"""Memory that would give wrong numbers or a crash, and the hazards that the manual names."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+import dlpack_bridge as db
+from tests.frameworks.natives import framework
+from tests.support import aligned, need, read_only, run_child
+
+COUNTS = {
+    "jax": lambda x: x.sum(),
+    "mlx": lambda x: x.sum(),
+    "paddle": lambda x: x.sum(),
+    "tensorflow": lambda x: need("tensorflow").reduce_sum(need("tensorflow").cast(x, "int32")),
+    "torch": lambda x: x.sum(),
+    "numpy": lambda x: x.sum(),
+}
+SCANNED = ["jax", "mlx", "paddle", "tensorflow"]
+
+
+def bools(*values):
+    return aligned(np.array(values, "u1")).view(bool)
+
+
+@pytest.mark.parametrize("name", COUNTS)
+@pytest.mark.parametrize("copy", [None, True])
+def test_the_pixels_of_a_one_bit_image_count_as_one_each(name, copy):
+    framework(name)
+    pixels = np.array(need("PIL.Image").new("1", (2, 1), 255))
+    assert pixels.view("u1").tolist() == [[255, 255]]
+    assert int(COUNTS[name](db.convert(pixels, name, copy=copy))) == 2
+    assert pixels.view("u1").tolist() == [[255, 255]]
+
+
+@pytest.mark.parametrize("name", SCANNED)
+def test_bools_are_shared_if_clean(name):
+    framework(name)
+    clean, unclean = bools(1, 0, 1), bools(1, 0, 2)
+    assert "other than 1" in db.explain(unclean, name).reasons[0]
+    with pytest.raises(db.CopyRequiredError, match="other than 1"):
+        db.convert(unclean, name, copy=False)
+    assert int(COUNTS[name](db.convert(db.to_dlpack(unclean), name))) == 2
+    if name != "mlx":
+        assert db.overlaps(db.convert(clean, name), clean)
+
+
+def test_only_a_views_own_bytes_are_scanned():
+    need("paddle")
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        memory = rng.integers(0, 2, 64, "u1")
+        memory[rng.integers(64)] = 255
+        shape, strides = rng.integers(1, 4, 3), rng.integers(0, 9, 3)
+        view = np.lib.stride_tricks.as_strided(memory, shape, strides)
+        expected = "copy" if (view > 1).any() else "share"
+        assert db.explain(view.view(bool), "paddle").action == expected
+        assert db.convert(view.view(bool), "paddle").astype("int32").tolist() == (view > 0).tolist()
+
+
+@pytest.mark.parametrize("name", ["mlx", "paddle"])
+def test_copyto_leaves_clean_bools(name):
+    framework(name)
+    destination = db.convert(bools(0, 0), name)
+    db.copyto(destination, bools(255, 255))
+    assert int(destination.sum()) == 2
+
+
+def test_a_tensorflow_variable_cannot_write_to_read_only_memory(tmp_path):
+    need("tensorflow")
+    np.save(tmp_path / "ones.npy", np.ones((2, 64), "f"))
+    code = f"""
+        import tensorflow as tf
+        mapped = np.load({str(tmp_path / "ones.npy")!r}, mmap_mode="r")
+        variable = tf.Variable(db.convert(mapped, "tensorflow")[0])
+        variable.assign_add(tf.ones(64))
+        print(mapped.sum(), variable.numpy().sum())
+    """
+    assert run_child(code) == "128.0 128.0"
+
+
+def test_tensorflow_still_shares_read_only_memory_if_told_to():
+    need("tensorflow")
+    source = read_only(aligned(np.ones(4, "f")))
+    assert not db.overlaps(db.convert(source, "tensorflow"), source)
+    assert db.overlaps(db.convert(source, "tensorflow", assume_no_writes=True), source)
+    with pytest.warns(db.BridgeWarning, match=r"tf\.Variable"):
+        assert db.overlaps(db.convert(source, "tensorflow", copy=False), source)
+
+
+def test_a_shrunk_storage_is_refused_wherever_bytes_are_read(tmp_path):
+    need("torch")
+    code = f"""
+        import pickle, torch
+        x = torch.ones(2048, 2048)
+        earlier = db.from_dlpack(x)
+        x.untyped_storage().resize_(16)
+        other = np.zeros((2048, 2048), "f")
+        calls = [
+            lambda x: db.from_dlpack(x, copy=True),
+            lambda x: db.convert(x, "numpy"),
+            lambda x: db.require(x, "F"),
+            lambda x: db.to_dlpack(x),
+            lambda x: db.copyto(other, x),
+            lambda x: db.copyto(x, other),
+            lambda x: db.save({str(tmp_path / "x")!r}, {{"x": x}}),
+            lambda x: db.testing.assert_close(x, other),
+            lambda x: pickle.dumps(db.from_dlpack(x)),
+            lambda x: memoryview(db.from_dlpack(x)),
+            lambda x: db.from_dlpack(x).tolist(),
+            lambda x: db.abi.dltensor(x),
+            db.accepts(x=db.Spec("C"))(lambda x: x),
+        ]
+        for call in calls:
+            for source in x, earlier:
+                try:
+                    call(source)
+                except db.InvalidTensorError as error:
+                    print("resized or moved" in str(error))
+        assert db.explain(x, "numpy").action == "refuse"
+        assert db.convert(torch.empty(0).set_(x.untyped_storage()), "numpy").tolist() == [1] * 4
+    """
+    assert run_child(code).split() == ["True"] * 26
+
+
+def test_a_lazy_zero_tensor_arrives_as_zeros():
+    torch = need("torch")
+    x = torch.tensor([1.0, -2.0], requires_grad=True)
+    (first,) = torch.autograd.grad(x.abs().sum(), x, create_graph=True)
+    (second,) = torch.autograd.grad(first.sum(), x)
+    for zeros in second, torch._efficientzerotensor(2):
+        assert db.convert(zeros, "numpy").tolist() == db.from_dlpack(zeros).tolist() == [0, 0]
+        assert db.accepts(x=db.Spec("C"))(lambda x: x.numpy().tolist())(zeros) == [0, 0]
+    assert db.explain(zeros, "numpy").action == "copy"
+    with pytest.raises(db.LayoutError, match="would be lost"):
+        db.copyto(zeros, x.detach())
+
+
+def test_the_manuals_cure_frees_a_tensor_that_keeps_its_own_array():
+    x = need("torch").ones(3)
+    x.cache = db.convert(x.detach(), "numpy")
+    alive = weakref.ref(x)
+    del x
+    gc.collect()
+    assert alive() is None
+
+
+def test_explain_says_that_jax_reads_later():
+    need("jax")
+    source = aligned(np.ones(3, "f"))
+    assert "after a call has returned" in db.explain(source, "jax").reasons[-1]
+    for plan in db.explain(read_only(source), "jax"), db.explain(source, "jax", copy=True):
+        assert len(plan.reasons) == 1
+
+
+def test_overlaps_sees_through_what_a_source_carries():
+    torch, pa = need("torch"), need("pyarrow")
+    x = torch.ones(4, dtype=torch.complex64, requires_grad=True)
+    assert db.overlaps(x.conj(), x[1:]) and db.overlaps(x.conj().imag, x.detach().numpy())
+    assert not db.overlaps(x.conj().imag, x.real)
+    values = np.arange(4)
+    column = pa.chunked_array([values[:1], values[2:]])
+    assert db.overlaps(column, values[3:]) and not db.overlaps(column, values[1:2])
