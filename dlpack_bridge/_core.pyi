@@ -165,7 +165,6 @@ class Route:
         unwrap: Callable[[Any], object] | None,
         storage: object,
         storage_address: object,
-        storage_size: object,
         carries: Callable[[Any], object] | None,
         written: Callable[[Any, Tensor], None] | None,
         is_ndarray: bool,

@@ -40,6 +40,8 @@ def test_a_wrapper_is_refused_where_its_mask_could_not_come_back():
 def test_a_mask_and_a_unit_pass_through_accepts(make):
     x = make(HIDING)
     found = db.accepts(x=db.Spec("F"))(lambda x: x)(x)
-    assert type(found) is type(x) and found.flags.f_contiguous
-    assert (found.unmasked == x.unmasked).all() and (found.mask == HIDING).all()
+    assert type(found) is type(x)
+    assert found.flags.f_contiguous
+    assert (found.unmasked == x.unmasked).all()
+    assert (found.mask == HIDING).all()
     assert db.convert(x, "numpy") is x

@@ -54,13 +54,15 @@ def test_past_the_budget_the_answer_is_yes():
 
 def test_a_source_that_is_imported_by_a_copy_has_its_own_memory():
     records = np.zeros(4, [("a", "u1"), ("b", ">i4"), ("c", "f4")])
-    assert db.overlaps(records["b"], records.view("u1")) and db.overlaps(records["c"], records["c"])
+    assert db.overlaps(records["b"], records.view("u1"))
+    assert db.overlaps(records["c"], records["c"])
     assert not db.overlaps(records["b"], records["c"])
 
 
 def test_nothing_is_consumed_and_devices_are_apart():
     capsule = db.to_dlpack(MEMORY)
-    assert db.overlaps(capsule, MEMORY) and db.from_dlpack(capsule).size == MEMORY.size
+    assert db.overlaps(capsule, MEMORY)
+    assert db.from_dlpack(capsule).size == MEMORY.size
     handle = db.from_pointer(MEMORY.ctypes.data, (4,), "uint8", device="vulkan")
     assert not db.overlaps(handle, MEMORY)
     with pytest.raises(TypeError, match="found list"):

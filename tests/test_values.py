@@ -32,7 +32,9 @@ def test_one_element_is_its_value(scalar, shape):
 
 def test_complex_and_narrow_values():
     tensor = db.from_dlpack(np.array(1j, "c8"))
-    assert tensor and tensor == 1j and complex(tensor) == 1j
+    assert tensor
+    assert tensor == 1j
+    assert complex(tensor) == 1j
     with pytest.raises(TypeError):
         float(tensor)
     assert float(db.from_dlpack(np.array(1.5, need("ml_dtypes").bfloat16))) == 1.5
@@ -65,7 +67,9 @@ def test_without_one_value_on_the_host(make):
 
 def test_all_else_is_by_identity():
     first, second = db.from_dlpack(b"a"), db.from_dlpack(b"a")
-    assert first == first and first != second and first not in (None, "a", b"a", [97])
+    assert first == first
+    assert first != second
+    assert first not in (None, "a", b"a", [97])
     assert {first: 1, second: 2}[first] == 1
     assert (db.from_dlpack(b"ab") == np.uint8(97)).tolist() == [True, False]
 

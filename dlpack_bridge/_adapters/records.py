@@ -55,7 +55,7 @@ def refuse_gradient(fix: str) -> NoReturn:
 class Sign(NamedTuple):
     """A quick question. Any answer but the usual one means that the framework may be recording."""
 
-    question: Callable[..., object]
+    question: Callable[..., object] | dict[str, object]  # a dict is asked for a key
     usual: object  # compared by identity
     arguments: tuple[object, ...] = ()
 
@@ -114,8 +114,7 @@ class Storage(NamedTuple):
     """The owner of a tensor's memory, which must be held, and may be resized under it."""
 
     owner: object = None  # a question to the tensor
-    address: object = None  # and two to the owner
-    size: object = None
+    address: object = None  # and one to the owner, whose length is then its size in bytes
 
 
 class Source(NamedTuple):

@@ -125,7 +125,7 @@ class Torch(Adapter):
         elif not self._keeps_strides:
             guards.append(Guard(plainly(_has_unused_strides), _with_own_strides))
         is_plain = not (intercepts or may_only_wrap)
-        table, memory = own_table(base) if is_plain else None, torch._C.StorageBase
+        table = own_table(base) if is_plain else None
         return Source(
             tuple(guards),
             recording=self._own.RECORDING,
@@ -136,7 +136,7 @@ class Torch(Adapter):
             # An export holds only the tensor, and `x.data = other` would free the storage under it.
             storage=Storage()
             if exports_itself
-            else Storage(plainly(base.untyped_storage), memory.data_ptr, memory.nbytes),
+            else Storage(plainly(base.untyped_storage), torch._C.StorageBase.data_ptr),
             exports_eagerly=not exports_itself,
             takes_version=exports_itself or self._has_versions,
             takes_copy=False,

@@ -21,7 +21,7 @@ from dlpack_bridge._model.patterns import completed_strides
 from dlpack_bridge._native import Tensor
 
 torch: Any = sys.modules["torch"]
-_forward_ad = torch.autograd.forward_ad
+_forward_ad, _modes = torch.autograd.forward_ad, torch.utils._python_dispatch
 _is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 _unhooked = torch._C.DisableTorchFunctionSubclass
 
@@ -36,7 +36,7 @@ def _recorded(x: Any) -> int:
 
 def _is_making_fx() -> bool:
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    return bool(torch._C._is_torch_function_mode_enabled() and proxies and proxies.get_proxy_mode())
+    return bool(_modes._is_in_torch_dispatch_mode and proxies and proxies.get_proxy_mode())
 
 
 def only_wraps(x: Any) -> bool:
@@ -159,9 +159,9 @@ def note_write(x: Any, written: Tensor) -> None:
 
 RECORDING = Recording(
     (
-        Sign(vars(_forward_ad).get, -1, ("_current_level",)),
+        Sign(vars(_forward_ad), -1, ("_current_level",)),
         Sign(torch._C._is_tracing, False),
-        Sign(torch._C._is_torch_function_mode_enabled, False),  # make_fx turns one on
+        Sign(vars(_modes), False, ("_is_in_torch_dispatch_mode",)),  # make_fx turns one on
     ),
     _recorded,
     "tensor.detach()",

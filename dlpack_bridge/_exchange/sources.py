@@ -37,7 +37,6 @@ def route_for(cls: type) -> Route:
         unwrap=source.unwrap,
         storage=source.storage.owner,
         storage_address=source.storage.address,
-        storage_size=source.storage.size,
         carries=source.operations.carries,
         written=source.written,
         rebinds=source.rebind is not None,

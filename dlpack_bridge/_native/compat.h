@@ -28,6 +28,11 @@
 #define Py_BEGIN_CRITICAL_SECTION(object) {
 #define Py_END_CRITICAL_SECTION() }
 #define PyObject_GetOptionalAttr _PyObject_LookupAttr
+
+static inline int PyDict_GetItemRef(PyObject *dict, PyObject *key, PyObject **value) {
+    *value = Py_XNewRef(PyDict_GetItemWithError(dict, key));
+    return *value ? 1 : PyErr_Occurred() ? -1 : 0;
+}
 #endif
 
 static inline bool refers_to(PyObject *weak_reference, const void *object) {

@@ -21,10 +21,10 @@ enum {
     TENSOR_NO_MEMORY = TENSOR_OUTLINE | TENSOR_PEEKED,
 };
 
-/* All three are borrowed: whatever keeps the memory alive holds the object, and so its methods. */
+/* Both are borrowed: whatever keeps the memory alive holds the object, and so its method. */
 typedef struct {
     PyObject *object; /* or NULL */
-    PyObject *address, *size;
+    PyObject *address;
 } Storage;
 
 typedef struct Tensor {

@@ -57,7 +57,7 @@ typedef struct {
 typedef struct Route {
     Record record;
     PyObject *adapter, *source, *streams; /* for Python */
-    PyObject *export, *unwrap, *storage, *storage_address, *storage_size;
+    PyObject *export, *unwrap, *storage, *storage_address;
     PyObject *carries, *written;
     const DLPackExchangeAPI *table;
     int is_ndarray, has_dlpack, lends_buffer, exports_eagerly, takes_version, takes_copy;

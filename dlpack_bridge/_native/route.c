@@ -56,20 +56,20 @@ static int parse_route(Route *route, PyObject *args, PyObject *kwargs) {
     // clang-format off
     static char *keywords[] = {
         "adapter", "source", "streams", "guards", "signs", "table", "export", "unwrap", "storage",
-        "storage_address", "storage_size", "carries", "written", "is_ndarray", "has_dlpack",
+        "storage_address", "carries", "written", "is_ndarray", "has_dlpack",
         "lends_buffer", "exports_eagerly", "takes_version", "takes_copy", "read_only", "is_target",
         "rebinds", NULL};
     // clang-format on
     PyObject *guards, *signs, *table;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "OOOO!O!OO&O&O&O&O&O&O&ppppppppp", keywords, &route->adapter,
+            args, kwargs, "OOOO!O!OO&O&O&O&O&O&ppppppppp", keywords, &route->adapter,
             &route->source, &route->streams, &PyTuple_Type, &guards, &PyTuple_Type, &signs, &table,
             convert_optional, &route->export, convert_optional, &route->unwrap, convert_optional,
             &route->storage, convert_optional, &route->storage_address, convert_optional,
-            &route->storage_size, convert_optional, &route->carries, convert_optional,
-            &route->written, &route->is_ndarray, &route->has_dlpack, &route->lends_buffer,
-            &route->exports_eagerly, &route->takes_version, &route->takes_copy, &route->read_only,
-            &route->is_target, &route->rebinds) ||
+            &route->carries, convert_optional, &route->written, &route->is_ndarray,
+            &route->has_dlpack, &route->lends_buffer, &route->exports_eagerly,
+            &route->takes_version, &route->takes_copy, &route->read_only, &route->is_target,
+            &route->rebinds) ||
         add_signs(route, signs) < 0) {
         return -1;
     }
@@ -129,11 +129,23 @@ PyObject *ask(PyObject *question, PyObject *source) {
     return PyObject_Vectorcall(question, &source, 1, NULL);
 }
 
+static PyObject *answer_to(const Sign *sign) {
+    PyObject *question = sign->question, **arguments = PySequence_Fast_ITEMS(sign->arguments);
+    Py_ssize_t count = PyTuple_GET_SIZE(sign->arguments);
+    if (PyDict_CheckExact(question) && count == 1) {
+        PyObject *value;
+        int found = PyDict_GetItemRef(question, arguments[0], &value);
+        return found ? value : Py_NewRef(Py_None);
+    }
+    if (PyCFunction_CheckExact(question) && PyCFunction_GET_FLAGS(question) == METH_NOARGS) {
+        return PyCFunction_GET_FUNCTION(question)(PyCFunction_GET_SELF(question), NULL);
+    }
+    return PyObject_Vectorcall(question, arguments, (size_t)count, NULL);
+}
+
 int shows_sign(const Route *route) {
     for (const Sign *sign = route->signs; sign < route->signs + route->sign_count; sign++) {
-        PyObject *answer =
-            PyObject_Vectorcall(sign->question, PySequence_Fast_ITEMS(sign->arguments),
-                                (size_t)PyTuple_GET_SIZE(sign->arguments), NULL);
+        PyObject *answer = answer_to(sign);
         if (!answer) return -1;
         Py_DECREF(answer);
         if (answer != sign->usual) return 1;

@@ -3,24 +3,18 @@
 
 void watch_storage(Tensor *tensor, const Route *route, PyObject *storage) {
     if (!route->storage_address || !tensor->extent.size || is_opaque(tensor)) return;
-    tensor->storage = (Storage){storage, route->storage_address, route->storage_size};
-}
-
-static int ask_number(PyObject *question, PyObject *storage, size_t *number) {
-    PyObject *answer = ask(question, storage);
-    if (!answer) return -1;
-    *number = PyLong_AsSize_t(answer);
-    Py_DECREF(answer);
-    return *number == (size_t)-1 && PyErr_Occurred() ? -1 : 0;
+    tensor->storage = (Storage){storage, route->storage_address};
 }
 
 int check_within_storage(const Tensor *tensor) {
     const Storage *storage = &tensor->storage;
-    size_t start, size, span = (size_t)(tensor->extent.high - tensor->extent.low);
-    if (ask_number(storage->address, storage->object, &start) < 0 ||
-        ask_number(storage->size, storage->object, &size) < 0) {
-        return -1;
-    }
+    Py_ssize_t length = PyObject_Size(storage->object);
+    PyObject *address = length < 0 ? NULL : ask(storage->address, storage->object);
+    if (!address) return -1;
+    size_t start = PyLong_AsSize_t(address), size = (size_t)length;
+    size_t span = (size_t)(tensor->extent.high - tensor->extent.low);
+    Py_DECREF(address);
+    if (start == (size_t)-1 && PyErr_Occurred()) return -1;
     size_t offset = (uintptr_t)tensor->view.data + (uintptr_t)tensor->extent.low - start;
     if (!span || (offset <= size && span <= size - offset)) return 0;
     raise_error(HOOK_INVALID_TENSOR_ERROR,

@@ -46,11 +46,9 @@ def test_a_trace_is_warned_of(door, tracer):
         door(x)
         return x + 1
 
+    trace = torch.jit.trace if tracer == "jit" else lambda f, x: make_fx(f)(x)
     with pytest.warns(db.BridgeWarning, match="tracing"):
-        if tracer == "jit":
-            torch.jit.trace(function, torch.ones(3), check_trace=False)
-        else:
-            make_fx(function)(torch.ones(3))
+        trace(function, torch.ones(3))
     with torch.device("cpu"):  # a mode that traces nothing
         door(torch.ones(3))
 
@@ -88,7 +86,8 @@ def test_torch_keeps_its_gradient_in_its_own_framework():
         assert db.explain(leaf, "torch", **keywords).action == "share"
     assert db.explain(leaf, "torch", copy=True).action == "copy"
     clone = db.convert(leaf.T, "torch", copy=True)
-    assert clone.stride() == (1, 3) and clone.data_ptr() != leaf.data_ptr()
+    assert clone.stride() == (1, 3)
+    assert clone.data_ptr() != leaf.data_ptr()
     (clone * 2).sum().backward()
     assert leaf.grad.tolist() == [[2] * 3] * 2
     with forward_ad.dual_level():
@@ -193,7 +192,8 @@ def test_copyto_changes_no_other_mlx_array(shape, dtype):
     for source in np.broadcast_to(np.ones((), dtype), shape), np.ones(shape, dtype):
         db.copyto(x, source)
         np.testing.assert_array_equal(np.array(x), np.ones(shape, dtype), strict=True)
-    assert not np.array(twin).any() and (np.array(lazy) == 1).all()
+    assert not np.array(twin).any()
+    assert (np.array(lazy) == 1).all()
 
 
 def test_a_masked_array_is_refused_only_if_it_hides_a_value(tmp_path):
@@ -208,7 +208,8 @@ def test_a_masked_array_is_refused_only_if_it_hides_a_value(tmp_path):
         door(hiding[[0, 2, 0]])
     assert db.convert(hiding, "numpy") is hiding
     private = db.convert(hiding, "numpy", copy=True)
-    assert private.tolist() == [1, None, 3] and not np.shares_memory(private, hiding)
+    assert private.tolist() == [1, None, 3]
+    assert not np.shares_memory(private, hiding)
 
 
 def test_a_proxy_does_not_hide_a_tensor_from_the_guards():

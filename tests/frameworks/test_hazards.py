@@ -158,8 +158,10 @@ def test_explain_says_that_jax_reads_later():
 def test_overlaps_sees_through_what_a_source_carries():
     torch, pa = need("torch"), need("pyarrow")
     x = torch.ones(4, dtype=torch.complex64, requires_grad=True)
-    assert db.overlaps(x.conj(), x[1:]) and db.overlaps(x.conj().imag, x.detach().numpy())
+    assert db.overlaps(x.conj(), x[1:])
+    assert db.overlaps(x.conj().imag, x.detach().numpy())
     assert not db.overlaps(x.conj().imag, x.real)
     values = np.arange(4)
     column = pa.chunked_array([values[:1], values[2:]])
-    assert db.overlaps(column, values[3:]) and not db.overlaps(column, values[1:2])
+    assert db.overlaps(column, values[3:])
+    assert not db.overlaps(column, values[1:2])
