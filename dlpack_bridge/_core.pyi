@@ -236,6 +236,7 @@ class Need:
         forbids_copy: bool,
         has_stream: bool,
         heeds_signs: bool,
+        is_hurried: bool,
         ties: bool,
         adapter: Adapter | None,
         own_type: type | None,

@@ -58,6 +58,7 @@ class Sign(NamedTuple):
     question: Callable[..., object] | dict[str, object]  # a dict is asked for a key
     usual: object  # compared by identity
     arguments: tuple[object, ...] = ()
+    is_slow: bool = False  # too slow for `from_dlpack`, which does little else
 
 
 class Recording(NamedTuple):

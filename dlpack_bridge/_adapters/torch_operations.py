@@ -160,7 +160,7 @@ def note_write(x: Any, written: Tensor) -> None:
 RECORDING = Recording(
     (
         Sign(vars(_forward_ad), -1, ("_current_level",)),
-        Sign(torch._C._is_tracing, False),
+        Sign(torch._C._is_tracing, False, is_slow=True),
         Sign(vars(_modes), False, ("_is_in_torch_dispatch_mode",)),  # make_fx turns one on
     ),
     _recorded,

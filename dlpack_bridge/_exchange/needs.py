@@ -59,6 +59,7 @@ class Need(_native.Need):
         ignored: int = 0,
         leaves: int = 0,
         heeds_signs: bool = True,
+        is_hurried: bool = False,
         adapter: Adapter | None = None,
         own_type: type | None = None,
     ) -> Self:
@@ -84,6 +85,7 @@ class Need(_native.Need):
             forbids_copy=request.copy is False,
             has_stream=request.stream is not None,
             heeds_signs=heeds_signs,
+            is_hurried=is_hurried,
             ties=not request.copy,
             adapter=adapter,
             own_type=own_type,
@@ -126,7 +128,7 @@ def for_tensor(
     vouched = _native.TENSOR_VOUCHED_OVERLAP * (non_overlapping or dense)
     terms = Terms(vouched=vouched | _native.TENSOR_VOUCHED_DENSE * dense)
     watched = _native.OBSTACLE_OVERLAP * non_overlapping | _native.OBSTACLE_NOT_DENSE * dense
-    return Need(make_request(device, copy, stream), terms=terms, watched=watched)
+    return Need(make_request(device, copy, stream), terms=terms, watched=watched, is_hurried=True)
 
 
 def for_framework(
@@ -186,7 +188,7 @@ def for_argument(need: Need) -> Need:
     return Need(need.request, terms=need.terms, hazards=hazards, leaves=_native.CARRIED_ALL)
 
 
-AS_IT_IS = for_tensor(None, None, None, False, False)
+AS_IT_IS = Need(make_request(None, None, None))
 # For a caller that only reads the values, and returns nothing that is computed from them.
 READING = Need(AS_IT_IS.request, leaves=GRADIENT | TRACE, heeds_signs=False)
 # For one that only asks where the memory is.

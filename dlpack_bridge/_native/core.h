@@ -244,6 +244,12 @@ int check_within_storage(const Tensor *tensor);
 static inline int check_storage(const Tensor *tensor) {
     return tensor->storage.object ? check_within_storage(tensor) : 0;
 }
+static inline bool storage_is_long_enough(const Tensor *tensor) {
+    if (!tensor->storage.object) return true;
+    Py_ssize_t length = PyObject_Size(tensor->storage.object);
+    if (length < 0) PyErr_Clear(); /* the full check will say why */
+    return length >= tensor->extent.high - tensor->extent.low;
+}
 /* Before its bytes are read or written, or given to someone who will. */
 static inline int check_readable(const Tensor *tensor) {
     return check_has_memory(tensor) < 0 ? -1 : check_storage(tensor);

@@ -46,6 +46,7 @@ enum { CARRIED_GRADIENT = 1, CARRIED_MASK = 2, CARRIED_TRACE = 4, CARRIED_ALL = 
 
 typedef struct {
     PyObject *question, *arguments, *usual;
+    int is_slow;
 } Sign;
 
 typedef struct {
@@ -75,7 +76,7 @@ PyObject *ask(PyObject *question, PyObject *source);
 int find_objection(const Route *route, unsigned set, PyObject *source, const Tensor *tensor,
                    const Guard **objector);
 /* Whether the framework may be recording what is done with its tensors: 1, 0, or -1 on error. */
-int shows_sign(const Route *route);
+int shows_sign(const Route *route, bool is_hurried);
 
 /* storage.c */
 void watch_storage(Tensor *tensor, const Route *route, PyObject *storage);
@@ -149,7 +150,7 @@ typedef struct {
     unsigned int replayed; /* those for which Python's plan is known: consume, copy, deliver */
     unsigned int vouched;  /* flags that an opaque result is given */
     int leaves;            /* of what the source carries, what it may leave behind */
-    int forbids_copy, has_stream, heeds_signs, ties;
+    int forbids_copy, has_stream, heeds_signs, is_hurried, ties;
     PyObject *adapter;  /* the target's, or NULL */
     PyObject *own_type; /* a source of this type is the result */
 } Need;

@@ -430,7 +430,8 @@ Tensor *import_along(Route *route, PyObject *source, Need *need) {
 
 Tensor *import_with_warnings(Route *route, PyObject *source, Need *need) {
     Tensor *tensor = import_along(route, source, need);
-    int shown = tensor && route->sign_count && need->heeds_signs ? shows_sign(route) : 0;
+    int shown =
+        tensor && route->sign_count && need->heeds_signs ? shows_sign(route, need->is_hurried) : 0;
     if (!shown) return tensor;
     PyObject *warned = shown > 0 ? call_hook(HOOK_WARN_OF_LOSS, "(OO)", source, need) : NULL;
     if (!warned) Py_CLEAR(tensor);

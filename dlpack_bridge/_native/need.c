@@ -9,17 +9,18 @@ static int convert_part(PyObject *object, PyTypeObject *type, void *out) {
 }
 
 static PyObject *need_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    static char *keywords[] = {"target",  "contract", "device",       "watched",    "replayed",
-                               "vouched", "leaves",   "forbids_copy", "has_stream", "heeds_signs",
-                               "ties",    "adapter",  "own_type",     NULL};
+    static char *keywords[] = {"target",     "contract",    "device",     "watched",
+                               "replayed",   "vouched",     "leaves",     "forbids_copy",
+                               "has_stream", "heeds_signs", "is_hurried", "ties",
+                               "adapter",    "own_type",    NULL};
     PyObject *target, *contract;
     Need *need = new_record(type, args, kwargs);
     if (!need) return NULL;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "OOO&IIIippppO&O&", keywords, &target, &contract, convert_device,
+            args, kwargs, "OOO&IIIipppppO&O&", keywords, &target, &contract, convert_device,
             &need->device, &need->watched, &need->replayed, &need->vouched, &need->leaves,
-            &need->forbids_copy, &need->has_stream, &need->heeds_signs, &need->ties,
-            convert_optional, &need->adapter, convert_optional, &need->own_type) ||
+            &need->forbids_copy, &need->has_stream, &need->heeds_signs, &need->is_hurried,
+            &need->ties, convert_optional, &need->adapter, convert_optional, &need->own_type) ||
         !convert_part(target, &TargetType, &need->target) ||
         !convert_part(contract, &ContractType, &need->contract)) {
         Py_CLEAR(need);
@@ -150,7 +151,11 @@ static int check_for_use(const Need *need, const Tensor *tensor) {
 
 /* `tensor` is the import of `source`. */
 PyObject *finish(Need *need, PyObject *source, Tensor *tensor) {
-    if (check_for_use(need, tensor) < 0) return NULL;
+    /* A fresh import cannot have moved, so a hand-off need not ask for the storage's address. */
+    bool is_handed_on = need->target && !Py_IS_TYPE(source, &TensorType);
+    if (!(is_handed_on && storage_is_long_enough(tensor)) && check_for_use(need, tensor) < 0) {
+        return NULL;
+    }
     unsigned found = examine(need, tensor);
     if (!found) {
         Tensor *fitted = fit(need, tensor);
@@ -261,7 +266,7 @@ static PyObject *need_import(PyObject *self, PyObject *source) {
 static int complies(const Need *need, const Route *route, Tensor *imported, PyObject *extents) {
     if (check_for_use(need, imported) < 0) return -1;
     if ((imported->flags & TENSOR_IS_COPY) || examine(need, imported)) return 0;
-    int shown = shows_sign(route);
+    int shown = shows_sign(route, false);
     if (shown) return shown < 0 ? -1 : 0;
     Tensor *fitted = fit_to_contract(need->contract, imported);
     if (!fitted) return -1;

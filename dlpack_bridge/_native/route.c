@@ -44,8 +44,8 @@ static int add_signs(Route *route, PyObject *signs) {
     }
     for (; route->sign_count < PyTuple_GET_SIZE(signs); route->sign_count++) {
         Sign *sign = &route->signs[route->sign_count];
-        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(signs, route->sign_count), "OOO!", &sign->question,
-                              &sign->usual, &PyTuple_Type, &sign->arguments)) {
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(signs, route->sign_count), "OOO!p", &sign->question,
+                              &sign->usual, &PyTuple_Type, &sign->arguments, &sign->is_slow)) {
             return -1;
         }
     }
@@ -129,6 +129,8 @@ PyObject *ask(PyObject *question, PyObject *source) {
     return PyObject_Vectorcall(question, &source, 1, NULL);
 }
 
+typedef PyObject *(*FastCall)(PyObject *, PyObject *const *, Py_ssize_t, PyObject *);
+
 static PyObject *answer_to(const Sign *sign) {
     PyObject *question = sign->question, **arguments = PySequence_Fast_ITEMS(sign->arguments);
     Py_ssize_t count = PyTuple_GET_SIZE(sign->arguments);
@@ -137,14 +139,22 @@ static PyObject *answer_to(const Sign *sign) {
         int found = PyDict_GetItemRef(question, arguments[0], &value);
         return found ? value : Py_NewRef(Py_None);
     }
-    if (PyCFunction_CheckExact(question) && PyCFunction_GET_FLAGS(question) == METH_NOARGS) {
-        return PyCFunction_GET_FUNCTION(question)(PyCFunction_GET_SELF(question), NULL);
+    if (PyCFunction_CheckExact(question) && !count) {
+        PyCFunction function = PyCFunction_GET_FUNCTION(question);
+        PyObject *self = PyCFunction_GET_SELF(question);
+        switch (PyCFunction_GET_FLAGS(question)) {
+            case METH_NOARGS:
+                return function(self, NULL);
+            case METH_FASTCALL | METH_KEYWORDS:
+                return ((FastCall)(void (*)(void))function)(self, arguments, 0, NULL);
+        }
     }
     return PyObject_Vectorcall(question, arguments, (size_t)count, NULL);
 }
 
-int shows_sign(const Route *route) {
+int shows_sign(const Route *route, bool is_hurried) {
     for (const Sign *sign = route->signs; sign < route->signs + route->sign_count; sign++) {
+        if (sign->is_slow && is_hurried) continue;
         PyObject *answer = answer_to(sign);
         if (!answer) return -1;
         Py_DECREF(answer);

@@ -1,6 +1,7 @@
 """What a tensor carries stays with it in its own framework, and is never dropped in silence."""
 
 import copy
+import itertools
 
 import numpy as np
 import pytest
@@ -37,9 +38,12 @@ def test_a_dual_tensor_is_warned_of(door):
         door(torch.ones(3))
 
 
-@each_door
-@pytest.mark.parametrize("tracer", ["jit", "fx"])
-def test_a_trace_is_warned_of(door, tracer):
+@pytest.mark.parametrize(
+    ("name", "tracer"),
+    [case for case in itertools.product(DOORS, ["jit", "fx"]) if case != ("from_dlpack", "jit")],
+)
+def test_a_trace_is_warned_of(name, tracer):
+    door = DOORS[name]
     torch, make_fx = need("torch"), need("torch.fx.experimental.proxy_tensor").make_fx
 
     def function(x):
