@@ -119,6 +119,25 @@ def test_an_output_may_overwrite_an_input(session):
     np.testing.assert_array_equal(x, expected)
 
 
+@pytest.mark.parametrize("copy", [None, True])
+def test_autograd_notices_an_overwritten_destination(session, copy):
+    torch = need("torch")
+    weight, out = torch.ones(3, 4, requires_grad=True), torch.zeros(3, 4)
+    loss = (weight * out).sum()
+    run(session, {"x": X, "y": X}, {"total": out}, copy=copy)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_an_mlx_destination_changes_alone(session):
+    mx = need("mlx.core")
+    out = mx.array(X)
+    twin, pending = mx.array(out), out + 1
+    results = run(session, {"x": X, "y": X}, {"total": out})
+    assert out.tolist() == results["total"].tolist() == (2 * X).tolist()
+    assert (twin.tolist(), pending.tolist()) == (X.tolist(), (X + 1).tolist())
+
+
 def test_outputs_may_interleave_but_not_overlap(session):
     x, both = np.arange(16, dtype=np.float32).reshape(4, 4), np.zeros((4, 4, 2), np.float32)
     run(session, {"x": x, "y": x}, {"total": both[..., 0], "flipped": both[..., 1]})

@@ -152,6 +152,36 @@ def test_writes_to_a_copy_are_written_back():
         fill(base.T)
 
 
+def test_an_exclusive_argument_may_only_be_the_same_view():
+    def double(x: Tensor, out: Tensor) -> None:
+        torch.mul(x, 2, out=out)
+
+    op = enforce(
+        custom_op(double, mutates_args=["out"]), out=db.Spec(writable=True, exclusive=True)
+    )
+    x = values(4)
+    with pytest.raises(db.LayoutError, match=r"'out'.*shares memory with argument 'x'"):
+        op(x[:-1], x[1:])
+    op(x, x)
+    assert x.tolist() == [0, 2, 4, 6]
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T, lambda x: x[:, :2]])
+def test_partial_strides_hold_in_the_real_and_the_fake_kernel(view):
+    seen = []
+
+    def note(x: Tensor) -> Tensor:
+        seen.append(x.stride())
+        return x.clone()
+
+    op = enforce(custom_op(note), x=db.Spec(strides=(..., 1)))
+    op.register_fake(note)
+    x = view(values(3, 4))
+    assert torch.equal(op(x), x)
+    op(view(torch.empty(3, 4, device="meta")))
+    assert seen == [x.stride() if x.stride(1) == 1 else (3, 1)] * 2
+
+
 def test_a_mutated_argument_is_let_go_without_the_cycle_collector():
     fill, out = enforce(make_fill()), torch.ones(4, 6).T
     fill(out.clone())  # the first call imports modules, whose frames may linger
