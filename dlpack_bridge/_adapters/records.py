@@ -161,6 +161,7 @@ class Target(NamedTuple):
     layouts: str = "any"
     misreads_permuted: str | None = None  # when it does so; it is then given row-major copies
     adds_bool_bytes: bool = False  # so a True whose byte is not 1 gives wrong numbers
+    fills_outputs: bool = False  # it is often given memory that holds nothing yet, to write to
     sharing_hazard: str | None = None  # for `explain` to name, if it shares writable memory
     alignment: int = 1
     alignments: Mapping[str, int] = {}  # dtypes that need more than `alignment`
@@ -194,5 +195,4 @@ class Target(NamedTuple):
             frozen_type=self.frozen_type,
             check=self.check,
             wrap=self.wrap,
-            adds_bool_bytes=self.adds_bool_bytes,
         )

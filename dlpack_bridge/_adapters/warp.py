@@ -87,7 +87,8 @@ class Warp(Adapter):
 
     def _as_target(self) -> Target:
         self.framework.init()
-        return super()._as_target()._replace(delivery=_native.DELIVER_TENSOR, wrap=self._wrap)
+        target = super()._as_target()._replace(adds_bool_bytes=True, fills_outputs=True)
+        return target._replace(delivery=_native.DELIVER_TENSOR, wrap=self._wrap)
 
     def _wrap(self, tensor: Tensor) -> Any:
         # It allocates an empty array anew, as much as the strides would reach.

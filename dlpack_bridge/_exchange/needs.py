@@ -64,7 +64,6 @@ class Need(_native.Need):
         own_type: type | None = None,
     ) -> Self:
         watched |= _OF_THE_SOURCE | _NEVER_MENDED | _native.OBSTACLE_DTYPE
-        watched |= _native.OBSTACLE_UNCLEAN_BOOLS
         watched |= MISPLACED & ~_native.OBSTACLE_PERMUTED
         watched |= _native.OBSTACLE_ELSEWHERE if request.device else 0
         watched |= _native.OBSTACLE_ALWAYS if request.stream is not None else 0
@@ -149,6 +148,10 @@ def for_framework(
     if target.misreads_permuted:
         watched |= _native.OBSTACLE_PERMUTED
         hazards |= _native.OBSTACLE_PERMUTED if copy is False or keeps_order else 0
+    if target.adds_bool_bytes:
+        watched |= _native.OBSTACLE_UNCLEAN_BOOLS
+        if target.fills_outputs and (copy is False or not assume_no_writes):
+            hazards |= _native.OBSTACLE_UNCLEAN_BOOLS  # a copy would lose what it writes
     if CPU_TYPE not in target.devices or (target.copying_type and copy is False):
         watched |= _native.OBSTACLE_ALWAYS
     # Importing a copying framework's own tensor would only cost it a copy.

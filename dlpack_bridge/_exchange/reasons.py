@@ -20,10 +20,13 @@ def refuse_source(found: int, tensor: Tensor, need: Need) -> None:
 
 def why_not_shared(found: int, tensor: Tensor, need: Need) -> list[str]:
     """A sentence for each obstacle that a copy mends. Raises for a rank, which it does not."""
-    if (target := need.target) is None:
+    target, reasons = need.target, []
+    name = target.name if target else "a kernel"
+    if found & _native.OBSTACLE_UNCLEAN_BOOLS:
+        reasons.append(f"some True is a byte other than 1, which {name} would take for a number")
+    if target is None:
         is_breach = found & (_native.OBSTACLE_MENDABLE_BREACH | _native.OBSTACLE_ALIGNMENT)
-        return [str(need.contract.breach(tensor))] if is_breach else []
-    name, reasons = target.name, []
+        return [str(need.contract.breach(tensor))] if is_breach else reasons
     if found & _native.OBSTACLE_RANK:
         fewest, most = target.ranks
         raise LayoutError(
@@ -41,8 +44,6 @@ def why_not_shared(found: int, tensor: Tensor, need: Need) -> list[str]:
     if found & _native.OBSTACLE_ALIGNMENT:
         needed = need.copy_alignment(tensor)
         reasons.append(f"{name} needs {needed}-byte alignment, found address {tensor.data_ptr:#x}")
-    if found & _native.OBSTACLE_UNCLEAN_BOOLS:
-        reasons.append(f"some True is a byte other than 1, which {name} would take for a number")
     if found & _native.OBSTACLE_READ_ONLY:
         reasons.append(str(target.unprotected))
     return reasons
@@ -51,6 +52,8 @@ def why_not_shared(found: int, tensor: Tensor, need: Need) -> list[str]:
 def hazard_of_sharing(hazards: int, tensor: Tensor, need: Need) -> str:
     if need.request.copy is False:
         insisted = f"{'writable=True' if need.terms.writable else 'copy=False'} shares it"
+    elif hazards & _native.OBSTACLE_UNCLEAN_BOOLS:
+        insisted = "it is shared in case it is an output (pass copy=True for an input)"
     else:
         insisted = (
             "the Spec needs it" if need.target else "it is passed on, in case it is written to"

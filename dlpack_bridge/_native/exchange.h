@@ -89,7 +89,7 @@ typedef struct {
     Record record;
     uint32_t alignments[DTYPE_SLOTS]; /* 0 for a dtype that it does not take as it is */
     unsigned int alignment;           /* the least, for every dtype */
-    int layouts, min_rank, max_rank, delivery, legacy, adds_bool_bytes;
+    int layouts, min_rank, max_rank, delivery, legacy;
     const DLPackExchangeAPI *table;
     PyObject *check, *wrap, *frozen_type;
 } Target;

@@ -59,6 +59,9 @@ unsigned examine(const Need *need, const Tensor *tensor) {
         found |= examine_further(need, tensor);
     }
     if ((need->watched & OBSTACLE_PERMUTED) && is_permuted(tensor)) found |= OBSTACLE_PERMUTED;
+    if ((need->watched & OBSTACLE_UNCLEAN_BOOLS) && has_unclean_bools(tensor)) {
+        found |= OBSTACLE_UNCLEAN_BOOLS;
+    }
     if (need->target) found |= target_obstacles(need->target, tensor);
     if (need->contract) found |= contract_obstacles(need->contract, tensor);
     return found & need->watched;

@@ -15,17 +15,16 @@ static int parse_alignments(PyObject *pairs, uint32_t *alignments) {
 }
 
 static PyObject *target_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    static char *keywords[] = {"dtypes",   "layouts", "alignment",       "ranks",
-                               "delivery", "legacy",  "table",           "frozen_type",
-                               "check",    "wrap",    "adds_bool_bytes", NULL};
+    static char *keywords[] = {"dtypes", "layouts",     "alignment", "ranks", "delivery", "legacy",
+                               "table",  "frozen_type", "check",     "wrap",  NULL};
     PyObject *dtypes, *table;
     Target *target = new_record(type, args, kwargs);
     if (!target) return NULL;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "O!iI(ii)ipOO&O&Op", keywords, &PyTuple_Type, &dtypes, &target->layouts,
+            args, kwargs, "O!iI(ii)ipOO&O&O", keywords, &PyTuple_Type, &dtypes, &target->layouts,
             &target->alignment, &target->min_rank, &target->max_rank, &target->delivery,
             &target->legacy, &table, convert_optional, &target->frozen_type, convert_optional,
-            &target->check, &target->wrap, &target->adds_bool_bytes) ||
+            &target->check, &target->wrap) ||
         parse_alignments(dtypes, target->alignments) < 0) {
         Py_DECREF(target);
         return NULL;
@@ -70,7 +69,6 @@ unsigned target_obstacles(const Target *target, const Tensor *tensor) {
     if (view->ndim < target->min_rank || view->ndim > target->max_rank) found |= OBSTACLE_RANK;
     if (!takes_layout(target->layouts, tensor)) found |= OBSTACLE_LAYOUT;
     if (!dlb_is_aligned(view, target_alignment(target, tensor))) found |= OBSTACLE_ALIGNMENT;
-    if (target->adds_bool_bytes && has_unclean_bools(tensor)) found |= OBSTACLE_UNCLEAN_BOOLS;
     return found;
 }
 

@@ -4,10 +4,15 @@ from dlpack_bridge._adapters.records import GRADIENT
 from dlpack_bridge._exchange.needs import AS_IT_IS, Need
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DeviceError
-from dlpack_bridge._native import Tensor
+from dlpack_bridge._native import OBSTACLE_UNCLEAN_BOOLS, Tensor
 
-_INPUT = Need(AS_IT_IS.request, leaves=GRADIENT)
-_IN_PLACE = Need(AS_IT_IS.request._replace(copy=False), leaves=GRADIENT)
+_INPUT = Need(AS_IT_IS.request, watched=OBSTACLE_UNCLEAN_BOOLS, leaves=GRADIENT)
+_IN_PLACE = Need(
+    AS_IT_IS.request._replace(copy=False),
+    watched=OBSTACLE_UNCLEAN_BOOLS,
+    hazards=OBSTACLE_UNCLEAN_BOOLS,
+    leaves=GRADIENT,
+)
 
 
 def element_alignment(dtype: DType) -> int:

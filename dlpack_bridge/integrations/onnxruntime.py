@@ -1,5 +1,6 @@
 """ONNX Runtime sessions that read and write tensors in any layout, from any framework."""
 
+import functools
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from dlpack_bridge import _native
 from dlpack_bridge._adapters.onnxruntime import ADAPTER
 from dlpack_bridge._exchange.contracts import Spec
 from dlpack_bridge._exchange.copyto import tell_of_write
-from dlpack_bridge._exchange.needs import Need, check_copy_argument
+from dlpack_bridge._exchange.needs import AS_IT_IS, Need, check_copy_argument
 from dlpack_bridge._model.dtype import DType, scalar_types
 from dlpack_bridge._model.errors import DTypeError, LayoutError, copy_required, located
 from dlpack_bridge._model.host_copy import copy_on_host
@@ -99,8 +100,10 @@ def _why_not_in_place(
     return None
 
 
-def _ort_value(tensor: Tensor) -> Any:
-    return _native.convert(tensor, "onnxruntime", assume_no_writes=True)
+@functools.cache
+def _in_place() -> Need:
+    """It minds neither read-only memory nor what a destination's bytes are now."""
+    return Need(AS_IT_IS.request, ADAPTER._target)
 
 
 def _result(value: Any) -> Tensor:
@@ -164,7 +167,7 @@ def run(
         for name, x in inputs.items():
             spec = _find(signature.inputs, name).bindable
             bound[name] = spec.require(host_input(x, copy), copy=copy)
-            binding.bind_ortvalue_input(name, _ort_value(bound[name]))
+            binding.bind_ortvalue_input(name, _in_place().exchange(bound[name]))
         side = "output"
         for name, x in outputs.items():
             port = _find(signature.outputs, name)
@@ -174,7 +177,7 @@ def run(
                 if reason and copy is False:
                     raise copy_required([reason])
                 if not (reason or copy or name in bound):
-                    binding.bind_ortvalue_output(name, _ort_value(tensor))
+                    binding.bind_ortvalue_output(name, _in_place().exchange(tensor))
                     continue
                 staged[name] = tensor
             binding.bind_output(name)

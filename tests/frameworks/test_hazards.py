@@ -47,6 +47,19 @@ def test_bools_are_shared_if_clean(name):
         assert db.overlaps(db.convert(clean, name), clean)
 
 
+@pytest.mark.parametrize("name", ["onnxruntime", "warp"])
+def test_unclean_bools_that_may_be_an_output_are_shared_with_a_warning(name):
+    need(name)
+    unclean = bools(255, 0, 2)
+    for copy in None, False:
+        with pytest.warns(db.BridgeWarning, match="other than 1"):
+            assert db.overlaps(db.convert(unclean, name, copy=copy), unclean)
+    assert "copy=True for an input" in db.explain(unclean, name).reasons[-1]
+    inputs = [(unclean, {"copy": True}), (unclean, {"assume_no_writes": True})]
+    for source, keywords in *inputs, (read_only(bools(255, 0, 2)), {}):
+        assert db.convert(source, name, **keywords).numpy().view("u1").tolist() == [1, 0, 1]
+
+
 def test_only_a_views_own_bytes_are_scanned():
     need("paddle")
     rng = np.random.default_rng(0)

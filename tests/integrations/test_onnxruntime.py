@@ -129,6 +129,15 @@ def test_autograd_notices_an_overwritten_destination(session, copy):
         loss.backward()
 
 
+def test_any_true_byte_is_true_and_a_destination_may_hold_anything():
+    session = session_of("model (bool[2] x) => (bool[2] y) { y = Not(x) }")
+    x, out = np.array([255, 0], "u1").view(bool), np.full(2, 7, "u1").view(bool)
+    run(session, {"x": x}, {"y": out})
+    assert out.view("u1").tolist() == [0, 1]
+    with pytest.warns(db.BridgeWarning, match="other than 1"):
+        run(session, {"x": x}, copy=False)
+
+
 def test_an_mlx_destination_changes_alone(session):
     mx = need("mlx.core")
     out = mx.array(X)
