@@ -40,6 +40,16 @@ def _plainly_strided(tensor: Tensor) -> Tensor:
     return view(tensor, geometry=(tensor.shape, None)) if 1 in tensor.shape else tensor
 
 
+def _cpu_of(x: Any) -> Device:
+    (device,) = x.devices()
+    return Device(CPU_TYPE, device.local_hardware_id or 0)
+
+
+def _export_from_cpu(x: Any) -> Tensor:
+    """Some releases call every CPU device the first."""
+    return view(_native.from_dlpack(x.__dlpack__()), device=_cpu_of(x))
+
+
 def _shards(x: Any) -> list[Any]:
     return [shard.data for shard in x.addressable_shards]
 
@@ -73,11 +83,13 @@ class Jax(Adapter):
             return source._replace(unwrap=self._exportable)
         # With a GPU the stream must be chosen first, or the export blocks the host.
         on_cpu = self.framework.default_backend() == "cpu"
+        has_one = self.framework.local_device_count() == 1
         return source._replace(
             guards=(Guard(None, self._exportable, ON_FAILURE),),
             exports_eagerly=on_cpu,
             # A buffer is much the quicker, but cannot say which CPU device it is on.
-            lends_buffer=on_cpu and self.framework.local_device_count() == 1,
+            lends_buffer=on_cpu and has_one,
+            export=_export_from_cpu if on_cpu and not has_one else None,
         )
 
     def _exportable(self, x: Any) -> object:
@@ -124,9 +136,8 @@ class Jax(Adapter):
         result = change.make()
         if result.devices() != x.devices():  # we hand all host memory to the first CPU device
             if from_numpy(x.dtype) in self._dlpack_dtypes:
-                there = Device(CPU_TYPE, next(iter(x.devices())).id)
                 result = self.framework.numpy.from_dlpack(
-                    view(_native.from_dlpack(result), device=there, remove=READ_ONLY)
+                    view(_native.from_dlpack(result), device=_cpu_of(x), remove=READ_ONLY)
                 )
             else:
                 result = self.framework.device_put(result, x.sharding)

@@ -59,8 +59,9 @@ class Mlx(Adapter):
     def _in_order(self, x: Any, order: Sequence[int], *, copy: bool) -> Any:
         mx = self.framework
         x = x.transpose(order) if order else x
-        if copy:  # none of its calls promises one, but a selection is computed into new memory
-            x = mx.where(mx.array(True), x, mx.zeros((), x.dtype))
+        if copy:  # none of its calls promises one, but this is exact, and every transform has it
+            flip = mx.logical_not if x.dtype == mx.bool_ else mx.negative
+            x = flip(flip(x))
         x = mx.contiguous(x)
         return x.transpose([order.index(axis) for axis in range(x.ndim)]) if order else x
 
@@ -82,7 +83,7 @@ class Mlx(Adapter):
 
     def _rebind(self, x: Any, values: Tensor) -> None:
         """Its copies, and results that are not computed yet, share the buffer."""
-        x[... if x.ndim else None] = _native.convert(values, "mlx")
+        x[slice(None) if x.ndim else None] = _native.convert(values, "mlx")
 
     def _as_bits(self, x: Any) -> Tensor:
         """For the releases that do not export bfloat16."""

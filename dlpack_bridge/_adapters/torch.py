@@ -72,11 +72,17 @@ def _has_unused_strides(x: Any) -> bool:
     return any(n < 2 and stride != 1 for n, stride in zip(x.shape, x.stride(), strict=True))
 
 
+def _import_again(x: Any) -> Tensor:
+    """For a remedy. What the tensor carries is left to the import that is under way."""
+    tensor: Tensor = _native.need_of_convert("torch").import_source(x)
+    return tensor
+
+
 def _with_own_strides(x: Any) -> Tensor:
     """For the releases that export 1 as the stride of every axis shorter than 2."""
     shape, strides = x.shape, x.stride()
     rewritten = [stride if n > 1 else 1 for n, stride in zip(shape, strides, strict=True)]
-    return view(_native.from_dlpack(x.as_strided(shape, rewritten)), geometry=(shape, strides))
+    return view(_import_again(x.detach().as_strided(shape, rewritten)), geometry=(shape, strides))
 
 
 class Torch(Adapter):
@@ -191,7 +197,7 @@ class Torch(Adapter):
         """torch exports int4 and its kin as int8 or uint8, and its newest dtypes not at all."""
         if not (dtype := _dtype_of(x)).padded and dtype not in _RECENT:
             raise DTypeError(f"torch cannot export {x.dtype}; view it as uint8")
-        return view(_native.from_dlpack(x.view(self.framework.uint8)), dtype=dtype)
+        return view(_import_again(x.view(self.framework.uint8)), dtype=dtype)
 
     def _refuse(self, x: Any) -> object:
         if x._is_zerotensor() and not x.is_meta and type(x) is self.framework.Tensor:

@@ -53,7 +53,8 @@ def _is_abstract(x: Any) -> bool:
         return False
     if x.is_nested or x.layout is not torch.strided:
         return False
-    return isinstance(x, torch._subclasses.FakeTensor) or only_wraps(x)
+    functional = torch._subclasses.functional_tensor.FunctionalTensor
+    return isinstance(x, torch._subclasses.FakeTensor | functional) or only_wraps(x)
 
 
 def _carries(x: Any) -> bool:

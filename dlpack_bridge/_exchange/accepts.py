@@ -91,22 +91,22 @@ class _Contract:
         from dlpack_bridge._adapters.torch_operations import arranged, description_of, torch
 
         extents: dict[str, Any] = {}
-        values, keywords = list(args), dict(kwargs)
-        for name, position, by_keyword, optional, _ in self._parameters:
-            is_positional = position is not None and position < len(args)
-            if not (is_positional or (by_keyword and name in kwargs)):
+        # By name, since it would take a position for a variable.
+        values = {name: args[at] for at, name in enumerate(self._names[: len(args)])}
+        keywords = dict(kwargs)
+        for name, _, by_keyword, optional, _ in self._parameters:
+            if not (name in values or (by_keyword and name in kwargs)):
                 continue
-            given: Any = values if is_positional else keywords
-            key = position if is_positional else name
-            x, terms = given[key], self._frozen[name]
+            given = values if name in values else keywords
+            x, terms = given[name], self._frozen[name]
             if isinstance(x, torch.Tensor):
-                given[key] = meet_described(
+                given[name] = meet_described(
                     x, description_of(x), False, arranged, terms, extents, f"{self._where(name)}: "
                 )
             elif x is not None or not optional:
                 return cast(tuple[Any, ...], torch.compiler.disable(self._meet)(args, kwargs))
         kwargs.update(keywords)
-        return tuple(values)
+        return (*values.values(), *args[len(values) :])
 
     def _check_exclusive(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         names = [*self._names, *range(len(self._names), len(args))]

@@ -48,7 +48,7 @@ def completed_strides(shape: Sequence[Any], pattern: Pattern) -> tuple[Any, ...]
         if pattern[axis] is not None:
             continue
         while outside and step * max(shape[axis], 2) > math.gcd(*[s for s, _ in outside]):
-            stride, given = outside.pop(0)
+            (stride, given), outside = outside[0], outside[1:]
             step = max(step, stride) + stride * (shape[given] - 1)
         strides[axis] = step
         step = step * max(shape[axis], 1)

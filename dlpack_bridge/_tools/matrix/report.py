@@ -75,7 +75,7 @@ class Report:
         return {cell: each for cell, each in verdicts.items() if each.outcome not in fine}
 
     def needless_copies(self) -> list[Cell]:
-        """Where the direct call shares safely and the bridge does not share."""
+        """Where the direct call shares with no fault found, and the bridge does not share."""
         bridge = self.verdicts.get("bridge", {})
         return [
             cell
@@ -103,7 +103,7 @@ class Report:
         lines += ["", f"The worst in each pair: {marks}", "", *self._totals()]
         if len(self.verdicts) > 1:
             needless = len(self.needless_copies())
-            lines.append(f"Shared safely by the direct call, but not by the bridge: {needless}")
+            lines.append(f"Shared by the direct call, but not by the bridge: {needless}")
         failures = list(self.failures().items())
         for cell, verdict in failures[:20]:
             where = f"{cell.source} to {cell.target}, {cell.layout} {cell.dtype}"
