@@ -462,8 +462,8 @@ def test_a_member_of_an_enum_stays_a_member():
 
 
 def test_an_array_of_numbers_is_never_passed_over():
-    with pytest.raises(db.BridgeError, match=r"at obj\[0\]: .*mask"):
-        converted([np.ma.masked_array([1.0], [True])])
+    with pytest.raises(db.BridgeError, match=r"at obj\[0\]: .*copy"):
+        converted([SWAPPED], copy=False)
 
 
 def test_a_record_that_is_a_tensor_is_converted_whole():

@@ -16,7 +16,7 @@ class Case(NamedTuple):
 
     def view(self, base):
         """By the framework's own operations, so that its transforms follow."""
-        permute = getattr(base, "permute", None) or base.transpose
+        permute = base.permute if hasattr(type(base), "permute") else base.transpose
         return permute(self.order)[self.index]
 
     @property

@@ -113,22 +113,16 @@ def through_a_view(case, function):
     return lambda base: function(case.view(base))
 
 
-def weighted_cube(case):
-    weights = torch.tensor(case.weights)
-
-    def function(x):
-        return x * x * x * weights
-
-    return function
+def weighted_cube(x):
+    return x * x * x * (1 + torch.arange(x.numel()).reshape(x.shape))
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS, ids=lambda transform: transform.__name__)
 def test_results_and_gradients_are_the_bare_functions(transform):
     for case in cases(TRANSFORMS[transform], transform.__name__):
-        bare = weighted_cube(case)
         found, expected = (
             transform(through_a_view(case, f), torch.tensor(case.base))
-            for f in (case.decorated(bare), bare)
+            for f in (case.decorated(weighted_cube), weighted_cube)
         )
         assert found.tolist() == expected.tolist(), case
 

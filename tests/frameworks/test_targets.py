@@ -110,7 +110,7 @@ def test_arrow_keeps_the_read_only_flag():
 def test_tensorflow_leaves_read_only_memory_alone():
     tf = need("tensorflow")
     source = read_only(aligned(np.ones(64, "f")))
-    variable = tf.Variable(db.convert(source, tf, copy=False))
+    variable = tf.Variable(db.convert(source, tf, assume_no_writes=True))
     variable.assign_add(tf.ones(64))
     tf.function(tf.negative)(db.convert(source, tf))  # an op may reuse an input that nobody holds
     assert source.tolist() == [1] * 64

@@ -109,7 +109,7 @@ def test_a_registered_node_may_hold_itself(framework):
 def test_paths_and_comparison_of_registered_nodes(framework):
     cls = register_layer(framework, layer_class())
     with pytest.warns(db.BridgeWarning, match=r"at obj\.weight\[0\]: .*mask"):
-        db.convert_tree(cls([np.ma.masked_array([1], [True])]), "numpy")
+        db.convert_tree(cls([np.ma.masked_array([1], [True])]), framework)
     assert_close(cls(np.ones(2), "a"), cls(np.ones(2), "a"))
     with pytest.raises(AssertionError, match=r"At actual\.weight: 2 of 2"):
         assert_close(cls(np.ones(2)), cls(np.zeros(2)))
@@ -141,7 +141,7 @@ def test_a_registered_node_does_not_wait_for_the_collector(framework):
     gc.disable()
     try:
         with pytest.warns(db.BridgeWarning):
-            db.convert_tree(cls([array, np.ma.masked_array([1], [True])]), "numpy")
+            db.convert_tree(cls([array, np.ma.masked_array([1], [True])]), framework)
         del array
         assert reference() is None
     finally:
