@@ -47,7 +47,7 @@ def _cpu_of(x: Any) -> Device:
 
 def _export_from_cpu(x: Any) -> Tensor:
     """Some releases call every CPU device the first."""
-    return view(_native.from_dlpack(x.__dlpack__()), device=_cpu_of(x))
+    return view(_native.ask_producer(x, None, None, None), device=_cpu_of(x))
 
 
 def _shards(x: Any) -> list[Any]:
