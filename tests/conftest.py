@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -20,6 +21,13 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 )
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """The frameworks hold millions of objects, which every collection would walk again."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
