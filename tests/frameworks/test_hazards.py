@@ -130,8 +130,10 @@ def test_a_shrunk_storage_is_refused_wherever_bytes_are_read(tmp_path):
             for source in x, earlier:
                 try:
                     call(source)
-                except db.BridgeError as error:  # an old torch notices it first
-                    print("resized or moved" in str(error) or "out of bounds" in str(error))
+                except db.InvalidTensorError as error:
+                    print("resized or moved" in str(error))
+                except db.BridgeError as error:  # an old torch's export notices it first
+                    print(torch.__version__ < "2.13" and "out of bounds" in str(error))
         assert db.explain(x, "numpy").action == "refuse"
         assert db.convert(torch.empty(0).set_(x.untyped_storage()), "numpy").tolist() == [1] * 4
     """

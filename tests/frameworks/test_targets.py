@@ -110,9 +110,11 @@ def test_arrow_keeps_the_read_only_flag():
 def test_tensorflow_leaves_read_only_memory_alone():
     tf = need("tensorflow")
     source = read_only(aligned(np.ones(64, "f")))
-    variable = tf.Variable(db.convert(source, tf, assume_no_writes=True))
+    with pytest.warns(db.BridgeWarning, match="read-only"):
+        variable = tf.Variable(db.convert(source, tf, copy=False))
     variable.assign_add(tf.ones(64))
-    tf.function(tf.negative)(db.convert(source, tf))  # an op may reuse an input that nobody holds
+    # An op may reuse an input that nobody holds.
+    tf.function(tf.negative)(db.convert(source, tf, assume_no_writes=True))
     assert source.tolist() == [1] * 64
 
 
