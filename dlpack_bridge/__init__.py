@@ -50,6 +50,7 @@ __all__ = [
     "convert",
     "convert_tree",
     "copyto",
+    "empty",
     "explain",
     "from_dlpack",
     "from_pointer",
@@ -64,6 +65,7 @@ __all__ = [
     "save",
     "set_num_threads",
     "to_dlpack",
+    "track_copies",
 ]
 
 # Everything else loads on first use, so that importing the package costs next to nothing.
@@ -72,11 +74,12 @@ _HOMES = {
     "DType": "_model.dtype",
     "Device": "_model.device",
     "Layout": "_model.layout",
-    "Plan": "_exchange.execute",
+    "Plan": "_exchange.explain",
     "Spec": "_exchange.contracts",
     "accepts": "_exchange.accepts",
     "convert_tree": "_exchange.trees",
-    "explain": "_exchange.execute",
+    "empty": "_exchange.empty",
+    "explain": "_exchange.explain",
     "get_include": "_include",
     "get_num_threads": "_model.host_copy",
     "inspect": "conformance",
@@ -86,6 +89,7 @@ _HOMES = {
     "register": "_adapters.registry",
     "save": "_storage.writer",
     "set_num_threads": "_model.host_copy",
+    "track_copies": "_model.tracking",
 }
 _SUBMODULES = ("_hooks", "abi", "conformance", "devices", "integrations", "testing")
 
@@ -99,7 +103,8 @@ if _typing.TYPE_CHECKING:
     from dlpack_bridge._adapters.registry import register
     from dlpack_bridge._exchange.accepts import accepts
     from dlpack_bridge._exchange.contracts import Spec
-    from dlpack_bridge._exchange.execute import Plan, explain
+    from dlpack_bridge._exchange.empty import empty
+    from dlpack_bridge._exchange.explain import Plan, explain
     from dlpack_bridge._exchange.overlap import overlaps
     from dlpack_bridge._exchange.trees import convert_tree
     from dlpack_bridge._include import get_include
@@ -107,6 +112,7 @@ if _typing.TYPE_CHECKING:
     from dlpack_bridge._model.dtype import DType
     from dlpack_bridge._model.host_copy import get_num_threads, set_num_threads
     from dlpack_bridge._model.layout import Layout
+    from dlpack_bridge._model.tracking import track_copies
     from dlpack_bridge._storage.reader import load, load_metadata
     from dlpack_bridge._storage.writer import save
     from dlpack_bridge.conformance import inspect

@@ -1,8 +1,33 @@
+# A framework that is not installed, or has no types, is Any.
+# mypy: disable-error-code="import-not-found, import-untyped, overload-overlap"
+# pyright: reportMissingImports=false, reportMissingModuleSource=false
+# pyright: reportMissingTypeStubs=false, reportOverlappingOverload=false
+
 from collections.abc import Callable, Sequence
 from types import EllipsisType, ModuleType
-from typing import Any, ClassVar, Final, Self, SupportsIndex, TypeAlias, final
+from typing import (
+    Any,
+    ClassVar,
+    Final,
+    Literal,
+    Self,
+    SupportsIndex,
+    TypeAlias,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    final,
+    overload,
+    type_check_only,
+)
 
+import cupy
+import jax
+import mlx.core
+import numpy as np
 import numpy.typing as npt
+import tensorflow
+import torch
 from typing_extensions import disjoint_base
 
 from dlpack_bridge._adapters.base import Adapter
@@ -13,6 +38,7 @@ from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.layout import Layout, Order
 from dlpack_bridge.devices._request import Streams
 
+_Array = TypeVar("_Array")
 _Dims: TypeAlias = tuple[int, ...]
 _Geometry: TypeAlias = tuple[Sequence[int], Sequence[int]]
 
@@ -71,6 +97,8 @@ OBSTACLE_LAYOUT: Final[int]
 OBSTACLE_ALIGNMENT: Final[int]
 OBSTACLE_PERMUTED: Final[int]
 OBSTACLE_UNCLEAN_BOOLS: Final[int]
+OBSTACLE_CAST: Final[int]
+OBSTACLE_TRACKED: Final[int]
 OBSTACLE_BREACH: Final[int]
 OBSTACLE_MENDABLE_BREACH: Final[int]
 
@@ -167,6 +195,8 @@ class Route:
         storage_address: object,
         carries: Callable[[Any], object] | None,
         written: Callable[[Any, Tensor], None] | None,
+        like: object,
+        is_usual: object,
         is_ndarray: bool,
         has_dlpack: bool,
         lends_buffer: bool,
@@ -176,6 +206,7 @@ class Route:
         read_only: bool,
         is_target: bool,
         rebinds: bool,
+        unwrap_copies: bool,
     ) -> Self: ...
     @property
     def adapter(self) -> Adapter | None: ...
@@ -239,6 +270,7 @@ class Need:
         ties: bool,
         adapter: Adapter | None,
         own_type: type | None,
+        keeps: tuple[DType, ...] | None,
     ) -> Self: ...
     @property
     def contract(self) -> Contract | Any: ...
@@ -277,22 +309,57 @@ def from_dlpack(
     x: object,
     /,
     *,
-    device: str | tuple[int, int] | None = None,
+    device: object = None,
     copy: bool | None = None,
     stream: object = None,
     non_overlapping: bool = False,
     dense: bool = False,
 ) -> Tensor: ...
+
+@type_check_only
+class _Keywords(TypedDict, total=False):
+    device: object
+    copy: bool | None
+    stream: object
+    assume_no_writes: bool
+    dtype: object
+    narrow: bool
+    order: Order | None
+    detach: bool
+
+@overload
 def convert(
     x: object,
-    to: str | ModuleType,
     /,
-    *,
-    device: str | tuple[int, int] | None = None,
-    copy: bool | None = None,
-    stream: object = None,
-    assume_no_writes: bool = False,
-) -> Any: ...
+    to: Literal["numpy", "np"] | type[np.ndarray[Any, Any]],
+    **keywords: Unpack[_Keywords],
+) -> npt.NDArray[Any]: ...
+@overload
+def convert(
+    x: object, /, to: Literal["torch", "pt"], **keywords: Unpack[_Keywords]
+) -> torch.Tensor: ...
+@overload
+def convert(
+    x: object, /, to: Literal["jax", "jax.numpy", "jnp"], **keywords: Unpack[_Keywords]
+) -> jax.Array: ...
+@overload
+def convert(
+    x: object, /, to: Literal["tensorflow", "tf"], **keywords: Unpack[_Keywords]
+) -> tensorflow.Tensor: ...
+@overload
+def convert(
+    x: object, /, to: Literal["cupy", "cp"], **keywords: Unpack[_Keywords]
+) -> cupy.ndarray: ...
+@overload
+def convert(
+    x: object, /, to: Literal["mlx", "mlx.core"], **keywords: Unpack[_Keywords]
+) -> mlx.core.array: ...
+@overload
+def convert(x: object, /, to: str | ModuleType, **keywords: Unpack[_Keywords]) -> Any: ...
+@overload
+def convert(x: object, /, to: type[_Array], **keywords: Unpack[_Keywords]) -> _Array: ...
+@overload
+def convert(x: object, /, to: _Array, **keywords: Unpack[_Keywords]) -> _Array: ...
 def to_dlpack(
     x: object, /, *, legacy: bool = False, copy: bool | None = None, stream: object = None
 ) -> Any: ...
@@ -304,7 +371,7 @@ def require(
     strides: Sequence[int | EllipsisType | None] | None = None,
     dtype: object = None,
     shape: Sequence[int | str | EllipsisType | None] | None = None,
-    device: str | tuple[int, int] | None = None,
+    device: object = None,
     align: int | None = None,
     writable: bool = False,
     copy: bool | None = None,
@@ -318,7 +385,7 @@ def from_pointer(
     *,
     strides: Sequence[int] | None = None,
     byte_offset: int = 0,
-    device: str | tuple[int, int] = "cpu",
+    device: object = "cpu",
     owner: object = None,
     readonly: bool = False,
     nbytes: int | None = None,
@@ -347,12 +414,13 @@ def from_fields(
     /,
 ) -> Tensor: ...
 def capsule_of(tensor: Tensor, legacy: bool, /) -> Any: ...
-def capsule_address(capsule: object, /) -> int: ...
+def capsule_address(capsule: object, name: str = ..., /) -> int: ...
 def allocate(
     shape: Sequence[int], strides: Sequence[int], dtype: DType, align: int, /
 ) -> Tensor: ...
 def nearest_dense_strides(tensor: Tensor, /) -> _Dims: ...
-def copy_into(destination: Tensor, source: Tensor, /) -> None: ...
+def copy_into(destination: Tensor, source: Tensor, /) -> bool: ...
+def count_trackers(change: int, /) -> None: ...
 def mismatch(destination: Tensor, source: Tensor, /) -> int: ...
 def clean_bools(tensor: Tensor, /) -> None: ...
 def share_an_element(a: Tensor, b: Tensor, /) -> bool: ...

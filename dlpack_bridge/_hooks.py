@@ -6,13 +6,12 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from dlpack_bridge import _pickling
-from dlpack_bridge._adapters import registry
 from dlpack_bridge._adapters.base import Adapter
-from dlpack_bridge._exchange import carried, copyto, export, needs, sources, values
+from dlpack_bridge._exchange import carried, copyto, export, needs, own, sources, targets, values
 from dlpack_bridge._exchange import execute as executor
 from dlpack_bridge._exchange.contracts import Spec
 from dlpack_bridge._exchange.needs import Need
-from dlpack_bridge._model import byte_strided, errors, views
+from dlpack_bridge._model import byte_strided, device_names, errors, views
 from dlpack_bridge._model import device as devices
 from dlpack_bridge._model import dtype as dtypes
 from dlpack_bridge._model.device import Device
@@ -22,12 +21,10 @@ from dlpack_bridge._native import Route, Tensor
 from dlpack_bridge.devices._request import Streams
 
 BridgeError = errors.BridgeError
-CopyRequiredError = errors.CopyRequiredError
 DeviceError = errors.DeviceError
 DTypeError = errors.DTypeError
 InvalidTensorError = errors.InvalidTensorError
 LayoutError = errors.LayoutError
-NotATensorError = errors.NotATensorError
 ReadOnlyError = errors.ReadOnlyError
 
 # Values, and a Tensor's own methods.
@@ -51,6 +48,8 @@ order_for_table: Callable[[Tensor], None] = export.order_for_table
 # What each call needs, from its arguments but the source. C remembers the answer if each argument
 # is constant. The functions bear the calls' names, which a misspelt keyword's error shows.
 is_constant: Callable[[object], bool] = needs.is_constant
+canonical_device: Callable[[object], object] = device_names.canonical
+like: Callable[[object], object] = targets.like
 spec_require: Callable[[Need, object, object], Need] = needs.for_spec_with
 copyto_destination: Need = copyto.DESTINATION
 copyto_source: Need = needs.AS_IT_IS
@@ -69,16 +68,21 @@ def from_dlpack(
 
 def convert(
     to: object,
-    /,
     *,
     device: object = None,
     copy: object = None,
     stream: object = None,
     assume_no_writes: object = False,
+    dtype: object = None,
+    narrow: object = False,
+    order: object = None,
+    detach: object = False,
 ) -> Need:
-    return needs.for_framework(
-        registry.for_target(to), device, copy, stream, bool(assume_no_writes)
+    wanted = None if dtype is None else DType(dtype)
+    keywords = needs.Keywords(
+        device, copy, stream, bool(assume_no_writes), wanted, bool(narrow), bool(detach)
     )
+    return targets.for_convert(to, keywords, order)
 
 
 def to_dlpack(*, legacy: object = False, copy: object = None, stream: object = None) -> Need:
@@ -125,12 +129,15 @@ arrived: Callable[[Tensor, object, object, Streams, Need], Tensor] = sources.arr
 arrived_unordered: Callable[[Tensor, Streams, Streams, Need], Tensor | None]
 arrived_unordered = sources.arrived_unordered
 pointer_arrived: Callable[[Tensor], Tensor] = sources.pointer_arrived
+stand_in: Callable[[object, Need], object] = sources.stand_in
+arrived_as_copy: Callable[[Tensor, object, Need], Tensor] = sources.arrived_as_copy
 export_failed: Callable[[object, Adapter, Exception], Any] = sources.export_failed
 
 # For a source that carries more than its values.
 warn_of_loss: Callable[[object, Need], None] = carried.warn_of_loss
-keep_own: Callable[[object, Need], Any] = carried.keep_own
+keep_own: Callable[[object, Need], Any] = own.keep
+keep_refused: Callable[[object, Need], Any] = own.keep_refused
 
 # What C has no plan to replay for.
-execute: Callable[[Tensor, Need], Any] = executor.execute
+execute: Callable[[Tensor, Need, object], Any] = executor.execute
 execute_copyto: Callable[[object, Tensor, Tensor], None] = copyto.plan_and_copy

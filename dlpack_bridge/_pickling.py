@@ -13,8 +13,11 @@ from dlpack_bridge._model.device import CPU, CPU_TYPE
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DeviceError, InvalidTensorError
 from dlpack_bridge._model.host_copy import copy_on_host
+from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._model.views import READ_ONLY, outline_of, span_of
 from dlpack_bridge._native import Tensor
+
+_IN_BAND = "a pickle before protocol 5 holds its own bytes"
 
 
 def _fills_its_span(tensor: Tensor) -> bool:
@@ -38,8 +41,14 @@ def reduce(tensor: Tensor, protocol: SupportsIndex) -> tuple[Any, ...]:
         )
     readonly = tensor.readonly
     if not _fills_its_span(tensor):
-        tensor = copy_on_host(tensor, tensor.strides if tensor.is_dense else None)
+        tensor = copy_on_host(
+            tensor,
+            tensor.strides if tensor.is_dense else None,
+            reason="a pickle leaves out the gaps",
+        )
     span, shared = span_of(tensor), int(protocol) >= 5
+    if not shared:
+        note_copy(span.nbytes, _IN_BAND)
     return rebuild_v1, (
         pickle.PickleBuffer(span) if shared else bytes(span),
         shared,
@@ -79,7 +88,7 @@ def rebuild_v1(
     owner = _native.from_dlpack(memory.cast("B") if memory.nbytes else bytearray())
     readonly = readonly or (shared and memory.readonly)
     if not shared:
-        owner = copy_on_host(owner)
+        owner = copy_on_host(owner, reason=_IN_BAND)
     return _native.from_fields(
         owner.data_ptr - low, 0, shape, strides, dtype, CPU, READ_ONLY * readonly, owner, None
     )

@@ -38,8 +38,8 @@ def test_the_signature_is_kept():
 def test_errors_name_the_argument():
     with pytest.raises(db.LayoutError, match=r"brightness\(\) argument 'out': found n=3.*n=2"):
         brightness(np.zeros((2, 3)), out=np.zeros(3))
-    with pytest.raises(TypeError, match=r"argument 'image'.*found list"):
-        brightness([1])
+    with pytest.raises(TypeError, match=r"argument 'image'.*found dict"):
+        brightness({})
     with pytest.raises(TypeError, match="no single parameter named y"):
         db.accepts(y=db.Spec())(lambda x: x)
     with pytest.raises(TypeError, match="needs a Spec for x"):

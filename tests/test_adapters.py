@@ -103,3 +103,59 @@ def test_an_array_api_module_is_treated_with_caution():
         db.convert(array.astype("d"), module)
     with pytest.raises(db.DTypeError, match="cannot represent int8"):
         db.convert(array.astype("i1"), module)
+
+
+def grid_adapter(**attributes):
+    db.register(type("Changed", (GridAdapter,), attributes))
+    return "gridlib"
+
+
+def copying_wrap(self, source):
+    return Grid(np.from_dlpack(source).copy())
+
+
+CELLS = aligned(np.ones((2, 2), "f"))
+
+
+def test_an_adapter_may_declare_that_wrap_copies():
+    to = grid_adapter(wrap=copying_wrap, wrap_copies=True)
+    for x, copy in (CELLS, None), (CELLS, True), (read_only(CELLS), None):
+        with db.track_copies() as copies:
+            assert db.convert(x, to, copy=copy).cells.all()
+        assert (len(copies), db.explain(x, to).action) == (1, "copy")
+    with pytest.raises(db.CopyRequiredError, match="its own copy"):
+        db.convert(CELLS, to, copy=False)
+
+
+def test_an_adapter_may_declare_that_unwrap_copies():
+    grid_adapter(unwrap=lambda self, x: x.cells.copy(), unwrap_copies=True)
+    with db.track_copies() as copies:
+        assert db.from_dlpack(Grid(CELLS), copy=True).is_copy
+    assert (len(copies), db.explain(Grid(CELLS), "numpy").action) == (1, "copy")
+    for call in lambda x: db.copyto(x, CELLS), lambda x: db.convert(x, "numpy", copy=False):
+        with pytest.raises(db.CopyRequiredError):
+            call(Grid(CELLS))
+
+
+def test_a_wrap_that_copies_without_saying_so_is_found_out():
+    to = grid_adapter(wrap=copying_wrap)
+    with pytest.warns(db.BridgeWarning, match="wrap_copies"):
+        db.convert(CELLS, to)
+    with db.track_copies() as copies:
+        db.convert(CELLS, to)
+    assert (len(copies), db.explain(CELLS, to).action) == (1, "copy")
+    for _ in range(2):
+        with pytest.raises(db.CopyRequiredError, match="made a copy"):
+            db.convert(CELLS, to, copy=False)
+    # Here it is the way out that copies.
+    db.convert(CELLS, grid_adapter(unwrap=lambda self, x: x.cells.copy()), copy=False)
+
+
+@pytest.mark.parametrize(
+    ("change", "error"), [(lambda x: x.view("i"), db.DTypeError), (np.ravel, db.LayoutError)]
+)
+def test_a_wrap_that_changes_the_tensor_is_refused(change, error):
+    to = grid_adapter(wrap=lambda self, source: Grid(change(np.from_dlpack(source))))
+    for _ in range(2):
+        with pytest.raises(error, match="gridlib turned"):
+            db.convert(CELLS, to)

@@ -178,7 +178,8 @@ def test_copyto_of_packed_values_leaves_their_neighbours():
         (np.zeros(2), np.ones(3), db.LayoutError),
         (np.zeros(2), np.ones(2, "f"), db.DTypeError),
         (np.zeros((2, 3), "f"), Forged(device=(8, 0)), db.DeviceError),
-        ([0], np.ones(1), TypeError),
+        ([0.0], np.ones(1), db.LayoutError),
+        ({}, np.ones(1), TypeError),
     ],
 )
 def test_copyto_refusals(destination, source, error):

@@ -65,5 +65,5 @@ def test_nothing_is_consumed_and_devices_are_apart():
     assert db.from_dlpack(capsule).size == MEMORY.size
     handle = db.from_pointer(MEMORY.ctypes.data, (4,), "uint8", device="vulkan")
     assert not db.overlaps(handle, MEMORY)
-    with pytest.raises(TypeError, match="found list"):
-        db.overlaps([1], MEMORY)
+    with pytest.raises(TypeError, match="found dict"):
+        db.overlaps({}, MEMORY)

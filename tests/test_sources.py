@@ -108,7 +108,7 @@ def test_a_table_alone_is_a_source():
         db.from_dlpack(TableOnly(device=(2, 0)))
 
 
-@pytest.mark.parametrize("x", [None, 3, 1.5, "text", [1, 2], {}, object(), np.ndarray])
+@pytest.mark.parametrize("x", [None, "text", {1}, {}, object(), np.ndarray])
 def test_anything_else_is_a_type_error(x):
     with pytest.raises(TypeError):
         db.from_dlpack(x)

@@ -7,8 +7,9 @@ from typing import Any, Literal
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.records import Source, Target
 from dlpack_bridge._adapters.releases import Release, parse_release
+from dlpack_bridge._adapters.wrap_check import WrapCheck
 from dlpack_bridge._loading import load_framework, once
-from dlpack_bridge._model.device import CPU_TYPE, Device, types_by_name
+from dlpack_bridge._model.device import CPU_TYPE, Device, parse_device, types_by_name
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._model.public import public
@@ -70,6 +71,10 @@ class Adapter:
     """The newest kind of capsule that it reads."""
     takes: Literal["tensor", "capsule"] = "tensor"
     """What `wrap` is given: a DLPack producer, or a capsule."""
+    unwrap_copies: bool = False
+    """What `unwrap` returns is a private copy, so a write to it would be lost."""
+    wrap_copies: bool = False
+    """`wrap` makes a copy. If not, its first results are checked for address, dtype and shape."""
 
     @once
     def framework(self) -> Any:
@@ -96,7 +101,7 @@ class Adapter:
         """
 
     def wrap(self, source: Any) -> Any:
-        """Make the framework's tensor from `source` without a copy."""
+        """Make the framework's tensor from `source`: without a copy, unless `wrap_copies`."""
         return self.framework.from_dlpack(source)
 
     def current_stream(self, device: Device) -> int | None:
@@ -108,10 +113,13 @@ class Adapter:
 
     _is_target = True
     _oldest = "0"  # the oldest release that is supported. It never rises.
+    _is_trusted: bool | None = None  # by default, if it is built in
+    _if_wrap_copies: str | None = "its adapter should set wrap_copies = True"
 
     def _as_source(self, cls: type) -> Source:
         return Source(
             unwrap=self._if_overridden(self.unwrap),
+            unwrap_copies=self.unwrap_copies,
             read_only=self.immutable,
             # A table checks nothing, and only a built-in adapter has guards that do.
             table=None if hasattr(cls, "__dlpack__") else own_table(cls),
@@ -120,7 +128,7 @@ class Adapter:
     def _as_target(self) -> Target:
         legacy = self.capsule == "legacy"
         unprotected = None
-        if not self.immutable and (legacy or not self.honours_read_only):
+        if not (self.immutable or self.wrap_copies) and (legacy or not self.honours_read_only):
             fault = "cannot be told so by a legacy capsule"
             unprotected = (
                 f"the memory is read-only and {self.name} "
@@ -141,7 +149,19 @@ class Adapter:
             orders_itself=self.takes == "tensor",
             promised_protection=self.honours_read_only,
             check=self._if_overridden(self.check),
+            copies=self.wrap_copies,
         )
+
+    def _target_on(self, device: object) -> tuple[Target, Device | None]:
+        """The target for the caller's `device`, and where the memory must be brought for it."""
+        return self._target[0], None if device is None else parse_device(device)
+
+    @once
+    def _wrap_check(self) -> WrapCheck | None:
+        is_built_in = type(self).__module__.startswith(f"{__package__}.")
+        if self.wrap_copies or (is_built_in if self._is_trusted is None else self._is_trusted):
+            return None
+        return WrapCheck(self.name, self._if_wrap_copies)
 
     def _on_devices(self) -> Streams:
         return Streams(self.current_stream)

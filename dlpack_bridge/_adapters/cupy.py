@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from dlpack_bridge._adapters.base import STANDARD, Adapter, dtype_set, kernels_of
-from dlpack_bridge._adapters.records import BEFORE, Guard, Source, Target
+from dlpack_bridge._adapters.records import BEFORE, Guard, Operations, Source, Target
 from dlpack_bridge._model.byte_strided import import_byte_strided
 from dlpack_bridge._model.device import CPU_TYPE, ROCM, Device
-from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.dtype import DType, to_numpy
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
 from dlpack_bridge.devices._request import Streams
@@ -38,7 +38,17 @@ class CuPy(Adapter):
 
     def _as_source(self, cls: type) -> Source:
         guards = (Guard(_has_odd_strides, self._by_pointer, BEFORE),)
-        return Source(guards, takes_version=self._release >= _VERSIONED_FROM, takes_copy=False)
+        operations = Operations(
+            cast=lambda x, dtype: x.astype(to_numpy(dtype)),
+            extremes=lambda x: self.framework.stack([x.min(), x.max()]),
+        )
+        return Source(
+            guards,
+            operations=operations,
+            takes_version=self._release >= _VERSIONED_FROM,
+            takes_copy=False,
+            device_as_target=lambda x: x.device,
+        )
 
     def _by_pointer(self, x: Any) -> Tensor:
         device, dtype = Device(*x.__dlpack_device__()), DType(x.dtype)

@@ -1,5 +1,6 @@
 """JAX."""
 
+import enum
 from collections.abc import Callable
 from typing import Any
 
@@ -19,14 +20,14 @@ from dlpack_bridge._adapters.records import (
 )
 from dlpack_bridge._adapters.releases import importable, probe, succeeds
 from dlpack_bridge._loading import once
-from dlpack_bridge._model.device import CPU_TYPE, Device
-from dlpack_bridge._model.dtype import DType, from_numpy
+from dlpack_bridge._model.device import CPU, CPU_TYPE, Device, known_device, parse_device
+from dlpack_bridge._model.dtype import DType, from_numpy, to_numpy
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
+from dlpack_bridge._model.ranges import NARROWER
 from dlpack_bridge._model.views import READ_ONLY, defer, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._request import Streams
 
-_NARROWED = dtype_set("int64", "uint64", "float64", "complex128")
 _SUB_BYTE = dtype_set("float4_e2m1fn", "int4", "uint4", "int2", "uint2", padded=True)
 _FLOAT8 = dtype_set(*FLOAT8_COMMON, "float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz")
 
@@ -61,6 +62,21 @@ def _assembled(like: Any, shards: list[Any]) -> Any:
     return type(like)(like.aval, like.sharding, shards, committed=like._committed or is_permuted)
 
 
+def _uncommitted(wrap: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    """As from `jnp.asarray`, so that it goes with arrays on any device. A permuted one cannot."""
+    x = wrap(tensor)
+    if tensor.ndim > 1 and not tensor.layout.is_contiguous:
+        return x
+    return type(x)(x.aval, x.sharding, [x], committed=False, _skip_checks=True)
+
+
+class _Placement(enum.Enum):
+    UNCOMMITTED = "on the first CPU device, and free to leave it"
+
+
+_UNCOMMITTED = _Placement.UNCOMMITTED
+
+
 class Jax(Adapter):
     name = "jax"
     packages = ("jax", "jaxlib")
@@ -76,9 +92,25 @@ class Jax(Adapter):
 
     def _as_source(self, cls: type) -> Source:
         operations = Operations(
-            self._carries, relayout=self._relayout, describe=self._describe, assemble=_assembled
+            lambda x: self._is_tracer(x) or not x.is_deleted(),
+            is_plain=self._is_plain,
+            detach=self.framework.lax.stop_gradient,
+            device_of=self._device_of,
+            move=self._move,
+            cast=lambda x, dtype: x.astype(to_numpy(dtype)),
+            values=self._values,
+            extremes=lambda x: self.framework.numpy.stack([x.min(), x.max()]),
+            relayout=self._relayout,
+            describe=self._describe,
+            assemble=_assembled,
         )
-        source = Source(operations=operations, read_only=True, takes_copy=False)
+        source = Source(
+            operations=operations,
+            read_only=True,
+            takes_copy=False,
+            device_as_target=self._device_as_target,
+            forgets_device=True,
+        )
         if cls.__name__ != "ArrayImpl":
             return source._replace(unwrap=self._exportable)
         # With a GPU the stream must be chosen first, or the export blocks the host.
@@ -87,13 +119,15 @@ class Jax(Adapter):
         return source._replace(
             guards=(Guard(None, self._exportable, ON_FAILURE),),
             exports_eagerly=on_cpu,
+            usual_device=_UNCOMMITTED if on_cpu and has_one else None,
+            is_usual=lambda x: not x._committed,
             # A buffer is much the quicker, but cannot say which CPU device it is on.
             lends_buffer=on_cpu and has_one,
             export=_export_from_cpu if on_cpu and not has_one else None,
         )
 
     def _exportable(self, x: Any) -> object:
-        if isinstance(x, self.framework.core.Tracer):
+        if self._is_tracer(x):
             raise BridgeError(
                 "a traced JAX value has no data; convert it outside jit, grad or vmap"
             )
@@ -115,18 +149,33 @@ class Jax(Adapter):
         parts = _shards(x) if len(devices) > 1 else []
         return defer(reason, x.shape, dtype, lambda: np.array(x), parts=lambda: parts)
 
-    def _carries(self, x: Any) -> bool:
-        if isinstance(x, self.framework.core.Tracer):
-            return True
-        if x.is_deleted():
+    def _is_tracer(self, x: Any) -> bool:
+        return isinstance(x, self.framework.core.Tracer)
+
+    def _is_plain(self, x: Any) -> bool:
+        if self._is_tracer(x) or not isinstance(x.dtype, np.dtype):  # the second is a random key
             return False
-        if not isinstance(x.dtype, np.dtype) or x.weak_type:  # the first is a random key
-            return True
-        device, *others = x.devices()
-        return bool(others or (device.platform == "cpu" and device.id))
+        return not x.weak_type and len(x.devices()) == 1
+
+    def _device_of(self, x: Any) -> object:
+        return None if self._is_tracer(x) else x.sharding
+
+    def _device_as_target(self, x: Any) -> object:
+        """A result need not have the shape that a sharding is for, and goes with it uncommitted."""
+        if self._is_tracer(x) or len(devices := x.sharding.device_set) > 1:
+            return None
+        (device,) = devices
+        return _UNCOMMITTED if not x._committed and device is self._cpus[0] else device
+
+    def _values(self, x: Any) -> object:
+        if self._is_tracer(x):  # under grad it has them, and under jit it has not
+            find = getattr(x, "to_concrete_value", lambda: getattr(x.aval, "val", None))
+            x = find()
+        is_spread = isinstance(x, self.framework.Array) and len(x.devices()) > 1
+        return np.asarray(x) if is_spread else x
 
     def _describe(self, x: Any) -> Description | None:
-        if isinstance(x, self.framework.core.Tracer):
+        if self._is_tracer(x):
             return Description(x.shape, x.dtype)
         if x.is_deleted() or not isinstance(x.dtype, np.dtype) or len(x.devices()) == 1:
             return None
@@ -134,9 +183,9 @@ class Jax(Adapter):
 
     def _relayout(self, x: Any, change: Relayout) -> Any:
         result = change.make()
-        if result.devices() != x.devices():  # we hand all host memory to the first CPU device
+        if result.devices() != x.devices():  # it was made on the default CPU device
             if from_numpy(x.dtype) in self._dlpack_dtypes:
-                result = self.framework.numpy.from_dlpack(
+                result = self._import(
                     view(_native.from_dlpack(result), device=_cpu_of(x), remove=READ_ONLY)
                 )
             else:
@@ -144,11 +193,56 @@ class Jax(Adapter):
         return _assembled(x, [result])
 
     def check(self, tensor: Tensor) -> None:
-        if not self.framework.config.jax_enable_x64 and tensor.dtype in _NARROWED:
+        if self._would_narrow(tensor.dtype):
             raise DTypeError(
                 f"jax would narrow {tensor.dtype} while x64 is off; call "
-                'jax.config.update("jax_enable_x64", True), or cast the tensor to 32 bits'
+                'jax.config.update("jax_enable_x64", True), or let convert cast it: narrow=True'
             )
+
+    def _would_narrow(self, dtype: DType) -> bool:
+        return dtype in NARROWER and not self.framework.config.jax_enable_x64
+
+    def _target_on(self, device: object) -> tuple[Target, Device | None]:
+        target, jax = self._target[0], self.framework
+        if device is None:
+            return target.wrapping(self._on_default_device), None
+        if device is _UNCOMMITTED:
+            return target.wrapping(_uncommitted), CPU
+        where = known_device(device)
+        if where is None and isinstance(device, jax.Device | jax.sharding.Sharding):
+            target = target.wrapping(lambda wrap, x: self._move(wrap(x), device))
+            return target._replace(copies=True), CPU
+        if where and where.type == CPU_TYPE and where.id:
+            self._own_device(where)
+            return target.wrapping(lambda wrap, x: wrap(view(x, device=where))), where
+        return super()._target_on(device)
+
+    def _on_default_device(self, wrap: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+        if not tensor._on_host:
+            return wrap(tensor)
+        default = self.framework.config.jax_default_device
+        if getattr(default, "platform", None) == "cpu":
+            tensor = view(tensor, device=parse_device(default))
+        return _uncommitted(wrap, tensor)
+
+    @once
+    def _cpus(self) -> dict[int, Any]:
+        cpus = self.framework.local_devices(backend="cpu")
+        return {cpu.local_hardware_id or 0: cpu for cpu in reversed(cpus)}
+
+    def _own_device(self, device: object) -> Any:
+        if not isinstance(device, Device):
+            return device
+        for own in *self._cpus.values(), *self.framework.local_devices():
+            if known_device(own) == device:
+                return own
+        raise DeviceError(f"this JAX has no device {device}")
+
+    def _move(self, x: Any, device: object) -> Any:
+        try:
+            return self.framework.device_put(x, self._own_device(device))
+        except ValueError as error:
+            raise DeviceError(f"jax cannot put this array on {device}: {error}") from error
 
     def _as_target(self) -> Target:
         lacked = (_SUB_BYTE | _FLOAT8) - self._dlpack_dtypes
@@ -160,6 +254,7 @@ class Jax(Adapter):
                 wrap=self._import,
                 dtypes=self._dlpack_dtypes,
                 detour=Detour(held, self._put, copied=_SUB_BYTE),
+                withholds=self._would_narrow,
                 check_support=self._supports,
                 adds_bool_bytes=True,
                 sharing_hazard="jax may read it after a call has returned, so do not change it "
@@ -214,10 +309,10 @@ class Jax(Adapter):
             to_array = (
                 getattr(lib, "_jax", None) or lib.xla_extension
             ).dlpack_managed_tensor_to_buffer
-            cpu = self.framework.local_devices(backend="cpu")[0]
+            cpus = self._cpus
 
             def direct(tensor: Tensor) -> Any:
-                return to_array(tensor.__dlpack__(), cpu, None)
+                return to_array(tensor.__dlpack__(), cpus[tensor.__dlpack_device__()[1]], None)
 
             given = probe()
             works = direct(given).unsafe_buffer_pointer() == given.data_ptr
@@ -226,9 +321,9 @@ class Jax(Adapter):
         return direct if works else None
 
     def _put(self, tensor: Tensor, stream: object) -> Any:
-        jax = self.framework
+        array, cpu = _native.to_ndarray(tensor), self._cpus.get(tensor.device.id, self._cpus[0])
         # It shares whole bytes. Packing is asynchronous, and the source may change once we return.
-        return jax.device_put(_native.to_ndarray(tensor), jax.devices("cpu")[0]).block_until_ready()
+        return self.framework.device_put(array, cpu).block_until_ready()
 
     def _on_devices(self) -> Streams:
         def flatten(x: Any) -> Any:

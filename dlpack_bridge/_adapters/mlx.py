@@ -17,6 +17,7 @@ from dlpack_bridge._adapters.records import (
     Target,
     Wanted,
 )
+from dlpack_bridge._model.device import Device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, LayoutError
 from dlpack_bridge._model.views import view
@@ -43,6 +44,8 @@ class Mlx(Adapter):
         operations = Operations(
             lambda x: True,
             copy=self._copy,
+            detach=self.framework.stop_gradient,
+            cast=self._cast,
             relayout=self._relayout,
             describe=lambda x: Description(x.shape, x.dtype),
             arrange=self._arrange,
@@ -54,6 +57,8 @@ class Mlx(Adapter):
             exports_eagerly=True,
             takes_version=False,
             takes_copy=False,
+            usual_device="cpu",
+            device_as_target=lambda x: "cpu",
         )
 
     def _in_order(self, x: Any, order: Sequence[int], *, copy: bool) -> Any:
@@ -71,6 +76,17 @@ class Mlx(Adapter):
         except BridgeError:  # it is being traced
             order = ()
         return self._in_order(x, order, copy=True)
+
+    def _cast(self, x: Any, dtype: DType) -> Any:
+        mx = self.framework
+        is_wide = dtype == "float64" or x.dtype == mx.float64  # which only the CPU has
+        own = mx.bool_ if dtype == "bool" else getattr(mx, str(dtype))
+        return x.astype(own, stream=mx.cpu if is_wide else None)
+
+    def _target_on(self, device: object) -> tuple[Target, Device | None]:
+        """Its arrays are on none of its devices, and all of those can read them."""
+        is_own = isinstance(device, self.framework.Device | self.framework.DeviceType)
+        return super()._target_on("cpu" if is_own else device)
 
     def _relayout(self, x: Any, change: Relayout) -> Any:
         order = _native.dim_order((x.shape, change.strides))
@@ -100,6 +116,7 @@ class Mlx(Adapter):
                     dtype_set("float64"), lambda tensor, stream: self._wrap_array(tensor)
                 ),
                 adds_bool_bytes=True,
+                copies=True,
                 copying_type=self.framework.array,
             )
         )

@@ -7,8 +7,16 @@ import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import Adapter
-from dlpack_bridge._adapters.records import MASK, Guard, Operations, Relayout, Source, Target
-from dlpack_bridge._model.dtype import DType, scalar_types
+from dlpack_bridge._adapters.records import (
+    MASK,
+    Guard,
+    Operations,
+    Relayout,
+    Source,
+    Target,
+    Wanted,
+)
+from dlpack_bridge._model.dtype import DType, scalar_types, to_numpy
 from dlpack_bridge._model.errors import BridgeError
 
 
@@ -39,6 +47,25 @@ def _in_own_class(array: Any, change: Relayout) -> Any:
     return result
 
 
+def _cast_masked(array: Any, dtype: DType) -> Any:
+    with np.errstate(all="ignore"):  # a hidden value need not fit
+        return array.astype(to_numpy(dtype))
+
+
+def _holds_text(array: Any) -> bool:
+    if array.dtype.kind == "O":
+        return array.size > 0 and all(isinstance(item, str | bytes) for item in array.flat)
+    return array.dtype.kind in "SUT"
+
+
+def _arrange_text(array: Any, wanted: Wanted) -> Any:
+    order = wanted.dim_order or _native.dim_order((array.shape, array.strides))
+    permuted = array.transpose(order)
+    if permuted.flags.c_contiguous:
+        return array
+    return None if wanted.copy is False else permuted.copy(order="C").transpose(np.argsort(order))
+
+
 class NumPy(Adapter):
     name = "numpy"
     honours_read_only = True
@@ -57,14 +84,20 @@ class NumPy(Adapter):
 
     def _as_source(self, cls: type) -> Source:
         if issubclass(cls, np.generic):
-            return Source(unwrap=_as_read_only_array)
-        source = Source(operations=Operations(relayout=_in_own_class), takes_copy=False)
+            return Source(unwrap=_as_read_only_array, usual_device="cpu")
+        operations = Operations(
+            holds_text=_holds_text,
+            copy=lambda array: array.copy(order="K"),
+            relayout=_in_own_class,
+            arrange=_arrange_text,
+        )
+        source = Source(operations=operations, takes_copy=False, usual_device="cpu")
         if not _is_masked(cls):
             return source
         return source._replace(
             guards=(Guard(_hides_values, _refuse_mask, carried=MASK, detach=np.asarray),),
             operations=source.operations._replace(
-                carries=lambda array: True, copy=lambda array: array.copy(order="K")
+                carries=lambda array: True, cast=_cast_masked, values=lambda array: array.filled(0)
             ),
         )
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import STANDARD, Adapter, dtype_set
-from dlpack_bridge._adapters.records import Detour, Target
+from dlpack_bridge._adapters.records import Detour, Source, Target
 from dlpack_bridge._model.byte_strided import element_strides
 from dlpack_bridge._model.device import OPENCL, Device
 from dlpack_bridge._model.dtype import DType, to_numpy
@@ -72,6 +72,11 @@ class OpenCL(Adapter):
         )
         backend.check_within(tensor, buffer)
         return tensor
+
+    def _as_source(self, cls: type) -> Source:
+        return (
+            super()._as_source(cls)._replace(stream_as_target=lambda x: getattr(x, "queue", None))
+        )
 
     def _on_devices(self) -> Streams:
         return Streams(device_of=_device_of_queue)

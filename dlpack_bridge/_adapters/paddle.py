@@ -14,8 +14,9 @@ from dlpack_bridge._adapters.records import (
     gradient_guard,
 )
 from dlpack_bridge._loading import once
+from dlpack_bridge._model.device import CPU_TYPE, CUDA, Device
 from dlpack_bridge._model.dtype import DType
-from dlpack_bridge._model.errors import BridgeError
+from dlpack_bridge._model.errors import BridgeError, DeviceError
 from dlpack_bridge._model.layout import row_major
 from dlpack_bridge._model.views import view
 from dlpack_bridge._native import Tensor
@@ -71,8 +72,17 @@ class Paddle(Adapter):
         return Source(
             (gradient_guard(base.stop_gradient, base.detach, unless=True), has_memory),
             operations=Operations(
-                lambda x: not x.stop_gradient, copy=lambda x: x.clone(), relayout=self._relayout
+                lambda x: not x.stop_gradient,
+                copy=lambda x: x.clone(),
+                detach=base.detach,
+                device_of=lambda x: x.place,
+                move=self._move,
+                cast=lambda x, dtype: x.astype(str(dtype)),
+                relayout=self._relayout,
             ),
+            usual_device="cpu",
+            is_usual=lambda x: x.place.is_cpu_place(),
+            device_as_target=lambda x: x.place,
             written=_note_write,
             table=getattr(base, "__dlpack_c_exchange_api__", None) if cls is base else None,
             takes_copy=False,
@@ -81,6 +91,16 @@ class Paddle(Adapter):
     def _as_target(self) -> Target:
         # Its kernels crash on less.
         return super()._as_target()._replace(alignments={"complex128": 16}, adds_bool_bytes=True)
+
+    def _target_on(self, device: object) -> tuple[Target, Device | None]:
+        return super()._target_on("cuda" if isinstance(device, str) and device == "gpu" else device)
+
+    def _move(self, x: Any, device: Device) -> Any:
+        if device.type == CPU_TYPE:
+            return x.cpu()
+        if device.type != CUDA or not self.framework.is_compiled_with_cuda():
+            raise DeviceError(f"this Paddle has no device {device}")
+        return x.cuda(device.id)
 
     @once
     def _host(self) -> Any:

@@ -6,12 +6,13 @@ import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import FLOATS, INTEGERS, Adapter
-from dlpack_bridge._adapters.records import BEFORE, Guard, Source, Target
+from dlpack_bridge._adapters.records import BEFORE, Guard, Operations, Source, Target
 from dlpack_bridge._adapters.releases import succeeds
 from dlpack_bridge._loading import once
-from dlpack_bridge._model.dtype import DType
-from dlpack_bridge._model.errors import BridgeError, DTypeError
-from dlpack_bridge._model.views import defer
+from dlpack_bridge._model.errors import DTypeError
+from dlpack_bridge._model.views import Deferred, defer, realised, view
+from dlpack_bridge._native import Tensor
+from dlpack_bridge._sources import arrow
 
 
 def _has_odd_strides(tensor: Any) -> bool:
@@ -42,66 +43,58 @@ class Arrow(Adapter):
 
     def _as_source(self, cls: type) -> Source:
         pa = self.framework
-        source = Source(exports_eagerly=True, takes_version=self._has_versions, takes_copy=False)
+        operations = Operations(
+            holds_text=self._holds_text, copy=lambda x: x.take(np.arange(len(x)))
+        )
+        source = Source(
+            operations=operations,
+            exports_eagerly=True,
+            takes_version=self._has_versions,
+            takes_copy=False,
+            usual_device="cpu",
+        )
         if issubclass(cls, pa.Tensor):
             if not self._has_versions:  # so its capsule could not say that it is read-only
                 return source._replace(unwrap=pa.Tensor.to_numpy)
             return source._replace(guards=(Guard(_has_odd_strides, pa.Tensor.to_numpy),))
         if issubclass(cls, pa.lib.IntegerArray | pa.lib.FloatingPointArray):
-            nulls = Guard(pa.Array.null_count, self._values, BEFORE)
+            nulls = Guard(pa.Array.null_count, lambda x: arrow.refuse_nulls(x.null_count), BEFORE)
             return source._replace(guards=(nulls,), read_only=True)
         return source._replace(unwrap=self._unwrap_column)
 
-    def _unwrap_column(self, x: Any) -> object:
-        pa = self.framework
-        stored, order, values = self._structure(x.type)
-        if isinstance(x, pa.lib.FixedShapeTensorScalar):
-            chunks = [x.value.values if x.is_valid else pa.nulls(1)]
-        else:
-            chunks = x.chunks if isinstance(x, pa.ChunkedArray) else [x]
-            stored, order = [len(x), *stored], [0, *(axis + 1 for axis in order)]
+    def _unwrap_column(self, x: Any) -> Tensor:
         try:
-            dtype = DType(values)
-        except TypeError:
-            raise DTypeError(f"DLPack has no dtype for Arrow's {values}") from None
-        chunks = [self._values(chunk) for chunk in chunks if len(chunk)] or [pa.array([], values)]
+            if not isinstance(x, self.framework.lib.FixedShapeTensorScalar):
+                return arrow.read(x)
+            return self._unwrap_row(x)
+        except DTypeError:
+            raise DTypeError(f"DLPack has no dtype for Arrow's {x.type}") from None
 
-        # Arrow's own to_tensor gets the strides wrong when three or more axes are permuted.
-        def arranged() -> object:
-            parts = [chunk.to_numpy(zero_copy_only=False) for chunk in chunks]
-            flat = parts[0] if len(parts) == 1 else np.concatenate(parts)
-            return flat.reshape(stored).transpose(order)
-
-        if len(chunks) > 1:
-            reason = f"the column has {len(chunks)} chunks"
-        elif values == pa.bool_():
-            reason = "Arrow packs booleans into bits"
-        else:
-            return chunks[0] if len(stored) == 1 else arranged()
-        parts = [] if values == pa.bool_() else chunks
-        return defer(reason, [stored[axis] for axis in order], dtype, arranged, parts=lambda: parts)
-
-    def _structure(self, kind: Any) -> tuple[list[int], list[int], Any]:
-        """Of one row: the shape as stored, the stored axis of each logical one, the value type."""
+    def _unwrap_row(self, x: Any) -> Tensor:
         pa = self.framework
-        if isinstance(kind, pa.FixedShapeTensorType):
-            return kind.shape, kind.permutation or [*range(len(kind.shape))], kind.value_type
-        if isinstance(kind, pa.FixedSizeListType):
-            stored, order, values = self._structure(kind.value_type)
-            return [kind.list_size, *stored], [0, *(axis + 1 for axis in order)], values
-        return [], [], kind
+        arrow.refuse_nulls(not x.is_valid)
+        values = x.value.values
+        lists = (
+            pa.FixedSizeListArray.from_arrays(values, len(values))
+            if len(values)
+            else pa.array([[]], x.type.storage_type)
+        )
+        column = arrow.read(pa.ExtensionArray.from_storage(x.type, lists))
 
-    def _values(self, array: Any) -> Any:
-        """The flat array of values, with no null at any level."""
-        pa = self.framework
-        if array.null_count:
-            raise BridgeError(
-                f"the Arrow array has {array.null_count} null(s), whose mask would be lost; "
-                "use fill_null or drop_null first"
+        def row(of: Tensor) -> Tensor:
+            return view(of, geometry=(of.shape[1:], of.strides[1:]))
+
+        if isinstance(deferred := column._context, Deferred):
+            return defer(
+                deferred.reason,
+                column.shape[1:],
+                column.dtype,
+                lambda: row(realised(column, _native.from_dlpack)),
             )
-        if isinstance(array, pa.FixedShapeTensorArray):
-            return self._values(array.storage)
-        return self._values(array.flatten()) if isinstance(array, pa.FixedSizeListArray) else array
+        return row(column)
+
+    def _holds_text(self, x: Any) -> bool:
+        return str(x.type) in ("string", "large_string", "string_view")
 
     def _as_target(self) -> Target:
         tensor = self.framework.Tensor

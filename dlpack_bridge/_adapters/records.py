@@ -1,11 +1,13 @@
 """What the library knows of a framework, as plain records. An `Adapter` builds them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from dlpack_bridge import _native
-from dlpack_bridge._model.dtype import DType
-from dlpack_bridge._model.errors import BridgeError
+from dlpack_bridge._model.dtype import DType, spelled_out
+from dlpack_bridge._model.errors import BridgeError, DTypeError
+from dlpack_bridge._model.ranges import NARROWER
 from dlpack_bridge._native import Tensor
 
 BEFORE, AFTER, ON_FAILURE = _native.ASK_BEFORE, _native.ASK_AFTER, _native.ASK_ON_FAILURE
@@ -42,10 +44,12 @@ def gradient_guard(
     *,
     unless: bool = False,
     fix: str = "tensor.detach()",
+    is_recording: Callable[[], bool] = lambda: True,
 ) -> Guard:
-    return Guard(
-        test, lambda x: refuse_gradient(fix), unless=unless, carried=GRADIENT, detach=detach
-    )
+    def remedy(x: Any) -> object:
+        return refuse_gradient(f"{fix}, or detach=True to convert") if is_recording() else detach(x)
+
+    return Guard(test, remedy, unless=unless, carried=GRADIENT, detach=detach)
 
 
 def refuse_gradient(fix: str) -> NoReturn:
@@ -100,10 +104,18 @@ class Relayout(NamedTuple):
 class Operations(NamedTuple):
     """A framework's own ways to do what we would, which keep whatever its tensor carries."""
 
-    # Whether `convert` to its own framework must use the next two.
+    # Whether `convert` to its own framework must use these.
     carries: Callable[[Any], object] | None = None
+    is_plain: Callable[[Any], bool] = lambda x: False  # only if nothing has to change
+    holds_text: Callable[[Any], bool] = lambda x: False  # likewise, once its import has failed
     keep: Callable[[Any], Any] = lambda x: x
     copy: Callable[[Any], Any] = lambda x: x.copy()
+    detach: Callable[[Any], Any] | None = None
+    device_of: Callable[[Any], object] = lambda x: "cpu"  # None if it is on none yet
+    move: Callable[[Any, Any], Any] | None = None  # to a Device, or to one of its own
+    cast: Callable[[Any, DType], Any] | None = None  # unchecked
+    values: Callable[[Any], object] = lambda x: x  # those that a cast must check; None if traced
+    extremes: Callable[[Any], object] | None = None  # a tensor of its least and greatest value
     relayout: Callable[[Any, Relayout], Any] = lambda x, change: change.make()
     describe: Callable[[Any], Description | None] = lambda x: None
     # For what is described or traced, if it has strides. None: only a forbidden copy would do.
@@ -123,6 +135,7 @@ class Source(NamedTuple):
 
     guards: tuple[Guard, ...] = ()
     unwrap: Callable[[Any], object] | None = None  # gives the source to import in its place
+    unwrap_copies: bool = False
     recording: Recording = Recording()
     operations: Operations = Operations()
     written: Callable[[Any, Tensor], None] | None = None  # is told of a write to all of it
@@ -136,6 +149,12 @@ class Source(NamedTuple):
     exports_eagerly: bool = False  # it may be asked for a capsule before its device is known
     takes_version: bool = True  # its `__dlpack__` takes `max_version`
     takes_copy: bool = True  # its `__dlpack__` might copy unless it is told not to
+    # As the target of `convert`. If `is_usual` is None or holds, it stands for `usual_device`.
+    usual_device: object = None
+    is_usual: object = None  # a question to the tensor
+    device_as_target: Callable[[Any], object] | None = None  # by default, that of its import
+    stream_as_target: Callable[[Any], object] = lambda x: None
+    forgets_device: bool = False  # a round trip would not come back to the same one
 
 
 class Detour(NamedTuple):
@@ -156,6 +175,7 @@ class Target(NamedTuple):
     wrap: Callable[[Any], Any] | None = None
     table: object = None  # a C exchange table, which takes host memory in place of `wrap`
     dtypes: frozenset[DType] = frozenset()
+    withholds: Callable[[DType], bool] | None = None  # whether a setting now rules one out
     takes_vectors: bool = False  # any number of lanes
     detour: Detour = Detour()
     layouts: str = "any"
@@ -172,13 +192,41 @@ class Target(NamedTuple):
     check: Callable[[Tensor], None] | None = None  # of the tensor that will be delivered
     # Raises for a device or a detour that is not to be had. It is also given the stream.
     check_support: Callable[[Tensor, object], None] = lambda tensor, stream: None
-    copying_type: type | None = None  # its tensor type, if it copies all that it imports
+    copies: bool = False  # all that it imports
+    copying_type: type | None = None  # its tensor type then, which need not be imported
+    was_copied: Callable[[Tensor], bool] = lambda tensor: False  # such a one, though it said not
+    moves_itself: bool = False  # `wrap` takes host memory to the device that was asked for
+    empty: Callable[[Tensor, object], Any] | None = None  # its allocator, for an outline and device
     frozen_type: type | None = None  # its tensor type, if one's description never changes
 
     @property
     def is_bare_capsule(self) -> bool:
         """Whether it is no framework, and the capsule itself is the result."""
         return self.delivery == _native.DELIVER_BARE_CAPSULE
+
+    def lacks(self, dtype: DType) -> bool:
+        if dtype not in self.dtypes and dtype not in self.detour.dtypes:
+            return True
+        return bool(self.withholds and self.withholds(dtype))
+
+    def cannot_represent(self, dtype: DType) -> DTypeError:
+        fix = f"narrow=True for {NARROWER[dtype]}, or " if dtype in NARROWER else ""
+        return DTypeError(
+            f"{self.name} cannot represent {spelled_out(dtype)}, and nothing is cast unasked; "
+            f"pass {fix}dtype= for one that it has"
+        )
+
+    def wrapping(self, outer: Callable[[Callable[[Any], Any], Any], Any]) -> "Target":
+        """With `outer(wrap, source)` around each of its ways in."""
+        wrap, detour = self.wrap, self.detour
+        assert wrap
+        return self._replace(
+            table=None,
+            wrap=partial(outer, wrap),
+            detour=detour._replace(
+                wrap=lambda tensor, stream: outer(lambda x: detour.wrap(x, stream), tensor)
+            ),
+        )
 
     def compiled(self) -> _native.Target:
         """The form in which C tests a tensor against it, for the planner too."""

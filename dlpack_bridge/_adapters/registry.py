@@ -1,10 +1,12 @@
 """Finding the adapter for a target or for a source's type. No framework is imported here."""
 
 import functools
+import reprlib
 import sys
 import warnings
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters import (
@@ -36,6 +38,15 @@ BUILT_IN: dict[str, Adapter] = {
         *(tensorflow, torch, tvm_ffi, warp),
     )
 }
+_SHORT_NAMES = {
+    "np": "numpy",
+    "pt": "torch",
+    "tf": "tensorflow",
+    "jnp": "jax",
+    "jax.numpy": "jax",
+    "cp": "cupy",
+    "mlx.core": "mlx",
+}
 _registered: dict[str, Adapter] = {}
 
 
@@ -45,7 +56,8 @@ def register(adapter: Adapter | type[Adapter]) -> None:
     A package can instead name its adapter in the entry-point group "dlpack_bridge.adapters".
     """
     instance = _instantiate(adapter)
-    vars(instance).pop("_target", None)  # its attributes may have changed since
+    for derived in "_target", "_wrap_check":  # its attributes may have changed since
+        vars(instance).pop(derived, None)
     _registered[instance.name] = instance
     _native.forget()
 
@@ -79,6 +91,10 @@ def _adapters(*, installed: bool) -> Iterator[Adapter]:
     return reversed({**(_installed() if installed else {}), **BUILT_IN, **_registered}.values())
 
 
+def is_current(adapter: Adapter) -> bool:
+    return adapter in _adapters(installed=False) or adapter in _adapters(installed=True)
+
+
 def loaded_frameworks() -> list[Streams]:
     return [adapter._streams_record for name, adapter in BUILT_IN.items() if name in sys.modules]
 
@@ -96,18 +112,62 @@ def for_type(cls: type) -> Adapter | None:
     return None
 
 
+def namespace_of(x: Any) -> object:
+    """The array-API namespace of an array, or of its class, if that takes DLPack."""
+    is_class = isinstance(x, type)
+    if not is_class and hasattr(x, "__array_namespace__"):
+        namespace = x.__array_namespace__()
+    else:
+        namespace = sys.modules.get(str((x if is_class else type(x)).__module__).partition(".")[0])
+    return namespace if hasattr(namespace, "from_dlpack") else None
+
+
+def _is_named(adapter: Adapter, to: object) -> bool:
+    """A namespace of array-api-compat, vendored or not, fronts the one that it is named for."""
+    if isinstance(to, str):
+        return to == adapter.name
+    package, *inner = getattr(to, "__name__", "").split(".")
+    if inner and "array_api_compat" in [package, *inner][-2]:
+        return inner[-1] == adapter.name
+    return package in package_names(adapter)
+
+
+def _fronted_by(namespace: Any) -> Adapter | None:
+    """Under any other name, it is known by having the framework's own importer."""
+    for adapter in _adapters(installed=False):
+        module = sys.modules.get("jax.numpy" if adapter.name == "jax" else adapter.name)
+        own = getattr(module, "from_dlpack", None)
+        if own is namespace.from_dlpack and adapter.name in BUILT_IN and adapter._is_target:
+            return adapter
+    return None
+
+
+def _for_class(cls: type) -> Adapter:
+    adapter = for_type(cls)
+    if adapter and adapter._is_target:
+        return adapter
+    if not adapter and hasattr(cls, "__dlpack__") and (namespace := namespace_of(cls)):
+        return for_target(namespace)
+    raise TypeError(f"{cls.__name__} is no tensor type of a framework that takes tensors")
+
+
 def for_target(to: object) -> Adapter:
-    if not isinstance(to, str | ModuleType):
-        raise TypeError(f"the target is a framework's name or its module, not {to!r}")
+    """From a name, a namespace or a tensor type."""
+    if isinstance(to, type):
+        return _for_class(to)
+    if not isinstance(to, str | ModuleType) and not hasattr(to, "from_dlpack"):
+        raise TypeError(
+            "the target is a framework's name or its module, a tensor type or a tensor, "
+            f"not {reprlib.repr(to)}"
+        )
     for installed in False, True:
         targets = [adapter for adapter in _adapters(installed=installed) if adapter._is_target]
         for adapter in targets:
-            if isinstance(to, str):
-                if to == adapter.name:
-                    return adapter
-            elif to.__name__.partition(".")[0] in package_names(adapter):
+            if _is_named(adapter, to):
                 return adapter
-    if isinstance(to, ModuleType) and hasattr(to, "from_dlpack"):
-        return ArrayApiAdapter(to)
+    if isinstance(to, str) and to in _SHORT_NAMES:  # an adapter may have taken the name
+        return for_target(_SHORT_NAMES[to])
+    if hasattr(to, "from_dlpack"):
+        return _fronted_by(to) or ArrayApiAdapter(to)
     known = ", ".join(sorted(adapter.name for adapter in targets))
     raise ValueError(f"unknown target {to!r}; use one of {known}, or a module with from_dlpack")

@@ -22,8 +22,9 @@ from dlpack_bridge._adapters.records import (
     Target,
 )
 from dlpack_bridge._loading import once
+from dlpack_bridge._model.device import CPU_TYPE, CUDA, Device
 from dlpack_bridge._model.dtype import DType, to_numpy
-from dlpack_bridge._model.errors import BridgeError, DTypeError
+from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._request import Streams
 
@@ -41,6 +42,10 @@ def _is_weak(x: Any) -> bool:
 
 def _as_weak_as(x: Any, result: Any) -> Any:
     return x.from_tensor(result) if _is_weak(x) and not _is_weak(result) else result
+
+
+def _strong(x: Any) -> Any:
+    return x.to_tensor() if _is_weak(x) else _value_of(x)
 
 
 def _value_of(x: Any) -> Any:
@@ -70,8 +75,21 @@ class TensorFlow(Adapter):
             unwrap=None if cls.__name__ == "EagerTensor" else self._as_eager,
             recording=self._recording,
             operations=Operations(
-                self._is_dense, _value_of, self._copy, self._relayout, self._describe
+                self._is_dense,
+                is_plain=self._is_plain,
+                holds_text=lambda x: self._is_dense(x) and x.dtype.name == "string",
+                keep=_value_of,
+                copy=self._copy,
+                detach=lambda x: _as_weak_as(x, self.framework.stop_gradient(x)),
+                device_of=self._device_of,
+                move=self._move,
+                cast=lambda x, dtype: self.framework.cast(_strong(x), str(dtype)),
+                relayout=self._relayout,
+                describe=self._describe,
             ),
+            usual_device="cpu",
+            is_usual=lambda x: getattr(x, "device", "").endswith("CPU:0"),
+            device_as_target=self._device_of,
             read_only=True,
             export=None
             if hasattr(cls, "__dlpack__")
@@ -82,8 +100,7 @@ class TensorFlow(Adapter):
         )
 
     def _as_eager(self, x: Any) -> object:
-        tf = self.framework
-        x = x.to_tensor() if _is_weak(x) else _value_of(x)
+        tf, x = self.framework, _strong(x)
         if not isinstance(x, tf.Tensor):
             raise BridgeError(f"a {type(x).__name__} has no strided memory; make it dense first")
         if tf.is_symbolic_tensor(x):
@@ -98,8 +115,7 @@ class TensorFlow(Adapter):
         def recorded(x: Any) -> int:
             if not (self._is_dense(x) and tf.executing_eagerly()):
                 return 0
-            x = x.to_tensor() if _is_weak(x) else _value_of(x)
-            return GRADIENT * bool(tapes.TFE_Py_TapeSetPossibleGradientTypes([x]))
+            return GRADIENT * bool(tapes.TFE_Py_TapeSetPossibleGradientTypes([_strong(x)]))
 
         signs = (Sign(tapes.TFE_Py_TapeSetIsEmpty, True),)
         return Recording(signs, recorded, "tf.stop_gradient(tensor)")
@@ -107,6 +123,23 @@ class TensorFlow(Adapter):
     def _is_dense(self, x: Any) -> bool:
         """A tape may be watching any tensor."""
         return isinstance(x, self.framework.Tensor | self.framework.Variable) or _is_weak(x)
+
+    def _is_plain(self, x: Any) -> bool:
+        if _is_weak(x) or not self.framework.executing_eagerly() or self._recording.carried_by(x):
+            return False
+        return x.dtype.name in self.dtypes or x.dtype.name.startswith(("float", "int", "uint"))
+
+    def _device_of(self, x: Any) -> str | None:
+        is_placed = self.framework.executing_eagerly() and self._is_dense(x)
+        return _strong(x).device if is_placed else None
+
+    def _move(self, x: Any, device: Device) -> Any:
+        tf, name = self.framework, f"{'CPU' if device.type == CPU_TYPE else 'GPU'}:{device.id}"
+        known = [each.name for each in tf.config.list_logical_devices()]
+        if device.type not in (CPU_TYPE, CUDA) or f"/device:{name}" not in known:
+            raise DeviceError(f"this TensorFlow has no device {device}")
+        with tf.device(name):
+            return tf.identity(x)
 
     def _describe(self, x: Any) -> Description | None:
         if not self._is_dense(x) or self.framework.executing_eagerly():

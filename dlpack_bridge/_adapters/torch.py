@@ -1,6 +1,7 @@
 """PyTorch. Its C exchange table is fast but checks nothing, so guards make the checks."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from dlpack_bridge import _native
@@ -25,7 +26,16 @@ from dlpack_bridge._adapters.records import (
 )
 from dlpack_bridge._adapters.releases import importable, probe, succeeds
 from dlpack_bridge._loading import load, once
-from dlpack_bridge._model.device import CPU, CUDA, CUDA_MANAGED, ROCM, Device
+from dlpack_bridge._model.device import (
+    CPU,
+    CUDA,
+    CUDA_MANAGED,
+    METAL,
+    ONEAPI,
+    ROCM,
+    Device,
+    known_device,
+)
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
 from dlpack_bridge._model.views import defer, view
@@ -119,7 +129,9 @@ class Torch(Adapter):
 
         exported = {getattr(torch, str(dtype)) for dtype in self._dlpack_dtypes}
         guards = [
-            gradient_guard(plainly(base.requires_grad), base.detach),
+            gradient_guard(
+                plainly(base.requires_grad), base.detach, is_recording=torch.is_grad_enabled
+            ),
             Guard(self._why_no_memory, self._refuse, BEFORE if may_only_wrap else ON_FAILURE),
             Guard(plainly(_storage_is_gone), self._refuse, below_address=_LARGEST_OFFSET),
             Guard(plainly(base.is_neg), _resolved),
@@ -146,6 +158,9 @@ class Torch(Adapter):
             exports_eagerly=not exports_itself,
             takes_version=exports_itself or self._has_versions,
             takes_copy=False,
+            usual_device="cpu",
+            is_usual=plainly(base.is_cpu),
+            device_as_target=plainly(attrgetter("device")),
         )
 
     def _as_read_only_source(self, cls: type) -> Source:
@@ -155,13 +170,17 @@ class Torch(Adapter):
         gradient, *guards = (g._replace(test=plainly(g.test)) for g in source.guards)
         return source._replace(
             guards=(
-                gradient._replace(detach=plainly(base.detach)),
+                gradient_guard(
+                    gradient.test, plainly(base.detach), is_recording=self.framework.is_grad_enabled
+                ),
                 *(guard._replace(remedy=unwrapped) for guard in guards),
             ),
             operations=Operations(
                 relayout=lambda x, change: source.operations.relayout(unwrapped(x), change)
             ),
             read_only=True,
+            is_usual=plainly(base.is_cpu),
+            device_as_target=plainly(attrgetter("device")),
             table=getattr(cls, "__dlpack_c_exchange_api__", None),
             storage=Storage(plainly(base.untyped_storage)),  # asking its address would copy it
         )
@@ -241,7 +260,21 @@ class Torch(Adapter):
             alignments={"complex128": 16},  # its kernels crash on less
             detour=Detour(frozenset(as_bytes), self._wrap_bytes),
             check_support=self._supports,
+            empty=self._own.empty,
         )
+
+    def _target_on(self, device: object) -> tuple[Target, Device | None]:
+        """PyTorch itself moves data to the devices that we have no driver for."""
+        target, where = self._target[0], known_device(device)
+        is_own = isinstance(device, self.framework.device) or (
+            isinstance(device, str) and device == "meta"
+        )
+        if not (where.type in (METAL, ONEAPI, ROCM) if where else is_own):
+            return super()._target_on(device)
+        target = target.wrapping(lambda wrap, x: self._own.moved(wrap(x), where or device))
+        if where and where.type == METAL:
+            target = target._replace(dtypes=target.dtypes - dtype_set("float64", "complex128"))
+        return target._replace(moves_itself=bool(where), copies=not where), where or CPU
 
     def _supports(self, tensor: Tensor, stream: object) -> None:
         if tensor.device.type in _GPUS and tensor.device.id >= self._gpu_count:

@@ -5,6 +5,7 @@
 
 import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from dlpack_bridge._adapters.records import (
@@ -17,12 +18,15 @@ from dlpack_bridge._adapters.records import (
     Sign,
     Wanted,
 )
+from dlpack_bridge._model.device import CPU_TYPE, CUDA, METAL, ONEAPI, ROCM, known_device
+from dlpack_bridge._model.errors import DeviceError
 from dlpack_bridge._model.patterns import completed_strides
 from dlpack_bridge._native import Tensor
 
 torch: Any = sys.modules["torch"]
 _forward_ad, _modes = torch.autograd.forward_ad, torch.utils._python_dispatch
 _is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+_DEVICE_TYPES = {CUDA: "cuda", ROCM: "cuda", METAL: "mps", ONEAPI: "xpu"}
 _unhooked = torch._C.DisableTorchFunctionSubclass
 
 
@@ -152,6 +156,43 @@ def _relayout(x: Any, change: Relayout) -> Any:
         return _like(x, change.make())
 
 
+def _own_device(device: object) -> Any:
+    if (where := known_device(device)) is None:
+        return device or "cpu"
+    if where.type != CPU_TYPE and where.type not in _DEVICE_TYPES:
+        raise DeviceError(f"torch cannot put a tensor on {where}")
+    return "cpu" if where.type == CPU_TYPE else f"{_DEVICE_TYPES[where.type]}:{where.id}"
+
+
+@contextlib.contextmanager
+def _placing(device: object) -> Iterator[Any]:
+    try:
+        yield _own_device(device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).partition("\n")[0]
+        if "allocate" in cause:
+            raise MemoryError(cause) from error
+        raise DeviceError(f"torch cannot put this tensor on {device}: {cause}") from error
+
+
+def moved(x: Any, device: object) -> Any:
+    with _placing(device) as own:
+        return x.to(own)
+
+
+def empty(outline: Tensor, device: object) -> Any:
+    dtype = getattr(torch, str(outline.dtype))
+    with _placing(device) as own:
+        result = torch.empty_strided(outline.shape, outline.strides, dtype=dtype, device=own)
+    return result.zero_() if dtype is torch.bool else result  # not every byte is a bool
+
+
+def _values(x: Any) -> Any:
+    while _is_transformed(x):
+        x = torch._C._functorch.get_unwrapped(x)
+    return torch.empty(0, dtype=x.dtype, device="cpu") if x.is_meta else x
+
+
 def note_write(x: Any, written: Tensor) -> None:
     """Views of one storage share a count of writes, so a part alone would raise false alarms."""
     if written.nbytes == x.untyped_storage().nbytes():
@@ -168,5 +209,15 @@ RECORDING = Recording(
     "tensor.detach()",
 )
 OPERATIONS = Operations(
-    _carries, copy=lambda x: x.clone(), relayout=_relayout, describe=_describe, arrange=_arrange
+    _carries,
+    copy=lambda x: x.clone(),
+    detach=lambda x: x.detach(),
+    device_of=lambda x: x.device,
+    move=moved,
+    cast=lambda x, dtype: x.to(getattr(torch, str(dtype))),
+    values=_values,
+    extremes=lambda x: torch.stack(torch.aminmax(x.detach())),
+    relayout=_relayout,
+    describe=_describe,
+    arrange=_arrange,
 )

@@ -19,7 +19,7 @@ _CHUNK = 16 * 1024  # elements whose temporaries stay in the cache
 def row_major(tensor: Tensor, dtype: DType | None = None) -> Tensor:
     if tensor.layout.is_contiguous and dtype in (None, tensor.dtype):
         return tensor
-    return row_major_copy(tensor, dtype)
+    return row_major_copy(tensor, dtype, "assert_close compares in row-major order")
 
 
 def _is_pair(dtype: DType) -> bool:

@@ -7,10 +7,12 @@ from dlpack_bridge._adapters.base import Adapter
 from dlpack_bridge._adapters.records import TRACE, Description, Relayout, Source, Wanted
 from dlpack_bridge._exchange.contracts import Spec
 from dlpack_bridge._exchange.execute import run
-from dlpack_bridge._exchange.needs import Need, for_framework
+from dlpack_bridge._exchange.needs import Keywords, Need
 from dlpack_bridge._exchange.plan import copy_reasons, plan
+from dlpack_bridge._exchange.targets import for_target
 from dlpack_bridge._exchange.tracers import frozen, meet_described, wanted_at
 from dlpack_bridge._model.errors import LayoutError
+from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._model.views import is_outline
 from dlpack_bridge._native import Tensor
 
@@ -36,12 +38,14 @@ def mend(x: Any, imported: Tensor | None, spec: Spec, extents: dict[str, Any]) -
     steps = plan(imported, need)
     need.bind_names(imported, extents)
     run([step for step in steps if step.name == "warn"], imported, need)
-    is_view = not copy_reasons(steps)
+    is_view = not (reasons := copy_reasons(steps))
     if source.operations.arrange and source.recording.carried_by(x) & TRACE:
         if need.request.copy is False:
             return x
         # The trace will be run on other inputs, so what this one happens to meet is still done.
         wanted = wanted_at(spec, imported.ndim)
+        if reasons:
+            note_copy(imported.nbytes, *reasons)
         return source.operations.arrange(x, wanted if is_view else wanted._replace(copy=True))
     strides = need.fit(imported).strides if is_view else need.copy_strides(imported)
     if is_view and strides == imported.strides:
@@ -49,11 +53,14 @@ def mend(x: Any, imported: Tensor | None, spec: Spec, extents: dict[str, Any]) -
     adapter = route.adapter
 
     def make() -> Any:
+        reasons.clear()  # the steps report their own
         tensor = run([step for step in steps if step.name != "warn"], imported, need)
         return _way_back(adapter, need.request.stream).exchange(tensor)
 
     change = Relayout(strides, need.copy_alignment(imported), is_view, make)
     result = source.operations.relayout(x, change)
+    if reasons:
+        note_copy(imported.nbytes, *reasons)
     held = need.import_source(result)
     if is_view and imported.size and held.data_ptr != imported.data_ptr:
         return x  # only unused strides differ, and the framework could only copy such a view
@@ -66,7 +73,7 @@ def mend(x: Any, imported: Tensor | None, spec: Spec, extents: dict[str, Any]) -
 
 def _way_back(adapter: Adapter, stream: object) -> Need:
     if adapter._target[0].misreads_permuted:
-        return for_framework(adapter, None, None, stream, True, keeps_order=True)
+        return for_target(adapter, Keywords(stream=stream, assume_no_writes=True, keeps_order=True))
     need: Need = _native.need_of_convert(adapter.name, stream=stream, assume_no_writes=True)
     return need
 

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from dlpack_bridge import _native
 from dlpack_bridge._exchange.needs import Need, Terms, for_argument, for_spec
 from dlpack_bridge._loading import once
+from dlpack_bridge._model import device_names
 from dlpack_bridge._model.device import parse_device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.layout import NAMED_ORDERS, Layout, Order, parse_order
@@ -102,7 +103,7 @@ class Spec(_native.SpecBase):
         strides: Strides | None = None,
         dtype: object = None,
         shape: Shape | None = None,
-        device: str | tuple[int, int] | None = None,
+        device: object = None,
         align: int | None = None,
         writable: bool = False,
         exclusive: bool = False,
@@ -133,7 +134,7 @@ class Spec(_native.SpecBase):
             "strides": strides,
             "dtype": dtypes[0] if len(dtypes) == 1 else dtypes or None,
             "shape": shape,
-            "device": device,
+            "device": device_names.from_object(device) or device,  # which need not pickle
             "align": align,
             "writable": bool(writable) or None,
             "exclusive": bool(exclusive) or None,

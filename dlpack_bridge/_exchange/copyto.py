@@ -10,6 +10,7 @@ from dlpack_bridge._exchange.plan import plan
 from dlpack_bridge._model.dtype import spelled_out
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError, LayoutError, located
 from dlpack_bridge._model.host_copy import copy_on_host
+from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._native import Tensor
 
 DESTINATION = Spec(writable=True)._need
@@ -39,12 +40,15 @@ def plan_and_copy(x: Any, destination: Tensor, source: Tensor) -> None:
             )
     destination, source = run(to_destination, destination, DESTINATION), execute(source, AS_IT_IS)
     if (rebind := _native.route_of(x).source.rebind) is None:
-        _native.copy_into(destination, source)
+        if _native.copy_into(destination, source):
+            note_copy(source.nbytes, "the source of copyto may overlap its destination")
+        note_copy(source.nbytes, "copyto was called")
         tell_of_write(x, destination)
     elif source.strides == destination.strides:
         rebind(x, source)
     else:
-        rebind(x, copy_on_host(source, _native.nearest_dense_strides(destination)))
+        strides = _native.nearest_dense_strides(destination)
+        rebind(x, copy_on_host(source, strides, reason="copyto keeps its destination's order"))
 
 
 def tell_of_write(x: Any, destination: Tensor) -> None:

@@ -6,10 +6,11 @@ from typing import Any
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.records import Target
 from dlpack_bridge._adapters.registry import BUILT_IN
-from dlpack_bridge._exchange import needs
+from dlpack_bridge._exchange import needs, targets
 from dlpack_bridge._loading import loading
 from dlpack_bridge._model.device import CUDA, CUDA_MANAGED, is_host, parse_device
 from dlpack_bridge._model.errors import DeviceError, copy_required
+from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
 from dlpack_bridge.devices._request import UNKNOWN
@@ -69,11 +70,14 @@ def as_array(tensor: Tensor, dtype: Any, copy: bool | None) -> Any:
     array = _need_for_ndarray(needs.check_copy_argument(copy)).exchange(tensor)
     if dtype is None or array.dtype == dtype:
         return array
+    reason = f"the tensor is {tensor.dtype}, and {dtype} was asked for"
     if copy is False:
-        raise copy_required([f"the tensor is {tensor.dtype}, and {dtype} was asked for"])
-    return array.astype(dtype)
+        raise copy_required([reason])
+    array = array.astype(dtype)
+    note_copy(array.nbytes, reason)
+    return array
 
 
 @functools.cache
 def _need_for_ndarray(copy: bool | None) -> needs.Need:
-    return needs.for_framework(BUILT_IN["numpy"], None, copy, None, False)
+    return targets.for_target(BUILT_IN["numpy"], needs.Keywords(copy=copy))

@@ -11,9 +11,12 @@ from dlpack_bridge import _native
 from dlpack_bridge._adapters import registry
 from dlpack_bridge._adapters.base import Adapter
 from dlpack_bridge._adapters.records import GRADIENT, TRACE, Target
-from dlpack_bridge._model.device import CPU, CPU_TYPE, is_host, parse_device
+from dlpack_bridge._model import device_names
+from dlpack_bridge._model.device import is_host, parse_device
+from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, LayoutError, copy_required
 from dlpack_bridge._model.patterns import Pattern, at_rank, completed_strides
+from dlpack_bridge._model.ranges import NARROWER
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
 from dlpack_bridge.devices._request import Request, Streams
@@ -35,6 +38,21 @@ class Terms(NamedTuple):
     strides: Pattern | None = None
 
 
+class Keywords(NamedTuple):
+    """Those of `convert`."""
+
+    device: object = None
+    copy: object = None
+    stream: object = None
+    assume_no_writes: bool = False
+    dtype: DType | None = None
+    narrow: bool = False
+    detach: bool = False
+    order: Any = None  # a Spec with only that term
+    keeps_order: bool = False  # a permuted layout is meant, whatever its hazard
+    only_looks: bool = False  # no source may be computed or used up
+
+
 class Need(_native.Need):
     """The obstacles that matter to a call, and where its result goes: to `target`, or as a Tensor.
 
@@ -45,7 +63,9 @@ class Need(_native.Need):
     request: Request
     target: Target | None
     terms: Terms
+    keywords: Keywords
     hazards: int
+    looking: "Need | None"  # its twin for `explain`, once that has asked
     plans: dict[tuple[int, int], Any]  # the planner's, by device
 
     def __new__(
@@ -54,6 +74,8 @@ class Need(_native.Need):
         target: tuple[Target, _native.Target] | tuple[None, None] = (None, None),
         terms: Terms = Terms(),  # noqa: B008 - it is immutable
         *,
+        keywords: Keywords = Keywords(),  # noqa: B008
+        keeps: tuple[DType, ...] | None = None,
         watched: int = 0,
         hazards: int = 0,
         ignored: int = 0,
@@ -67,7 +89,8 @@ class Need(_native.Need):
         watched |= MISPLACED & ~_native.OBSTACLE_PERMUTED
         watched |= _native.OBSTACLE_ELSEWHERE if request.device else 0
         watched |= _native.OBSTACLE_ALWAYS if request.stream is not None else 0
-        if request.copy and not (target[0] and target[0].copying_type):
+        watched |= _native.OBSTACLE_CAST if keeps is not None else 0
+        if request.copy and not (target[0] and target[0].copies):
             watched |= _native.OBSTACLE_SHARED
         # Given strides may overlap, which the planner must rule out before it copies.
         copies_freely = request.copy is not False and not terms.strides
@@ -88,10 +111,25 @@ class Need(_native.Need):
             ties=not request.copy,
             adapter=adapter,
             own_type=own_type,
+            keeps=keeps,
         )
         need.request, need.target, need.terms, need.hazards = request, target[0], terms, hazards
-        need.plans = {}
+        need.keywords, need.looking, need.plans = keywords, None, {}
         return need
+
+    def dtype_for(self, dtype: DType, *, narrows: bool = False) -> DType:
+        """What a source of `dtype` must become. `narrows` is for one whose dtype nobody chose."""
+        keywords = self.keywords
+        wanted = keywords.dtype or dtype
+        may_narrow = keywords.narrow or (narrows and not keywords.dtype)
+        if may_narrow and wanted in NARROWER and self.target and self.target.lacks(wanted):
+            return NARROWER[wanted]
+        return wanted
+
+    def why_cast(self, dtype: DType, wanted: DType) -> str:
+        if self.keywords.dtype or not self.target:
+            return f"the tensor is {dtype}, and {wanted} was asked for"
+        return f"{self.target.name} lacks {dtype}, so it is narrowed to {wanted}"
 
     def copy_strides(self, tensor: Tensor, /) -> tuple[int, ...]:
         if not self.terms.strides:
@@ -130,43 +168,6 @@ def for_tensor(
     return Need(make_request(device, copy, stream), terms=terms, watched=watched, is_hurried=True)
 
 
-def for_framework(
-    adapter: Adapter,
-    device: object,
-    copy: object,
-    stream: object,
-    assume_no_writes: bool,
-    *,
-    keeps_order: bool = False,
-) -> Need:
-    target, streams = adapter._target[0], adapter._streams_record
-    request = make_request(
-        streams.device_of(stream) if device is None else device, copy, stream, streams
-    )
-    watched = _native.OBSTACLE_READ_ONLY if target.unprotected and not assume_no_writes else 0
-    hazards = watched if target.promised_protection and copy is False else 0
-    if target.misreads_permuted:
-        watched |= _native.OBSTACLE_PERMUTED
-        hazards |= _native.OBSTACLE_PERMUTED if copy is False or keeps_order else 0
-    if target.adds_bool_bytes:
-        watched |= _native.OBSTACLE_UNCLEAN_BOOLS
-        if target.fills_outputs and (copy is False or not assume_no_writes):
-            hazards |= _native.OBSTACLE_UNCLEAN_BOOLS  # a copy would lose what it writes
-    if CPU_TYPE not in target.devices or (target.copying_type and copy is False):
-        watched |= _native.OBSTACLE_ALWAYS
-    # Importing a copying framework's own tensor would only cost it a copy.
-    stays = request.device in (None, CPU) and stream is None and not copy
-    own_type = target.copying_type if stays else None
-    return Need(
-        request,
-        adapter._target,
-        watched=watched,
-        hazards=hazards,
-        adapter=adapter,
-        own_type=own_type,
-    )
-
-
 def for_spec(terms: Terms, copy: object, stream: object) -> Need:
     if copy and terms.writable:
         raise ValueError("writable=True never copies, as writes would be lost; drop copy=True")
@@ -195,15 +196,17 @@ AS_IT_IS = Need(make_request(None, None, None))
 # For a caller that only reads the values, and returns nothing that is computed from them.
 READING = Need(AS_IT_IS.request, leaves=GRADIENT | TRACE, heeds_signs=False)
 # For one that only asks where the memory is.
-LOOKING = Need(AS_IT_IS.request, leaves=_native.CARRIED_ALL)
+LOOKING = Need(AS_IT_IS.request, keywords=Keywords(only_looks=True), leaves=_native.CARRIED_ALL)
 
 
 def is_constant(value: object) -> bool:
     """Whether an argument never changes, and keeps alive nothing that could otherwise be freed."""
     if isinstance(value, Need):
         return isinstance(value.request.stream, int | None)
-    if value is ...:
+    if value is ... or device_names.is_canonical(value):
         return True
+    if isinstance(value, Adapter):  # replacing one empties the cache
+        return registry.is_current(value)
     if isinstance(value, np.dtype):
         return value.metadata is None
     if isinstance(value, ModuleType):

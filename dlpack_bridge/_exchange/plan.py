@@ -10,12 +10,13 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.records import Target
-from dlpack_bridge._exchange import steps
+from dlpack_bridge._exchange import owners, steps
 from dlpack_bridge._exchange.needs import MENDED_BY_COPY, MISARRANGED, Need
 from dlpack_bridge._exchange.reasons import hazard_of_sharing, refuse_source, why_not_shared
-from dlpack_bridge._model.device import Device
+from dlpack_bridge._model import casting, ranges
+from dlpack_bridge._model.device import CPU, Device, is_host
 from dlpack_bridge._model.dtype import DType, spelled_out
-from dlpack_bridge._model.errors import DeviceError, DTypeError
+from dlpack_bridge._model.errors import DeviceError, DTypeError, LayoutError
 from dlpack_bridge._model.host_copy import copy_on_host
 from dlpack_bridge._model.layout import check_non_overlapping
 from dlpack_bridge._model.recoding import other_encoding, recode, recode_in_place, recoded_shape
@@ -24,9 +25,11 @@ from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
 from dlpack_bridge.devices._moves import label_for, plan_move
 
-Name: TypeAlias = Literal["warn", "realise", "move", "recode", "copy", "settle", "order", "deliver"]
+Name: TypeAlias = Literal[
+    "warn", "realise", "move", "cast", "recode", "copy", "settle", "order", "deliver"
+]
 
-_ONLY_A_DEVICE = _native.OBSTACLE_OFF_HOST | _native.OBSTACLE_ALWAYS
+_ONLY_A_DEVICE = _native.OBSTACLE_OFF_HOST | _native.OBSTACLE_ALWAYS | _native.OBSTACLE_TRACKED
 _PLANS_KEPT = 64
 
 
@@ -34,43 +37,56 @@ class Step(NamedTuple):
     name: Name
     run: Callable[[Need, Tensor], Any]
     reasons: Sequence[str] = ()  # why it copies; or, for "warn", the hazard
+    caution: str | None = None  # how the values may still cause a refusal
+
+    @property
+    def makes_copy(self) -> bool:
+        """A producer's copy is made already, and "settle" finds out only when it runs."""
+        return (
+            bool(self.reasons)
+            and self.name not in ("warn", "settle")
+            and self.run is not steps.keep
+        )
 
 
 def copy_reasons(planned: list[Step]) -> list[str]:
     return [reason for step in planned if step.name != "warn" for reason in step.reasons]
 
 
-def plan(source: Tensor, need: Need) -> list[Step]:
-    """The steps from an imported `source` to the call's result. Raises the refusal, if any."""
+def plan(source: Tensor, need: Need, owner: object = None) -> list[Step]:
+    """The steps from `source`, the import of `owner`, to the result. Raises the refusal, if any."""
     if need.examine(source) & ~_ONLY_A_DEVICE or source.is_copy:
-        return _plan_anew(source, need)
+        return _plan_anew(source, need, owner)
     # With nothing to mend, the steps depend on the device alone. The check does not.
     planned: list[Step] | None = need.plans.get(device := source.__dlpack_device__())
     if planned is not None:
         need.check(source)
         return planned
-    planned = _plan_anew(source, need)
+    planned = _plan_anew(source, need, None)
     if len(need.plans) < _PLANS_KEPT:
         need.plans[device] = planned
     return planned
 
 
-def _plan_anew(source: Tensor, need: Need) -> list[Step]:
+def _plan_anew(source: Tensor, need: Need, owner: object) -> list[Step]:
     request, target = need.request, need.target
     if request.stream is not None:
         backend_for(source.device.type).stream_for(source.device, request)
     draft = _Draft(source, need)
     refuse_source(draft.found, source, need)
     label = target and label_for(request.device or source.device, target.name, target.devices)
-    dtype = target and _choose_dtype(target, draft)
     draft.realise()
-    if request.device and draft.found & _native.OBSTACLE_ELSEWHERE:
-        draft.move(request.device)
-    if target and dtype:
+    goal = draft.cast(owner) or request.device
+    dtype = _choose_dtype(target, draft)
+    if goal and goal != draft.tensor.device:
+        draft.reach(goal)
+    if dtype:
         draft.recode(target, dtype)
     if target and draft.found & (_native.OBSTACLE_OFF_HOST | _native.OBSTACLE_DTYPE):
         target.check_support(draft.tensor, request.stream)
     draft.copy()
+    draft.refuse_order()
+    draft.warn()
     need.check(draft.tensor)
     draft.deliver(label)
     if request.copy is False and (reasons := copy_reasons(draft.steps)):
@@ -93,6 +109,7 @@ class _Draft:
         self.need, self.tensor, self.found = need, source, need.examine(source)
         self.steps: list[Step] = []
         self.is_foreign = False  # another library will make the memory, in a layout of its own
+        self.is_moved_by_target = False
 
     def add(self, step: Step, result: Tensor) -> None:
         self.steps.append(step)
@@ -102,25 +119,68 @@ class _Draft:
         if self.found & _native.OBSTACLE_PEEKED:
             self.steps.append(Step("realise", steps.consume))
         elif isinstance(deferred := self.tensor._context, Deferred):
-            self.steps.append(Step("realise", steps.realise, [deferred.reason]))
+            self.steps.append(Step("realise", steps.realise, [deferred.reason], deferred.caution))
             self.is_foreign = True
         elif self.tensor.is_copy:
-            self.steps.append(Step("realise", lambda _, x: x, ["its producer exported a copy"]))
+            self.steps.append(Step("realise", steps.keep, ["its producer exported a copy"]))
 
-    def move(self, device: Device) -> None:
+    def cast(self, owner: object) -> Device | None:
+        """Returns the device to go back to, if only the host could do it."""
+        need, source = self.need, self.tensor
+        narrows = isinstance(source._context, Deferred) and source._context.narrows
+        if not (self.found & _native.OBSTACLE_CAST or narrows):
+            return None
+        wanted = need.dtype_for(source.dtype, narrows=narrows)
+        values, dtype = casting.value_type(source.dtype), casting.value_type(wanted)
+        if dtype == values:
+            return None
+        casting.check_castable(source.dtype, wanted, source)
+        reasons = [need.why_cast(source.dtype, wanted)]
+        caution = ranges.caution(wanted) if ranges.may_refuse(values, dtype) else None
+        goal = need.request.device or backend_for(source.device.type).device_of_copy(source.device)
+        if not source._on_host:
+            if not is_host(goal.type) and values.bits >= 8 and owners.can_cast(owner, dtype):
+                run, strides = (
+                    partial(steps.cast_by_owner, owner, dtype),
+                    _native.nearest_dense_strides(source),
+                )
+                device = backend_for(source.device.type).device_of_copy(source.device)
+                self.is_foreign = True
+                self.add(
+                    Step("cast", run, reasons, caution),
+                    outline_of(source.shape, dtype, device, strides),
+                )
+                return None
+            self.move(
+                CPU, None if is_host(goal.type) else f"nothing can cast it on {source.device}"
+            )
+        step = Step("cast", partial(steps.cast, dtype), reasons, caution)
+        self.add(step, steps.outline_of_cast(dtype, need, self.tensor))
+        return goal
+
+    def reach(self, device: Device) -> None:
+        target = self.need.target
+        self.is_moved_by_target = bool(target and target.moves_itself)
+        if not self.is_moved_by_target:
+            self.move(device, None if self.need.request.device else f"it goes back to {device}")
+        elif not self.tensor._on_host:
+            self.move(CPU, f"it goes to {device} by the host")
+
+    def move(self, device: Device, reason: str | None) -> None:
         move, result, copies = plan_move(self.tensor, device, self.need.request)
-        reason = f"the tensor is on {self.tensor.device}, and {device} was asked for"
+        reason = reason or f"the tensor is on {self.tensor.device}, and {device} was asked for"
         self.is_foreign |= is_outline(result)
         self.add(Step("move", partial(steps.apply, move), [reason] * copies), result)
 
-    def recode(self, target: Target, dtype: DType) -> None:
+    def recode(self, target: Target | None, dtype: DType) -> None:
         tensor, run = self.tensor, partial(recode, dtype=dtype)
         if (same_memory := recode_in_place(tensor, dtype)) is not None:
             return self.add(Step("recode", partial(steps.apply, run)), same_memory)
-        reason = f"{target.name} takes {spelled_out(dtype)}, not {spelled_out(tensor.dtype)}"
+        taker = f"{target.name} takes" if target else "the call asks for"
+        reason = f"{taker} {spelled_out(dtype)}, not {spelled_out(tensor.dtype)}"
         if not tensor._on_host:
             raise DTypeError(f'{reason}, and only host memory can be repacked; pass device="cpu"')
-        if target.is_bare_capsule:  # it keeps its dim order, as any export does
+        if target and target.is_bare_capsule:  # it keeps its dim order, as any export does
             run = partial(copy_on_host, dtype=dtype)
         self.add(
             Step("recode", partial(steps.apply, run), [reason]),
@@ -130,9 +190,6 @@ class _Draft:
     def copy(self) -> None:
         need, tensor, found = self.need, self.tensor, self.found & ~self.need.hazards
         if not found & (MENDED_BY_COPY | _native.OBSTACLE_RANK):
-            if hazards := self.found & need.hazards:
-                hazard = hazard_of_sharing(hazards, tensor, need)
-                self.steps.insert(0, Step("warn", partial(steps.warn, hazard), [hazard]))
             self.steps += [Step("settle", steps.settle)] * self.is_foreign
             return
         reasons = why_not_shared(found, tensor, need) or ["copy=True was passed"]
@@ -150,6 +207,17 @@ class _Draft:
             backend.check_copy(tensor, wanted, need.request)
         self.add(Step("copy", partial(steps.copy, wanted), reasons), copy)
 
+    def refuse_order(self) -> None:
+        target = self.need.target
+        if target and self.need.keywords.order and self.found & _native.OBSTACLE_LAYOUT:
+            order = self.need.keywords.order._order
+            raise LayoutError(f"{target.name} takes only {target.layouts} layouts, not {order!r}")
+
+    def warn(self) -> None:
+        if hazards := self.found & self.need.hazards:
+            hazard = hazard_of_sharing(hazards, self.tensor, self.need)
+            self.steps.insert(0, Step("warn", partial(steps.warn, hazard), [hazard]))
+
     def deliver(self, label: Device | None) -> None:
         target, detour, reasons = self.need.target, None, []
         if target and label and not self.tensor._on_host:
@@ -157,14 +225,19 @@ class _Draft:
             self.steps.append(Step("order", order))
         if target and self.found & _native.OBSTACLE_DTYPE:
             detour = target.detour if self.tensor.dtype in target.detour.dtypes else None
-        if target and (target.copying_type or (detour and self.tensor.dtype in detour.copied)):
+        if target and self.is_moved_by_target:
+            reasons = [f"{target.name} moves it to {self.need.request.device}"]
+        elif target and (target.copies or (detour and self.tensor.dtype in detour.copied)):
             what = self.tensor.dtype if detour else "a tensor"
             reasons = [f"{target.name} takes {what} only by making its own copy"]
         self.steps.append(Step("deliver", partial(steps.deliver, detour), reasons))
 
 
-def _choose_dtype(target: Target, draft: _Draft) -> DType | None:
+def _choose_dtype(target: Target | None, draft: _Draft) -> DType | None:
     """Another encoding of the same values, if the target needs one."""
+    if target is None:
+        asked = draft.need.keywords.dtype
+        return None if asked == draft.tensor.dtype else asked
     if not draft.found & (_native.OBSTACLE_DTYPE | _native.OBSTACLE_PADDED):
         return None
     dtype = draft.tensor.dtype
@@ -180,7 +253,4 @@ def _choose_dtype(target: Target, draft: _Draft) -> DType | None:
         return None
     if encoding := other_encoding(dtype, accepted):
         return encoding
-    raise DTypeError(
-        f"{target.name} cannot represent {spelled_out(dtype)}, and values are never cast; "
-        "cast the tensor to a dtype that it has"
-    )
+    raise target.cannot_represent(dtype)

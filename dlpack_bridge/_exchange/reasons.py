@@ -32,6 +32,8 @@ def why_not_shared(found: int, tensor: Tensor, need: Need) -> list[str]:
         raise LayoutError(
             f"{name} takes {fewest} to {most} dimensions, found {tensor.ndim}; reshape it first"
         )
+    if found & _native.OBSTACLE_MENDABLE_BREACH:
+        reasons.append(str(need.contract.breach(tensor)))
     if found & _native.OBSTACLE_LAYOUT:
         layout = tensor.layout
         if target.layouts in ("non_negative", "gapless"):
@@ -54,6 +56,8 @@ def hazard_of_sharing(hazards: int, tensor: Tensor, need: Need) -> str:
         insisted = f"{'writable=True' if need.terms.writable else 'copy=False'} shares it"
     elif hazards & _native.OBSTACLE_UNCLEAN_BOOLS:
         insisted = "it is shared in case it is an output (pass copy=True for an input)"
+    elif need.keywords.order:
+        insisted = "that order was asked for"
     else:
         insisted = (
             "the Spec needs it" if need.target else "it is passed on, in case it is written to"

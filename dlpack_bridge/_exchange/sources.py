@@ -7,12 +7,16 @@ import numpy as np
 from dlpack_bridge._adapters import registry
 from dlpack_bridge._adapters.base import Adapter, own_table
 from dlpack_bridge._adapters.records import Source
+from dlpack_bridge._exchange import carried, targets
 from dlpack_bridge._exchange.needs import Need
 from dlpack_bridge._loading import loading
 from dlpack_bridge._model.array_interface import import_interface
 from dlpack_bridge._model.device import CPU, METAL, from_fields, type_number
-from dlpack_bridge._model.errors import BridgeError, StreamError
+from dlpack_bridge._model.errors import BridgeError, StreamError, copy_required
+from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._native import Capsule, Route, Tensor
+from dlpack_bridge._sources import choice
+from dlpack_bridge._sources.reading import Reading
 from dlpack_bridge.devices._backends import backend_for
 from dlpack_bridge.devices._request import UNKNOWN, Streams
 
@@ -39,6 +43,9 @@ def route_for(cls: type) -> Route:
         storage_address=source.storage.address,
         carries=source.operations.carries,
         written=source.written,
+        like=targets.usual_like(adapter, source),
+        is_usual=source.is_usual,
+        unwrap_copies=source.unwrap_copies,
         rebinds=source.rebind is not None,
         is_ndarray=issubclass(cls, np.ndarray) and export is np.ndarray.__dlpack__,
         has_dlpack=callable(export),
@@ -49,6 +56,28 @@ def route_for(cls: type) -> Route:
         read_only=source.read_only,
         is_target=adapter is not None and adapter._is_target,
     )
+
+
+def stand_in(x: object, need: Need) -> object:
+    """The last resort, for a source that speaks no protocol for memory."""
+    keywords = need.keywords
+
+    def load(part: object) -> Tensor:
+        tensor = need.import_source(part)
+        if not keywords.only_looks:
+            carried.warn_of_loss(part, need)
+        return tensor
+
+    refusal = need.copy_forbidden if need.request.copy is False else None
+    return choice.stand_in(x, Reading(load, keywords.dtype, keywords.only_looks, refusal))
+
+
+def arrived_as_copy(tensor: Tensor, x: object, need: Need) -> Tensor:
+    reason = f"{type(x).__name__} exported a copy"
+    note_copy(tensor.nbytes, reason)
+    if need.request.copy is False:
+        raise copy_required([reason])
+    return tensor
 
 
 def export_failed(x: object, adapter: Adapter, error: Exception) -> NoReturn:

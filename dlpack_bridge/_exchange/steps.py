@@ -5,18 +5,25 @@ from typing import Any
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.records import Detour
+from dlpack_bridge._exchange import owners
 from dlpack_bridge._exchange.needs import MENDED_BY_COPY, MISPLACED, Need
 from dlpack_bridge._exchange.reasons import why_not_shared
-from dlpack_bridge._model import errors
+from dlpack_bridge._model import casting, errors
 from dlpack_bridge._model.device import Device
+from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DeviceError, LayoutError
-from dlpack_bridge._model.views import IS_COPY, Deferred, view
+from dlpack_bridge._model.tracking import note_copy
+from dlpack_bridge._model.views import IS_COPY, outline_of, realised, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
 
 
 def apply(function: Callable[[Tensor], Tensor], need: Need, tensor: Tensor) -> Tensor:
     return function(tensor)
+
+
+def keep(need: Need, tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def warn(hazard: str, need: Need, tensor: Tensor) -> Tensor:
@@ -30,15 +37,26 @@ def consume(need: Need, peeked: Tensor) -> Tensor:
 
 
 def realise(need: Need, tensor: Tensor) -> Tensor:
-    while isinstance(deferred := tensor._context, Deferred):
-        try:
-            made = deferred.make()
-        except (BridgeError, MemoryError):
-            raise
-        except Exception as error:
-            raise BridgeError(f"{deferred.reason}, and the copy failed: {error}") from error
-        tensor = need.import_source(made)
-    return view(tensor, add=IS_COPY)
+    return view(realised(tensor, need.import_source), add=IS_COPY)
+
+
+def outline_of_cast(dtype: DType, need: Need, tensor: Tensor) -> Tensor:
+    """It is laid out as a copy would be, so that one pass does for both."""
+    shape = casting.value_shape(tensor)
+    nearest = _native.nearest_dense_strides(tensor) if shape == tensor.shape else None
+    strides = need.copy_strides(outline_of(shape, dtype, strides=nearest))
+    return outline_of(shape, dtype, strides=strides)
+
+
+def cast(dtype: DType, need: Need, tensor: Tensor) -> Tensor:
+    outline = outline_of_cast(dtype, need, tensor)
+    return casting.cast(tensor, dtype, outline.strides, need.copy_alignment(outline))
+
+
+def cast_by_owner(x: object, dtype: DType, need: Need, tensor: Tensor) -> Tensor:
+    detach = _native.route_of(x).source.operations.detach
+    made = owners.cast(detach(x) if detach else x, tensor.dtype, dtype)
+    return view(realised(need.import_source(made), need.import_source), add=IS_COPY)
 
 
 def copy(strides: Sequence[int] | None, need: Need, tensor: Tensor) -> Tensor:
@@ -47,15 +65,17 @@ def copy(strides: Sequence[int] | None, need: Need, tensor: Tensor) -> Tensor:
     found = need.examine(result)
     if found & _native.OBSTACLE_UNCLEAN_BOOLS:
         _native.clean_bools(result)
-    if found := found & MISPLACED:  # a device's copy is made by another library
+    if found := found & MISPLACED & ~need.hazards:  # a device's copy is made by another library
         raise LayoutError(f"after a copy, {why_not_shared(found, result, need)[0]}")
     return result
 
 
 def settle(need: Need, tensor: Tensor) -> Tensor:
     """Hold memory that another library made to what the plan foretold of it."""
-    if need.examine(tensor) & MENDED_BY_COPY & ~need.hazards:
+    if found := need.examine(tensor) & MENDED_BY_COPY & ~need.hazards:
+        reasons = why_not_shared(found, tensor, need) or ["copy=True was passed"]
         tensor = copy(need.copy_strides(tensor), need, tensor)
+        note_copy(tensor.nbytes, *reasons)
     need.check(tensor)
     return tensor
 

@@ -1,12 +1,12 @@
 """Converting every tensor in a nest of containers."""
 
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from dlpack_bridge import _native
-from dlpack_bridge._adapters import registry
+from dlpack_bridge._exchange import targets
 from dlpack_bridge._model.errors import located, warn
+from dlpack_bridge._model.layout import Order
 from dlpack_bridge._trees import leaves, nodes
 from dlpack_bridge._trees.leaves import ATOMS
 from dlpack_bridge._trees.nodes import BUILT_IN, Attribute, Node
@@ -20,13 +20,17 @@ _NEVER_TENSORS = (str, bytes, *nodes.BASIC)
 
 def convert_tree(
     obj: Any,
-    to: str | ModuleType,
     /,
+    to: object,
     *,
-    device: str | tuple[int, int] | None = None,
+    device: object = None,
     copy: bool | None = None,
     stream: object = None,
     assume_no_writes: bool = False,
+    dtype: object = None,
+    narrow: bool = False,
+    order: Order | None = None,
+    detach: bool = False,
 ) -> Any:
     """`convert` every tensor in nested containers, such as a batch, a state dict or a model.
 
@@ -41,12 +45,20 @@ def convert_tree(
     """
     walk = _Walk(
         lambda: _native.need_of_convert(
-            to, device=device, copy=copy, stream=stream, assume_no_writes=assume_no_writes
+            to,
+            device=device,
+            copy=copy,
+            stream=stream,
+            assume_no_writes=assume_no_writes,
+            dtype=dtype,
+            narrow=narrow,
+            order=order,
+            detach=detach,
         )
     )
     result = walk.converted(obj)
     if walk.need is None:
-        registry.for_target(to)  # a wrong name is an error, even with nothing to convert
+        targets.resolve(to)  # a wrong name is an error, even with nothing to convert
     for message in walk.warnings:
         warn(message)
     if walk.left > _MOST_WARNINGS:

@@ -6,9 +6,11 @@ import operator
 from typing import Any, NamedTuple
 
 from dlpack_bridge import _native
+from dlpack_bridge._model import device_names
 from dlpack_bridge._model.public import public
 
 CPU_TYPE, CUDA, CUDA_HOST, OPENCL, METAL, ROCM, ROCM_HOST, CUDA_MANAGED = 1, 2, 3, 4, 8, 10, 11, 13
+ONEAPI = 14
 _MAX_ID = 2**31 - 1
 
 
@@ -49,19 +51,31 @@ def type_number(device_type: Any) -> int:
     return operator.index(device_type.value if isinstance(device_type, enum.Enum) else device_type)
 
 
-def parse_device(device: object, *, default_id: int = 0) -> Device:
-    """From a name, a Device or a (type, id) pair."""
+def parse_device(device: object, *, default_id: int | None = None) -> Device:
+    """From a name, a Device, a (type, id) pair, or a framework's own device or name for one."""
+    given, device = device, device_names.from_object(device) or device
     if isinstance(device, str):
-        name, colon, number = device.partition(":")
+        name, colon, number = device_names.from_string(device).partition(":")
         if name not in types_by_name() or (colon and not (number.isascii() and number.isdigit())):
             known = ", ".join(types_by_name())
             raise ValueError(f"unknown device {device!r}; use NAME or NAME:ID with one of {known}")
         if not colon:
-            return Device(types_by_name()[name], default_id)
+            implied = device_names.current_id(given) if default_id is None else default_id
+            return Device(types_by_name()[name], implied)
         device = types_by_name()[name], int(number)
     if not isinstance(device, tuple | list) or len(device) != 2:
-        raise TypeError(f"a device is a name or a (type, id) pair, not {device!r}")
+        raise TypeError(
+            f"a device is a name, a (type, id) pair or a known framework's, not {device!r}"
+        )
     found = Device(type_number(device[0]), operator.index(device[1]))
     if found.type not in types_by_name().values() or not 0 <= found.id <= _MAX_ID:
         raise ValueError(f"unknown device {tuple(found)}: no such DLPack type, or a bad id")
     return found
+
+
+def known_device(device: object) -> Device | None:
+    """None for one that DLPack cannot name, though its own library may take it."""
+    try:
+        return parse_device(device)
+    except (TypeError, ValueError):
+        return None

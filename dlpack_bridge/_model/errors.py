@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Iterable
+from types import FrameType
 
 from dlpack_bridge._model.public import public
 
@@ -62,12 +63,16 @@ def copy_required(reasons: Iterable[str]) -> CopyRequiredError:
     return CopyRequiredError("; ".join([*reasons, "pass copy=None to allow a copy"]))
 
 
-def warn(message: str) -> None:
-    """Attributed to the nearest caller outside this package."""
-    frame, level = sys._getframe(), 1
+def nearest_caller() -> tuple[FrameType, int]:
+    """The first frame outside this package, and its level for a warning."""
+    frame, level = sys._getframe(1), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("dlpack_bridge."):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, BridgeWarning, stacklevel=level)
+    return frame, level
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, BridgeWarning, stacklevel=nearest_caller()[1])
 
 
 def located(error: Exception, where: str) -> None:

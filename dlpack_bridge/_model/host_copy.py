@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dlpack_bridge import _native
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.layout import row_major
+from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._native import Tensor
 
 _MAX_THREADS = 1024
@@ -17,17 +18,23 @@ def copy_on_host(
     *,
     align: int = 0,
     dtype: DType | None = None,
+    reason: str | None = None,
 ) -> Tensor:
-    """A private, writable copy. `dtype` may differ from the tensor's only in its padding."""
+    """A private, writable copy. `dtype` may differ from the tensor's only in its padding.
+
+    `reason` is for `track_copies`. A step of a plan needs none, as it has its own.
+    """
     if strides is None:
         strides = _native.nearest_dense_strides(tensor)
     copy = _native.allocate(tensor.shape, strides, dtype or tensor.dtype, align)
     _native.copy_into(copy, tensor)
+    if reason:
+        note_copy(copy.nbytes, reason)
     return copy
 
 
-def row_major_copy(tensor: Tensor, dtype: DType | None = None) -> Tensor:
-    return copy_on_host(tensor, row_major(tensor.shape), dtype=dtype)
+def row_major_copy(tensor: Tensor, dtype: DType | None = None, reason: str | None = None) -> Tensor:
+    return copy_on_host(tensor, row_major(tensor.shape), dtype=dtype, reason=reason)
 
 
 def set_num_threads(count: int | None) -> None:

@@ -1,7 +1,8 @@
 """Geometry alone. The analysis itself is in the C headers."""
 
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, TypeAlias
 
 from dlpack_bridge import _native
@@ -43,6 +44,20 @@ def dim_order_of(order: str | tuple[int, ...], ndim: int) -> tuple[int, ...] | N
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
     return _native.canonical_strides(shape, range(len(shape)))
+
+
+def slabs(
+    shape: Sequence[int], strides: Sequence[int], limit: int, offset: int = 0
+) -> Iterator[tuple[Sequence[int], int]]:
+    """In row-major order, the last extents and the offset of parts of up to `limit` elements."""
+    inner = math.prod(shape[1:])
+    if inner > limit:
+        for index in range(shape[0]):
+            yield from slabs(shape[1:], strides[1:], limit, offset + index * strides[0])
+        return
+    count = limit // inner
+    for start in range(0, shape[0], count):
+        yield (min(count, shape[0] - start), *shape[1:]), offset + start * strides[0]
 
 
 @public

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from dlpack_bridge import _native
 from dlpack_bridge._model.device import CPU, Device
 from dlpack_bridge._model.dtype import DType, spelled_out
+from dlpack_bridge._model.errors import BridgeError, InvalidTensorError
 from dlpack_bridge._model.layout import one_word
 from dlpack_bridge._native import Tensor
 
@@ -72,7 +73,9 @@ class Deferred(NamedTuple):
 
     reason: str
     make: Callable[[], object]  # returns a source that holds the copy
-    parts: Callable[[], Iterable[object]]  # returns sources of the memory that it has now
+    parts: Callable[[], Iterable[object]] = tuple  # returns sources of the memory that it has now
+    caution: str | None = None  # how its values may still cause a refusal
+    narrows: bool = False  # nobody chose its dtype, so it may take a target's narrower one
 
 
 def defer(
@@ -84,6 +87,25 @@ def defer(
     parts: Callable[[], Iterable[object]] = tuple,
 ) -> Tensor:
     return outline_of(shape, dtype, device, context=Deferred(reason, make, parts))
+
+
+def realised(tensor: Tensor, load: Callable[[object], Tensor]) -> Tensor:
+    """Make the copy, if it is the outline of one. `load` is the importer."""
+    outline = tensor
+    while isinstance(deferred := tensor._context, Deferred):
+        try:
+            made = deferred.make()
+        except (BridgeError, MemoryError):
+            raise
+        except Exception as error:
+            raise BridgeError(f"{deferred.reason}, and the copy failed: {error}") from error
+        tensor = load(made)
+    if (tensor.shape, tensor.dtype) != (outline.shape, outline.dtype):
+        raise InvalidTensorError(
+            f"the source declares {outline.dtype} of shape {outline.shape}, but gave "
+            f"{tensor.dtype} of shape {tensor.shape}; compute it first, and pass the result"
+        )
+    return tensor
 
 
 def describe(tensor: Tensor) -> str:

@@ -226,18 +226,32 @@ static Py_NO_INLINE Entry *search(Hook hook, PyObject *const *args, Py_ssize_t c
     return latest[hook] = entry;
 }
 
-/* A set of dtypes is made anew at each call, so it is looked up as a tuple, which means the same.
- * NULL with no exception: the call has none. */
-static PyObject *with_set_as_tuple(PyObject *const *args, Py_ssize_t nargs, Py_ssize_t count,
-                                   PyObject *kwnames) {
+/* Some values are made anew at each call, and are looked up as a constant that means the same: a
+ * set of dtypes as a tuple, and a device object as the first that was equal to it. */
+static PyObject *constant_for(PyObject *keyword, PyObject *value) {
+    if (PyAnySet_CheckExact(value) && !PyUnicode_Compare(keyword, names[NAME_dtype])) {
+        return PySequence_Tuple(value);
+    }
+    if (value == Py_None || PyUnicode_Check(value) ||
+        PyUnicode_Compare(keyword, names[NAME_device])) {
+        return Py_NewRef(value);
+    }
+    PyObject *canonical = find_hook(HOOK_CANONICAL_DEVICE);
+    return canonical ? PyObject_CallOneArg(canonical, value) : NULL;
+}
+
+/* The arguments with one such value replaced. NULL with no exception: the call has none. */
+static PyObject *with_a_constant(PyObject *const *args, Py_ssize_t nargs, Py_ssize_t count,
+                                 PyObject *kwnames) {
     for (Py_ssize_t at = nargs; at < count; at++) {
-        if (!PyAnySet_CheckExact(args[at]) ||
-            PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(kwnames, at - nargs), "dtype")) {
+        PyObject *constant = constant_for(PyTuple_GET_ITEM(kwnames, at - nargs), args[at]);
+        if (constant == args[at]) {
+            Py_DECREF(constant);
             continue;
         }
-        PyObject *values = snapshot(args, count);
-        PyObject *members = values ? PySequence_Tuple(args[at]) : NULL;
-        if (!members || PyTuple_SetItem(values, at, members) < 0) Py_CLEAR(values);
+        PyObject *values = constant ? snapshot(args, count) : NULL;
+        if (!values) Py_XDECREF(constant);
+        if (values && PyTuple_SetItem(values, at, constant) < 0) Py_CLEAR(values);
         return values;
     }
     return NULL;
@@ -245,7 +259,7 @@ static PyObject *with_set_as_tuple(PyObject *const *args, Py_ssize_t nargs, Py_s
 
 static Py_NO_INLINE PyObject *recall_anew(Hook hook, PyObject *const *args, Py_ssize_t nargs,
                                           Py_ssize_t count, PyObject *kwnames) {
-    PyObject *values = with_set_as_tuple(args, nargs, count, kwnames);
+    PyObject *values = with_a_constant(args, nargs, count, kwnames);
     if (!values) return PyErr_Occurred() ? NULL : ask_python(hook, args, nargs, count, kwnames);
     PyObject *answer = recall(hook, PySequence_Fast_ITEMS(values), nargs, kwnames);
     Py_DECREF(values);

@@ -28,8 +28,8 @@ PyDoc_STRVAR(
     "from_dlpack(x, /, *, device=None, copy=None, stream=None, non_overlapping=False, dense=False)"
     "\n--\n\n"
     "Import `x` as a validated `Tensor`, with its strides exactly as they are.\n\n"
-    "`x` is a DLPack producer or capsule, a buffer, an array-interface object or a framework's\n"
-    "tensor. `copy=None` copies only if it must, `True` always and `False` never. `device` moves\n"
+    "`x` is a tensor, a capsule, a buffer, a data frame, a list or any other kind of array.\n"
+    "`copy=None` copies only if it must, `True` always and `False` never. `device` moves\n"
     "the data. `stream` is the stream on which you will use a device tensor. `non_overlapping`\n"
     "and `dense` raise `LayoutError` unless the layout has that property.\n\n"
     ">>> from_dlpack(numpy.zeros((2, 3)).T).strides\n"
@@ -44,17 +44,60 @@ PyDoc_STRVAR(
     "memory is copied for a legacy capsule, which cannot protect it.");
 CALL(to_dlpack, HOOK_TO_DLPACK, 1, 1)
 
+#define CONVERT_ARGUMENTS 9 /* `to` and the keywords */
+
+/* A tensor that is given as the target stands for its framework and device, which are constant. */
+static PyObject *like(PyObject *to) {
+    Route *route = route_of(to);
+    if (!route) return NULL;
+    int is_usual = !route->like ? 0 : route->is_usual ? affirms(route->is_usual, to) : 1;
+    PyObject *key = is_usual > 0    ? Py_NewRef(route->like)
+                    : is_usual == 0 ? call_hook(HOOK_LIKE, "(O)", to)
+                                    : NULL;
+    Py_DECREF(route);
+    return key;
+}
+
+static Py_NO_INLINE DLB_FLATTEN Need *recall_for_any_target(PyObject *const *args, Py_ssize_t nargs,
+                                                            PyObject *kwnames) {
+    Py_ssize_t count = nargs + (kwnames ? PyTuple_GET_SIZE(kwnames) : 0), at = 0;
+    while (!nargs && at < count && PyUnicode_Compare(PyTuple_GET_ITEM(kwnames, at), names[NAME_to]))
+        at++;
+    if (at == count || count > CONVERT_ARGUMENTS || PyUnicode_CheckExact(args[at]) ||
+        PyModule_CheckExact(args[at]) || PyType_Check(args[at])) {
+        return recall_need(HOOK_CONVERT, args, nargs, kwnames);
+    }
+    PyObject *key = like(args[at]), *values[CONVERT_ARGUMENTS];
+    if (!key) return NULL;
+    for (Py_ssize_t each = 0; each < count; each++) values[each] = each == at ? key : args[each];
+    Need *need = recall_need(HOOK_CONVERT, values, nargs, kwnames);
+    Py_DECREF(key);
+    return need;
+}
+
 PyDoc_STRVAR(
     convert_doc,
-    "convert(x, to, /, *, device=None, copy=None, stream=None, assume_no_writes=False)\n--\n\n"
-    "Return `x` as a tensor of the framework `to`, given by name or as its module.\n\n"
+    "convert(x, /, to, *, device=None, copy=None, stream=None, assume_no_writes=False, dtype=None, "
+    "narrow=False, order=None, detach=False)\n--\n\n"
+    "Return `x` as a tensor of the framework `to`: a name, a module, a tensor type, or a tensor\n"
+    "whose framework and device the result takes.\n\n"
     "Memory is shared whenever that is safe and copied otherwise; `copy=True` always copies and\n"
-    "`copy=False` raises `CopyRequiredError` instead. Values are never cast, and data moves only\n"
-    "to a `device` that you name. `assume_no_writes=True` shares read-only memory with a\n"
-    "framework that would not protect it. `explain` tells what this call will do.\n\n"
-    ">>> convert(numpy.arange(3)[::-1], \"torch\")\n"
-    "tensor([2, 1, 0])");
-CALL(convert, HOOK_CONVERT, 2, 2)
+    "`copy=False` raises `CopyRequiredError` instead. Data moves only to a device that you name.\n"
+    "`dtype` casts, and a value that does not fit is a `DTypeError`. `narrow=True` casts a 64-bit\n"
+    "dtype that the target lacks to its 32-bit one. `order` is that of `require`. `detach=True`\n"
+    "leaves a gradient behind. `assume_no_writes=True` shares read-only memory with a framework\n"
+    "that would not protect it. `explain` tells what this call will do.\n\n"
+    ">>> convert(numpy.arange(3)[::-1], \"torch\", dtype=\"float32\")\n"
+    "tensor([2., 1., 0.])");
+
+static DLB_FLATTEN PyObject *convert(PyObject *Py_UNUSED(module), PyObject *const *args,
+                                     Py_ssize_t nargs, PyObject *kwnames) {
+    if (nargs == 2 && PyUnicode_CheckExact(args[1])) {
+        return meet(recall_need(HOOK_CONVERT, args + 1, 1, kwnames), args[0]);
+    }
+    if (check_positional("convert", nargs, 1, 2) < 0) return NULL;
+    return meet(recall_for_any_target(args + 1, nargs - 1, kwnames), args[0]);
+}
 
 PyDoc_STRVAR(
     require_doc,
@@ -93,8 +136,8 @@ PyDoc_STRVAR(
 
 static PyObject *copy_imported(const Route *route, PyObject *destination, Tensor *const tensors[2],
                                Need *const needs[2]) {
-    if (route->rebinds || examine(needs[0], tensors[0]) || examine(needs[1], tensors[1]) ||
-        find_mismatch(tensors[0], tensors[1])) {
+    if (route->rebinds || is_tracking() || examine(needs[0], tensors[0]) ||
+        examine(needs[1], tensors[1]) || find_mismatch(tensors[0], tensors[1])) {
         return call_hook(HOOK_EXECUTE_COPYTO, "(OOO)", destination, tensors[0], tensors[1]);
     }
     if (overwrite(tensors[0], tensors[1]) < 0) return NULL;
@@ -126,7 +169,7 @@ static PyObject *copyto(PyObject *Py_UNUSED(module), PyObject *const *args, Py_s
 /* For explain and convert_tree: the arguments are those of convert, without the source. */
 static PyObject *need_of_convert(PyObject *Py_UNUSED(module), PyObject *const *args,
                                  Py_ssize_t nargs, PyObject *kwnames) {
-    return (PyObject *)recall_need(HOOK_CONVERT, args, nargs, kwnames);
+    return (PyObject *)recall_for_any_target(args, nargs, kwnames);
 }
 
 #define FUNCTION(name) {#name, DLB_METHOD(name), METH_FASTCALL | METH_KEYWORDS, name##_doc}

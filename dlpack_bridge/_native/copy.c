@@ -6,6 +6,8 @@
 #define RELEASE_GIL_BYTES (64 * 1024)
 #define BUFFER_ALIGNMENT 64
 
+_Atomic int tracker_count;
+
 static void *allocate_bytes(uint64_t nbytes) {
     void *buffer = nbytes <= PY_SSIZE_T_MAX ? dlb_buffer_alloc((size_t)nbytes) : NULL;
     if (!buffer) {
@@ -140,7 +142,7 @@ int overwrite(const Tensor *destination, const Tensor *source) {
     int failed = !aside || make_copy(aside, source, 0) < 0;
     if (!failed) transfer(destination, aside);
     Py_XDECREF(aside);
-    return -failed;
+    return failed ? -1 : 1;
 }
 
 static PyObject *allocate(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -183,13 +185,21 @@ static PyObject *copy_into(PyObject *Py_UNUSED(module), PyObject *args) {
     if (find_mismatch_of_values(destination, source) || (destination->flags & TENSOR_READ_ONLY)) {
         return PyErr_Format(PyExc_ValueError, "cannot copy %R into %R", source, destination);
     }
-    return overwrite(destination, source) < 0 ? NULL : Py_NewRef(Py_None);
+    int went_aside = overwrite(destination, source);
+    return went_aside < 0 ? NULL : PyBool_FromLong(went_aside);
 }
 
 static PyObject *mismatch(PyObject *Py_UNUSED(module), PyObject *args) {
     Tensor *destination, *source;
     if (!parse_pair(args, &destination, &source)) return NULL;
     return PyLong_FromLong(find_mismatch(destination, source));
+}
+
+static PyObject *count_trackers(PyObject *Py_UNUSED(module), PyObject *args) {
+    int change;
+    if (!PyArg_ParseTuple(args, "i", &change)) return NULL;
+    atomic_fetch_add(&tracker_count, change);
+    Py_RETURN_NONE;
 }
 
 static PyObject *set_threads(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -229,6 +239,7 @@ PyMethodDef copy_functions[] = {
     {"nearest_dense_strides", dense_strides, METH_VARARGS, NULL},
     {"copy_into", copy_into, METH_VARARGS, NULL},
     {"mismatch", mismatch, METH_VARARGS, NULL},
+    {"count_trackers", count_trackers, METH_VARARGS, NULL},
     {"set_threads", set_threads, METH_VARARGS, NULL},
     {"threads", threads, METH_NOARGS, NULL},
     {"simd_levels", simd_levels, METH_NOARGS, NULL},

@@ -101,8 +101,6 @@ typedef union {
     X(HOOK_DTYPE_ERROR, DTypeError)                      \
     X(HOOK_DEVICE_ERROR, DeviceError)                    \
     X(HOOK_READ_ONLY_ERROR, ReadOnlyError)               \
-    X(HOOK_COPY_REQUIRED_ERROR, CopyRequiredError)       \
-    X(HOOK_NOT_A_TENSOR_ERROR, NotATensorError)          \
     X(HOOK_DTYPE, dtype)                                 \
     X(HOOK_DTYPE_FROM_NUMPY, dtype_from_numpy)           \
     X(HOOK_DTYPE_TO_NUMPY, dtype_to_numpy)               \
@@ -120,6 +118,8 @@ typedef union {
     X(HOOK_REDUCE, reduce)                               \
     X(HOOK_ORDER_FOR_TABLE, order_for_table)             \
     X(HOOK_IS_CONSTANT, is_constant)                     \
+    X(HOOK_CANONICAL_DEVICE, canonical_device)           \
+    X(HOOK_LIKE, like)                                   \
     X(HOOK_FROM_DLPACK, from_dlpack)                     \
     X(HOOK_TO_DLPACK, to_dlpack)                         \
     X(HOOK_DLPACK, __dlpack__)                           \
@@ -137,9 +137,12 @@ typedef union {
     X(HOOK_IMPORT_BYTE_STRIDED, import_byte_strided)     \
     X(HOOK_IMPORT_CUDA_INTERFACE, import_cuda_interface) \
     X(HOOK_IMPORT_INTERFACE, import_interface)           \
+    X(HOOK_STAND_IN, stand_in)                           \
+    X(HOOK_ARRIVED_AS_COPY, arrived_as_copy)             \
     X(HOOK_EXPORT_FAILED, export_failed)                 \
     X(HOOK_WARN_OF_LOSS, warn_of_loss)                   \
     X(HOOK_KEEP_OWN, keep_own)                           \
+    X(HOOK_KEEP_REFUSED, keep_refused)                   \
     X(HOOK_EXECUTE, execute)                             \
     X(HOOK_EXECUTE_COPYTO, execute_copyto)
 #define HOOK_ENUMERATOR(hook, name) hook,
@@ -166,7 +169,7 @@ extern PyMethodDef cache_functions[];
 #define NAMES(X)                                                                             \
     X(address) X(byte_offset) X(copy) X(cpu) X(destination) X(device) X(dl_device) X(dtype)  \
     X(max_version) X(nbytes) X(owner) X(readonly) X(shape) X(source) X(stream) X(strides)    \
-    X(__array_interface__) X(__cuda_array_interface__) X(__dlpack__) X(__dlpack_device__)
+    X(to) X(__array_interface__) X(__cuda_array_interface__) X(__dlpack__) X(__dlpack_device__)
 // clang-format on
 #define NAME_ENUMERATOR(name) NAME_##name,
 typedef enum { NAMES(NAME_ENUMERATOR) NAME_COUNT } Name;
@@ -303,12 +306,18 @@ PyObject *new_table_capsule(void);
 const DLPackExchangeAPI *table_in(PyObject *capsule); /* NULL, with no exception, if unusable */
 
 /* copy.c */
+extern _Atomic int tracker_count; /* of the blocks of track_copies that are open, in any thread */
+/* Python knows why a copy is made, so it makes them all while they are tracked. */
+static inline bool is_tracking(void) {
+    return atomic_load_explicit(&tracker_count, memory_order_relaxed) != 0;
+}
 void nearest_dense_strides(const Tensor *tensor, int64_t *strides);
 Tensor *outline_of_copy(const Tensor *source, const int64_t *strides);
 /* Gives memory and values to an outline that nobody else holds. */
 int make_copy(Tensor *outline, const Tensor *source, uint64_t align);
 enum { MISMATCH_DEVICE = 1, MISMATCH_DTYPE, MISMATCH_SHAPE };
 int find_mismatch(const Tensor *destination, const Tensor *source); /* 0 if there is none */
+/* 1 if the source had to be copied aside first, else 0, or -1 on error. */
 int overwrite(const Tensor *destination, const Tensor *source);
 extern PyMethodDef copy_functions[];
 

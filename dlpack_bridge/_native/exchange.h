@@ -60,9 +60,10 @@ typedef struct Route {
     PyObject *adapter, *source, *streams; /* for Python */
     PyObject *export, *unwrap, *storage, *storage_address;
     PyObject *carries, *written;
+    PyObject *like, *is_usual; /* what its tensors stand for as a target, if that answers yes */
     const DLPackExchangeAPI *table;
     int is_ndarray, has_dlpack, lends_buffer, exports_eagerly, takes_version, takes_copy;
-    int read_only, is_target, rebinds, sign_count;
+    int read_only, unwrap_copies, is_target, rebinds, sign_count;
     Sign signs[SIGN_LIMIT];
     Guard guards[GUARD_LIMIT];
     /* Sets of guards, a bit for each. */
@@ -71,12 +72,17 @@ typedef struct Route {
 
 /* Calls a callable or a method on `source`, or reads an attribute from it. */
 PyObject *ask(PyObject *question, PyObject *source);
+/* The truth of its answer: 1, 0, or -1 on error. */
+int affirms(PyObject *question, PyObject *source);
 /* Asks a set of guards in turn. Returns 1 at the first to object, else 0, or -1 on error.
  * `tensor` is the export, if there is one. */
 int find_objection(const Route *route, unsigned set, PyObject *source, const Tensor *tensor,
                    const Guard **objector);
 /* Whether the framework may be recording what is done with its tensors: 1, 0, or -1 on error. */
 int shows_sign(const Route *route, bool is_hurried);
+
+/* Sets `bits` in the slot of each of `dtypes`, or in every slot for None. */
+int add_for_dtypes(PyObject *dtypes, uint8_t bits, uint8_t sets[DTYPE_SLOTS]);
 
 /* storage.c */
 void watch_storage(Tensor *tensor, const Route *route, PyObject *storage);
@@ -123,7 +129,9 @@ enum {
     OBSTACLE_PADDED = TENSOR_PADDED,
     OBSTACLE_OUTLINE = TENSOR_OUTLINE,
     OBSTACLE_PEEKED = TENSOR_PEEKED,
-    OBSTACLE_ALWAYS = 1 << 16, /* for a call that only Python can plan */
+    OBSTACLE_TRACKED = 1 << 15, /* copies are being tracked */
+    OBSTACLE_CAST = 1 << 30,    /* its dtype is not among those that the call keeps */
+    OBSTACLE_ALWAYS = 1 << 16,  /* for a call that only Python can plan */
     OBSTACLE_OFF_HOST = 1 << 17,
     OBSTACLE_ELSEWHERE = 1 << 18, /* not on the device that was asked for */
     OBSTACLE_SHARED = 1 << 19,    /* not a private, writable copy */
@@ -153,6 +161,7 @@ typedef struct {
     int forbids_copy, has_stream, heeds_signs, is_hurried, ties;
     PyObject *adapter;  /* the target's, or NULL */
     PyObject *own_type; /* a source of this type is the result */
+    uint8_t keeps[DTYPE_SLOTS];
 } Need;
 
 unsigned examine(const Need *need, const Tensor *tensor);

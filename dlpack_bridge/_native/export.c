@@ -60,13 +60,16 @@ static PyObject *capsule_of(PyObject *Py_UNUSED(module), PyObject *args) {
     return new_capsule(tensor, legacy, forwarded_flags(tensor));
 }
 
-static PyObject *capsule_address(PyObject *Py_UNUSED(module), PyObject *capsule) {
-    void *managed = PyCapsule_GetPointer(capsule, VERSIONED_NAME);
-    return managed ? PyLong_FromVoidPtr(managed) : NULL;
+static PyObject *capsule_address(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *capsule;
+    const char *name = VERSIONED_NAME;
+    if (!PyArg_ParseTuple(args, "O|s", &capsule, &name)) return NULL;
+    void *pointer = PyCapsule_GetPointer(capsule, name);
+    return pointer ? PyLong_FromVoidPtr(pointer) : NULL;
 }
 
 PyMethodDef export_functions[] = {
-    {"capsule_address", capsule_address, METH_O, NULL},
+    {"capsule_address", capsule_address, METH_VARARGS, NULL},
     {"capsule_of", capsule_of, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

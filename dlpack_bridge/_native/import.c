@@ -158,9 +158,12 @@ static int has_dlpack(const Route *route, PyObject *source) {
     return found;
 }
 
+static bool came_as_copy(const Tensor *tensor) {
+    return (tensor->flags & (TENSOR_IS_COPY | TENSOR_OUTLINE)) == TENSOR_IS_COPY;
+}
+
 static bool is_forbidden_copy(const Tensor *tensor, const Need *need) {
-    return need->forbids_copy &&
-           (tensor->flags & (TENSOR_IS_COPY | TENSOR_OUTLINE)) == TENSOR_IS_COPY;
+    return need->forbids_copy && came_as_copy(tensor);
 }
 
 /* Steals a tensor that came with no stream asked. NULL with no exception: it must be asked for. */
@@ -336,10 +339,7 @@ static Tensor *pull(const Route *route, PyObject *source, Import *import) {
     TRY(pull_interface(NAME___cuda_array_interface__, HOOK_IMPORT_CUDA_INTERFACE, source, import));
     TRY(pull_buffer(exported_buffer(source)));
     TRY(pull_interface(NAME___array_interface__, HOOK_IMPORT_INTERFACE, source, import));
-    return raise_error(HOOK_NOT_A_TENSOR_ERROR,
-                       "expected a DLPack producer or capsule, a buffer or an array-interface "
-                       "object, found %.100s",
-                       Py_TYPE(source)->tp_name);
+    return redirect(call_hook(HOOK_STAND_IN, "(OO)", source, import->need), import);
 }
 
 static Tensor *follow(const Route *route, PyObject *source, Import *import);
@@ -394,6 +394,15 @@ static Tensor *pull_guarded(const Route *route, PyObject *source, Import *import
                     import);
 }
 
+/* Steals `inner`. */
+static Py_NO_INLINE Tensor *follow_unwrapped(const Route *route, PyObject *inner, Import *import) {
+    Tensor *tensor = redirect(inner, import);
+    if (!tensor || !route->unwrap_copies) return tensor;
+    Py_SETREF(tensor, view_of(tensor));
+    if (tensor) tensor->flags |= TENSOR_IS_COPY;
+    return tensor;
+}
+
 static Tensor *follow(const Route *route, PyObject *source, Import *import) {
     PyObject *inner = NULL;
     if (route->unwrap && route->adapter != import->unwrapper) {
@@ -401,7 +410,8 @@ static Tensor *follow(const Route *route, PyObject *source, Import *import) {
         if (!(inner = PyObject_CallOneArg(route->unwrap, source))) return NULL;
         if (inner == source) Py_CLEAR(inner);
     }
-    Tensor *tensor = inner ? redirect(inner, import) : pull_guarded(route, source, import);
+    Tensor *tensor =
+        inner ? follow_unwrapped(route, inner, import) : pull_guarded(route, source, import);
     if (tensor && route->read_only && !(tensor->flags & (TENSOR_READ_ONLY | TENSOR_OUTLINE))) {
         if (import->redirects) Py_SETREF(tensor, view_of(tensor)); /* it may be someone else's */
         if (tensor) tensor->flags |= TENSOR_READ_ONLY;
@@ -419,13 +429,8 @@ Tensor *import_along(Route *route, PyObject *source, Need *need) {
             call_hook(HOOK_EXPORT_FAILED, "(OON)", source, route->adapter, failure));
     }
     /* A bare capsule is itself the source, however its memory came to be. */
-    if (is_forbidden_copy(tensor, need) && !PyCapsule_CheckExact(source)) {
-        Py_DECREF(tensor);
-        return raise_error(HOOK_COPY_REQUIRED_ERROR,
-                           "%.100s exported a copy; pass copy=None to allow a copy",
-                           Py_TYPE(source)->tp_name);
-    }
-    return tensor;
+    if (!came_as_copy(tensor) || PyCapsule_CheckExact(source)) return tensor;
+    return tensor_from_hook(call_hook(HOOK_ARRIVED_AS_COPY, "(NOO)", tensor, source, need));
 }
 
 Tensor *import_with_warnings(Route *route, PyObject *source, Need *need) {

@@ -70,6 +70,7 @@ static int add_constants(PyObject *module) {
         CONSTANT(OBSTACLE_LAYOUT),      CONSTANT(OBSTACLE_ALIGNMENT),
         CONSTANT(OBSTACLE_PERMUTED),    CONSTANT(OBSTACLE_UNCLEAN_BOOLS),
         CONSTANT(OBSTACLE_BREACH),      CONSTANT(OBSTACLE_MENDABLE_BREACH),
+        CONSTANT(OBSTACLE_CAST),        CONSTANT(OBSTACLE_TRACKED),
     };
     for (size_t at = 0; at < Py_ARRAY_LENGTH(constants); at++) {
         PyObject *value = PyLong_FromLongLong(constants[at].value);

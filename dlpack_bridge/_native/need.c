@@ -12,15 +12,17 @@ static PyObject *need_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
     static char *keywords[] = {"target",     "contract",    "device",     "watched",
                                "replayed",   "vouched",     "leaves",     "forbids_copy",
                                "has_stream", "heeds_signs", "is_hurried", "ties",
-                               "adapter",    "own_type",    NULL};
-    PyObject *target, *contract;
+                               "adapter",    "own_type",    "keeps",      NULL};
+    PyObject *target, *contract, *keeps;
     Need *need = new_record(type, args, kwargs);
     if (!need) return NULL;
-    if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "OOO&IIIipppppO&O&", keywords, &target, &contract, convert_device,
-            &need->device, &need->watched, &need->replayed, &need->vouched, &need->leaves,
-            &need->forbids_copy, &need->has_stream, &need->heeds_signs, &need->is_hurried,
-            &need->ties, convert_optional, &need->adapter, convert_optional, &need->own_type) ||
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOO&IIIipppppO&O&O", keywords, &target,
+                                     &contract, convert_device, &need->device, &need->watched,
+                                     &need->replayed, &need->vouched, &need->leaves,
+                                     &need->forbids_copy, &need->has_stream, &need->heeds_signs,
+                                     &need->is_hurried, &need->ties, convert_optional,
+                                     &need->adapter, convert_optional, &need->own_type, &keeps) ||
+        add_for_dtypes(keeps, 1, need->keeps) < 0 ||
         !convert_part(target, &TargetType, &need->target) ||
         !convert_part(contract, &ContractType, &need->contract)) {
         Py_CLEAR(need);
@@ -31,7 +33,10 @@ static PyObject *need_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
 
 /* Those that few calls watch. */
 static Py_NO_INLINE unsigned examine_further(const Need *need, const Tensor *tensor) {
-    unsigned found = OBSTACLE_ALWAYS;
+    unsigned found = OBSTACLE_ALWAYS | (is_tracking() ? OBSTACLE_TRACKED : 0);
+    if (!need->keeps[dtype_slot(tensor->view.dtype, tensor->flags & TENSOR_PADDED)]) {
+        found |= OBSTACLE_CAST;
+    }
     if ((tensor->flags & (TENSOR_IS_COPY | TENSOR_READ_ONLY)) != TENSOR_IS_COPY) {
         found |= OBSTACLE_SHARED;
     }
@@ -54,8 +59,8 @@ unsigned examine(const Need *need, const Tensor *tensor) {
     if (found && tensor->extent.size == 0) found &= ~(unsigned)OBSTACLE_READ_ONLY;
     if (!is_on_host(tensor)) found |= OBSTACLE_OFF_HOST;
     if (memcmp(&tensor->view.device, &need->device, sizeof(DLDevice))) found |= OBSTACLE_ELSEWHERE;
-    if (need->watched &
-        (OBSTACLE_ALWAYS | OBSTACLE_SHARED | OBSTACLE_NOT_DENSE | OBSTACLE_OVERLAP)) {
+    if (need->watched & (OBSTACLE_ALWAYS | OBSTACLE_TRACKED | OBSTACLE_CAST | OBSTACLE_SHARED |
+                         OBSTACLE_NOT_DENSE | OBSTACLE_OVERLAP)) {
         found |= examine_further(need, tensor);
     }
     if ((need->watched & OBSTACLE_PERMUTED) && is_permuted(tensor)) found |= OBSTACLE_PERMUTED;
@@ -85,8 +90,9 @@ static uint64_t copy_alignment(const Need *need, const Tensor *tensor) {
 
 /* The view that is delivered, of a tensor that has no obstacle. */
 static Tensor *fit(const Need *need, Tensor *tensor) {
-    if (need->target) return fit_to_target(need->target, tensor);
+    if (need->target && !need->contract) return fit_to_target(need->target, tensor);
     tensor = need->contract ? fit_to_contract(need->contract, tensor) : (Tensor *)Py_NewRef(tensor);
+    if (tensor && need->target) Py_SETREF(tensor, fit_to_target(need->target, tensor));
     if (tensor && (need->vouched & ~tensor->flags) && is_opaque(tensor)) {
         Py_SETREF(tensor, view_of(tensor));
         if (tensor) tensor->flags |= need->vouched;
@@ -171,8 +177,9 @@ PyObject *finish(Need *need, PyObject *source, Tensor *tensor) {
         }
         return hand_over(need, fitted);
     }
-    Tensor *ready = found & ~need->replayed ? NULL : replay(need, tensor, found);
-    if (!ready) return PyErr_Occurred() ? NULL : call_hook(HOOK_EXECUTE, "(OO)", tensor, need);
+    Tensor *ready = found & ~need->replayed || is_tracking() ? NULL : replay(need, tensor, found);
+    if (!ready)
+        return PyErr_Occurred() ? NULL : call_hook(HOOK_EXECUTE, "(OOO)", tensor, need, source);
     Py_SETREF(ready, fit(need, ready));
     return hand_over(need, ready);
 }
@@ -216,10 +223,18 @@ static Py_NO_INLINE PyObject *finish_once(Need *need, const Route *route, PyObje
 
 /* For a tensor that is the target's own already. NULL with no exception: it takes the usual way. */
 static Py_NO_INLINE PyObject *keep_own(Need *need, const Route *route, PyObject *source) {
-    PyObject *answer = ask(route->carries, source);
-    int carries = answer ? PyObject_IsTrue(answer) : -1;
-    Py_XDECREF(answer);
+    int carries = affirms(route->carries, source);
     PyObject *kept = carries > 0 ? call_hook(HOOK_KEEP_OWN, "(OO)", source, need) : NULL;
+    if (kept == Py_None) Py_CLEAR(kept);
+    return kept;
+}
+
+/* For one whose import has just failed. That failure stands, unless it may stay as it is. */
+static DLB_RARE PyObject *keep_refused(Need *need, PyObject *source) {
+    if (!failed_ordinarily()) return NULL;
+    PyObject *failure = take_exception();
+    PyObject *kept = call_hook(HOOK_KEEP_REFUSED, "(OO)", source, need);
+    kept == Py_None ? restore_exception(failure) : Py_DECREF(failure);
     if (kept == Py_None) Py_CLEAR(kept);
     return kept;
 }
@@ -236,6 +251,8 @@ static inline PyObject *exchange_among(Need *need, PyObject *source, PyObject *t
         result =
             tied ? finish_once(need, route, source, tensor, tied) : finish(need, source, tensor);
         Py_DECREF(tensor);
+    } else if (!is_settled && !tied && route->adapter == need->adapter) {
+        result = keep_refused(need, source);
     }
     Py_DECREF(route);
     return result;

@@ -1,9 +1,9 @@
 /* Building routes, and asking their guards. */
 #include "exchange.h"
 
-static int add_for_dtypes(PyObject *dtypes, uint8_t guard, uint8_t sets[DTYPE_SLOTS]) {
+int add_for_dtypes(PyObject *dtypes, uint8_t bits, uint8_t sets[DTYPE_SLOTS]) {
     if (dtypes == Py_None) {
-        for (int slot = 0; slot < DTYPE_SLOTS; slot++) sets[slot] |= guard;
+        for (int slot = 0; slot < DTYPE_SLOTS; slot++) sets[slot] |= bits;
         return 0;
     }
     PyObject *tuple = PySequence_Tuple(dtypes);
@@ -11,7 +11,7 @@ static int add_for_dtypes(PyObject *dtypes, uint8_t guard, uint8_t sets[DTYPE_SL
     for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(tuple); at++) {
         ElementType type;
         if (!convert_element_type(PyTuple_GET_ITEM(tuple, at), &type)) break;
-        if (type.dtype.lanes == 1) sets[dtype_slot(type.dtype, type.padded)] |= guard;
+        if (type.dtype.lanes == 1) sets[dtype_slot(type.dtype, type.padded)] |= bits;
     }
     Py_DECREF(tuple);
     return PyErr_Occurred() ? -1 : 0;
@@ -56,20 +56,21 @@ static int parse_route(Route *route, PyObject *args, PyObject *kwargs) {
     // clang-format off
     static char *keywords[] = {
         "adapter", "source", "streams", "guards", "signs", "table", "export", "unwrap", "storage",
-        "storage_address", "carries", "written", "is_ndarray", "has_dlpack",
+        "storage_address", "carries", "written", "like", "is_usual", "is_ndarray", "has_dlpack",
         "lends_buffer", "exports_eagerly", "takes_version", "takes_copy", "read_only", "is_target",
-        "rebinds", NULL};
+        "rebinds", "unwrap_copies", NULL};
     // clang-format on
     PyObject *guards, *signs, *table;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "OOOO!O!OO&O&O&O&O&O&ppppppppp", keywords, &route->adapter,
+            args, kwargs, "OOOO!O!OO&O&O&O&O&O&O&O&pppppppppp", keywords, &route->adapter,
             &route->source, &route->streams, &PyTuple_Type, &guards, &PyTuple_Type, &signs, &table,
             convert_optional, &route->export, convert_optional, &route->unwrap, convert_optional,
             &route->storage, convert_optional, &route->storage_address, convert_optional,
-            &route->carries, convert_optional, &route->written, &route->is_ndarray,
-            &route->has_dlpack, &route->lends_buffer, &route->exports_eagerly,
-            &route->takes_version, &route->takes_copy, &route->read_only, &route->is_target,
-            &route->rebinds) ||
+            &route->carries, convert_optional, &route->written, convert_optional, &route->like,
+            convert_optional, &route->is_usual, &route->is_ndarray, &route->has_dlpack,
+            &route->lends_buffer, &route->exports_eagerly, &route->takes_version,
+            &route->takes_copy, &route->read_only, &route->is_target, &route->rebinds,
+            &route->unwrap_copies) ||
         add_signs(route, signs) < 0) {
         return -1;
     }
@@ -129,6 +130,14 @@ PyObject *ask(PyObject *question, PyObject *source) {
     return PyObject_Vectorcall(question, &source, 1, NULL);
 }
 
+int affirms(PyObject *question, PyObject *source) {
+    PyObject *answer = ask(question, source);
+    if (!answer) return -1;
+    int truth = answer == Py_False ? 0 : answer == Py_True ? 1 : PyObject_IsTrue(answer);
+    Py_DECREF(answer);
+    return truth;
+}
+
 typedef PyObject *(*FastCall)(PyObject *, PyObject *const *, Py_ssize_t, PyObject *);
 
 static PyObject *answer_to(const Sign *sign) {
@@ -166,10 +175,7 @@ int shows_sign(const Route *route, bool is_hurried) {
 /* 1, 0, or -1 on error. */
 static int objects(const Guard *guard, PyObject *source) {
     if (!guard->test) return 1;
-    PyObject *answer = ask(guard->test, source);
-    if (!answer) return -1;
-    int truth = answer == Py_False ? 0 : PyObject_IsTrue(answer);
-    Py_DECREF(answer);
+    int truth = affirms(guard->test, source);
     return truth < 0 ? -1 : truth != guard->unless;
 }
 

@@ -1,30 +1,16 @@
 """A tensor's bytes in the order in which they are stored, a little at a time."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 from dlpack_bridge import _native
 from dlpack_bridge._model.host_copy import copy_on_host
-from dlpack_bridge._model.layout import row_major
+from dlpack_bridge._model.layout import row_major, slabs
 from dlpack_bridge._model.views import span_of, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge._storage.format import Form
 
 _SLAB_BITS = 8 * 1024 * 1024  # small enough to be written while it is still in the cache
-
-
-def _slabs(
-    shape: Sequence[int], strides: Sequence[int], limit: int, offset: int = 0
-) -> Iterator[tuple[Sequence[int], int]]:
-    """In row-major order, the last extents and the offset of parts of up to `limit` elements."""
-    inner = math.prod(shape[1:])
-    if inner > limit:
-        for index in range(shape[0]):
-            yield from _slabs(shape[1:], strides[1:], limit, offset + index * strides[0])
-        return
-    count = limit // inner
-    for start in range(0, shape[0], count):
-        yield (min(count, shape[0] - start), *shape[1:]), offset + start * strides[0]
+_REASON = "it is stored in another layout or encoding"
 
 
 def _copy_of_slab(tensor: Tensor, shape: Sequence[int], offset: int, form: Form) -> Tensor:
@@ -32,10 +18,10 @@ def _copy_of_slab(tensor: Tensor, shape: Sequence[int], offset: int, form: Form)
     shift, odd_bits = divmod(offset * _native.element_bits(tensor.dtype), 8)
     if not odd_bits:
         slab = view(tensor, geometry=(shape, strides), shift=shift)
-        return span_of(copy_on_host(slab, row_major(shape), dtype=form.dtype))
+        return span_of(copy_on_host(slab, row_major(shape), dtype=form.dtype, reason=_REASON))
     # No view can start inside a byte, so this slab is copied as the second of two.
     both = view(tensor, geometry=((2, *shape), (offset, *strides)))
-    copy = span_of(copy_on_host(both, row_major(both.shape), dtype=form.dtype))
+    copy = span_of(copy_on_host(both, row_major(both.shape), dtype=form.dtype, reason=_REASON))
     return view(copy, geometry=((copy.size // 2,), None), shift=copy.size // 2)
 
 
@@ -50,9 +36,9 @@ def stored_bytes(tensor: Tensor, form: Form) -> Iterator[Tensor]:
     order = _native.dim_order((form.shape, form.strides))
     axes = [axis for axis in order if form.shape[axis] > 1]
     if not axes or form.shape[axes[-1]] * bits % 8:  # slabs would end inside bytes
-        yield span_of(copy_on_host(tensor, form.strides, dtype=form.dtype))
+        yield span_of(copy_on_host(tensor, form.strides, dtype=form.dtype, reason=_REASON))
         return
     shape, strides = [form.shape[axis] for axis in axes], [tensor.strides[axis] for axis in axes]
     in_order = view(tensor, geometry=(shape, strides))
-    for slab_shape, offset in _slabs(shape, strides, 8 * max(1, _SLAB_BITS // bits // 8)):
+    for slab_shape, offset in slabs(shape, strides, 8 * max(1, _SLAB_BITS // bits // 8)):
         yield _copy_of_slab(in_order, slab_shape, offset, form)

@@ -16,6 +16,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from dlpack_bridge._sources.arrays import is_chunked
 from dlpack_bridge._trees import registries, twins
 from dlpack_bridge._trees.leaves import ATOMS
 
@@ -367,4 +368,6 @@ def kind_of(obj: object) -> type[Node] | None:
         return None
     if registries.flattener_of(obj):
         return Registered
-    return None if _field_names(obj) is None else _Record
+    if _field_names(obj) is None or (hasattr(obj, "__array__") and is_chunked(obj)):
+        return None  # a Zarr array is a dataclass, but its fields are not its values
+    return _Record

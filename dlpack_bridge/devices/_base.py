@@ -12,6 +12,7 @@ from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._request import UNKNOWN, Request, Streams, is_relabelling
 
 NO_SYNC = -1
+STAGED = "its gaps are closed on the way between host and device"
 
 
 def check_numbered_stream(stream: object, device: Device, reserved: Sequence[int]) -> None:
@@ -126,6 +127,10 @@ class Backend:
 
     def upload(self, tensor: Tensor, device: Device, request: Request) -> Tensor:
         raise NotImplementedError
+
+    def allocate(self, outline: Tensor, device: Device, request: Request) -> Tensor | None:
+        """Fresh memory on `device` for a dense outline. None if it can only come by an upload."""
+        return None
 
     @staticmethod
     def _explicit(stream: object, device: Device) -> object:

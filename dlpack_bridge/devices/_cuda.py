@@ -9,9 +9,10 @@ from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DeviceError, LayoutError, StreamError
 from dlpack_bridge._model.host_copy import copy_on_host
 from dlpack_bridge._model.layout import Layout, in_words
+from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._model.views import IS_COPY, READ_ONLY, span_of, view
 from dlpack_bridge._native import Tensor
-from dlpack_bridge.devices._base import NO_SYNC, Backend, check_numbered_stream
+from dlpack_bridge.devices._base import NO_SYNC, STAGED, Backend, check_numbered_stream
 from dlpack_bridge.devices._cuda_driver import LEGACY_STREAM, PER_THREAD_STREAM, driver, has_driver
 from dlpack_bridge.devices._cuda_order import OnStream, Pending, Ready, refuse_during_capture
 from dlpack_bridge.devices._request import UNKNOWN, Kernels, Request, Streams
@@ -127,25 +128,32 @@ class CudaBackend(Backend):
         low, high = tensor._span
         if high - low > 4 * tensor.nbytes and _can_flatten(pending_of(tensor).owner, tensor):
             tensor = self.copy(tensor, None, request)  # cheaper than moving all the gaps
+            note_copy(tensor.nbytes, STAGED)
         span = span_of(tensor)
         host = _native.allocate(span.shape, (1,), span.dtype, 0)
         stream = self._begin_work(tensor, request)
         _transfer("cuMemcpyDtoHAsync_v2", host, span, tensor.device.id, stream, wait=True)
         geometry = tensor.shape, tensor.strides
         host = view(host, geometry=geometry, dtype=tensor.dtype, shift=-tensor._span[0])
-        return host if host.is_dense else copy_on_host(host)
+        return host if host.is_dense else copy_on_host(host, reason=STAGED)
 
     def check_upload(self, device: Device, request: Request) -> None:
         if device.type != CUDA:
             raise DeviceError(f"cannot move data to {device}; use cuda:{device.id}")
         driver().primary_context(device.id)
 
-    def upload(self, tensor: Tensor, device: Device, request: Request) -> Tensor:
+    def _stream_of_arrival(self, device: Device, request: Request) -> int:
         stream = self.stream_for(device, request)
-        if not isinstance(stream, int) or stream == NO_SYNC:
-            stream = LEGACY_STREAM
+        return stream if isinstance(stream, int) and stream != NO_SYNC else LEGACY_STREAM
+
+    def allocate(self, outline: Tensor, device: Device, request: Request) -> Tensor | None:
+        memory = _allocate_like(outline, device, self._stream_of_arrival(device, request))
+        return _native.with_context(memory, Ready(device.id))
+
+    def upload(self, tensor: Tensor, device: Device, request: Request) -> Tensor:
+        stream = self._stream_of_arrival(device, request)
         if not tensor.is_dense:
-            tensor = copy_on_host(tensor)
+            tensor = copy_on_host(tensor, reason=STAGED)
         copy = _allocate_like(tensor, device, stream)
         # Waiting frees the caller to change or drop the source, pinned or not.
         _transfer("cuMemcpyHtoDAsync_v2", copy, tensor, device.id, stream, wait=True)

@@ -44,7 +44,7 @@ def plan_move(
     if not tensor._on_host:
         backend_for(source.type).check_download(tensor, request)
     shares = False
-    if target != CPU:
+    if target.type != CPU_TYPE:
         if is_host(target.type):
             raise DeviceError(f"cannot move a tensor from {source} to {target}; use cpu")
         backend_for(target.type).check_upload(target, request)
@@ -53,7 +53,9 @@ def plan_move(
     def move(tensor: Tensor) -> Tensor:
         if not tensor._on_host:
             tensor = backend_for(source.type).download(tensor, request)
-        return tensor if target == CPU else backend_for(target.type).upload(tensor, target, request)
+        if target.type == CPU_TYPE:
+            return tensor if target == CPU else view(tensor, device=target)
+        return backend_for(target.type).upload(tensor, target, request)
 
     strides = tensor.strides if shares else _native.nearest_dense_strides(tensor)
     flags = tensor._flags & ~_native.TENSOR_PEEKED if shares else IS_COPY

@@ -12,9 +12,10 @@ from dlpack_bridge._model.device import OPENCL, Device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DeviceError, InvalidTensorError, StreamError
 from dlpack_bridge._model.host_copy import copy_on_host
+from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._model.views import IS_COPY, LINEAR, READ_ONLY, span_of, view
 from dlpack_bridge._native import Tensor
-from dlpack_bridge.devices._base import NO_SYNC, Backend
+from dlpack_bridge.devices._base import NO_SYNC, STAGED, Backend
 from dlpack_bridge.devices._request import Request
 
 _PAGE, _CACHE_LINE = 4096, 64
@@ -103,7 +104,9 @@ class OpenCLBackend(Backend):
         if memory is None:
             return super().copy(tensor, strides, request, align)
         # pyopencl cannot copy a strided array, so the host rearranges it.
-        host = copy_on_host(self.download(tensor, request), strides)
+        reason = "OpenCL memory is rearranged on the host"
+        host = copy_on_host(self.download(tensor, request), strides, reason=reason)
+        note_copy(host.nbytes, reason)
         return _to_buffer(host, queue_for(memory, request.stream), share=False)
 
     def check_download(self, tensor: Tensor, request: Request) -> None:
@@ -127,7 +130,7 @@ class OpenCLBackend(Backend):
                 wait_for=memory.events,
             )
         host = view(host, geometry=(tensor.shape, tensor.strides), dtype=tensor.dtype, shift=-low)
-        return host if host.is_dense else copy_on_host(host)
+        return host if host.is_dense else copy_on_host(host, reason=STAGED)
 
     def check_upload(self, device: Device, request: Request) -> None:
         queue: Any = request.stream
@@ -151,7 +154,7 @@ class OpenCLBackend(Backend):
     def upload(self, tensor: Tensor, device: Device, request: Request) -> Tensor:
         share = self.shares_host_memory(tensor, request)
         if not share and not tensor.is_dense:
-            tensor = copy_on_host(tensor)
+            tensor = copy_on_host(tensor, reason=STAGED)
         return _to_buffer(tensor, request.stream, share=share)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from dlpack_bridge._model.device import CPU, CUDA, CUDA_MANAGED, Device, is_host
+from dlpack_bridge._model.device import CPU_TYPE, CUDA, CUDA_MANAGED, Device, is_host
 from dlpack_bridge._native import Tensor
 
 
@@ -39,6 +39,6 @@ class Request(NamedTuple):
 
 def is_relabelling(source: Device, target: Device) -> bool:
     """Whether the same memory counts as being on both."""
-    if target == CPU:
+    if target.type == CPU_TYPE:  # JAX numbers several devices in the one host memory
         return is_host(source.type)
     return source.type == CUDA_MANAGED and target == (CUDA, source.id)

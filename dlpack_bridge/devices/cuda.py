@@ -55,7 +55,7 @@ def _page_locked(host: Tensor, context: int) -> _Registration | None:
         return registration
 
 
-def map_host(x: object, /, *, device: str | tuple[int, int] = "cuda:0") -> Tensor:
+def map_host(x: object, /, *, device: object = "cuda:0") -> Tensor:
     """Page-lock the host memory of `x` and return a CUDA view of it, without a copy.
 
     Kernels then read and write it across the bus. The memory is unlocked when the view and its

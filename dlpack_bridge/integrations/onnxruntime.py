@@ -125,7 +125,7 @@ def _deliver(
                 f"needed shape {results[name].shape}"
             )
     for name in results.keys() & inputs.keys():
-        results[name] = copy_on_host(results[name])  # the model returned the input itself
+        results[name] = copy_on_host(results[name], reason="the model returned an input itself")
     for name, destination in staged.items():
         is_rebound = _native.route_of(given[name]).source.rebind is not None
         copyto(given[name] if is_rebound else destination, results[name])

@@ -17,6 +17,7 @@ from dlpack_bridge._exchange.tracers import wanted_at
 from dlpack_bridge._model.errors import LayoutError, located
 from dlpack_bridge._model.layout import check_non_overlapping
 from dlpack_bridge._model.patterns import completed_strides
+from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._native import copyto
 
 __all__ = ["enforce"]
@@ -117,6 +118,8 @@ def _conform(x: Any, parameter: _Parameter, extents: dict[str, int]) -> Any:
         return x if parameter.viewed else _restride(x, spec)
     if spec is _ROW_MAJOR and x.layout is torch.strided and (x.is_quantized or not x.is_cpu):
         result = x.contiguous()  # the tag also covers what DLPack or our copies cannot
+        if result is not x:
+            note_copy(x.numel() * x.element_size(), "the operator needs contiguous strides")
     else:
         plain = x.detach() if x.requires_grad and not torch.is_grad_enabled() else x
         if (result := conform(plain, spec, extents)) is plain:
@@ -139,6 +142,7 @@ def _write_back(original: Any, replacement: Any) -> None:
         copyto(original.detach(), replacement.detach())
     else:
         original.detach().copy_(replacement)
+        note_copy(original.numel() * original.element_size(), "the operator wrote to a copy")
 
 
 def _replaced(

@@ -73,8 +73,9 @@ def test_an_older_release_is_tried_and_only_a_failure_names_the_bound():
         warnings.simplefilter("error")
         pa.__version__ = "16.1.0"
         print(db.convert(np.arange(2), "pyarrow").to_numpy().tolist())
-        del pa.FixedShapeTensorType
-        for x in pa.chunked_array([[1]]), pa.array([1, None]):
+        del pa.FixedSizeListArray
+        rows = pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((1, 2)))
+        for x in rows[0], pa.array([1, None]):
             try:
                 db.convert(x, "numpy")
             except db.BridgeError as error:

@@ -33,7 +33,7 @@ def old_file(path):
         ([GOOD], None, TypeError, "a mapping of names to tensors, found list"),
         ({1: GOOD}, None, TypeError, "name must be a str, found int"),
         ({"\ud800": GOOD}, None, ValueError, "valid Unicode"),
-        ({"a": GOOD, "b": [1]}, None, TypeError, "tensor 'b': expected a DLPack producer"),
+        ({"a": GOOD, "b": {1}}, None, TypeError, "tensor 'b': expected a DLPack producer"),
         ({"a": np.array(["text"])}, None, db.DTypeError, "tensor 'a': "),
         ({"a": db.from_pointer(64, (1,), "int8", device="vulkan")}, None, db.DeviceError, "'a'"),
         ({}, "note", TypeError, "metadata must map str to str"),

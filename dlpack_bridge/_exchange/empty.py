@@ -1,0 +1,108 @@
+"""Fresh memory, in any framework."""
+
+import operator
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, TypeVar, overload
+
+import numpy as np
+
+from dlpack_bridge import _native
+from dlpack_bridge._exchange import targets
+from dlpack_bridge._exchange.execute import execute
+from dlpack_bridge._exchange.needs import LOOKING, Need
+from dlpack_bridge._exchange.plan import plan
+from dlpack_bridge._model.casting import value_type
+from dlpack_bridge._model.device import is_host
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.layout import Layout, Order
+from dlpack_bridge._model.views import outline_of, span_of
+from dlpack_bridge._native import Tensor
+from dlpack_bridge.devices._backends import backend_for
+
+Array = TypeVar("Array")
+Shape = int | Sequence[int]
+
+
+@overload
+def empty(
+    shape: Shape,
+    dtype: object = None,
+    *,
+    like: None = None,
+    order: Order = "C",
+    device: object = None,
+) -> Tensor: ...
+@overload
+def empty(
+    shape: Shape,
+    dtype: object = None,
+    *,
+    like: str | ModuleType | type,
+    order: Order = "C",
+    device: object = None,
+) -> Any: ...
+@overload
+def empty(
+    shape: Shape, dtype: object = None, *, like: Array, order: Order = "C", device: object = None
+) -> Array: ...
+def empty(
+    shape: Shape,
+    dtype: object = None,
+    *,
+    like: object = None,
+    order: Order = "C",
+    device: object = None,
+) -> Any:
+    """Return a tensor that holds no values yet, with the framework, device and dtype of `like`.
+
+    `like` may be anything that `convert` takes as its target. Without it the result is a `Tensor`
+    on the host, and without a dtype from either it is float32. `order` is that of `require`.
+
+    >>> empty((2, 3), like=numpy.zeros(1, "int8"), order="F").strides
+    (1, 2)
+    """
+    extents = tuple(shape) if isinstance(shape, Sequence) else _extents(shape)
+    layout = Layout.from_dim_order(
+        extents, "C" if isinstance(order, str) and order == "dense" else order
+    )
+    need = _native.need_of_convert(Tensor if like is None else like, device=device, order=order)
+    kind, target, where = (
+        _dtype_of(like) if dtype is None else DType(dtype),
+        need.target,
+        need.request.device,
+    )
+    if target and kind.lanes == 1 and target.lacks(kind):
+        kind = value_type(kind)
+    outline = outline_of(layout.shape, kind, strides=layout.strides)
+    if target and target.empty and not target.lacks(kind):
+        return target.empty(outline, need.keywords.device)
+    if where and not is_host(where.type):
+        plan(outline, need)  # which refuses what it must before anything is allocated
+        if (memory := backend_for(where.type).allocate(outline, where, need.request)) is not None:
+            return execute(memory, need)
+    return _from_the_host(outline, need)
+
+
+def _extents(shape: Any) -> tuple[int, ...]:
+    try:
+        return (operator.index(shape),)
+    except TypeError:
+        if isinstance(shape, str) or not hasattr(shape, "__iter__"):
+            raise TypeError(f"a shape is an integer or a sequence of them, not {shape!r}") from None
+        return tuple(shape)
+
+
+def _dtype_of(like: Any) -> DType:
+    if like is None or not isinstance(targets.like(like), targets.Like):
+        return DType("float32")
+    description = _native.route_of(like).source.operations.describe(like)
+    return DType(description.dtype) if description else LOOKING.import_source(like).dtype
+
+
+def _from_the_host(outline: Tensor, need: Need) -> Any:
+    dtype = outline.dtype
+    tensor = _native.allocate(outline.shape, outline.strides, dtype, need.copy_alignment(outline))
+    if tensor.size and (dtype == "bool" or dtype.padded):  # not every byte is one of their values
+        np.asarray(span_of(tensor)).fill(0)
+    return need.exchange(tensor)

@@ -1,0 +1,100 @@
+"""Printing the plan that `convert` would run."""
+
+from typing import Literal, NamedTuple
+
+from dlpack_bridge._exchange import own, targets
+from dlpack_bridge._exchange.carried import losses
+from dlpack_bridge._exchange.needs import Need
+from dlpack_bridge._exchange.plan import copy_reasons, plan
+from dlpack_bridge._model.layout import Order
+from dlpack_bridge._model.public import public
+from dlpack_bridge._native import need_of_convert
+from dlpack_bridge._sources.reading import Unread
+
+
+@public
+class Plan(NamedTuple):
+    """What `convert` will do, and why."""
+
+    action: Literal["share", "copy", "refuse"]
+    reasons: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.action}: {'; '.join(self.reasons)}"
+
+
+def explain(
+    x: object,
+    /,
+    to: object,
+    *,
+    device: object = None,
+    copy: bool | None = None,
+    stream: object = None,
+    assume_no_writes: bool = False,
+    dtype: object = None,
+    narrow: bool = False,
+    order: Order | None = None,
+    detach: bool = False,
+) -> Plan:
+    """Say what `convert` would do with these arguments.
+
+    No data moves, no capsule is consumed, no lazy source is computed and no cast is tried. If the
+    values may still cause a refusal, a reason says so.
+
+    >>> explain(numpy.arange(3)[::-1], "torch").action
+    'copy'
+    """
+    need = need_of_convert(
+        to,
+        device=device,
+        copy=copy,
+        stream=stream,
+        assume_no_writes=assume_no_writes,
+        dtype=dtype,
+        narrow=narrow,
+        order=order,
+        detach=detach,
+    )
+    try:
+        if type(x) is need.own_type or own.is_own(x, need) or own.is_own_text(x, need):
+            if (operations := own.plan_own(x, need)) is not None:
+                return _of_own(operations, need)
+            need = own.placed_like(x, need)
+        return _of_import(x, need)
+    except Unread as unknown:
+        action: Literal["share", "copy"] = "share" if copy is False else "copy"
+        fate = "it is shared if it comes in one piece" if unknown.may_share else "it is copied"
+        return Plan(action, (f"{unknown}; then {fate}, unless what it gives is refused",))
+    except BufferError as refusal:
+        return Plan("refuse", (str(refusal),))
+
+
+def _name(need: Need) -> str:
+    return need.target.name if need.target else "a Tensor"
+
+
+def _of_own(operations: list[own.Operation], need: Need) -> Plan:
+    cautions = [each.caution for each in operations if each.caution]
+    if reasons := [each.reason for each in operations if each.reason]:
+        return Plan("copy", (*reasons, *cautions))
+    return Plan("share", (f"it is {_name(need)}'s already, and keeps all that it carries",))
+
+
+def _of_import(x: object, need: Need) -> Plan:
+    if need.looking is None:
+        need.looking = targets.changed(need, only_looks=True)
+    tensor, target = need.looking.import_source(x), need.target
+    steps = plan(tensor, need, x)
+    reasons = copy_reasons(steps)
+    if target and not reasons and target.was_copied(tensor):
+        reasons = [f"{target.name} has copied such a tensor before"]
+        if need.request.copy is False:
+            raise need.copy_forbidden(reasons)
+    cautions = [*dict.fromkeys(step.caution for step in steps if step.caution), *losses(x, need)]
+    cautions += [reason for step in steps if step.name == "warn" for reason in step.reasons]
+    if reasons or need.request.copy:
+        return Plan("copy", (*(reasons or ["copy=True was passed"]), *cautions))
+    if target and target.sharing_hazard and tensor.size and not tensor.readonly:
+        cautions.insert(0, target.sharing_hazard)
+    return Plan("share", (f"{_name(need)} can use this memory as it is", *cautions))

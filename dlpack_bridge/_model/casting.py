@@ -1,0 +1,220 @@
+"""Checked casts in host memory. NumPy casts a block at a time, so that checks hit the cache."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dlpack_bridge import _native
+from dlpack_bridge._model import ranges
+from dlpack_bridge._model.dtype import DType, from_fields, to_numpy
+from dlpack_bridge._model.errors import DTypeError
+from dlpack_bridge._model.layout import row_major, slabs
+from dlpack_bridge._model.recoding import recode, recoded_shape
+from dlpack_bridge._model.views import is_outline, view
+from dlpack_bridge._native import Tensor
+
+Array: TypeAlias = "np.ndarray[Any, Any]"
+Index: TypeAlias = tuple[int, ...]
+
+_BLOCK = 64 * 1024  # elements
+
+
+@functools.lru_cache(maxsize=256)
+def value_type(dtype: DType) -> DType:
+    """The same values, each in whole bytes of its own. PyTorch's pairs are taken apart."""
+    if dtype.bits < 8 and dtype.lanes in (1, 8 // dtype.bits) and dtype.lanes <= 2:
+        return from_fields(dtype.code, dtype.bits, 1, True)
+    return dtype
+
+
+def value_shape(tensor: Tensor) -> tuple[int, ...]:
+    return recoded_shape(tensor, value_type(tensor.dtype))
+
+
+def _as_values(tensor: Tensor) -> Tensor:
+    dtype = value_type(tensor.dtype)
+    return tensor if dtype == tensor.dtype else recode(tensor, dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _check_numbers(source: DType, target: DType) -> None:
+    for dtype in map(value_type, (source, target)):
+        if dtype.lanes > 1 or str(dtype).startswith("opaque"):
+            raise DTypeError(f"cannot cast {source} to {target}, as {dtype} is no single number")
+        to_numpy(ranges.part_of(dtype))
+
+
+def check_castable(source: DType, target: DType, tensor: Tensor | None = None) -> None:
+    """Raise for what the dtypes alone rule out. `tensor` may have a value to show for it."""
+    _check_numbers(source, target)
+    if ranges.is_complex(source) and not ranges.is_complex(target):
+        raise DTypeError(
+            f"a cast of {source} to {target} would drop the imaginary part{_example(tensor)}; "
+            "pass the real part or the magnitude"
+        )
+
+
+def _example(tensor: Tensor | None) -> str:
+    if tensor is None or not tensor._on_host or is_outline(tensor):
+        return ""
+    if tensor._flags & _native.TENSOR_PEEKED:
+        return ""
+    part, order = to_numpy(ranges.part_of(tensor.dtype)), range(tensor.ndim)
+    found = ""
+    for start, block in _blocks(tensor, order):
+        parts = block.view(part)
+        at = int(np.argmax(parts[1::2] != 0))
+        if parts[2 * at + 1] != 0 or not found:
+            value = complex(float(parts[2 * at]), float(parts[2 * at + 1]))
+            found = f" of the value {value} at index {index_at(start + at, tensor.shape, order)}"
+            if value.imag:
+                break
+    return found
+
+
+def cast(
+    tensor: Tensor, dtype: DType, strides: Sequence[int] | None = None, align: int = 0
+) -> Tensor:
+    """A private copy as `value_type(dtype)`. `strides` are dense, and count values."""
+    tensor = _as_values(tensor)
+    if strides is None:
+        strides = _native.nearest_dense_strides(tensor)
+    result = _native.allocate(tensor.shape, strides, value_type(dtype), align)
+    cast_into(result, tensor)
+    return result
+
+
+def cast_into(
+    result: Tensor, tensor: Tensor, place: Callable[[Index], Index] = lambda index: index
+) -> None:
+    """`result` is dense. `place` turns an index into the one that an error gives."""
+    flat = _raw(view(result, geometry=((result.size,), None)))
+    order = _native.dim_order((result.shape, result.strides))
+    _run(_as_values(tensor), result.dtype, order, lambda start, n: flat[start : start + n], place)
+
+
+def check_values(tensor: Tensor, dtype: DType) -> None:
+    """Raise as `cast` would, and keep nothing."""
+    tensor, dtype = _as_values(tensor), value_type(dtype)
+    scratch = np.empty(min(tensor.size, _BLOCK), _raw_type(dtype))
+    _run(tensor, dtype, tensor.layout.dim_order, lambda start, n: scratch[:n], lambda at: at)
+
+
+def _run(
+    tensor: Tensor,
+    dtype: DType,
+    order: Sequence[int],
+    room: Callable[[int, int], Array],
+    place: Callable[[Index], Index],
+) -> None:
+    caster = _caster(tensor.dtype, dtype)
+    with np.errstate(all="ignore", over="raise" if caster.is_flagged else "ignore"):
+        for start, block in _blocks(tensor, order):
+            if (at := caster.first_misfit(block, room(start, block.size))) is not None:
+                index = place(index_at(start + at, tensor.shape, order))
+                raise ranges.misfit(caster.value_of(block[at : at + 1]), index, dtype)
+
+
+def index_at(position: int, shape: Sequence[int], order: Sequence[int]) -> Index:
+    index = [0] * len(shape)
+    for axis in reversed(order):
+        position, index[axis] = divmod(position, shape[axis])
+    return tuple(index)
+
+
+@functools.cache
+def _raw_type(dtype: DType) -> np.dtype[Any]:
+    """Of the same width. NumPy may lack the dtype itself."""
+    width = max(dtype.bits // 8, 1)
+    return np.dtype(np.complex128 if width == 16 else f"u{width}")
+
+
+def _raw(tensor: Tensor) -> Array:
+    kind = _raw_type(tensor.dtype)
+    return _native.to_ndarray(view(tensor, dtype=DType(kind.name)))
+
+
+def _blocks(tensor: Tensor, order: Sequence[int]) -> Iterator[tuple[int, Array]]:
+    """Flat runs of its elements, with the axes in `order`, each after the count of those before."""
+    if not tensor.size:
+        return
+    shape, strides = tensor.shape, tensor.strides
+    axes = [axis for axis in order if shape[axis] > 1]
+    geometry = [shape[axis] for axis in axes] or [1], [strides[axis] for axis in axes] or [1]
+    if tuple(geometry[1]) == row_major(geometry[0]):
+        flat = _raw(view(tensor, geometry=((tensor.size,), None)))
+        for start in range(0, flat.size, _BLOCK):
+            yield start, flat[start : start + _BLOCK]
+        return
+    scratch, start = np.empty(min(tensor.size, _BLOCK), _raw_type(tensor.dtype)), 0
+    room, width = _native.from_dlpack(scratch), scratch.itemsize
+    for slab, offset in slabs(*geometry, _BLOCK):
+        source = view(tensor, geometry=(slab, geometry[1][-len(slab) :]), shift=offset * width)
+        _native.copy_into(view(room, geometry=(slab, None), dtype=tensor.dtype), source)
+        yield start, scratch[: (count := math.prod(slab))]
+        start += count
+
+
+class _Caster:
+    """Casts blocks from one dtype to another. A complex number is cast as its two parts."""
+
+    def __init__(self, source: DType, target: DType) -> None:
+        self._parts, self._target_parts = (1 + ranges.is_complex(d) for d in (source, target))
+        source, target = ranges.part_of(source), ranges.part_of(target)
+        self._source, self._target = to_numpy(source), to_numpy(target)
+        self._compared, self._limits = ranges.compared_as(source), ranges.limits_of(source, target)
+        is_standard = self._source.isbuiltin == self._target.isbuiltin == 1
+        self._is_direct = is_standard or self._source == self._compared
+        # Floats that fail only by overflowing need no pass of their own over the source.
+        only_overflows = bool(self._limits and self._limits.infinity and self._limits.nan)
+        self.is_flagged = only_overflows and is_standard and self._overflow_is_flagged()
+        self._infinity: int | None = None
+        if only_overflows and not self.is_flagged and self._target.itemsize == 2:
+            self._infinity = np.array(np.inf).astype(self._target).view(np.int16).item()
+
+    def _overflow_is_flagged(self) -> bool:
+        try:
+            with np.errstate(over="raise"):
+                np.full(1, np.finfo(self._source).max).astype(self._target)
+        except FloatingPointError:
+            return True
+        return False
+
+    def first_misfit(self, block: Array, room: Array) -> int | None:
+        values, results = block.view(self._source), room.view(self._target)
+        if self._target_parts > self._parts:
+            room[...] = 0
+            results = results[::2]
+        if not self._is_direct:  # ml_dtypes has few casts between its own types
+            values = values.astype(self._compared)
+        try:
+            np.copyto(results, values, casting="unsafe")
+        except FloatingPointError:
+            pass
+        else:
+            if self._limits is None or self.is_flagged or self._are_finite(results):
+                return None
+        assert self._limits
+        values = values.astype(self._compared, copy=False)
+        if self._limits.surely_hold(np.minimum.reduce(values), np.maximum.reduce(values)):
+            return None
+        misfits = self._limits.misfits(values)
+        at = int(misfits.argmax())
+        return at // self._parts if misfits[at] else None
+
+    def _are_finite(self, results: Array) -> bool:
+        """By their bits, which NumPy compares far more quickly than such floats."""
+        return self._infinity is not None and bool(
+            np.maximum.reduce(results.view(np.int16)) < self._infinity
+            and np.maximum.reduce(results.view(np.uint16)) < self._infinity + 2**15
+        )
+
+    def value_of(self, element: Array) -> Any:
+        parts = element.view(self._source).astype(self._compared)
+        return str(parts[0]) if self._parts == 1 else complex(*parts.tolist())
+
+
+_caster = functools.cache(_Caster)

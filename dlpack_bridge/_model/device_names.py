@@ -1,0 +1,124 @@
+"""The frameworks' own devices, as our names for them. No framework is imported here."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_TYPES = {"gpu": "cuda", "hip": "rocm", "mps": "metal", "xpu": "oneapi"}
+_TENSORFLOW = re.compile(
+    r"(?:/job:localhost)?(?:/replica:0)?(?:/task:0)?/?(?:(?:physical_)?device:)?"
+    r"(cpu|gpu)(?::([0-9]+))?",
+    re.IGNORECASE,
+)
+_MOST_CANONICAL = 256
+
+
+def _named(kind: str, number: object = None) -> str:
+    kind = _TYPES.get(kind, kind)
+    return kind if number is None else f"{kind}:{number}"
+
+
+def from_string(text: str) -> str:
+    """A bare "gpu" is left alone, as it says neither what kind nor which one."""
+    if (found := _TENSORFLOW.fullmatch(text)) and text != "gpu":
+        return _named(found[1].lower(), found[2])
+    kind, colon, number = text.partition(":")
+    return text if kind == "gpu" else _named(kind, number if colon else None)
+
+
+def _of_torch(device: Any) -> str:
+    is_rocm = device.type == "cuda" and sys.modules["torch"].version.hip
+    return _named("rocm" if is_rocm else device.type, device.index)
+
+
+def _of_jax(device: Any) -> str | None:
+    device, *others = getattr(device, "device_set", [device])  # a sharding may have only one
+    if others:
+        return None
+    is_rocm = device.platform == "gpu" and "rocm" in device.client.platform_version
+    return _named("rocm" if is_rocm else device.platform, device.local_hardware_id or 0)
+
+
+def _of_tensorflow(device: Any) -> str:
+    return from_string(getattr(device, "name", None) or device.to_string())
+
+
+def _of_paddle(place: Any) -> str | None:
+    if place.is_gpu_place():
+        return _named("cuda", place.gpu_device_id())
+    return "cpu" if place.is_cpu_place() else "cuda_host" if place.is_cuda_pinned_place() else None
+
+
+def _of_mlx(device: Any) -> str:
+    if getattr(device, "type", device).name == "cpu":
+        return "cpu"
+    return "metal" if sys.platform == "darwin" else "cuda"
+
+
+def _of_onnxruntime(device: Any) -> str | None:
+    if device.device_type() == 0:
+        return "cpu"
+    return _named("cuda", device.device_id()) if device.device_type() == 1 else None
+
+
+def _of_cupy(device: Any) -> str:
+    return _named("rocm" if sys.modules["cupy"].cuda.runtime.is_hip else "cuda", device.id)
+
+
+_READERS: dict[str, Callable[[Any], str | None]] = {
+    "cupy": _of_cupy,
+    "jax": _of_jax,
+    "jaxlib": _of_jax,
+    "mlx": _of_mlx,
+    "onnxruntime": _of_onnxruntime,
+    "paddle": _of_paddle,
+    "pyarrow": lambda device: _named(device.device_type.name.lower(), max(device.device_id, 0)),
+    "tensorflow": _of_tensorflow,
+    "torch": _of_torch,
+    "tvm_ffi": lambda device: _named(device.type, device.index),
+    "warp": lambda device: _named("cuda", device.ordinal) if device.is_cuda else "cpu",
+}
+
+
+def _is_device_type(cls: type) -> bool:
+    return cls.__name__.lower().endswith(("device", "devicetype", "place", "sharding", "specv2"))
+
+
+def from_object(device: object) -> str | None:
+    """None unless it is one device of a framework that we know."""
+    read = _READERS.get(str(type(device).__module__).partition(".")[0])
+    return read(device) if read and _is_device_type(type(device)) else None
+
+
+def current_id(device: object) -> int:
+    """For a device that has no number. To PyTorch that means its current GPU."""
+    torch = sys.modules.get("torch")
+    is_open = torch and isinstance(device, torch.device) and device.type == "cuda"
+    return (
+        int(torch.cuda.current_device()) if torch and is_open and torch.cuda.is_initialized() else 0
+    )
+
+
+_canonical: dict[tuple[type, object], object] = {}
+
+
+def canonical(device: Any) -> object:
+    """The first device object that was equal to this one. It may be remembered by identity."""
+    try:
+        return _canonical[type(device), device]
+    except KeyError:
+        if _is_device_type(type(device)) and from_object(device) not in ("cuda", "rocm"):
+            if len(_canonical) >= _MOST_CANONICAL:
+                _canonical.clear()
+            return _canonical.setdefault((type(device), device), device)
+    except TypeError:  # it has no hash
+        pass
+    return device
+
+
+def is_canonical(value: object) -> bool:
+    with contextlib.suppress(TypeError):
+        return _is_device_type(type(value)) and _canonical.get((type(value), value)) is value
+    return False

@@ -1,0 +1,1 @@
+"""Sources that speak no protocol for memory: frames, Arrow, `__array__`, numbers and lists."""

@@ -1,0 +1,97 @@
+"""Objects with `__array__`, which may lend their memory, copy it, or compute it on each call."""
+
+import operator
+import sys
+from typing import Any
+
+import numpy as np
+
+from dlpack_bridge._model.dtype import DType, from_numpy
+from dlpack_bridge._model.errors import BridgeError
+from dlpack_bridge._model.tracking import note_copy
+from dlpack_bridge._model.views import Deferred, defer, outline_of
+from dlpack_bridge._sources.reading import Reading, unread
+
+
+def _as_array(x: Any, **keywords: object) -> Any:
+    """Not through `np.asarray`, which would drop a mask."""
+    array = x.__array__(**keywords)
+    if not isinstance(array, np.ndarray | np.generic):
+        raise BridgeError(f"{type(x).__name__}.__array__ returned a {type(array).__name__}")
+    return array
+
+
+def _computed(x: Any) -> object:
+    # Dask's __array__ drops masks, and turns nulls into NaN.
+    is_dask = str(type(x).__module__).startswith("dask.")
+    return x.compute() if is_dask else _as_array(x)
+
+
+def is_chunked(x: Any) -> bool:
+    """As arrays on disk and task graphs are, which have no values until they are read."""
+    return hasattr(type(x), "chunks") or hasattr(type(x), "__dask_graph__")
+
+
+def _if_lent(x: Any) -> Any:
+    """Its array, unless it admits that this would be a copy."""
+    try:
+        try:
+            return _as_array(x, copy=False)
+        except TypeError:  # it was written before that keyword
+            return _as_array(x)
+    except (ValueError, RuntimeError):
+        return None
+
+
+def _is_ours_alone(held: list[Any]) -> bool:
+    """Whether nothing but this list leads to its array's memory. That saves asking again."""
+    fresh = [np.empty(1)[:]]
+    links: tuple[Any, Any] = held[0], fresh[0]
+    while isinstance(links[0], np.ndarray) and sys.getrefcount(links[0]) == sys.getrefcount(
+        links[1]
+    ):
+        if links[0].base is None:
+            return bool(links[0].flags.owndata)
+        links = links[0].base, fresh[0].base
+    return False
+
+
+def _address(array: Any) -> int:
+    address: int = np.asarray(array).__array_interface__["data"][0]
+    return address
+
+
+def _declared(x: Any) -> tuple[tuple[int, ...], DType] | None:
+    try:
+        shape, dtype = tuple(map(operator.index, x.shape)), x.dtype
+    except (AttributeError, TypeError):  # Dask gives NaN for an extent that it does not know
+        return None
+    return (shape, from_numpy(dtype)) if isinstance(dtype, np.dtype) else None
+
+
+def read(x: Any, reading: Reading, *, is_lazy: bool | None = None) -> object:
+    """Its own memory if it lends that, or else the outline of a copy."""
+    name = type(x).__name__
+    reason = f"{name} gives out only a copy of its values"
+    held = [None if (is_chunked(x) if is_lazy is None else is_lazy) else _if_lent(x)]
+    if held[0] is not None:
+        if isinstance(held[0], np.generic) or not _is_ours_alone(held):
+            # copy=False proves nothing, as some ignore it. Two live results at one address do.
+            if not held[0].size or _address(again := _if_lent(x)) == _address(held[0]):
+                return held[0]
+            note_copy(
+                np.asarray(again).nbytes, f"{name} was asked twice, to see if it lends memory"
+            )
+    elif declared := _declared(x):
+        caution = "it is read only by the call itself, and what it gives may be refused"
+        return outline_of(
+            *declared, context=Deferred(reason, lambda: _computed(x), caution=caution)
+        )
+    elif reading.copy_refusal:
+        raise reading.copy_refusal([reason])
+    elif reading.only_looks:
+        raise unread(x)
+    else:
+        held = [_computed(x)]
+    made = reading.load(held[0])
+    return defer(reason, made.shape, made.dtype, lambda: held[0])

@@ -1,0 +1,65 @@
+"""Which reader a source gets. Its library is never imported here."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from dlpack_bridge._model.errors import NotATensorError
+from dlpack_bridge._sources import arrays, arrow, lists
+from dlpack_bridge._sources.reading import Reading
+from dlpack_bridge._sources.stacking import in_column, table_of
+
+
+def _is_a(x: object, module: str, *names: str) -> bool:
+    return any(isinstance(x, getattr(sys.modules.get(module), name, ())) for name in names)
+
+
+def is_array_like(x: object) -> bool:
+    return not isinstance(x, type) and (hasattr(x, "__array__") or arrow.offers_arrow(x))
+
+
+def _frame(x: Any, reading: Reading) -> object:
+    """pandas' own `__array__` would turn nulls into NaN, and its Arrow export NaN into nulls."""
+    blocks: Any = getattr(getattr(x, "_mgr", None), "blocks", ())  # no public call tells this
+    if (
+        len(blocks) == 1
+        and isinstance(blocks[0].dtype, np.dtype)
+        and blocks[0].dtype.kind in "biufc"
+    ):
+        values = x.to_numpy().view()
+        values.flags.writeable = False  # it may share its memory with other frames
+        return values
+    columns = [in_column(name, reading.load, column) for name, column in x.items()]
+    return table_of(columns, list(x.columns), len(x), reading)
+
+
+def _labelled(x: Any, reading: Reading) -> object:
+    """xarray wraps an array of any library. Its Arrow export is a table, with the labels."""
+    variable = getattr(x, "variable", x)
+    inner = getattr(variable, "_data", None)
+    if not str(type(inner).__module__).startswith("xarray.") and inner is not None:
+        return inner
+    if _is_a(column := getattr(inner, "array", None), "pandas", "Index") or _is_a(
+        column, "pandas.api.extensions", "ExtensionArray"
+    ):
+        return column
+    return arrays.read(x, reading, is_lazy=not getattr(variable, "_in_memory", False))
+
+
+def stand_in(x: Any, reading: Reading) -> object:
+    """A source that the importer takes, with the values of `x`."""
+    if _is_a(x, "pandas", "DataFrame"):
+        return _frame(x, reading)
+    if _is_a(x, "xarray", "DataArray", "Variable"):
+        return _labelled(x, reading)
+    if arrow.offers_arrow(x):  # before `__array__`, since only this shows the nulls
+        return arrow.read(x, reading)
+    if is_array_like(x):
+        return arrays.read(x, reading)
+    if isinstance(x, lists.NUMBERS + lists.SEQUENCES):
+        return lists.read(x, reading)
+    raise NotATensorError(
+        "expected a DLPack producer or capsule, a buffer, an array, a table, a list or a number, "
+        f"found {type(x).__name__}"
+    )
