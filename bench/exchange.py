@@ -63,11 +63,25 @@ COPYING = [
 IDLE_KEYWORDS = [
     *("device='cpu'", "device=(1, 0)", "copy=False", "assume_no_writes=True"),
     "device='cpu', copy=None, stream=None",
+    "dtype='float32', narrow=True, detach=True",
 ]
 KEYWORDS = [
     Row(f"convert({pair}, {keywords})", (f"convert({pair})",), 1.15)
     for pair in ("tensor, 'numpy'", "array, 'torch'", "array, 'numpy'")
     for keywords in IDLE_KEYWORDS
+]
+LIKES = [
+    Row(f"convert({x}, {like})", (f"convert({x}, {name!r})",), 1.15)
+    for x, like, name in [
+        ("array", "tensor", "torch"),
+        ("tensor", "array", "numpy"),
+        ("array", "out", "numpy"),
+        ("array", "jax_array", "jax"),
+    ]
+]
+SPELLINGS = [
+    Row("convert(array, to='torch')", ("convert(array, 'torch')",), 1.15),
+    Row("convert(array, 'torch', device=tensor.device)", ("convert(array, 'torch')",), None),
 ]
 TERMS = [
     *("dtype='float32'", "dtype=float32", "dtype=torch_float32", "dtype=float32, shape=shape"),
@@ -174,7 +188,7 @@ def report_calls() -> None:
     print(f"{'ns':>7}{'64 MB':>7}{'peer':>7}{'ratio':>7}{'most':>6}")
     for row in SHARING:
         report(row, small, large)
-    for row in COPYING + KEYWORDS:
+    for row in COPYING + KEYWORDS + LIKES + SPELLINGS:
         report(row, small)
     for terms in TERMS:
         spec = eval(f"Spec('C', {terms})", {**small, "Spec": db.Spec})
