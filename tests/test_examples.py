@@ -38,3 +38,10 @@ def test_the_c_kernel():
         "the kernel refuses a transpose: found shape (3, 2) with strides (1, 3), needed (2, 1)",
         "after require: [3.0, 5.0, 7.0]",
     ]
+
+
+def test_a_function_for_any_framework():
+    need("jax"), need("torch")
+    assert run("any_framework.py").stdout.splitlines() == [
+        f"{dtype} [[-1.0, -1.0], [1.0, 1.0]]" for dtype in ("float64", "torch.float64", "float32")
+    ]
