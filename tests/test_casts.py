@@ -1,5 +1,6 @@
 """`dtype`, `narrow` and `order`, on NumPy arrays and Tensors."""
 
+import itertools
 import math
 import re
 import tracemalloc
@@ -114,6 +115,28 @@ def test_any_layout_is_cast_in_one_copy_and_a_misfit_is_found_by_its_index(data)
     array[index] = misfit
     with pytest.raises(db.DTypeError, match=re.escape(f"{misfit} at index {index}")):
         db.convert(array, "numpy", dtype=np.dtype(target), order=order)
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "misfits"),
+    [
+        ("int8", "uint8", [-1]),
+        ("int16", "int8", [-129, 128]),
+        ("uint32", "int32", [2**31]),
+        ("int64", "int32", [-(2**31) - 1, 2**31, 2**32, -(2**63)]),
+        ("float32", "float16", [65520, -65520]),
+        ("float32", "bfloat16", [3.4e38, -3.4e38]),
+    ],
+)
+def test_a_misfit_is_found_at_every_place_of_every_length(source, target, misfits):
+    if numpy_type(target) is None:
+        pytest.skip("needs ml_dtypes")
+    for length in *range(1, 10), 131:
+        for at, misfit in itertools.product(range(length), misfits):
+            array = aligned(np.ones(length, source), length % 2)
+            array[at] = misfit
+            with pytest.raises(db.DTypeError, match=rf"index \({at},\)"):
+                db.convert(array, "numpy", dtype=target)
 
 
 def test_a_dtype_that_is_right_costs_no_copy():

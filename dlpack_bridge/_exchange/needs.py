@@ -66,7 +66,7 @@ class Need(_native.Need):
     keywords: Keywords
     hazards: int
     looking: "Need | None"  # its twin for `explain`, once that has asked
-    plans: dict[tuple[int, int], Any]  # the planner's, by device
+    plans: dict[object, Any]  # those that the planner may use again
 
     def __new__(
         cls,

@@ -30,6 +30,7 @@ Name: TypeAlias = Literal[
 ]
 
 _ONLY_A_DEVICE = _native.OBSTACLE_OFF_HOST | _native.OBSTACLE_ALWAYS | _native.OBSTACLE_TRACKED
+_NOT_AT_HAND = _native.OBSTACLE_OFF_HOST | _native.OBSTACLE_OUTLINE | _native.OBSTACLE_PEEKED
 _PLANS_KEPT = 64
 
 
@@ -55,20 +56,47 @@ def copy_reasons(planned: list[Step]) -> list[str]:
 
 def plan(source: Tensor, need: Need, owner: object = None) -> list[Step]:
     """The steps from `source`, the import of `owner`, to the result. Raises the refusal, if any."""
-    if need.examine(source) & ~_ONLY_A_DEVICE or source.is_copy:
-        return _plan_anew(source, need, owner)
-    # With nothing to mend, the steps depend on the device alone. The check does not.
+    found = need.examine(source)
+    if source.is_copy:
+        return _plan_anew(source, need, owner).steps
+    if not found & ~_ONLY_A_DEVICE:
+        return _plan_for_device(source, need)
+    if found & _native.OBSTACLE_CAST and not found & _NOT_AT_HAND:
+        return _plan_cast(source, need, found)
+    return _plan_anew(source, need, owner).steps
+
+
+def _remember(need: Need, key: object, value: object) -> None:
+    if len(need.plans) >= _PLANS_KEPT:
+        need.plans.clear()
+    need.plans[key] = value
+
+
+def _plan_for_device(source: Tensor, need: Need) -> list[Step]:
+    """With nothing to mend, the steps depend on the device alone. The check does not."""
     planned: list[Step] | None = need.plans.get(device := source.__dlpack_device__())
-    if planned is not None:
+    if planned is None:
+        _remember(need, device, planned := _plan_anew(source, need, None).steps)
+    else:
         need.check(source)
-        return planned
-    planned = _plan_anew(source, need, None)
-    if len(need.plans) < _PLANS_KEPT:
-        need.plans[device] = planned
     return planned
 
 
-def _plan_anew(source: Tensor, need: Need, owner: object) -> list[Step]:
+def _plan_cast(source: Tensor, need: Need, found: int) -> list[Step]:
+    """A cast makes new memory, so a plan with no other work depends on no address."""
+    dtypes = source.dtype, need.dtype_for(source.dtype)
+    key = found, dtypes, source.shape, source.strides, source.__dlpack_device__()
+    kept: tuple[list[Step], Tensor] | None = need.plans.get(key)
+    if kept:
+        need.check(kept[1])
+        return kept[0]
+    draft = _plan_anew(source, need, None)
+    if [step.name for step in draft.steps] == ["cast", "deliver"]:
+        _remember(need, key, (draft.steps, draft.tensor))
+    return draft.steps
+
+
+def _plan_anew(source: Tensor, need: Need, owner: object) -> "_Draft":
     request, target = need.request, need.target
     if request.stream is not None:
         backend_for(source.device.type).stream_for(source.device, request)
@@ -99,7 +127,7 @@ def _plan_anew(source: Tensor, need: Need, owner: object) -> list[Step]:
             f"{copy_reasons(draft.steps)[-1]}, but a copy would be on {made_on}, not on "
             f"{source.device} as asked; make it in the framework that owns the memory"
         )
-    return draft.steps
+    return draft
 
 
 class _Draft:
@@ -108,6 +136,7 @@ class _Draft:
     def __init__(self, source: Tensor, need: Need) -> None:
         self.need, self.tensor, self.found = need, source, need.examine(source)
         self.steps: list[Step] = []
+        self.request = need.request  # for the next move
         self.is_foreign = False  # another library will make the memory, in a layout of its own
         self.is_moved_by_target = False
 
@@ -137,25 +166,26 @@ class _Draft:
         casting.check_castable(source.dtype, wanted, source)
         reasons = [need.why_cast(source.dtype, wanted)]
         caution = ranges.caution(wanted) if ranges.may_refuse(values, dtype) else None
-        goal = need.request.device or backend_for(source.device.type).device_of_copy(source.device)
-        if not source._on_host:
-            if not is_host(goal.type) and values.bits >= 8 and owners.can_cast(owner, dtype):
-                run, strides = (
-                    partial(steps.cast_by_owner, owner, dtype),
-                    _native.nearest_dense_strides(source),
-                )
-                device = backend_for(source.device.type).device_of_copy(source.device)
+        backend = backend_for(source.device.type)
+        home = backend.device_of_copy(source.device)
+        goal = need.request.device or home
+        if not (source._on_host or is_host(goal.type)):
+            if values.bits >= 8 and owners.can_cast(owner, dtype):
+                step = Step("cast", partial(steps.cast_by_owner, owner, dtype), reasons, caution)
+                strides = _native.nearest_dense_strides(source)
+                self.add(step, outline_of(source.shape, dtype, home, strides))
                 self.is_foreign = True
-                self.add(
-                    Step("cast", run, reasons, caution),
-                    outline_of(source.shape, dtype, device, strides),
-                )
                 return None
-            self.move(
-                CPU, None if is_host(goal.type) else f"nothing can cast it on {source.device}"
-            )
-        step = Step("cast", partial(steps.cast, dtype), reasons, caution)
-        self.add(step, steps.outline_of_cast(dtype, need, self.tensor))
+            self.move(CPU, f"nothing can cast it on {source.device}")
+            if goal == home:
+                self.request = backend.for_way_back(source, self.request)
+        elif not source._on_host:
+            self.move(CPU, None)
+        outline = steps.outline_of_cast(dtype, need, self.tensor)
+        run = partial(steps.cast, outline)
+        if self.is_foreign:
+            run = partial(steps.cast_foreign, dtype)
+        self.add(Step("cast", run, reasons, caution), outline)
         return goal
 
     def reach(self, device: Device) -> None:
@@ -167,7 +197,7 @@ class _Draft:
             self.move(CPU, f"it goes to {device} by the host")
 
     def move(self, device: Device, reason: str | None) -> None:
-        move, result, copies = plan_move(self.tensor, device, self.need.request)
+        move, result, copies = plan_move(self.tensor, device, self.request)
         reason = reason or f"the tensor is on {self.tensor.device}, and {device} was asked for"
         self.is_foreign |= is_outline(result)
         self.add(Step("move", partial(steps.apply, move), [reason] * copies), result)

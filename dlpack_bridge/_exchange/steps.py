@@ -48,9 +48,13 @@ def outline_of_cast(dtype: DType, need: Need, tensor: Tensor) -> Tensor:
     return outline_of(shape, dtype, strides=strides)
 
 
-def cast(dtype: DType, need: Need, tensor: Tensor) -> Tensor:
-    outline = outline_of_cast(dtype, need, tensor)
-    return casting.cast(tensor, dtype, outline.strides, need.copy_alignment(outline))
+def cast(outline: Tensor, need: Need, tensor: Tensor) -> Tensor:
+    return casting.cast(tensor, outline.dtype, outline.strides, need.copy_alignment(outline))
+
+
+def cast_foreign(dtype: DType, need: Need, tensor: Tensor) -> Tensor:
+    """For memory whose layout the plan could not foretell."""
+    return cast(outline_of_cast(dtype, need, tensor), need, tensor)
 
 
 def cast_by_owner(x: object, dtype: DType, need: Need, tensor: Tensor) -> Tensor:

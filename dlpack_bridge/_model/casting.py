@@ -19,7 +19,8 @@ from dlpack_bridge._native import Tensor
 Array: TypeAlias = "np.ndarray[Any, Any]"
 Index: TypeAlias = tuple[int, ...]
 
-_BLOCK = 64 * 1024  # elements
+_BLOCK = 128 * 1024  # elements
+_MAGNITUDE = 0x7FFF  # the bits of a 16-bit float but its sign
 
 
 @functools.lru_cache(maxsize=256)
@@ -35,8 +36,9 @@ def value_shape(tensor: Tensor) -> tuple[int, ...]:
 
 
 def _as_values(tensor: Tensor) -> Tensor:
-    dtype = value_type(tensor.dtype)
-    return tensor if dtype == tensor.dtype else recode(tensor, dtype)
+    if tensor.dtype.bits >= 8 or (dtype := value_type(tensor.dtype)) == tensor.dtype:
+        return tensor
+    return recode(tensor, dtype)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -62,7 +64,7 @@ def _example(tensor: Tensor | None) -> str:
         return ""
     if tensor._flags & _native.TENSOR_PEEKED:
         return ""
-    part, order = to_numpy(ranges.part_of(tensor.dtype)), range(tensor.ndim)
+    part, order = to_numpy(ranges.part_of(tensor.dtype)), tuple(range(tensor.ndim))
     found = ""
     for start, block in _blocks(tensor, order):
         parts = block.view(part)
@@ -91,7 +93,7 @@ def cast_into(
     result: Tensor, tensor: Tensor, place: Callable[[Index], Index] = lambda index: index
 ) -> None:
     """`result` is dense. `place` turns an index into the one that an error gives."""
-    flat = _raw(view(result, geometry=((result.size,), None)))
+    flat = _flat(result)
     order = _native.dim_order((result.shape, result.strides))
     _run(_as_values(tensor), result.dtype, order, lambda start, n: flat[start : start + n], place)
 
@@ -99,14 +101,14 @@ def cast_into(
 def check_values(tensor: Tensor, dtype: DType) -> None:
     """Raise as `cast` would, and keep nothing."""
     tensor, dtype = _as_values(tensor), value_type(dtype)
-    scratch = np.empty(min(tensor.size, _BLOCK), _raw_type(dtype))
+    scratch = _flat(_scratch(tensor, dtype))
     _run(tensor, dtype, tensor.layout.dim_order, lambda start, n: scratch[:n], lambda at: at)
 
 
 def _run(
     tensor: Tensor,
     dtype: DType,
-    order: Sequence[int],
+    order: Index,
     room: Callable[[int, int], Array],
     place: Callable[[Index], Index],
 ) -> None:
@@ -126,34 +128,43 @@ def index_at(position: int, shape: Sequence[int], order: Sequence[int]) -> Index
 
 
 @functools.cache
-def _raw_type(dtype: DType) -> np.dtype[Any]:
+def _raw_type(bits: int) -> DType:
     """Of the same width. NumPy may lack the dtype itself."""
-    width = max(dtype.bits // 8, 1)
-    return np.dtype(np.complex128 if width == 16 else f"u{width}")
+    return DType("complex128" if bits == 128 else f"uint{max(bits, 8)}")
 
 
-def _raw(tensor: Tensor) -> Array:
-    kind = _raw_type(tensor.dtype)
-    return _native.to_ndarray(view(tensor, dtype=DType(kind.name)))
+def _flat(dense: Tensor) -> Array:
+    """Its elements in the order of memory, as the raw type."""
+    raw = _raw_type(dense.dtype.bits)
+    return _native.to_ndarray(view(dense, geometry=((dense.size,), None), dtype=raw))
 
 
-def _blocks(tensor: Tensor, order: Sequence[int]) -> Iterator[tuple[int, Array]]:
+def _scratch(tensor: Tensor, dtype: DType) -> Tensor:
+    return _native.allocate((min(tensor.size, _BLOCK),), (1,), dtype, 0)
+
+
+@functools.lru_cache(maxsize=64)
+def _reordered(shape: Index, strides: Index, order: Index) -> tuple[Index, Index] | None:
+    """The shape and strides of the long axes, taken in `order`. None if they are one flat run."""
+    axes = [axis for axis in order if shape[axis] > 1]
+    shape, strides = tuple(shape[axis] for axis in axes), tuple(strides[axis] for axis in axes)
+    return None if strides == row_major(shape) else (shape, strides)
+
+
+def _blocks(tensor: Tensor, order: Index) -> Iterator[tuple[int, Array]]:
     """Flat runs of its elements, with the axes in `order`, each after the count of those before."""
     if not tensor.size:
         return
-    shape, strides = tensor.shape, tensor.strides
-    axes = [axis for axis in order if shape[axis] > 1]
-    geometry = [shape[axis] for axis in axes] or [1], [strides[axis] for axis in axes] or [1]
-    if tuple(geometry[1]) == row_major(geometry[0]):
-        flat = _raw(view(tensor, geometry=((tensor.size,), None)))
+    if (geometry := _reordered(tensor.shape, tensor.strides, order)) is None:
+        flat = _flat(tensor)
         for start in range(0, flat.size, _BLOCK):
             yield start, flat[start : start + _BLOCK]
         return
-    scratch, start = np.empty(min(tensor.size, _BLOCK), _raw_type(tensor.dtype)), 0
-    room, width = _native.from_dlpack(scratch), scratch.itemsize
+    scratch = _flat(room := _scratch(tensor, tensor.dtype))
+    start, width = 0, scratch.itemsize
     for slab, offset in slabs(*geometry, _BLOCK):
         source = view(tensor, geometry=(slab, geometry[1][-len(slab) :]), shift=offset * width)
-        _native.copy_into(view(room, geometry=(slab, None), dtype=tensor.dtype), source)
+        _native.copy_into(view(room, geometry=(slab, None)), source)
         yield start, scratch[: (count := math.prod(slab))]
         start += count
 
@@ -195,22 +206,31 @@ class _Caster:
         except FloatingPointError:
             pass
         else:
-            if self._limits is None or self.is_flagged or self._are_finite(results):
+            if self._limits is None or self.is_flagged or self._are_finite(room):
                 return None
         assert self._limits
         values = values.astype(self._compared, copy=False)
-        if self._limits.surely_hold(np.minimum.reduce(values), np.maximum.reduce(values)):
+        if self._surely_fit(values, self._limits):
             return None
         misfits = self._limits.misfits(values)
         at = int(misfits.argmax())
         return at // self._parts if misfits[at] else None
 
-    def _are_finite(self, results: Array) -> bool:
+    def _are_finite(self, room: Array) -> bool:
         """By their bits, which NumPy compares far more quickly than such floats."""
-        return self._infinity is not None and bool(
-            np.maximum.reduce(results.view(np.int16)) < self._infinity
-            and np.maximum.reduce(results.view(np.uint16)) < self._infinity + 2**15
+        if self._infinity is None:
+            return False
+        return (
+            _native.bit_union(room.view(np.uint16), _MAGNITUDE, _MAGNITUDE + 1 - self._infinity)
+            <= _MAGNITUDE
         )
+
+    @staticmethod
+    def _surely_fit(values: Array, limits: ranges.Limits) -> bool:
+        if values.dtype.kind == "f":
+            return limits.surely_hold(np.minimum.reduce(values), np.maximum.reduce(values))
+        low, high = int(limits.low), int(limits.high)
+        return _native.bit_union(values, -1, -low) <= high - low
 
     def value_of(self, element: Array) -> Any:
         parts = element.view(self._source).astype(self._compared)

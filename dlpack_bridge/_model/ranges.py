@@ -144,6 +144,7 @@ def limits_of(source: DType, target: DType) -> Limits | None:
     return Limits(low, high, takes.has_infinity, takes.has_nan and has.is_float, only_bounds)
 
 
+@functools.cache
 def may_refuse(source: DType, target: DType) -> bool:
     """Whether some value of `source` does not fit `target`."""
     return limits_of(part_of(source), part_of(target)) is not None

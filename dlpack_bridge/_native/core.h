@@ -260,7 +260,7 @@ static inline int check_readable(const Tensor *tensor) {
 
 /* bools.c */
 bool has_unclean_bools(const Tensor *tensor);
-extern PyMethodDef bool_functions[];
+extern PyMethodDef bit_union_functions[], bool_functions[];
 
 /* pointer.c */
 extern PyMethodDef pointer_functions[];

@@ -24,9 +24,10 @@ static int add_types(PyObject *module) {
 }
 
 static int add_functions(PyObject *module) {
-    PyMethodDef *groups[] = {
-        adopt_functions,  bool_functions,     cache_functions,  call_functions,  copy_functions,
-        export_functions, geometry_functions, import_functions, numpy_functions, pointer_functions};
+    PyMethodDef *groups[] = {adopt_functions,  bit_union_functions, bool_functions,
+                             cache_functions,  call_functions,      copy_functions,
+                             export_functions, geometry_functions,  import_functions,
+                             numpy_functions,  pointer_functions};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(groups); at++) {
         if (PyModule_AddFunctions(module, groups[at]) < 0) return -1;
     }

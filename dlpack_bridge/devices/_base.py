@@ -118,6 +118,10 @@ class Backend:
         """A copy in host memory, complete on return."""
         return view(self._ask_producer(tensor, CPU, None), add=IS_COPY)
 
+    def for_way_back(self, tensor: Tensor, request: Request) -> Request:
+        """The request that uploads to where `tensor` is."""
+        return request
+
     def check_upload(self, device: Device, request: Request) -> None:
         raise DeviceError(f"cannot move data to {device}; do that in a framework that supports it")
 

@@ -132,6 +132,10 @@ class OpenCLBackend(Backend):
         host = view(host, geometry=(tensor.shape, tensor.strides), dtype=tensor.dtype, shift=-low)
         return host if host.is_dense else copy_on_host(host, reason=STAGED)
 
+    def for_way_back(self, tensor: Tensor, request: Request) -> Request:
+        memory = memory_of(tensor, request.stream)
+        return request._replace(stream=queue_for(memory, request.stream)) if memory else request
+
     def check_upload(self, device: Device, request: Request) -> None:
         queue: Any = request.stream
         if not is_queue(queue):

@@ -94,10 +94,16 @@ def test_narrow():
             db.convert(x, "jax", narrow=True)
     jax.config.update("jax_enable_x64", True)
     try:
+        assert db.convert(np.ones(2, "f"), "jax", dtype="float64").dtype == "float64"
+        assert db.convert(np.ones(2, "f"), "jax", dtype="float64", narrow=True).dtype == "float64"
         assert db.convert(aligned([2**31]), "jax", narrow=True, copy=False).tolist() == [2**31]
         assert db.convert(0.1, "jax").item() == 0.1
     finally:
         jax.config.update("jax_enable_x64", False)
+    # What was planned while x64 was on no longer holds.
+    assert db.convert(np.ones(2, "f"), "jax", dtype="float64", narrow=True).dtype == "float32"
+    with pytest.raises(db.DTypeError, match="x64 is off"):
+        db.convert(np.ones(2, "f"), "jax", dtype="float64")
 
 
 @pytest.mark.filterwarnings("error::dlpack_bridge.BridgeWarning")

@@ -66,7 +66,7 @@ def test_the_gradient_survives(name):
 
     for keywords in CHANGES[: 1 if name == "tensorflow" else None]:
         gradient = GRADIENTS[name](lambda x, keywords=keywords: check(x, keywords))
-        assert np.array(gradient).tolist() == (2 * VALUES).tolist()
+        assert np.asarray(gradient).tolist() == (2 * VALUES).tolist()
 
 
 def test_a_tracer_is_cast_with_a_warning_if_its_values_might_not_fit():
