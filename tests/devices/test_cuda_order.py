@@ -4,11 +4,7 @@ import ctypes
 import enum
 import gc
 import itertools
-import shutil
-import subprocess
-import sys
 import types
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,89 +13,11 @@ import dlpack_bridge as db
 from dlpack_bridge._adapters.base import kernels_of
 from dlpack_bridge._adapters.records import Source
 from dlpack_bridge.conformance import Forged, inspect
-from dlpack_bridge.devices import _cuda_driver as cuda_driver
-from dlpack_bridge.devices import _cuda_interface as cuda_interface
 from dlpack_bridge.devices._request import Streams
-from tests.support import missing, read_only
+from tests.devices.mocks import A, B, GpuArray, OnStreamB, framework, on_gpu, working_on
+from tests.support import read_only
 
-A, B = 0xA000, 0xB000
 VERSIONED = {"max_version": (1, 3)}
-
-
-def cuda_header():
-    toolkits = [Path(nvcc).resolve().parent.parent for nvcc in filter(None, [shutil.which("nvcc")])]
-    wheels = (folder for entry in sys.path for folder in Path(entry).glob("nvidia/*"))
-    for folder in *wheels, *toolkits, Path("/usr/local/cuda"):
-        if (folder / "include/cuda.h").exists():
-            return folder / "include"
-    return missing("cuda.h: pip install nvidia-cuda-runtime")
-
-
-@pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    path = tmp_path_factory.mktemp("cuda") / "libstand_in.so"
-    source = Path(__file__).with_name("stand_in_cuda.c")
-    flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", "-isystem", cuda_header()]
-    subprocess.run(["cc", *flags, source, "-o", path], check=True)
-    return path
-
-
-class StandIn:
-    def __init__(self, path):
-        self.library = ctypes.CDLL(str(path))
-        self.log = (ctypes.c_char * 2**16).in_dll(self.library, "call_log")
-
-    def count(self, name):
-        return ctypes.c_int.in_dll(self.library, name)
-
-    def set(self, **handles):
-        for name, value in handles.items():
-            ctypes.c_size_t.in_dll(self.library, name).value = value
-
-    def fail(self, call):
-        (ctypes.c_char * 64).in_dll(self.library, "failing_call").value = call
-
-    def calls(self, contexts=False):
-        """Those since the last time."""
-        lines, self.log.value = self.log.value.decode().splitlines(), b""
-        return [line for line in lines if contexts or line[:3] not in ("pus", "pop", "ret")]
-
-
-def use_library(monkeypatch, path):
-    monkeypatch.setattr(cuda_driver, "LIBRARY", str(path))
-    forget_the_driver()
-
-
-def forget_the_driver():
-    cuda_driver._attempt.cache_clear()
-    cuda_interface._our_stream.cache_clear()
-
-
-@pytest.fixture
-def cuda(library, monkeypatch):
-    use_library(monkeypatch, library)
-    stand_in = StandIn(library)
-    stand_in.calls()
-    stand_in.fail(b"")
-    stand_in.set(capturing_stream=0, foreign_stream=0, managed_address=0, memory_is_pinned=0)
-    stand_in.count("events_made").value = stand_in.count("events_are_complete").value = 0
-    yield stand_in
-    gc.collect()
-    forget_the_driver()
-    live = [stand_in.count(f"live_{kind}") for kind in ("events", "allocations", "registrations")]
-    assert [count.value for count in live] == [0, 0, 0]
-    assert stand_in.library.current_context_depth() == 0
-
-
-@pytest.fixture
-def no_driver(monkeypatch):
-    use_library(monkeypatch, "libno_such_cuda.so")
-    yield
-    forget_the_driver()
-
-
-def on_gpu(**spec):
-    return Forged(**{"device": (2, 0), **spec})
 
 
 def test_one_event_on_import_and_one_wait_for_each_consumer(cuda):
@@ -210,17 +128,6 @@ def test_a_capsule_with_its_stream_needs_no_device_wait(cuda):
     assert cuda.calls() == ["record e1 a000", "wait b000 e1", "destroy e1"]
 
 
-class OnStreamB(db.Adapter):
-    name, module, packages = "on_stream_b", "numpy", ("no_such_package",)
-    devices, takes, layouts = ("cuda",), "capsule", "any"
-
-    def current_stream(self, device):
-        return B
-
-    def wrap(self, source):
-        return inspect(source)
-
-
 def test_convert_uses_the_targets_stream(cuda):
     db.register(OnStreamB)
     producer = on_gpu(device=(13, 0))
@@ -230,19 +137,6 @@ def test_convert_uses_the_targets_stream(cuda):
     assert cuda.calls() == []
     db.convert(db.from_dlpack(producer, stream=A), "on_stream_b")
     assert cuda.calls() == ["record e1 a000", "wait b000 e1", "destroy e1"]
-
-
-class GpuArray(Forged):
-    __module__ = "gpu_arrays"
-
-
-def framework(name, **attributes):
-    defaults = {"name": name, "capsule": "versioned"}
-    db.register(type(name, (OnStreamB,), {**defaults, **attributes}))
-
-
-def working_on(stream):
-    return {"current_stream": lambda self, device: stream}
 
 
 def refuse(self, x):

@@ -117,6 +117,26 @@ def test_host_to_device(to):
     assert db.from_dlpack(result).device == (2, 0)
 
 
+@pytest.mark.parametrize("to", FRAMEWORKS)
+@pytest.mark.parametrize("source", FRAMEWORKS)
+def test_a_checked_cast_stays_on_the_device(source, to):
+    result = db.convert(make(source), to, dtype="int8")
+    assert (db.DType(result.dtype), db.from_dlpack(result).device) == ("int8", (2, 0))
+    assert result.tolist() == VALUES.tolist()
+    with pytest.raises(db.DTypeError, match=r"130.0 at index \(1, 0, 1\)"):
+        db.convert(make(source, VALUES * 10), to, dtype="int8")
+
+
+@pytest.mark.parametrize("name", FRAMEWORKS)
+def test_a_tensor_as_the_target_gives_its_device(name):
+    like = make(name)
+    for result in db.convert(VALUES, like), db.empty(VALUES.shape, like=like):
+        assert (type(result), result.dtype) == (type(like), like.dtype)
+        assert db.from_dlpack(result).device == (2, 0)
+    assert db.convert(VALUES, name, device=like.device).tolist() == VALUES.tolist()
+    assert db.convert(like, VALUES).tolist() == VALUES.tolist()
+
+
 def written_late(side=None):
     """A tensor of zeros that a side stream will fill with ones, long after this returns."""
     torch.cuda.synchronize()  # the allocator may reuse memory that an earlier fill has yet to reach

@@ -141,3 +141,22 @@ def test_refusals(queue):
         db.from_dlpack(array, stream="default")
     with pytest.raises(db.InvalidTensorError, match="buffer of 16"):
         db.from_dlpack(cl_array.Array(queue, (5,), "f", data=array.base_data))
+
+
+def test_an_array_as_the_target_brings_its_queue(queue):
+    like = cl_array.zeros(queue, 1, "i2")
+    result = db.convert([[1, 2], [3, 4]], like, dtype="float32", order="F")
+    assert (result.queue, result.strides) == (queue, (4, 8))
+    assert (result + 1).get().tolist() == [[2, 3], [4, 5]]
+    fresh = db.empty((2, 3), like=like)
+    assert (fresh.queue, fresh.dtype, fresh.shape) == (queue, "i2", (2, 3))
+    assert fresh.fill(7).get().tolist() == [[7] * 3] * 2
+
+
+def test_a_cast_is_checked_and_stays_on_the_device(queue):
+    array = cl_array.to_device(queue, np.array([1, 2, 300]))
+    result = db.convert(array, "opencl", dtype="int16")
+    assert (result.context, result.dtype) == (queue.context, "i2")
+    assert result.get(queue).tolist() == [1, 2, 300]
+    with pytest.raises(db.DTypeError, match=r"300 at index \(2,\)"):
+        db.convert(array, "opencl", dtype="int8")
