@@ -65,7 +65,7 @@ def _assembled(like: Any, shards: list[Any]) -> Any:
 def _uncommitted(wrap: Callable[[Tensor], Any], tensor: Tensor) -> Any:
     """As from `jnp.asarray`, so that it goes with arrays on any device. A permuted one cannot."""
     x = wrap(tensor)
-    if tensor.ndim > 1 and not tensor.layout.is_contiguous:
+    if not _native.matches_dim_order((tensor.shape, tensor.strides), range(tensor.ndim)):
         return x
     return type(x)(x.aval, x.sharding, [x], committed=False, _skip_checks=True)
 

@@ -50,7 +50,7 @@ def _strong(x: Any) -> Any:
 
 def _value_of(x: Any) -> Any:
     """A later assignment to a variable leaves this as it is."""
-    return x.read_value() if hasattr(x, "read_value") else x
+    return x.read_value() if hasattr(type(x), "read_value") else x
 
 
 class TensorFlow(Adapter):

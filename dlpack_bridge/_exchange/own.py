@@ -71,14 +71,15 @@ def plan_own(x: Any, need: Need) -> list[Operation] | None:
     operations = source.operations
     if keywords.stream is not None:
         return None
-    dtype, is_plain = _dtype_of(x, need), operations.is_plain(x)
+    dtype = _dtype_of(x, need)
     wanted = dtype and need.dtype_for(dtype)
     casts = bool(dtype and wanted and casting.value_type(wanted) != casting.value_type(dtype))
     moves, rearranges = not _is_in_place(x, need, operations), not _is_in_order(x, need, source)
-    if is_plain and (casts or moves or rearranges or keywords.copy or _is_misread(x, need)):
+    changes = casts or moves or rearranges or keywords.copy
+    if (changes or _is_misread(x, need)) and operations.is_plain(x):
         return None
     planned = [Operation(operations.keep)]
-    if keywords.detach and operations.detach and not is_plain:
+    if keywords.detach and operations.detach and not operations.is_plain(x):
         if (casts or rearranges) and not is_own(operations.detach(x), need):
             return None  # nothing is left to keep, and we do both in one pass
         planned.append(Operation(operations.detach))
