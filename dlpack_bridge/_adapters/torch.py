@@ -1,6 +1,7 @@
 """PyTorch. Its C exchange table is fast but checks nothing, so guards make the checks."""
 
 from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -15,6 +16,7 @@ from dlpack_bridge._adapters.base import (
 )
 from dlpack_bridge._adapters.records import (
     BEFORE,
+    GRADIENT,
     ON_FAILURE,
     Detour,
     Guard,
@@ -144,6 +146,8 @@ class Torch(Adapter):
             guards.append(Guard(plainly(_has_unused_strides), _with_own_strides))
         is_plain = not (intercepts or may_only_wrap)
         table = own_table(base) if is_plain else None
+        if is_plain and not table:
+            guards.insert(0, self._beside_a_transform)
         return Source(
             tuple(guards),
             recording=self._own.RECORDING,
@@ -162,6 +166,18 @@ class Torch(Adapter):
             is_usual=plainly(base.is_cpu),
             device_as_target=plainly(attrgetter("device")),
         )
+
+    @once
+    def _beside_a_transform(self) -> Guard:
+        """Some releases export a view, which a transform that is under way would wrap."""
+        own = self._own
+
+        def remedy(x: Any, *, detach: bool = False) -> Tensor:
+            with own.outside_transforms():
+                return _import_again(x.detach() if detach else x)
+
+        detached = partial(remedy, detach=True)
+        return Guard(own.is_beside_transform, remedy, ON_FAILURE, carried=GRADIENT, detach=detached)
 
     def _as_read_only_source(self, cls: type) -> Source:
         """This wrapper allows no operation. Its own table spares copy-on-write memory the copy."""

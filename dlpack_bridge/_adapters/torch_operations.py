@@ -43,6 +43,14 @@ def _is_making_fx() -> bool:
     return bool(_modes._is_in_torch_dispatch_mode and proxies and proxies.get_proxy_mode())
 
 
+def is_beside_transform(x: Any) -> bool:
+    return torch._C._functorch.peek_interpreter_stack() is not None and not _is_transformed(x)
+
+
+def outside_transforms() -> Any:
+    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+
+
 def only_wraps(x: Any) -> bool:
     """Whether it is a subclass with no memory of its own. Its address is then its offset."""
     if type(x) is torch.Tensor or type(x).__dlpack__ is not torch.Tensor.__dlpack__:

@@ -76,7 +76,7 @@ def plan_own(x: Any, need: Need) -> list[Operation] | None:
     casts = bool(dtype and wanted and casting.value_type(wanted) != casting.value_type(dtype))
     moves, rearranges = not _is_in_place(x, need, operations), not _is_in_order(x, need, source)
     changes = casts or moves or rearranges or keywords.copy
-    if (changes or _is_misread(x, need)) and operations.is_plain(x):
+    if operations.is_plain(x) if changes else _is_misread(x, need):
         return None
     planned = [Operation(operations.keep)]
     if keywords.detach and operations.detach and not operations.is_plain(x):
@@ -126,10 +126,15 @@ def _nbytes(x: Any) -> int:
 
 
 def _is_misread(x: Any, need: Need) -> bool:
-    if not (need.target and need.target.misreads_permuted) or x.ndim < 2:
+    """Some releases hold a permuted tensor that they would not take, and get it wrong."""
+    target = need.target
+    if not (target and (target.misreads_permuted or target.layouts == "contiguous")):
+        return False
+    if not _native.route_of(x).source.operations.is_plain(x) or x.ndim < 2:
         return False
     try:
-        return bool(need.examine(LOOKING.import_source(x)) & _native.OBSTACLE_PERMUTED)
+        found = need.examine(LOOKING.import_source(x))
+        return bool(found & (_native.OBSTACLE_PERMUTED | _native.OBSTACLE_LAYOUT))
     except BufferError:
         return False
 

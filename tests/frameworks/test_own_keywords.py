@@ -119,3 +119,17 @@ def test_strings_come_back_themselves():
     assert db.explain(words, "numpy", order="F", copy=False).action == "refuse"
     with pytest.raises(db.DTypeError):
         db.convert(np.array([None]), "numpy")
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (2, 1)])
+def test_a_tensor_that_a_transform_does_not_follow_is_imported_inside_it(shape):
+    torch = need("torch")
+    constant, weights = torch.ones(shape), torch.ones(shape, requires_grad=True)
+
+    def loss(x):
+        assert db.convert(constant, "numpy").ctypes.data == constant.data_ptr()
+        with pytest.raises(db.BridgeError, match="requires grad"):
+            db.convert(weights, "numpy")
+        return x.sum() * db.convert(weights, "numpy", detach=True).sum().item()
+
+    assert torch.func.grad(loss)(torch.zeros(1)).item() == constant.numel()

@@ -208,7 +208,7 @@ def test_outputs_are_never_overwritten_and_outlive_the_program(exported, name, t
     [
         ([], TypeError, r"forward\(\) inputs: found 0, needed 1"),
         ([random(*IMAGE)] * 2, TypeError, "found 2, needed 1"),
-        ([[random(*IMAGE)]], TypeError, r"forward\(\) input 0.*found list"),
+        ([[random(*IMAGE)]], db.LayoutError, r"forward\(\) input 0: found 5 dimensions"),
         ([None], TypeError, "input 0.*found NoneType"),
         ([np.zeros(IMAGE)], db.DTypeError, "input 0.*float64.*float32"),
         ([random(2, 12, 10, 3)], db.LayoutError, r"input 0.*\(2, 12, 10, 3\).*\(2, 3, 12, 10\)"),
