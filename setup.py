@@ -36,8 +36,8 @@ setup(
     packages=[*find_packages(include=["dlpack_bridge*"]), "dlpack_bridge.include"],
     package_dir={"dlpack_bridge.include": "include"},
     package_data={
-        "dlpack_bridge": ["py.typed"],
-        "dlpack_bridge.include": ["dlpack_bridge/*.h"],
+        "dlpack_bridge": ["py.typed", "*.pxd", "cmake/*.cmake"],
+        "dlpack_bridge.include": ["dlpack_bridge/*.h", "dlpack_bridge/*.hpp"],
         "": ["*.pyi"],
     },
     include_package_data=False,

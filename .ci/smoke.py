@@ -8,7 +8,7 @@ import dlpack_bridge as db
 
 package = Path(db.__file__).parent
 assert "site-packages" in package.parts, package
-for shipped in "py.typed", "_core.pyi", "include/dlpack_bridge/dlpack_bridge.h":
+for shipped in "py.typed", "_core.pyi", "__init__.pxd", "include/dlpack_bridge/tensor.hpp":
     assert (package / shipped).is_file(), shipped
 assert Path(db.get_include()) == package / "include"
 

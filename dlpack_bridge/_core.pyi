@@ -195,6 +195,7 @@ class Route:
         storage_address: object,
         carries: Callable[[Any], object] | None,
         written: Callable[[Any, Tensor], None] | None,
+        will_write: Callable[[tuple[Any]], object] | None,
         like: object,
         is_usual: object,
         is_ndarray: bool,
@@ -248,6 +249,7 @@ class Contract:
         writable: bool,
         named_axes: tuple[tuple[int, str], ...],
         names_repeat: bool,
+        always_aligned: bool,
     ) -> Self: ...
     def breach(self, tensor: Tensor, /) -> Any: ...
 
@@ -300,6 +302,12 @@ class SpecBase:
     def require(
         self, x: object, /, *, copy: bool | None = None, stream: object = None
     ) -> Tensor: ...
+
+@final
+class Descriptor:
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+_C_API: object
 
 @final
 class Finalizer:
@@ -377,6 +385,7 @@ def require(
     copy: bool | None = None,
     stream: object = None,
 ) -> Tensor: ...
+def dltensor(x: object, /, *, writable: bool = False, stream: object = None) -> Any: ...
 def copyto(destination: object, source: object) -> None: ...
 def from_pointer(
     address: int,

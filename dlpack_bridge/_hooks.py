@@ -7,10 +7,21 @@ import numpy as np
 
 from dlpack_bridge import _pickling
 from dlpack_bridge._adapters.base import Adapter
-from dlpack_bridge._exchange import carried, copyto, export, needs, own, sources, targets, values
+from dlpack_bridge._exchange import (
+    carried,
+    copyto,
+    export,
+    kernels,
+    needs,
+    own,
+    sources,
+    targets,
+    values,
+)
 from dlpack_bridge._exchange import execute as executor
 from dlpack_bridge._exchange.contracts import Spec
 from dlpack_bridge._exchange.needs import Need
+from dlpack_bridge._loading import load
 from dlpack_bridge._model import byte_strided, device_names, errors, views
 from dlpack_bridge._model import device as devices
 from dlpack_bridge._model import dtype as dtypes
@@ -118,6 +129,26 @@ def require(
 def from_pointer(dtype: object, device: object, /) -> tuple[int, int, int, bool, int, int]:
     return *DType(dtype)._fields, *devices.parse_device(device)
 
+
+def dltensor(*, writable: Any = False, stream: object = None) -> Need:
+    return require(writable=writable, stream=stream)
+
+
+ready_for_dltensor: Callable[[Tensor, Need], Tensor] = export.ready_for_dltensor
+
+
+def pointer_maker() -> tuple[Callable[[object, object, bool], Any], object]:
+    """What `ffi.from_buffer` calls, and the type for it to make. Only this loads cffi."""
+    ffi = load("dlpack_bridge._model.cdef").ffi
+    return ffi._backend.from_buffer, ffi.typeof("DLTensor *")
+
+
+# For extensions.
+for_kernel: Callable[..., Need] = kernels.for_kernel
+stream_for_kernel: Callable[[Tensor, Tensor, Streams], int] = kernels.stream_for_kernel
+caller_of: Callable[[object, Tensor], object] = kernels.caller_of
+empty_for_kernel: Callable[[Tensor, Need, Need, int], object] = kernels.empty_for_kernel
+answer_from_device: Callable[[Tensor, int, Need], Any] = kernels.answer_from_device
 
 # The importer's questions. Of two frameworks, the first exports and the second owns the memory.
 route_for: Callable[[type], Route] = sources.route_for

@@ -11,26 +11,10 @@ from typing import Any
 
 from dlpack_bridge import _native
 from dlpack_bridge._model.cdef import ffi
-from dlpack_bridge._model.errors import DTypeError
-from dlpack_bridge._native import Tensor
+from dlpack_bridge._native import Tensor, dltensor
 from dlpack_bridge.devices._backends import backend_for
 
 __all__ = ["adopt", "dltensor", "ffi"]
-
-
-def dltensor(x: object, /, *, writable: bool = False, stream: object = None) -> Any:
-    """Return a `DLTensor *` for `x`, which keeps the memory alive for as long as you hold it.
-
-    A `DLTensor` has no read-only flag, so say `writable=True` for one that the function writes to.
-    A device tensor is ready on `stream`, or on the default stream.
-    """
-    tensor = _native.require(x, writable=writable, stream=stream)
-    if tensor.dtype.padded:
-        raise DTypeError(f"a DLTensor cannot say that {tensor.dtype} is padded; view it as uint8")
-    capsule = tensor.__dlpack__(max_version=(1, 0), stream=stream)
-    managed = ffi.cast("DLManagedTensorVersioned *", _native.capsule_address(capsule))
-    # The closure only holds the capsule, whose own destructor does the freeing.
-    return ffi.gc(ffi.addressof(managed, "dl_tensor"), lambda _: capsule)
 
 
 def adopt(managed: Any, /, *, stream: object = None) -> Tensor:

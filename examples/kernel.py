@@ -13,10 +13,7 @@ import dlpack_bridge as db
 
 ffi = cffi.FFI()
 ffi.include(db.abi.ffi)
-ffi.cdef("""
-typedef struct { char message[256]; } dlb_error;
-DLManagedTensorVersioned *row_sums(const DLTensor *matrix, dlb_error *error);
-""")
+ffi.cdef("DLManagedTensorVersioned *row_sums(const DLTensor *matrix, dlb_error *error);")
 
 with tempfile.TemporaryDirectory() as folder:
     built, source = Path(folder, "kernel.so"), Path(__file__).with_suffix(".c")

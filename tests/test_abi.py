@@ -2,6 +2,7 @@
 
 import gc
 
+import cffi
 import numpy as np
 import pytest
 
@@ -27,6 +28,24 @@ def test_what_a_dltensor_cannot_say_is_refused():
         db.abi.dltensor(b"ab", writable=True)
     with pytest.raises(db.DTypeError, match="padded"):
         db.abi.dltensor(Forged(dtype=(0, 4, 1), flags=4))
+
+
+def test_an_empty_dltensor_has_no_address():
+    assert db.abi.dltensor(np.zeros((0, 3))).data == db.abi.ffi.NULL
+
+
+def test_a_kernel_that_edits_its_dltensor_harms_no_tensor():
+    tensor = db.from_dlpack(np.zeros((2, 3)))
+    db.abi.dltensor(tensor).shape[0] = 99
+    assert tensor.shape == (2, 3)
+
+
+@pytest.mark.parametrize("own", ["", "typedef struct { char message[256]; } dlb_error;"])
+def test_dlb_error_is_declared_and_a_program_may_still_declare_it(own):
+    ffi = cffi.FFI()
+    ffi.include(db.abi.ffi)
+    ffi.cdef(f"{own} int kernel(const DLTensor *x, dlb_error *error);")
+    assert len(ffi.new("dlb_error *").message) == db.abi.ffi.sizeof("dlb_error") == 256
 
 
 def managed(forged):

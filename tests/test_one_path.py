@@ -251,7 +251,7 @@ def test_only_the_importer_asks_a_producer():
         if isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "__dlpack__"
     }
     assert receivers == {
-        *((name, "tensor") for name in ("abi.py", "jax.py", "pyarrow.py")),
+        *((name, "tensor") for name in ("jax.py", "pyarrow.py")),
         *(("onnxruntime.py", name) for name in ("inner", "value")),
     }
 

@@ -8,8 +8,9 @@ from typing import Any
 from dlpack_bridge._adapters.base import STANDARD, Adapter, dtype_set, kernels_of
 from dlpack_bridge._adapters.records import BEFORE, Guard, Operations, Source, Target
 from dlpack_bridge._model.byte_strided import import_byte_strided
-from dlpack_bridge._model.device import CPU_TYPE, ROCM, Device
+from dlpack_bridge._model.device import CPU_TYPE, CUDA, ROCM, Device, known_device
 from dlpack_bridge._model.dtype import DType, to_numpy
+from dlpack_bridge._model.errors import DeviceError
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
 from dlpack_bridge.devices._request import Streams
@@ -65,7 +66,19 @@ class CuPy(Adapter):
             legacy=self._release < _VERSIONED_FROM,
             dtypes=target.dtypes if self._release >= _BFLOAT16_FROM else dtype_set(*STANDARD),
             devices=target.devices - {CPU_TYPE},
+            empty=self._empty,
         )
+
+    def _empty(self, outline: Tensor, device: object) -> Any:
+        cupy, dtype, where = self.framework, to_numpy(outline.dtype), known_device(device)
+        if device is not None and not (where and where.type in (CUDA, ROCM)):
+            raise DeviceError(f"cupy cannot allocate on {device}")
+        order = outline.layout.dim_order
+        with cupy.cuda.Device(where.id if where else None):
+            made = cupy.empty([outline.shape[axis] for axis in order], dtype)
+            if dtype.kind == "b":  # not every byte is a bool
+                made.fill(False)
+        return made.transpose([order.index(axis) for axis in range(len(order))]) if order else made
 
     def _on_devices(self) -> Streams:
         kernels = kernels_of(self, lambda x: x.flatten(), self._on_stream)

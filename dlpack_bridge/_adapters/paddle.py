@@ -84,6 +84,7 @@ class Paddle(Adapter):
             is_usual=lambda x: x.place.is_cpu_place(),
             device_as_target=lambda x: x.place,
             written=_note_write,
+            will_write=lambda tensors: tensors[0]._bump_inplace_version(),
             table=getattr(base, "__dlpack_c_exchange_api__", None) if cls is base else None,
             takes_copy=False,
         )

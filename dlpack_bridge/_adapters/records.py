@@ -139,6 +139,7 @@ class Source(NamedTuple):
     recording: Recording = Recording()
     operations: Operations = Operations()
     written: Callable[[Any, Tensor], None] | None = None  # is told of a write to all of it
+    will_write: Callable[[tuple[Any]], object] | None = None  # is told that a kernel may write
     # Gives it a Tensor's values, where other tensors would see a write to its memory.
     rebind: Callable[[Any, Tensor], None] | None = None
     read_only: bool = False  # although its export does not say so

@@ -153,6 +153,7 @@ class Torch(Adapter):
             recording=self._own.RECORDING,
             operations=self._own.OPERATIONS,
             written=None if exports_itself else self._own.note_write,
+            will_write=torch._C._increment_version,
             table=table,
             export=torch.utils.dlpack.to_dlpack if is_plain and not table else None,
             # An export holds only the tensor, and `x.data = other` would free the storage under it.

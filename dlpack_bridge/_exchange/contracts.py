@@ -96,6 +96,8 @@ class Spec(_native.SpecBase):
     (3, 1)
     """
 
+    _always_aligned = False  # naturally, for any dtype and on any device
+
     def __init__(
         self,
         order: Order | None = None,
@@ -154,10 +156,15 @@ class Spec(_native.SpecBase):
             writable=bool(writable),
             named_axes=named_axes,
             names_repeat=len({name for _, name in named_axes}) < len(named_axes),
+            always_aligned=self._always_aligned,
         )
         vouched = _native.TENSOR_VOUCHED_OVERLAP * bool(writable)
         vouched |= LINEAR * (parsed is not None or strides is not None)
-        super().__init__(for_spec(Terms(contract, vouched, bool(writable), steps), copy, stream))
+        terms = Terms(contract, vouched, bool(writable), steps)
+        super().__init__(self._need_for(terms, copy, stream))
+
+    def _need_for(self, terms: Terms, copy: object, stream: object) -> Need:
+        return for_spec(terms, copy, stream)
 
     def __repr__(self) -> str:
         given = (f"{name}={term!r}" for name, term in self._terms.items() if term is not None)

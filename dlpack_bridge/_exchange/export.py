@@ -9,7 +9,7 @@ from dlpack_bridge._adapters.registry import BUILT_IN
 from dlpack_bridge._exchange import needs, targets
 from dlpack_bridge._loading import loading
 from dlpack_bridge._model.device import CUDA, CUDA_MANAGED, is_host, parse_device
-from dlpack_bridge._model.errors import DeviceError, copy_required
+from dlpack_bridge._model.errors import DeviceError, DTypeError, copy_required
 from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
@@ -46,6 +46,13 @@ def need_for_capsule(legacy: bool, dl_device: object, copy: object, stream: obje
     flags = _native.OBSTACLE_READ_ONLY | _native.OBSTACLE_PADDED  # which only a version carries
     request = needs.make_request(where, copy, stream, UNKNOWN)
     return needs.Need(request, _capsule(legacy), watched=flags * legacy)
+
+
+def ready_for_dltensor(tensor: Tensor, need: needs.Need) -> Tensor:
+    if tensor.dtype.padded:
+        raise DTypeError(f"a DLTensor cannot say that {tensor.dtype} is padded; view it as uint8")
+    backend_for(tensor.device.type).order(tensor, need.request.stream)
+    return tensor
 
 
 def order_for_table(tensor: Tensor) -> None:

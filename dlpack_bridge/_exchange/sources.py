@@ -43,6 +43,7 @@ def route_for(cls: type) -> Route:
         storage_address=source.storage.address,
         carries=source.operations.carries,
         written=source.written,
+        will_write=source.will_write,
         like=targets.usual_like(adapter, source),
         is_usual=source.is_usual,
         unwrap_copies=source.unwrap_copies,

@@ -34,19 +34,19 @@ def usual_like(adapter: Adapter | None, source: Source) -> Like | None:
     return Like(adapter, source.usual_device) if source.usual_device else None
 
 
-def _device_of(x: object) -> Device:
-    tensor = LOOKING.import_source(x)
+def _device_of(x: object, imported: Tensor | None = None) -> Device:
+    tensor = LOOKING.import_source(x) if imported is None else imported
     return CPU if tensor._on_host else tensor.device
 
 
-def like(x: Any) -> object:
+def like(x: Any, imported: Tensor | None = None) -> object:
     """A `Like`, or `x` itself if it is no tensor."""
     if isinstance(x, str | type | ModuleType):
         return x
     route = _native.route_of(x)
     if route.adapter and route.adapter._is_target:
         source = route.source
-        device = (source.device_as_target or _device_of)(x)
+        device = source.device_as_target(x) if source.device_as_target else _device_of(x, imported)
         return Like(route.adapter, device, source.stream_as_target(x))
     if isinstance(x, Tensor):
         return Like(Tensor, _device_of(x))

@@ -1,6 +1,7 @@
-"""The DLPack 1.4 ABI, declared once for cffi. Enumerations are plain integers."""
+"""The DLPack 1.4 ABI and `dlb_error`, declared once for cffi. Enumerations are plain integers."""
 
 import cffi  # type: ignore[import-untyped, unused-ignore]
+import cffi.commontypes  # type: ignore[import-untyped, unused-ignore]
 
 __all__ = ["ffi"]
 
@@ -48,4 +49,9 @@ typedef struct {
     int (*dltensor_from_py_object_no_sync)(void *, DLTensor *);
     int (*current_work_stream)(int32_t, int32_t, void **);
 } DLPackExchangeAPI;
+
+typedef struct { char message[256]; } dlb_error_;
 """)
+# cffi refuses a second typedef, and a program that includes ours may have its own of this name. A
+# common type is known wherever none is declared.
+cffi.commontypes.COMMON_TYPES.setdefault("dlb_error", "dlb_error_")

@@ -1,4 +1,5 @@
-/* Remembers Python's answers: the Route of a type, and the Need of a call's arguments.
+/* Remembers Python's answers: the Route of a type, and the Need of a call's arguments or of a
+ * kernel's contract.
  *
  * The table is bounded, and is emptied when it fills. It refers to types weakly, and keeps only
  * arguments that are plain data or that Python calls constant. */
@@ -10,7 +11,7 @@
 
 typedef struct {
     PyObject *answer; /* NULL in a free slot */
-    PyObject *key;    /* a tuple of arguments, or a weak reference to a type */
+    PyObject *key;    /* a tuple of arguments, a weak reference to a type, or bytes */
     PyObject *kwnames;
     Hook hook;
 } Entry;
@@ -96,6 +97,39 @@ Route *route_of(PyObject *source) {
     PyObject *route = Py_XNewRef(entry->answer);
     UNLOCK();
     return (Route *)(route ? route : ask_for_route(type));
+}
+
+static bool has_words(const Entry *entry, Hook hook, const int64_t *words, Py_ssize_t count) {
+    if (entry->hook != hook || PyBytes_GET_SIZE(entry->key) != count * (Py_ssize_t)sizeof *words) {
+        return false;
+    }
+    int64_t differences = 0, kept;
+    for (Py_ssize_t at = 0; at < count; at++) {
+        memcpy(&kept, PyBytes_AS_STRING(entry->key) + at * (Py_ssize_t)sizeof kept, sizeof kept);
+        differences |= kept ^ words[at];
+    }
+    return !differences;
+}
+
+PyObject *recall_words(Hook hook, const int64_t *words, Py_ssize_t count,
+                       PyObject *(*ask)(const void *), const void *question) {
+    uint64_t hash = hook;
+    for (Py_ssize_t at = 0; at < count; at++) hash = hash * 31 + (uint64_t)words[at];
+    LOCK();
+    Entry *entry = slot_for(hash);
+    while (entry->answer && !has_words(entry, hook, words, count)) entry = next_slot(entry);
+    PyObject *answer = Py_XNewRef(entry->answer);
+    UNLOCK();
+    if (answer) return answer;
+    unsigned asked_in = atomic_load(&generation);
+    PyObject *key =
+        PyBytes_FromStringAndSize((const char *)words, count * (Py_ssize_t)sizeof *words);
+    if (key && (answer = ask(question))) {
+        remember(hash, (Entry){Py_NewRef(answer), key, NULL, hook}, asked_in);
+    } else {
+        Py_XDECREF(key);
+    }
+    return answer;
 }
 
 /* Integers and text are compared by value, as are sequences of them; all else by identity. */

@@ -1,7 +1,7 @@
 /* The public calls. They differ only in the hook that turns their arguments into a Need. */
 #include "exchange.h"
 
-static Need *recall_need(Hook hook, PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames) {
+Need *recall_need(Hook hook, PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames) {
     PyObject *need = recall(hook, args, nargs, kwnames);
     return need && Py_TYPE(need)->tp_base == &NeedType ? (Need *)need
                                                        : expect_type(need, &NeedType);
@@ -46,14 +46,17 @@ CALL(to_dlpack, HOOK_TO_DLPACK, 1, 1)
 
 #define CONVERT_ARGUMENTS 9 /* `to` and the keywords */
 
+PyObject *usual_like(const Route *route, PyObject *source) {
+    int is_usual = !route->like ? 0 : route->is_usual ? affirms(route->is_usual, source) : 1;
+    return is_usual > 0 ? Py_NewRef(route->like) : NULL;
+}
+
 /* A tensor that is given as the target stands for its framework and device, which are constant. */
 static PyObject *like(PyObject *to) {
     Route *route = route_of(to);
     if (!route) return NULL;
-    int is_usual = !route->like ? 0 : route->is_usual ? affirms(route->is_usual, to) : 1;
-    PyObject *key = is_usual > 0    ? Py_NewRef(route->like)
-                    : is_usual == 0 ? call_hook(HOOK_LIKE, "(O)", to)
-                                    : NULL;
+    PyObject *key = usual_like(route, to);
+    if (!key && !PyErr_Occurred()) key = call_hook(HOOK_LIKE, "(O)", to);
     Py_DECREF(route);
     return key;
 }

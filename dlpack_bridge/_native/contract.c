@@ -29,23 +29,24 @@ static int parse_dtypes(Contract *contract, PyObject *dtypes) {
     }
     contract->terms.dtypes = contract->dtypes;
     contract->terms.dtype_count = (int32_t)count;
-    contract->terms.naturally_aligned = count > 0;
+    contract->terms.naturally_aligned = count > 0 || contract->always_aligned;
     return 0;
 }
 
 /* Spec has checked that the terms agree with each other. */
 static int parse_contract(Contract *contract, PyObject *args, PyObject *kwargs) {
-    static char *keywords[] = {"order",    "ndim",       "shape",        "dim_order",
-                               "strides",  "dtypes",     "device",       "align",
-                               "writable", "named_axes", "names_repeat", NULL};
+    static char *keywords[] = {"order",        "ndim",           "shape", "dim_order", "strides",
+                               "dtypes",       "device",         "align", "writable",  "named_axes",
+                               "names_repeat", "always_aligned", NULL};
     dlb_contract *terms = &contract->terms;
     PyObject *shape, *dim_order, *strides, *dtypes;
     int order, ndim, writable;
     unsigned long long align;
-    if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "iiOOOO!O&KpO!p", keywords, &order, &ndim, &shape, &dim_order, &strides,
-            &PyTuple_Type, &dtypes, convert_device, &terms->device, &align, &writable,
-            &PyTuple_Type, &contract->named_axes, &contract->names_repeat) ||
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "iiOOOO!O&KpO!pp", keywords, &order, &ndim,
+                                     &shape, &dim_order, &strides, &PyTuple_Type, &dtypes,
+                                     convert_device, &terms->device, &align, &writable,
+                                     &PyTuple_Type, &contract->named_axes, &contract->names_repeat,
+                                     &contract->always_aligned) ||
         parse_dtypes(contract, dtypes) < 0) {
         return -1;
     }
@@ -70,8 +71,15 @@ static void contract_dealloc(PyObject *self) {
 unsigned contract_obstacles(const Contract *contract, const Tensor *tensor) {
     dlb_breach breach = dlb_find_breach(&tensor->view, tensor->flags, &contract->terms);
     if (!breach) return 0;
-    if (breach == DLB_BREACH_NATURAL_ALIGNMENT) return is_on_host(tensor) ? OBSTACLE_ALIGNMENT : 0;
+    if (breach == DLB_BREACH_NATURAL_ALIGNMENT) {
+        return is_on_host(tensor) || contract->always_aligned ? OBSTACLE_ALIGNMENT : 0;
+    }
     return breach < DLB_BREACH_STRIDES ? OBSTACLE_BREACH : OBSTACLE_MENDABLE_BREACH;
+}
+
+dlb_status report_breach(const Contract *contract, const Tensor *tensor, dlb_error *error) {
+    dlb_breach found = dlb_find_breach(&tensor->view, tensor->flags, &contract->terms);
+    return dlb_report_breach_(&tensor->view, tensor->flags, &contract->terms, found, error);
 }
 
 /* False if the terms leave all strides open; if only some, those are the tensor's own. The tensor's
@@ -135,13 +143,11 @@ int bind_names(const Contract *contract, const Tensor *tensor, PyObject *extents
 
 /* The error for the first term that the tensor fails, or None. */
 static PyObject *breach(PyObject *self, PyObject *args) {
-    const dlb_contract *terms = &((Contract *)self)->terms;
     Tensor *tensor;
     dlb_error error;
     if (!PyArg_ParseTuple(args, "O!", &TensorType, &tensor)) return NULL;
-    dlb_breach found = dlb_find_breach(&tensor->view, tensor->flags, terms);
-    if (!found) Py_RETURN_NONE;
-    dlb_status status = dlb_report_breach_(&tensor->view, tensor->flags, terms, found, &error);
+    dlb_status status = report_breach((Contract *)self, tensor, &error);
+    if (!status) Py_RETURN_NONE;
     return call_hook(error_for(status), "(s)", error.message);
 }
 

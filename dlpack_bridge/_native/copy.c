@@ -17,7 +17,7 @@ static void *allocate_bytes(uint64_t nbytes) {
     return buffer;
 }
 
-static Tensor *outline_on_host(dlb_layout layout, ElementType type) {
+Tensor *outline_on_host(dlb_layout layout, ElementType type) {
     /* Aligned to anything, and every valid span fits around it. */
     void *middle = (void *)(UINTPTR_MAX / 2 + 1);
     DLTensor descriptor = {middle,
@@ -33,7 +33,7 @@ static Tensor *outline_on_host(dlb_layout layout, ElementType type) {
 }
 
 /* Every byte that a copy will not write is zeroed, so that nothing stale can be read or saved. */
-static int give_memory(Tensor *tensor, uint64_t align) {
+int give_memory(Tensor *tensor, uint64_t align) {
     uint64_t behind = (uint64_t)-tensor->extent.low, span = behind + (uint64_t)tensor->extent.high;
     if (align < BUFFER_ALIGNMENT) align = BUFFER_ALIGNMENT;
     uint64_t slack = align > BUFFER_ALIGNMENT || behind ? align : 0;
@@ -122,17 +122,11 @@ int find_mismatch(const Tensor *destination, const Tensor *source) {
     return recodes && mismatch != MISMATCH_DEVICE ? MISMATCH_DTYPE : mismatch;
 }
 
-/* Whether two host tensors could share a byte. */
-static bool spans_meet(const Tensor *a, const Tensor *b) {
-    uintptr_t first = (uintptr_t)a->view.data, second = (uintptr_t)b->view.data;
-    return first + (uintptr_t)a->extent.low < second + (uintptr_t)b->extent.high &&
-           second + (uintptr_t)b->extent.low < first + (uintptr_t)a->extent.high;
-}
-
 /* The two match, and the destination does not overlap itself. They may share memory. */
 int overwrite(const Tensor *destination, const Tensor *source) {
     if (check_storage(destination) < 0 || check_storage(source) < 0) return -1;
-    if (!spans_meet(destination, source)) {
+    if (!dlb_spans_meet_(&destination->view, &destination->extent, &source->view,
+                         &source->extent)) {
         transfer(destination, source);
         return 0;
     }

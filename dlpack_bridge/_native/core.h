@@ -129,6 +129,14 @@ typedef union {
     X(HOOK_COPYTO_DESTINATION, copyto_destination)       \
     X(HOOK_COPYTO_SOURCE, copyto_source)                 \
     X(HOOK_FROM_POINTER, from_pointer)                   \
+    X(HOOK_DLTENSOR, dltensor)                           \
+    X(HOOK_READY_FOR_DLTENSOR, ready_for_dltensor)       \
+    X(HOOK_POINTER_MAKER, pointer_maker)                 \
+    X(HOOK_FOR_KERNEL, for_kernel)                       \
+    X(HOOK_STREAM_FOR_KERNEL, stream_for_kernel)         \
+    X(HOOK_CALLER_OF, caller_of)                         \
+    X(HOOK_EMPTY_FOR_KERNEL, empty_for_kernel)           \
+    X(HOOK_ANSWER_FROM_DEVICE, answer_from_device)       \
     X(HOOK_ROUTE, route_for)                             \
     X(HOOK_STREAM_TO_ASK, stream_to_ask)                 \
     X(HOOK_ARRIVED, arrived)                             \
@@ -161,6 +169,9 @@ DLB_RARE void *raise_status(dlb_status status, const dlb_error *error);
 /* cache.c: what Python has decided. */
 /* The hook's answer to these arguments. The hook is called unless the answer is remembered. */
 PyObject *recall(Hook hook, PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames);
+/* Likewise for a question that is all numbers, which `ask(question)` puts to Python. */
+PyObject *recall_words(Hook hook, const int64_t *words, Py_ssize_t count,
+                       PyObject *(*ask)(const void *), const void *question);
 struct Route *route_of(PyObject *source);
 extern PyMethodDef cache_functions[];
 
@@ -206,6 +217,13 @@ int convert_device(PyObject *pair, void *device);              /* for "O&" */
 PyObject *tuple_of_dims(int32_t count, const int64_t *values);
 
 /* lifetime.c */
+/* How many spares of each kind are kept. The GIL guards them; without one, Python's allocator is
+ * per thread anyway. A sanitizer must see every free. */
+#if defined(Py_GIL_DISABLED) || defined(DLB_SANITIZE)
+#define SPARE_LIMIT 0
+#else
+#define SPARE_LIMIT 32
+#endif
 Tensor *allocate_tensor(int32_t ndim);
 void set_owner(Tensor *tensor, PyObject *owner);
 void also_keep(Tensor *tensor, PyObject *stolen); /* for a tensor with no resource yet */
@@ -213,13 +231,20 @@ void release_object(void *object);
 void dealloc_tensor(PyObject *self);
 int traverse_tensor(PyObject *self, visitproc visit, void *arg);
 void call_deleter(void (*release)(void *), void *resource);
+/* A part of whatever a thread that Python does not know may let go of. */
+typedef struct Orphan {
+    struct Orphan *next;
+    void (*drop)(struct Orphan *);
+} Orphan;
+void free_from_any_thread(Orphan *orphan, void (*drop)(Orphan *));
+void free_orphans(void);
 typedef struct Export {
     union {
         DLManagedTensorVersioned versioned;
         DLManagedTensor legacy;
     };
     Tensor *tensor;
-    struct Export *next_orphan;
+    Orphan orphan;
     int64_t dims[];
 } Export;
 Export *allocate_export(Tensor *tensor);
@@ -312,8 +337,10 @@ static inline bool is_tracking(void) {
     return atomic_load_explicit(&tracker_count, memory_order_relaxed) != 0;
 }
 void nearest_dense_strides(const Tensor *tensor, int64_t *strides);
+Tensor *outline_on_host(dlb_layout layout, ElementType type);
 Tensor *outline_of_copy(const Tensor *source, const int64_t *strides);
-/* Gives memory and values to an outline that nobody else holds. */
+/* For an outline that nobody else holds. The second also gives it values. */
+int give_memory(Tensor *outline, uint64_t align);
 int make_copy(Tensor *outline, const Tensor *source, uint64_t align);
 enum { MISMATCH_DEVICE = 1, MISMATCH_DTYPE, MISMATCH_SHAPE };
 int find_mismatch(const Tensor *destination, const Tensor *source); /* 0 if there is none */
@@ -327,6 +354,13 @@ void copy_bit_fields(const Tensor *destination, const Tensor *source);
 /* calls.c */
 PyObject *tensor_dlpack(PyObject *self, PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames);
 extern PyMethodDef call_functions[];
+
+/* descriptor.c */
+extern PyTypeObject DescriptorType;
+extern PyMethodDef descriptor_functions[];
+
+/* kernels/api.c */
+PyObject *new_api_capsule(void);
 
 /* finalizer.c */
 extern PyTypeObject FinalizerType;

@@ -59,7 +59,7 @@ typedef struct Route {
     Record record;
     PyObject *adapter, *source, *streams; /* for Python */
     PyObject *export, *unwrap, *storage, *storage_address;
-    PyObject *carries, *written;
+    PyObject *carries, *written, *will_write;
     PyObject *like, *is_usual; /* what its tensors stand for as a target, if that answers yes */
     const DLPackExchangeAPI *table;
     int is_ndarray, has_dlpack, lends_buffer, exports_eagerly, takes_version, takes_copy;
@@ -112,12 +112,14 @@ typedef struct {
     dlb_contract terms;
     PyObject *named_axes; /* (axis, name) pairs; after an ellipsis, axes count from the end */
     int names_repeat;
+    int always_aligned; /* natural alignment is a term for any dtype, and on any device */
     Dims shape, strides;
     int32_t dim_order[DLB_MAX_NDIM];
     dlb_element_type *dtypes;
 } Contract;
 
 Py_NO_INLINE unsigned contract_obstacles(const Contract *contract, const Tensor *tensor);
+dlb_status report_breach(const Contract *contract, const Tensor *tensor, dlb_error *error);
 bool required_strides(const Contract *contract, const Tensor *tensor, int64_t *strides);
 Py_NO_INLINE Tensor *fit_to_contract(const Contract *contract, Tensor *tensor);
 Py_NO_INLINE int bind_names(const Contract *contract, const Tensor *tensor, PyObject *extents);
@@ -166,11 +168,18 @@ typedef struct {
 
 unsigned examine(const Need *need, const Tensor *tensor);
 PyObject *finish(Need *need, PyObject *source, Tensor *tensor);
+PyObject *finish_examined(Need *need, PyObject *source, Tensor *tensor, unsigned found);
 Py_NO_INLINE PyObject *exchange(Need *need, PyObject *source);
+
+/* calls.c */
+Need *recall_need(Hook hook, PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames);
+/* What `source` stands for as a target. NULL with no exception: Python must be asked. */
+PyObject *usual_like(const Route *route, PyObject *source);
 
 /* import.c */
 int init_import(void);
 Tensor *import_along(Route *route, PyObject *source, Need *need);
+int warn_of_loss(const Route *route, PyObject *source, Need *need);
 Tensor *import_with_warnings(Route *route, PyObject *source, Need *need);
 bool failed_ordinarily(void);
 extern PyMethodDef import_functions[];

@@ -433,14 +433,17 @@ Tensor *import_along(Route *route, PyObject *source, Need *need) {
     return tensor_from_hook(call_hook(HOOK_ARRIVED_AS_COPY, "(NOO)", tensor, source, need));
 }
 
+int warn_of_loss(const Route *route, PyObject *source, Need *need) {
+    int shown = route->sign_count && need->heeds_signs ? shows_sign(route, need->is_hurried) : 0;
+    if (!shown) return 0;
+    PyObject *warned = shown > 0 ? call_hook(HOOK_WARN_OF_LOSS, "(OO)", source, need) : NULL;
+    Py_XDECREF(warned);
+    return warned ? 0 : -1;
+}
+
 Tensor *import_with_warnings(Route *route, PyObject *source, Need *need) {
     Tensor *tensor = import_along(route, source, need);
-    int shown =
-        tensor && route->sign_count && need->heeds_signs ? shows_sign(route, need->is_hurried) : 0;
-    if (!shown) return tensor;
-    PyObject *warned = shown > 0 ? call_hook(HOOK_WARN_OF_LOSS, "(OO)", source, need) : NULL;
-    if (!warned) Py_CLEAR(tensor);
-    Py_XDECREF(warned);
+    if (tensor && warn_of_loss(route, source, need) < 0) Py_CLEAR(tensor);
     return tensor;
 }
 

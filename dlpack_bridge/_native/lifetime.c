@@ -1,13 +1,7 @@
 /* Birth and death of tensors and of their exports. Every deleter call goes through here. */
 #include "core.h"
 
-/* Spare tensors and exports of the common ranks. The GIL guards them; without one, Python's
- * allocator is per thread anyway. A sanitizer must see every free. */
-#if defined(Py_GIL_DISABLED) || defined(DLB_SANITIZE)
-#define SPARE_LIMIT 0
-#else
-#define SPARE_LIMIT 32
-#endif
+/* Spare tensors and exports have room for the common ranks. */
 #define SPARE_NDIM 5
 static Tensor *spares;
 static int spare_count;
@@ -121,7 +115,6 @@ DLB_FLATTEN void dealloc_tensor(PyObject *self) {
 }
 
 static Export *spare_export;
-static void free_orphans(void);
 
 Export *allocate_export(Tensor *tensor) {
     free_orphans();
@@ -146,15 +139,16 @@ void free_export(Export *export) {
     Py_DECREF(tensor);
 }
 
-/* Exports deleted by threads that Python does not know. Such a thread must not wait for the GIL,
- * whose holder may be waiting for it, so the main thread or the next export frees them. */
-static _Atomic(Export *) orphans;
+/* What threads that Python does not know have let go of. Such a thread must not wait for the GIL,
+ * whose holder may be waiting for it, so the main thread, the next export or the next kernel call
+ * frees them. */
+static _Atomic(Orphan *) orphans;
 
-static void free_orphans(void) {
+void free_orphans(void) {
     if (!atomic_load_explicit(&orphans, memory_order_relaxed)) return;
-    for (Export *next, *orphan = atomic_exchange(&orphans, NULL); orphan; orphan = next) {
-        next = orphan->next_orphan;
-        free_export(orphan);
+    for (Orphan *next, *orphan = atomic_exchange(&orphans, NULL); orphan; orphan = next) {
+        next = orphan->next;
+        orphan->drop(orphan);
     }
 }
 
@@ -163,19 +157,28 @@ static int free_orphans_when_asked(void *Py_UNUSED(nothing)) {
     return 0;
 }
 
-void free_export_from_any_thread(Export *export) {
+void free_from_any_thread(Orphan *orphan, void (*drop)(Orphan *)) {
     if (Py_IsFinalizing() || !Py_IsInitialized()) return; /* leak: Python may be half gone */
     PyThreadState *ours = PyGILState_GetThisThreadState();
     if (ours) {
         bool detached = ours != PyThreadState_GetUnchecked();
         if (detached) PyEval_RestoreThread(ours);
-        free_export(export);
+        drop(orphan);
         if (detached) PyEval_SaveThread();
         return;
     }
-    Export *previous = atomic_load(&orphans);
+    Orphan *previous = atomic_load(&orphans);
+    orphan->drop = drop;
     do {
-        export->next_orphan = previous;
-    } while (!atomic_compare_exchange_weak(&orphans, &previous, export));
+        orphan->next = previous;
+    } while (!atomic_compare_exchange_weak(&orphans, &previous, orphan));
     if (!previous) Py_AddPendingCall(free_orphans_when_asked, NULL);
+}
+
+static void free_orphaned_export(Orphan *orphan) {
+    free_export((Export *)((char *)orphan - offsetof(Export, orphan)));
+}
+
+void free_export_from_any_thread(Export *export) {
+    free_from_any_thread(&export->orphan, free_orphaned_export);
 }

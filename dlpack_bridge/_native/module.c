@@ -9,8 +9,8 @@ static PyModuleDef definition = {
 };
 
 static int add_types(PyObject *module) {
-    PyTypeObject *types[] = {&TensorType, &RouteType,    &TargetType,   &ContractType,
-                             &NeedType,   &SpecBaseType, &FinalizerType};
+    PyTypeObject *types[] = {&TensorType, &RouteType,    &TargetType,    &ContractType,
+                             &NeedType,   &SpecBaseType, &FinalizerType, &DescriptorType};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(types); at++) {
         if (PyModule_AddType(module, types[at]) < 0) return -1;
     }
@@ -24,10 +24,10 @@ static int add_types(PyObject *module) {
 }
 
 static int add_functions(PyObject *module) {
-    PyMethodDef *groups[] = {adopt_functions,  bit_union_functions, bool_functions,
-                             cache_functions,  call_functions,      copy_functions,
-                             export_functions, geometry_functions,  import_functions,
-                             numpy_functions,  pointer_functions};
+    PyMethodDef *groups[] = {adopt_functions,      bit_union_functions, bool_functions,
+                             cache_functions,      call_functions,      copy_functions,
+                             descriptor_functions, export_functions,    geometry_functions,
+                             import_functions,     numpy_functions,     pointer_functions};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(groups); at++) {
         if (PyModule_AddFunctions(module, groups[at]) < 0) return -1;
     }
@@ -82,6 +82,13 @@ static int add_constants(PyObject *module) {
     return 0;
 }
 
+static int add_api(PyObject *module) {
+    PyObject *capsule = new_api_capsule();
+    int result = PyModule_AddObjectRef(module, "_C_API", capsule);
+    Py_XDECREF(capsule);
+    return result;
+}
+
 PyMODINIT_FUNC PyInit__core(void) {
     if (init_numpy() < 0 || init_names() < 0 || init_import() < 0) return NULL;
     PyObject *module = PyModule_Create(&definition);
@@ -89,7 +96,8 @@ PyMODINIT_FUNC PyInit__core(void) {
 #ifdef Py_GIL_DISABLED
     PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
 #endif
-    if (add_types(module) < 0 || add_functions(module) < 0 || add_constants(module) < 0) {
+    if (add_types(module) < 0 || add_functions(module) < 0 || add_constants(module) < 0 ||
+        add_api(module) < 0) {
         Py_CLEAR(module);
     }
     return module;

@@ -165,7 +165,10 @@ PyObject *finish(Need *need, PyObject *source, Tensor *tensor) {
     if (!(is_handed_on && storage_is_long_enough(tensor)) && check_for_use(need, tensor) < 0) {
         return NULL;
     }
-    unsigned found = examine(need, tensor);
+    return finish_examined(need, source, tensor, examine(need, tensor));
+}
+
+PyObject *finish_examined(Need *need, PyObject *source, Tensor *tensor, unsigned found) {
     if (!found) {
         Tensor *fitted = fit(need, tensor);
         if (fitted && check(need, fitted) < 0) Py_CLEAR(fitted);

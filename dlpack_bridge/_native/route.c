@@ -56,21 +56,21 @@ static int parse_route(Route *route, PyObject *args, PyObject *kwargs) {
     // clang-format off
     static char *keywords[] = {
         "adapter", "source", "streams", "guards", "signs", "table", "export", "unwrap", "storage",
-        "storage_address", "carries", "written", "like", "is_usual", "is_ndarray", "has_dlpack",
-        "lends_buffer", "exports_eagerly", "takes_version", "takes_copy", "read_only", "is_target",
-        "rebinds", "unwrap_copies", NULL};
+        "storage_address", "carries", "written", "will_write", "like", "is_usual", "is_ndarray",
+        "has_dlpack", "lends_buffer", "exports_eagerly", "takes_version", "takes_copy", "read_only",
+        "is_target", "rebinds", "unwrap_copies", NULL};
     // clang-format on
     PyObject *guards, *signs, *table;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "OOOO!O!OO&O&O&O&O&O&O&O&pppppppppp", keywords, &route->adapter,
+            args, kwargs, "OOOO!O!OO&O&O&O&O&O&O&O&O&pppppppppp", keywords, &route->adapter,
             &route->source, &route->streams, &PyTuple_Type, &guards, &PyTuple_Type, &signs, &table,
             convert_optional, &route->export, convert_optional, &route->unwrap, convert_optional,
             &route->storage, convert_optional, &route->storage_address, convert_optional,
-            &route->carries, convert_optional, &route->written, convert_optional, &route->like,
-            convert_optional, &route->is_usual, &route->is_ndarray, &route->has_dlpack,
-            &route->lends_buffer, &route->exports_eagerly, &route->takes_version,
-            &route->takes_copy, &route->read_only, &route->is_target, &route->rebinds,
-            &route->unwrap_copies) ||
+            &route->carries, convert_optional, &route->written, convert_optional,
+            &route->will_write, convert_optional, &route->like, convert_optional, &route->is_usual,
+            &route->is_ndarray, &route->has_dlpack, &route->lends_buffer, &route->exports_eagerly,
+            &route->takes_version, &route->takes_copy, &route->read_only, &route->is_target,
+            &route->rebinds, &route->unwrap_copies) ||
         add_signs(route, signs) < 0) {
         return -1;
     }

@@ -79,6 +79,10 @@ class Backend:
         if stream is not None and stream != NO_SYNC and isinstance(tensor._context, Producer):
             _native.ask_producer(tensor._context.source, stream, None, None)
 
+    def stream_of_owner(self, tensor: Tensor, owner: Streams) -> int | None:
+        """Where work on the tensor needs no ordering. None is the default stream."""
+        return owner.current(tensor.device)
+
     def device_of_copy(self, device: Device) -> Device:
         return device
 

@@ -87,11 +87,15 @@ class CudaBackend(Backend):
         if stream != NO_SYNC and (default or stream is not None) and has_driver():
             pending_of(tensor).order(stream if isinstance(stream, int) else LEGACY_STREAM)
 
+    def stream_of_owner(self, tensor: Tensor, owner: Streams) -> int:
+        device = tensor.device
+        return owner.current(device) or pending_of(tensor).owner.current(device) or LEGACY_STREAM
+
     def _begin_work(self, tensor: Tensor, request: Request) -> int:
         """A stream on which the tensor may now be read. Our own work waits even under -1."""
         stream = self.stream_for(tensor.device, request)
         if not isinstance(stream, int) or stream == NO_SYNC:
-            stream = pending_of(tensor).owner.current(tensor.device) or LEGACY_STREAM
+            stream = self.stream_of_owner(tensor, UNKNOWN)
         pending_of(tensor).order(stream)
         return stream
 

@@ -27,6 +27,15 @@ static inline uint64_t dlb_position_(const DLTensor *tensor) {
     return (opaque ? 0 : (uint64_t)(uintptr_t)tensor->data) + tensor->byte_offset;
 }
 
+/* Whether the bytes from each one's lowest to its highest meet, were they in one space. */
+static inline bool dlb_spans_meet_(const DLTensor *a, const dlb_extent *a_extent, const DLTensor *b,
+                                   const dlb_extent *b_extent) {
+    uint64_t from = dlb_position_(a), to = dlb_position_(b);
+    return a_extent->size && b_extent->size &&
+           from + (uint64_t)a_extent->low < to + (uint64_t)b_extent->high &&
+           to + (uint64_t)b_extent->low < from + (uint64_t)a_extent->high;
+}
+
 /* Keeps the terms in ascending order of stride. */
 static inline void dlb_insert_term_(dlb_term_ *terms, int32_t *count, int64_t stride,
                                     int64_t last) {
@@ -96,9 +105,7 @@ static inline dlb_overlap dlb_find_shared(const DLTensor *a, uint64_t a_flags, c
     uint64_t from = dlb_position_(a), to = dlb_position_(b);
     int32_t count = 0;
     if (!dlb_in_one_space_(a, b) || dlb_validate(a, a_flags, &a_extent, NULL) ||
-        dlb_validate(b, b_flags, &b_extent, NULL) || !a_extent.size || !b_extent.size ||
-        from + (uint64_t)a_extent.low >= to + (uint64_t)b_extent.high ||
-        to + (uint64_t)b_extent.low >= from + (uint64_t)a_extent.high) {
+        dlb_validate(b, b_flags, &b_extent, NULL) || !dlb_spans_meet_(a, &a_extent, b, &b_extent)) {
         return DLB_OVERLAP_NONE;
     }
     /* Every sum below lies within twice the two spans. No real memory is too large for that. */

@@ -1,0 +1,77 @@
+/* A kernel's argument takes the one path in two halves. The first only looks, so that a binder can
+ * go on to another overload. The second warns, consumes, copies and orders. */
+#include "kernels.h"
+
+static DLB_RARE dlb_verdict_ verdict_on_failure(void) {
+    if (!failed_ordinarily()) return DLB_SUITS_; /* an interrupt must not be passed over */
+    PyObject *failure = take_exception(), *no_such_dtype = find_hook(HOOK_DTYPE_ERROR);
+    restore_exception(failure);
+    return PyErr_ExceptionMatches(PyExc_TypeError) || PyErr_ExceptionMatches(no_such_dtype)
+               ? DLB_OTHER_TYPE_
+               : DLB_REFUSED_;
+}
+
+/* Raises for what no copy could mend. */
+static int check_argument(Held *held) {
+    const Need *need = held->need;
+    if (check_storage(held->tensor) < 0) return -1;
+    held->found = examine(need, held->tensor);
+    dlb_error error;
+    dlb_status status = held->found & OBSTACLE_BREACH
+                            ? report_breach(need->contract, held->tensor, &error)
+                            : DLB_OK;
+    if (status != DLB_WRONG_DTYPE && need->contract->terms.writable && held->route->rebinds) {
+        status = DLB_FAIL_(
+            &error, DLB_READ_ONLY,
+            "found a %.100s, whose copies share its memory, needed writable; have the kernel "
+            "return a new tensor",
+            Py_TYPE(held->source)->tp_name);
+    }
+    if (status) raise_status(status, &error);
+    return status ? -1 : 0;
+}
+
+Held *inspect_argument(PyObject *source, Need *need, dlb_verdict_ *verdict) {
+    Route *route = route_of(source);
+    Held *held = hold(route ? import_along(route, source, need) : NULL, need);
+    if (held) {
+        held->source = Py_NewRef(source);
+        held->route = route;
+        if (check_argument(held) == 0) return held;
+        drop_held(held);
+    } else {
+        Py_XDECREF(route);
+    }
+    *verdict = verdict_on_failure();
+    return NULL;
+}
+
+static int tell_of_write(const Held *held) {
+    PyObject *sources = PyTuple_Pack(1, held->source);
+    PyObject *told = sources ? PyObject_CallOneArg(held->route->will_write, sources) : NULL;
+    Py_XDECREF(sources);
+    Py_XDECREF(told);
+    return told ? 0 : -1;
+}
+
+static Py_NO_INLINE int find_stream(Held *held, Tensor *imported) {
+    PyObject *stream =
+        call_hook(HOOK_STREAM_FOR_KERNEL, "(OOO)", held->tensor, imported, held->route->streams);
+    if (stream) held->visible.stream = PyLong_AsVoidPtr(stream);
+    Py_XDECREF(stream);
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+int accept_argument(Held *held) {
+    Tensor *imported = held->tensor;
+    if (warn_of_loss(held->route, held->source, held->need) < 0) return -1;
+    PyObject *finished = finish_examined(held->need, held->source, imported, held->found);
+    if (!finished) return -1;
+    held->tensor = (Tensor *)finished; /* a Spec's need has no target */
+    bool failed = !is_on_host(held->tensor) && find_stream(held, imported) < 0;
+    Py_DECREF(imported);
+    if (failed) return -1;
+    show_to_extension(held);
+    return held->need->contract->terms.writable && held->route->will_write ? tell_of_write(held)
+                                                                           : 0;
+}

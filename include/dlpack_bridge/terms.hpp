@@ -1,0 +1,207 @@
+/* The element type and the terms of a dlb::tensor, and the contract that they make. C++17. */
+#ifndef DLPACK_BRIDGE_TERMS_HPP
+#define DLPACK_BRIDGE_TERMS_HPP
+
+#include <complex>
+#include <cstddef>
+#include <type_traits>
+
+#include "dlpack_bridge.h"
+
+namespace dlb {
+
+/* Specialise this for a type of your own, such as a half: `value` is its DLDataType, and `name` is
+ * what a signature shows. */
+template <class T, class = void>
+struct dtype_of;
+
+#define DLB_DTYPE_(condition, code, text)                          \
+    template <class T>                                             \
+    struct dtype_of<T, std::enable_if_t<condition>> {              \
+        static constexpr DLDataType value{code, 8 * sizeof(T), 1}; \
+        static constexpr char name[] = text;                       \
+    };
+#define DLB_INTEGERS_(bits)                                                                     \
+    DLB_DTYPE_(detail::is_integer<T> &&std::is_signed_v<T> && 8 * sizeof(T) == bits, kDLInt,    \
+               "int" #bits)                                                                     \
+    DLB_DTYPE_(detail::is_integer<T> &&std::is_unsigned_v<T> && 8 * sizeof(T) == bits, kDLUInt, \
+               "uint" #bits)
+
+namespace detail {
+template <class T>
+inline constexpr bool is_integer = std::is_integral_v<T> && !std::is_same_v<T, bool>;
+}
+
+DLB_INTEGERS_(8)
+DLB_INTEGERS_(16)
+DLB_INTEGERS_(32)
+DLB_INTEGERS_(64)
+DLB_DTYPE_((std::is_same_v<T, bool>), kDLBool, "bool")
+DLB_DTYPE_((std::is_same_v<T, float>), kDLFloat, "float32")
+DLB_DTYPE_((std::is_same_v<T, double>), kDLFloat, "float64")
+DLB_DTYPE_((std::is_same_v<T, std::complex<float>>), kDLComplex, "complex64")
+DLB_DTYPE_((std::is_same_v<T, std::complex<double>>), kDLComplex, "complex128")
+#undef DLB_INTEGERS_
+#undef DLB_DTYPE_
+
+template <>
+struct dtype_of<void> {
+    static constexpr DLDataType value{0, 0, 0};
+    static constexpr char name[] = "any";
+};
+
+template <int N>
+struct ndim {};
+template <int64_t... Extents>
+struct shape {}; /* -1 is any */
+template <std::size_t Bytes>
+struct aligned {};
+struct c_order {};
+struct f_order {};
+struct channels_last {};
+struct cuda {};
+struct any_device {};
+
+namespace detail {
+
+struct terms {
+    int rank = -1;
+    int64_t extents[DLB_MAX_NDIM] = {};
+    dlb_order order = DLB_ORDER_ANY;
+    std::size_t align = 0;
+    int device = kDLCPU; /* 0 is any */
+    bool agree = true;
+
+    constexpr void set_rank(int count) {
+        agree = agree && count >= 0 && count <= DLB_MAX_NDIM && (rank < 0 || rank == count);
+        for (int axis = 0; rank < 0 && axis < DLB_MAX_NDIM; axis++) extents[axis] = DLB_ANY;
+        rank = count;
+    }
+    constexpr void set_order(dlb_order wanted) {
+        agree = agree && order == DLB_ORDER_ANY;
+        order = wanted;
+    }
+    constexpr void set_device(int wanted) {
+        agree = agree && device == kDLCPU;
+        device = wanted;
+    }
+
+    template <int N>
+    constexpr void add(ndim<N>) {
+        set_rank(N);
+    }
+    template <int64_t... Extents>
+    constexpr void add(shape<Extents...>) {
+        static_assert(((Extents >= DLB_ANY) && ...), "an extent is at least 0, or -1 for any");
+        [[maybe_unused]] int axis = 0;
+        set_rank(sizeof...(Extents));
+        ((extents[axis++] = Extents), ...);
+    }
+    template <std::size_t Bytes>
+    constexpr void add(aligned<Bytes>) {
+        static_assert(Bytes && !(Bytes & (Bytes - 1)), "an alignment is a power of two");
+        align = Bytes > align ? Bytes : align;
+    }
+    constexpr void add(c_order) {
+        set_order(DLB_ORDER_C);
+    }
+    constexpr void add(f_order) {
+        set_order(DLB_ORDER_F);
+    }
+    constexpr void add(channels_last) {
+        set_order(DLB_ORDER_CHANNELS_LAST);
+    }
+    constexpr void add(cuda) {
+        set_device(kDLCUDA);
+    }
+    constexpr void add(any_device) {
+        set_device(0);
+    }
+
+    /* Whether every tensor that meets these terms meets the others too. */
+    constexpr bool imply(const terms &others) const {
+        bool holds = (others.rank < 0 || others.rank == rank) && others.align <= align &&
+                     (others.order == DLB_ORDER_ANY || others.order == order) &&
+                     (!others.device || others.device == device);
+        for (int axis = 0; holds && axis < others.rank; axis++) {
+            holds = others.extents[axis] == DLB_ANY || others.extents[axis] == extents[axis];
+        }
+        return holds;
+    }
+};
+
+template <class T, class... Terms>
+constexpr terms collect() {
+    terms all;
+    (all.add(Terms{}), ...);
+    if constexpr (!std::is_void_v<T>) { /* a vector type may need more than its lanes do */
+        if (8 * alignof(T) > dtype_of<T>::value.bits) all.add(aligned<alignof(T)>{});
+    }
+    return all;
+}
+
+template <class T, class... Terms>
+inline constexpr terms terms_of = collect<std::remove_const_t<T>, Terms...>();
+
+template <class T, class... Terms>
+constexpr dlb_contract make_contract() {
+    constexpr const terms &all = terms_of<T, Terms...>;
+    static_assert(all.agree, "the terms of this dlb::tensor contradict each other");
+    static_assert(
+        all.order != DLB_ORDER_CHANNELS_LAST || all.rank < 0 || (all.rank >= 3 && all.rank <= 5),
+        "channels_last needs 3 to 5 dimensions");
+    dlb_contract contract{};
+    contract.order = all.order;
+    contract.ndim = all.rank < 0 ? 0 : all.rank;
+    contract.shape = all.rank < 0 ? nullptr : all.extents;
+    contract.dtype = dtype_of<std::remove_const_t<T>>::value;
+    contract.device = {static_cast<DLDeviceType>(all.device), DLB_ANY};
+    contract.align = all.align;
+    contract.writable = !std::is_const_v<T>;
+    contract.naturally_aligned = true;
+    return contract;
+}
+
+template <class T, class... Terms>
+inline constexpr dlb_contract contract_of = make_contract<T, Terms...>();
+
+/* What a binder's signature shows, such as "Tensor[float32, shape=(*, 3), order='C', writable]". */
+struct signature {
+    char text[96 + 21 * DLB_MAX_NDIM] = {};
+    std::size_t length = 0;
+
+    constexpr void add(const char *part) {
+        while (*part) text[length++] = *part++;
+    }
+    constexpr void add_number(int64_t number) {
+        if (number >= 10) add_number(number / 10);
+        text[length++] = static_cast<char>('0' + number % 10);
+    }
+};
+
+template <class T, class... Terms>
+constexpr signature make_signature() {
+    constexpr const terms &all = terms_of<T, Terms...>;
+    const char *orders[] = {"", ", order='C'", ", order='F'", ", order='channels_last'"};
+    signature made;
+    made.add("Tensor[dtype=");
+    made.add(dtype_of<std::remove_const_t<T>>::name);
+    if (all.rank >= 0) made.add(", shape=(");
+    for (int axis = 0; axis < all.rank; axis++) {
+        made.add(axis ? ", " : "");
+        all.extents[axis] == DLB_ANY ? made.add("*") : made.add_number(all.extents[axis]);
+    }
+    if (all.rank >= 0) made.add(")");
+    made.add(orders[all.order]);
+    made.add(all.device == kDLCUDA ? ", device='cuda'" : all.device ? ", device='cpu'" : "");
+    made.add(std::is_const_v<T> ? "]" : ", writable=True]");
+    return made;
+}
+
+template <class T, class... Terms>
+inline constexpr signature signature_of = make_signature<T, Terms...>();
+
+}  // namespace detail
+}  // namespace dlb
+
+#endif

@@ -1,0 +1,96 @@
+"""The code of docs/kernels.md compiles and does its job, and build systems find the headers."""
+
+import ctypes
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dlpack_bridge as db
+from dlpack_bridge.conformance import Forged
+from tests.kernels import building
+from tests.support import need
+
+PAGE = (Path(__file__).parents[2] / "docs/kernels.md").read_text()
+(IN_CPP,), (IN_C, WITHOUT_PYTHON), (IN_CYTHON,), (IN_CMAKE,) = (
+    re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.M | re.S)
+    for language in ("cpp", "c", "cython", "cmake")
+)
+
+
+def written(path, code):
+    path.write_text(code)
+    return path
+
+
+@pytest.mark.parametrize("binder", ["nanobind", "pybind11"])
+def test_the_cpp_example(binder, tmp_path, folder):
+    code = IN_CPP.replace("nanobind.hpp", f"{binder}.hpp")
+    if binder == "pybind11":
+        code, flags = code.replace("NB_MODULE", "PYBIND11_MODULE"), building.headers_of(binder)
+    else:
+        flags = building.nanobind_runtime(folder)
+    source = written(tmp_path / "kernels.cpp", code)
+    kernels = building.load(building.build(source, tmp_path, *building.WARNINGS, *flags))
+    x = need("torch").arange(4.0).reshape(2, 2)
+    assert kernels.axpy_new(2, x, x.numpy().T).equal(2 * x + x.T)
+    with pytest.raises(ValueError, match="the shapes differ"):
+        kernels.axpy(2, x, x, x[:1])
+
+
+def test_the_c_example(tmp_path):
+    source = written(tmp_path / "kernels.c", IN_C)
+    built = building.build(source, tmp_path, *building.WARNINGS, building.LIMITED_API)
+    x = np.arange(6, dtype="f").reshape(2, 3).T
+    np.testing.assert_array_equal(building.load(built).negated(x), -x)
+
+
+def test_the_cython_example(tmp_path):
+    source = building.cythonize(written(tmp_path / "kernels.pyx", IN_CYTHON), tmp_path)
+    kernels = building.load(building.build(source, tmp_path))
+    assert kernels.total(np.arange(9, dtype="f")[::-4]) == 12
+
+
+@pytest.mark.parametrize("suffix", [".c", ".cpp"])
+def test_the_example_without_python(tmp_path, suffix):
+    code = WITHOUT_PYTHON
+    if suffix == ".cpp":
+        code = code.replace("dlb_status clear", 'extern "C" dlb_status clear')
+    source = written(tmp_path / f"clear{suffix}", code)
+    built = building.build(
+        source, tmp_path, *building.WARNINGS, "-pedantic", "-fvisibility=default"
+    )
+    clear, error = ctypes.CDLL(str(built)).clear, ctypes.create_string_buffer(256)
+    for flags, status, message in (0, 0, b""), (1, 5, b"found read-only memory, needed writable"):
+        image = Forged(flags=flags)
+        assert (
+            clear(ctypes.c_void_p(int(db.abi.ffi.cast("size_t", image._table_export()))), error)
+            == status
+        )
+        assert (error.value, image.memory[:24].any()) == (message, bool(status))
+
+
+def config(flag):
+    command = [sys.executable, "-m", "dlpack_bridge", "config", flag]
+    return subprocess.check_output(command, text=True).rstrip("\n")
+
+
+def test_the_command_names_the_headers():
+    assert Path(config("--includedir"), "dlpack_bridge/tensor.hpp").is_file()
+
+
+@pytest.mark.parametrize(("version", "is_found"), [("", True), ("0.1", True), ("99", False)])
+def test_cmake_finds_the_package(tmp_path, version, is_found):
+    cmake, ninja = Path(need("cmake").CMAKE_BIN_DIR, "cmake"), Path(need("ninja").BIN_DIR, "ninja")
+    written(tmp_path / "clear.c", WITHOUT_PYTHON)
+    start = "cmake_minimum_required(VERSION 3.18)\nproject(a C)\nadd_library(kernels clear.c)\n"
+    written(tmp_path / "CMakeLists.txt", start + IN_CMAKE.replace("CONFIG", f"{version} CONFIG"))
+    settings = f"-Ddlpack_bridge_DIR={config('--cmakedir')}", f"-DCMAKE_MAKE_PROGRAM={ninja}"
+    command = [cmake, "-GNinja", *settings, "-S", tmp_path, "-B", tmp_path / "build"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode == 0, db.__version__ in done.stderr) == (is_found, not is_found)
+    if is_found:
+        building.run(cmake, "--build", tmp_path / "build")

@@ -1,0 +1,113 @@
+"""`stream()` and `empty` on CUDA: against the stand-in driver, and on a GPU."""
+
+import numpy as np
+import pytest
+
+import dlpack_bridge as db
+from dlpack_bridge.conformance import Forged
+from tests.devices.mocks import A, B, GpuArray, framework, on_gpu, working_on
+from tests.support import need
+
+CUDA, LEGACY_STREAM = 2, 1
+ITS_OWN = {"packages": ("gpu_arrays",), **working_on(A)}
+
+
+def gpu_array(**spec):
+    return GpuArray(device=(CUDA, 0), **spec)
+
+
+def test_the_stream_is_the_owners_and_needs_no_event(door, cuda):
+    framework("gpu_arrays", **ITS_OWN)
+    x = gpu_array()
+    assert door.describe(x) == (x.data, CUDA, A)
+    assert cuda.calls() == []
+
+
+def test_an_unknown_owner_is_asked_for_the_legacy_stream(door, cuda):
+    x = on_gpu()
+    assert door.describe(x)[2] == x.requests[-1]["stream"] == LEGACY_STREAM
+    assert cuda.calls() == []
+
+
+def test_the_stream_waits_for_a_tensor_and_for_a_capsule(door, cuda):
+    tensor = db.from_dlpack(on_gpu(), stream=B)
+    cuda.calls()
+    assert door.describe(tensor)[2] == LEGACY_STREAM
+    assert cuda.calls() == ["wait 1 e1"]
+    assert door.describe(on_gpu().__dlpack__())[2] == LEGACY_STREAM
+    assert cuda.calls() == ["sync device"]
+
+
+def test_a_misaligned_input_is_copied_on_the_stream(binder, cuda):
+    framework("gpu_arrays", **ITS_OWN)
+    address, _, stream = binder.on_cuda(gpu_array(shape=(4,), byte_offset=2))
+    assert (address % 4, stream) == (0, A)
+    assert "copy 16 a000" in cuda.calls()
+
+
+def test_empty_uses_the_frameworks_allocator(door, cuda):
+    made = []
+
+    def allocate(outline, device):
+        made.append(gpu_array(shape=outline.shape, strides=outline.strides))
+        return made[-1]
+
+    def as_target(self):
+        return db.Adapter._as_target(self)._replace(empty=allocate)
+
+    framework("gpu_arrays", **ITS_OWN, _as_target=as_target)
+    assert [door.empty_like(gpu_array(shape=(2, 3)))] == made
+    assert cuda.calls() == []
+
+
+def test_or_else_the_drivers(door, cuda):
+    framework("gpu_arrays", **ITS_OWN)
+    result = door.empty_like(gpu_array(shape=(2, 3)))
+    assert (tuple(result.shape), tuple(result.device)) == ((2, 3), (CUDA, 0))
+    assert cuda.calls()[:2] == ["allocate 24", "record e1 a000"]
+
+
+def test_a_later_consumer_waits_for_the_kernel(door, cuda):
+    result = door.empty_like(on_gpu(shape=(2, 3)))
+    assert (type(result), result.shape, result.device) == (db.Tensor, (2, 3), (CUDA, 0))
+    result.__dlpack__(stream=B)
+    assert cuda.calls() == ["allocate 24", "record e1 1", "wait b000 e1"]
+
+
+def test_a_device_that_we_cannot_drive_passes_through(door):
+    x = Forged(device=(10, 0))
+    assert door.describe(x) == (x.data, 10, 0)
+    with pytest.raises(db.DeviceError, match="cannot allocate on rocm:0"):
+        door.empty_like(x)
+
+
+@pytest.mark.gpu
+def test_pytorch_on_a_gpu(door):
+    torch = need("torch")
+    x, side = torch.ones(2, 3, device="cuda"), torch.cuda.Stream()
+    assert door.describe(x) == (x.data_ptr(), CUDA, LEGACY_STREAM)
+    with torch.cuda.stream(side):
+        assert door.describe(x)[2] == side.cuda_stream
+        before = torch.cuda.memory_allocated()
+        made = door.empty_like(x.T)
+        assert torch.cuda.memory_allocated() > before
+        assert (made.shape, made.device, made.fill_(2).sum().item()) == ((3, 2), x.device, 12)
+
+
+@pytest.mark.gpu
+def test_cupy_on_a_gpu(door):
+    cupy = need("cupy")
+    x, pool = cupy.ones((2, 3), "f"), cupy.get_default_memory_pool()
+    with cupy.cuda.Stream(non_blocking=True) as side:
+        assert door.describe(x) == (x.data.ptr, CUDA, side.ptr)
+        before = pool.used_bytes()
+        made = door.empty_like(x.T)
+        assert (type(made), made.shape, pool.used_bytes() > before) == (cupy.ndarray, (3, 2), True)
+
+
+@pytest.mark.gpu
+def test_jax_on_a_gpu(door):
+    x = need("jax").numpy.ones((2, 3))
+    made = door.empty_like(x)
+    assert door.describe(x)[1:] == (CUDA, LEGACY_STREAM)
+    assert (np.shape(made), made.devices()) == ((2, 3), x.devices())
