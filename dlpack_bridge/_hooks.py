@@ -20,7 +20,7 @@ from dlpack_bridge._exchange import (
 )
 from dlpack_bridge._exchange import execute as executor
 from dlpack_bridge._exchange.contracts import Spec
-from dlpack_bridge._exchange.needs import Need
+from dlpack_bridge._exchange.needs import Need, Terms
 from dlpack_bridge._loading import load
 from dlpack_bridge._model import byte_strided, device_names, errors, views
 from dlpack_bridge._model import device as devices
@@ -131,13 +131,13 @@ def from_pointer(dtype: object, device: object, /) -> tuple[int, int, int, bool,
 
 
 def dltensor(*, writable: Any = False, stream: object = None) -> Need:
-    return require(writable=writable, stream=stream)
+    return needs.for_spec(Spec(writable=True)._need.terms if writable else Terms(), None, stream)
 
 
 ready_for_dltensor: Callable[[Tensor, Need], Tensor] = export.ready_for_dltensor
 
 
-def pointer_maker() -> tuple[Callable[[object, object, bool], Any], object]:
+def pointer_maker() -> tuple[Callable[[object, object], Any], object]:
     """What `ffi.from_buffer` calls, and the type for it to make. Only this loads cffi."""
     ffi = load("dlpack_bridge._model.cdef").ffi
     return ffi._backend.from_buffer, ffi.typeof("DLTensor *")

@@ -103,12 +103,12 @@ static bool has_words(const Entry *entry, Hook hook, const int64_t *words, Py_ss
     if (entry->hook != hook || PyBytes_GET_SIZE(entry->key) != count * (Py_ssize_t)sizeof *words) {
         return false;
     }
-    int64_t differences = 0, kept;
-    for (Py_ssize_t at = 0; at < count; at++) {
-        memcpy(&kept, PyBytes_AS_STRING(entry->key) + at * (Py_ssize_t)sizeof kept, sizeof kept);
-        differences |= kept ^ words[at];
+    /* Word by word: a wider load would stall, as they have only just been stored. */
+    for (int64_t at = 0, kept; at < count; at++) {
+        memcpy(&kept, PyBytes_AS_STRING(entry->key) + at * (int64_t)sizeof kept, sizeof kept);
+        if (kept != words[at]) return false;
     }
-    return !differences;
+    return true;
 }
 
 PyObject *recall_words(Hook hook, const int64_t *words, Py_ssize_t count,

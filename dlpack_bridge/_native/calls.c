@@ -47,7 +47,9 @@ CALL(to_dlpack, HOOK_TO_DLPACK, 1, 1)
 #define CONVERT_ARGUMENTS 9 /* `to` and the keywords */
 
 PyObject *usual_like(const Route *route, PyObject *source) {
-    int is_usual = !route->like ? 0 : route->is_usual ? affirms(route->is_usual, source) : 1;
+    int is_usual = !route->like             ? 0
+                   : route->is_usual.object ? affirms(&route->is_usual, source)
+                                            : 1;
     return is_usual > 0 ? Py_NewRef(route->like) : NULL;
 }
 

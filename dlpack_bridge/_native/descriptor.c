@@ -26,7 +26,7 @@ PyTypeObject DescriptorType = {
 };
 
 static PyObject *describe(Tensor *tensor) {
-    Export *export = new_export(tensor, false, 0);
+    Export *export = check_storage(tensor) < 0 ? NULL : new_export(tensor, false, 0);
     Descriptor *descriptor = export ? PyObject_New(Descriptor, &DescriptorType) : NULL;
     if (descriptor) descriptor->export = export;
     if (export && !descriptor) free_export(export);
@@ -40,8 +40,10 @@ static PyObject *point_to(PyObject *descriptor) {
     PyObject *maker = atomic_load(&known), *pointer = NULL;
     if (!maker && (maker = call_hook(HOOK_POINTER_MAKER, "()"))) atomic_store(&known, maker);
     if (maker) {
-        PyObject *args[] = {PyTuple_GET_ITEM(maker, 1), descriptor, Py_False};
-        pointer = PyObject_Vectorcall(PyTuple_GET_ITEM(maker, 0), args, 3, NULL);
+        PyObject *args = PyTuple_Pack(2, PyTuple_GET_ITEM(maker, 1), descriptor);
+        PyObject *from_buffer = PyTuple_GET_ITEM(maker, 0);
+        if (args) pointer = Py_TYPE(from_buffer)->tp_call(from_buffer, args, NULL);
+        Py_XDECREF(args);
     }
     Py_DECREF(descriptor);
     return pointer;

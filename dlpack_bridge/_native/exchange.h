@@ -49,8 +49,19 @@ typedef struct {
     int is_slow;
 } Sign;
 
+/* A callable, a method or an attribute, to be asked of a source. One that is written in C is called
+ * directly: the generic call would double its cost. */
 typedef struct {
-    PyObject *test, *remedy, *detach;
+    PyObject *object;    /* or NULL */
+    PyTypeObject *owner; /* of the C function, if there is one */
+    getter get;
+    PyCFunction method;
+    void *closure;
+} Question;
+
+typedef struct {
+    Question test;
+    PyObject *remedy, *detach;
     int unless, carried;
     uint64_t below_address;
 } Guard;
@@ -58,9 +69,9 @@ typedef struct {
 typedef struct Route {
     Record record;
     PyObject *adapter, *source, *streams; /* for Python */
-    PyObject *export, *unwrap, *storage, *storage_address;
-    PyObject *carries, *written, *will_write;
-    PyObject *like, *is_usual; /* what its tensors stand for as a target, if that answers yes */
+    PyObject *export, *unwrap, *storage_address, *written, *will_write;
+    PyObject *like; /* what its tensors stand for as a target, if `is_usual` answers yes */
+    Question storage, carries, is_usual;
     const DLPackExchangeAPI *table;
     int is_ndarray, has_dlpack, lends_buffer, exports_eagerly, takes_version, takes_copy;
     int read_only, unwrap_copies, is_target, rebinds, sign_count;
@@ -70,10 +81,10 @@ typedef struct Route {
     uint8_t all, before, after[DTYPE_SLOTS], about[CARRIED_ALL + 1];
 } Route;
 
-/* Calls a callable or a method on `source`, or reads an attribute from it. */
-PyObject *ask(PyObject *question, PyObject *source);
+int convert_question(PyObject *optional, void *question); /* for "O&" */
+PyObject *ask(const Question *question, PyObject *source);
 /* The truth of its answer: 1, 0, or -1 on error. */
-int affirms(PyObject *question, PyObject *source);
+int affirms(const Question *question, PyObject *source);
 /* Asks a set of guards in turn. Returns 1 at the first to object, else 0, or -1 on error.
  * `tensor` is the export, if there is one. */
 int find_objection(const Route *route, unsigned set, PyObject *source, const Tensor *tensor,
@@ -179,6 +190,7 @@ PyObject *usual_like(const Route *route, PyObject *source);
 /* import.c */
 int init_import(void);
 Tensor *import_along(Route *route, PyObject *source, Need *need);
+/* 1 if a sign showed, else 0, or -1 on error. */
 int warn_of_loss(const Route *route, PyObject *source, Need *need);
 Tensor *import_with_warnings(Route *route, PyObject *source, Need *need);
 bool failed_ordinarily(void);

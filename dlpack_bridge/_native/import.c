@@ -81,11 +81,11 @@ static Tensor *negotiate(PyObject *producer, PyObject *const values[KEYWORD_COUN
 
 /* Not every export keeps its memory alive, so the source and its storage are held. */
 static Py_NO_INLINE Tensor *holding(Tensor *tensor, const Route *route, PyObject *source) {
-    if (!tensor || !route->storage) {
+    if (!tensor || !route->storage.object) {
         if (tensor) set_owner(tensor, source);
         return tensor;
     }
-    PyObject *both = Py_BuildValue("(ON)", source, ask(route->storage, source));
+    PyObject *both = Py_BuildValue("(ON)", source, ask(&route->storage, source));
     if (both) set_owner(tensor, both);
     if (both) watch_storage(tensor, route, PyTuple_GET_ITEM(both, 1));
     if (!both) Py_CLEAR(tensor);
@@ -103,7 +103,7 @@ static Tensor *pull_capsule(const Route *route, PyObject *source, const Need *ne
 /* With the storage held, the table need only lend its description. */
 static Tensor *borrow_from_table(const Route *route, PyObject *source) {
     DLTensor lent;
-    PyObject *storage = ask(route->storage, source);
+    PyObject *storage = ask(&route->storage, source);
     if (!storage) return NULL;
     bool failed = route->table->dltensor_from_py_object_no_sync(source, &lent);
     Tensor *tensor = failed ? NULL : tensor_from_descriptor(&lent, 0);
@@ -120,11 +120,11 @@ static Tensor *borrow_from_table(const Route *route, PyObject *source) {
 static Tensor *pull_from_table(const Route *route, PyObject *source) {
     DLManagedTensorVersioned *managed = NULL;
     Tensor *tensor = NULL;
-    if (route->storage && route->table->dltensor_from_py_object_no_sync) {
+    if (route->storage.object && route->table->dltensor_from_py_object_no_sync) {
         tensor = borrow_from_table(route, source);
     } else if (route->table->managed_tensor_from_py_object_no_sync(source, &managed) == 0) {
         tensor = tensor_from_managed(managed);
-        if (route->storage) tensor = holding(tensor, route, source);
+        if (route->storage.object) tensor = holding(tensor, route, source);
     }
     if (tensor || PyErr_Occurred()) return tensor;
     return raise_error(HOOK_BRIDGE_ERROR, "the C exchange table of %.100s failed without a reason",
@@ -438,7 +438,7 @@ int warn_of_loss(const Route *route, PyObject *source, Need *need) {
     if (!shown) return 0;
     PyObject *warned = shown > 0 ? call_hook(HOOK_WARN_OF_LOSS, "(OO)", source, need) : NULL;
     Py_XDECREF(warned);
-    return warned ? 0 : -1;
+    return warned ? 1 : -1;
 }
 
 Tensor *import_with_warnings(Route *route, PyObject *source, Need *need) {

@@ -226,7 +226,7 @@ static Py_NO_INLINE PyObject *finish_once(Need *need, const Route *route, PyObje
 
 /* For a tensor that is the target's own already. NULL with no exception: it takes the usual way. */
 static Py_NO_INLINE PyObject *keep_own(Need *need, const Route *route, PyObject *source) {
-    int carries = affirms(route->carries, source);
+    int carries = affirms(&route->carries, source);
     PyObject *kept = carries > 0 ? call_hook(HOOK_KEEP_OWN, "(OO)", source, need) : NULL;
     if (kept == Py_None) Py_CLEAR(kept);
     return kept;
@@ -246,7 +246,7 @@ static inline PyObject *exchange_among(Need *need, PyObject *source, PyObject *t
     if ((PyObject *)Py_TYPE(source) == need->own_type) return Py_NewRef(source);
     Route *route = route_of(source);
     if (!route) return NULL;
-    bool is_own = route->carries && route->adapter == need->adapter;
+    bool is_own = route->carries.object && route->adapter == need->adapter;
     PyObject *result = is_own ? keep_own(need, route, source) : NULL;
     bool is_settled = is_own && (result || PyErr_Occurred());
     Tensor *tensor = is_settled ? NULL : import_with_warnings(route, source, need);
@@ -316,7 +316,7 @@ static PyObject *need_conform(PyObject *self, PyObject *const *args, Py_ssize_t 
     } else if (imported) {
         result = expect_type(finish(need, args[0], imported), &TensorType);
         if (result && bind_names(need->contract, (Tensor *)result, args[1]) < 0) Py_CLEAR(result);
-    } else if (route->carries && failed_ordinarily()) { /* its framework may have tracers */
+    } else if (route->carries.object && failed_ordinarily()) { /* its framework may have tracers */
         PyErr_Clear();
         result = Py_NewRef(Py_None);
     }

@@ -23,7 +23,7 @@ static int add_guard(Route *route, int at, PyObject *fields) {
     PyObject *dtypes;
     int when;
     unsigned long long below_address;
-    if (!PyArg_ParseTuple(fields, "O&OipOKiO&", convert_optional, &guard->test, &guard->remedy,
+    if (!PyArg_ParseTuple(fields, "O&OipOKiO&", convert_question, &guard->test, &guard->remedy,
                           &when, &guard->unless, &dtypes, &below_address, &guard->carried,
                           convert_optional, &guard->detach)) {
         return -1;
@@ -64,10 +64,10 @@ static int parse_route(Route *route, PyObject *args, PyObject *kwargs) {
     if (!PyArg_ParseTupleAndKeywords(
             args, kwargs, "OOOO!O!OO&O&O&O&O&O&O&O&O&pppppppppp", keywords, &route->adapter,
             &route->source, &route->streams, &PyTuple_Type, &guards, &PyTuple_Type, &signs, &table,
-            convert_optional, &route->export, convert_optional, &route->unwrap, convert_optional,
-            &route->storage, convert_optional, &route->storage_address, convert_optional,
+            convert_optional, &route->export, convert_optional, &route->unwrap, convert_question,
+            &route->storage, convert_optional, &route->storage_address, convert_question,
             &route->carries, convert_optional, &route->written, convert_optional,
-            &route->will_write, convert_optional, &route->like, convert_optional, &route->is_usual,
+            &route->will_write, convert_optional, &route->like, convert_question, &route->is_usual,
             &route->is_ndarray, &route->has_dlpack, &route->lends_buffer, &route->exports_eagerly,
             &route->takes_version, &route->takes_copy, &route->read_only, &route->is_target,
             &route->rebinds, &route->unwrap_copies) ||
@@ -112,25 +112,33 @@ static bool is_instance(PyObject *object, PyTypeObject *type) {
     return Py_TYPE(object)->tp_base == type || PyObject_TypeCheck(object, type);
 }
 
-/* C methods and attributes are called directly: the generic call would double their cost. */
-PyObject *ask(PyObject *question, PyObject *source) {
-    if (Py_IS_TYPE(question, &PyGetSetDescr_Type)) {
-        const PyGetSetDef *attribute = ((PyGetSetDescrObject *)question)->d_getset;
-        if (attribute->get && is_instance(source, PyDescr_TYPE(question))) {
-            return attribute->get(source, attribute->closure);
-        }
-        return PyGetSetDescr_Type.tp_descr_get(question, source, NULL);
+int convert_question(PyObject *optional, void *out) {
+    Question *question = out;
+    *question = (Question){.object = optional == Py_None ? NULL : optional};
+    if (Py_IS_TYPE(optional, &PyGetSetDescr_Type)) {
+        const PyGetSetDef *attribute = ((PyGetSetDescrObject *)optional)->d_getset;
+        question->get = attribute->get;
+        question->closure = attribute->closure;
+    } else if (Py_IS_TYPE(optional, &PyMethodDescr_Type)) {
+        const PyMethodDef *method = ((PyMethodDescrObject *)optional)->d_method;
+        if (method->ml_flags == METH_NOARGS) question->method = method->ml_meth;
     }
-    if (Py_IS_TYPE(question, &PyMethodDescr_Type)) {
-        const PyMethodDef *method = ((PyMethodDescrObject *)question)->d_method;
-        if (method->ml_flags == METH_NOARGS && is_instance(source, PyDescr_TYPE(question))) {
-            return method->ml_meth(source, NULL);
-        }
-    }
-    return PyObject_Vectorcall(question, &source, 1, NULL);
+    if (question->get || question->method) question->owner = PyDescr_TYPE(optional);
+    return 1;
 }
 
-int affirms(PyObject *question, PyObject *source) {
+PyObject *ask(const Question *question, PyObject *source) {
+    if (question->owner && is_instance(source, question->owner)) {
+        return question->get ? question->get(source, question->closure)
+                             : question->method(source, NULL);
+    }
+    if (Py_IS_TYPE(question->object, &PyGetSetDescr_Type)) {
+        return PyGetSetDescr_Type.tp_descr_get(question->object, source, NULL);
+    }
+    return PyObject_Vectorcall(question->object, &source, 1, NULL);
+}
+
+int affirms(const Question *question, PyObject *source) {
     PyObject *answer = ask(question, source);
     if (!answer) return -1;
     int truth = answer == Py_False ? 0 : answer == Py_True ? 1 : PyObject_IsTrue(answer);
@@ -174,8 +182,8 @@ int shows_sign(const Route *route, bool is_hurried) {
 
 /* 1, 0, or -1 on error. */
 static int objects(const Guard *guard, PyObject *source) {
-    if (!guard->test) return 1;
-    int truth = affirms(guard->test, source);
+    if (!guard->test.object) return 1;
+    int truth = affirms(&guard->test, source);
     return truth < 0 ? -1 : truth != guard->unless;
 }
 

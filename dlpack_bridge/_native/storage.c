@@ -9,7 +9,9 @@ void watch_storage(Tensor *tensor, const Route *route, PyObject *storage) {
 int check_within_storage(const Tensor *tensor) {
     const Storage *storage = &tensor->storage;
     Py_ssize_t length = PyObject_Size(storage->object);
-    PyObject *address = length < 0 ? NULL : ask(storage->address, storage->object);
+    Question question;
+    convert_question(storage->address, &question);
+    PyObject *address = length < 0 ? NULL : ask(&question, storage->object);
     if (!address) return -1;
     size_t start = PyLong_AsSize_t(address), size = (size_t)length;
     size_t span = (size_t)(tensor->extent.high - tensor->extent.low);

@@ -2,6 +2,10 @@
  * go on to another overload. The second warns, consumes, copies and orders. */
 #include "kernels.h"
 
+/* A framework's signs are about the thread, not a tensor. This one's were last asked after the
+ * latest import, and showed nothing; so they are asked once for all of a call's arguments. */
+static DLB_THREAD_LOCAL const Route *quiet_route;
+
 static DLB_RARE dlb_verdict_ verdict_on_failure(void) {
     if (!failed_ordinarily()) return DLB_SUITS_; /* an interrupt must not be passed over */
     PyObject *failure = take_exception(), *no_such_dtype = find_hook(HOOK_DTYPE_ERROR);
@@ -37,6 +41,7 @@ Held *inspect_argument(PyObject *source, Need *need, dlb_verdict_ *verdict) {
     if (held) {
         held->source = Py_NewRef(source);
         held->route = route;
+        if (route->sign_count) quiet_route = NULL;
         if (check_argument(held) == 0) return held;
         drop_held(held);
     } else {
@@ -64,7 +69,11 @@ static Py_NO_INLINE int find_stream(Held *held, Tensor *imported) {
 
 int accept_argument(Held *held) {
     Tensor *imported = held->tensor;
-    if (warn_of_loss(held->route, held->source, held->need) < 0) return -1;
+    if (held->route->sign_count && held->route != quiet_route) {
+        int shown = warn_of_loss(held->route, held->source, held->need);
+        if (shown < 0) return -1;
+        if (!shown) quiet_route = held->route;
+    }
     PyObject *finished = finish_examined(held->need, held->source, imported, held->found);
     if (!finished) return -1;
     held->tensor = (Tensor *)finished; /* a Spec's need has no target */

@@ -33,11 +33,11 @@ static PyObject *optional_dims(int32_t count, const int64_t *values) {
 typedef struct {
     const dlb_contract *contract;
     bool writable;
-} Question;
+} Asked;
 
-static PyObject *ask_for_need(const void *asked) {
-    const Question *question = asked;
-    const dlb_contract *contract = question->contract;
+static PyObject *ask_for_need(const void *question) {
+    const Asked *asked = question;
+    const dlb_contract *contract = asked->contract;
     int64_t order[DLB_MAX_NDIM];
     int32_t ndim = contract->ndim;
     for (int32_t at = 0; contract->dim_order && at < ndim; at++)
@@ -49,7 +49,7 @@ static PyObject *ask_for_need(const void *asked) {
                   optional_dims(ndim, contract->dim_order ? order : NULL),
                   optional_dims(ndim, contract->shape), optional_dims(ndim, contract->strides),
                   dtypes, (int)contract->device.device_type, (int)contract->device.device_id,
-                  (unsigned long long)contract->align, PyBool_FromLong(question->writable));
+                  (unsigned long long)contract->align, PyBool_FromLong(asked->writable));
     return expect_type(need, &NeedType);
 }
 
@@ -85,5 +85,5 @@ Need *need_of_contract(const dlb_contract *contract, bool writable) {
         *end++ = word_of_type(contract->dtypes[at].dtype, contract->dtypes[at].padded);
     }
     return (Need *)recall_words(HOOK_FOR_KERNEL, words, end - words, ask_for_need,
-                                &(Question){contract, writable});
+                                &(Asked){contract, writable});
 }

@@ -101,10 +101,15 @@ PyObject *answer_with(const Held *held) {
     }
     Need *need = need_of_answer(held);
     if (!need) return NULL;
-    PyObject *result = is_on_host(tensor)
-                           ? exchange(need, (PyObject *)tensor)
-                           : call_hook(HOOK_ANSWER_FROM_DEVICE, "(ONO)", tensor,
-                                       PyLong_FromVoidPtr(held->visible.stream), need);
+    PyObject *result = NULL;
+    if (!is_on_host(tensor)) {
+        result = call_hook(HOOK_ANSWER_FROM_DEVICE, "(ONO)", tensor,
+                           PyLong_FromVoidPtr(held->visible.stream), need);
+    } else if ((tensor =
+                    without_copy_flag(tensor))) { /* it is ours, so there is nothing to import */
+        result = finish(need, (PyObject *)tensor, tensor);
+        Py_DECREF(tensor);
+    }
     Py_DECREF(need);
     return result;
 }
