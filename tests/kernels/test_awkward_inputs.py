@@ -40,7 +40,7 @@ def test_every_layout_of_every_framework_as_an_input(door, name):
     library, cells = framework(name), list(cells_of(name))
     assert cells
     for layout, x, values in cells:
-        for result, expected in (door.doubled(x), 2 * values), (door.packed(x), values):
+        for result, expected in (door.doubled(x), values + values), (door.packed(x), values):
             assert type(result).__module__.split(".")[0] == type(x).__module__.split(".")[0]
             found = library.read(library.use(result))
             np.testing.assert_array_equal(found.astype("f"), expected, layout, strict=True)
@@ -71,6 +71,10 @@ def negated():
     return need("torch").complex(torch_matrix(), -torch_matrix()).conj().imag
 
 
+def frame():
+    return need("pandas").DataFrame(dict(enumerate(matrix().T)), copy=False)
+
+
 def shrunk():
     x = need("torch").zeros(6, 4)[3:]
     x.untyped_storage().resize_(x.nbytes)
@@ -85,11 +89,11 @@ TABLE = {
     "big-endian": (lambda: matrix().astype(">f"), None, db.LayoutError),
     "misaligned": (lambda: aligned(matrix(), 2), None, db.LayoutError),
     "negated": (negated, None, db.LayoutError),
-    "a frame": (lambda: need("polars").DataFrame(matrix()), None, db.BridgeError),
+    "a frame": (frame, None, db.BridgeError),
     "requires grad": (lambda: torch_matrix(requires_grad=True), db.BridgeError, db.BridgeError),
     "sparse": (lambda: torch_matrix().to_sparse(), db.BridgeError, db.BridgeError),
     "masked": (lambda: np.ma.masked_equal(matrix(), 2), db.BridgeError, db.BridgeError),
-    "past its storage": (shrunk, db.InvalidTensorError, db.InvalidTensorError),
+    "past its storage": (shrunk, db.BridgeError, db.BridgeError),
     "invalid": (lambda: Forged(shape=(-3, 4)), db.InvalidTensorError, db.InvalidTensorError),
     "one axis": (lambda: matrix().ravel(), db.LayoutError, db.LayoutError),
     "0-d": (lambda: np.ones((), "f"), db.LayoutError, db.LayoutError),

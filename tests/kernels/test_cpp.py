@@ -14,7 +14,7 @@ import pytest
 import dlpack_bridge as db
 from dlpack_bridge.conformance import Forged
 from tests.kernels import building
-from tests.support import aligned
+from tests.support import aligned, need
 
 
 def block():
@@ -58,6 +58,12 @@ def test_fresh_memory_with_no_like_is_a_tensor(binder):
         binder.fresh(-1)
     with pytest.raises(MemoryError):
         binder.fresh(2**61)
+
+
+def test_a_result_that_the_callers_framework_cannot_hold(binder):
+    assert binder.fresh_float64(matrix()).dtype == "float64"
+    with pytest.raises(db.DTypeError, match="jax would narrow float64"):
+        binder.fresh_float64(need("jax").numpy.ones((2, 3)))
 
 
 def test_tensors_in_containers(binder):

@@ -1,5 +1,6 @@
 """The oldest supported releases, and what happens on either side of those that are known."""
 
+import contextlib
 import re
 import tomllib
 import types
@@ -99,3 +100,13 @@ def test_what_each_cupy_is_given_and_asked(version, is_versioned, has_bfloat16):
     assert (target.deliver(db.from_dlpack(np.ones(2))).version is not None) == is_versioned
     assert adapter._as_source(object).takes_version == is_versioned
     assert target.takes(db.from_pointer(64, [2], "bfloat16", device="cuda")) == has_bfloat16
+
+
+def test_cupy_allocates_in_the_order_and_on_the_device_that_are_asked_for():
+    adapter, devices = cupy.CuPy(), []
+    cuda = types.SimpleNamespace(Device=lambda id: contextlib.nullcontext(devices.append(id)))
+    adapter.framework = types.SimpleNamespace(empty=np.empty, cuda=cuda)
+    made = adapter._empty(db.empty((2, 3, 4), "int16", order=(2, 0, 1)), db.Device(2, 1))
+    assert (made.shape, made.strides, made.dtype, devices) == ((2, 3, 4), (6, 2, 12), "i2", [1])
+    with pytest.raises(db.DeviceError, match="cannot allocate on cpu"):
+        adapter._empty(db.empty(2), "cpu")

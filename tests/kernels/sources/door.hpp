@@ -80,6 +80,7 @@ void define_kernels(Module &m) {
         return count;
     });
     m.def("fresh", [](int64_t length) { return dlb::tensor<int16_t>::empty({length}); });
+    m.def("fresh_float64", [](In x) { return dlb::tensor<double>::empty_like(x); });
     m.def("or_none", [](std::optional<In> x) { return x.value_or(In()); });
     m.def("sizes", [](std::vector<In> xs) { return xs[0].size() + xs[1].size(); });
 
