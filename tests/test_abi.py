@@ -36,7 +36,8 @@ def test_an_empty_dltensor_has_no_address():
 
 def test_a_kernel_that_edits_its_dltensor_harms_no_tensor():
     tensor = db.from_dlpack(np.zeros((2, 3)))
-    db.abi.dltensor(tensor).shape[0] = 99
+    pointer = db.abi.dltensor(tensor)
+    pointer.shape[0] = 99
     assert tensor.shape == (2, 3)
 
 
