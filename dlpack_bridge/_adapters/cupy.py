@@ -11,6 +11,7 @@ from dlpack_bridge._model.byte_strided import import_byte_strided
 from dlpack_bridge._model.device import CPU_TYPE, CUDA, ROCM, Device, known_device
 from dlpack_bridge._model.dtype import DType, to_numpy
 from dlpack_bridge._model.errors import DeviceError
+from dlpack_bridge._model.patterns import undoing
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
 from dlpack_bridge.devices._request import Streams
@@ -78,7 +79,7 @@ class CuPy(Adapter):
             made = cupy.empty([outline.shape[axis] for axis in order], dtype)
             if dtype.kind == "b":  # not every byte is a bool
                 made.fill(False)
-        return made.transpose([order.index(axis) for axis in range(len(order))]) if order else made
+        return made.transpose(undoing(order)) if order else made
 
     def _on_devices(self) -> Streams:
         kernels = kernels_of(self, lambda x: x.flatten(), self._on_stream)

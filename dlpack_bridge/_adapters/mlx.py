@@ -20,6 +20,7 @@ from dlpack_bridge._adapters.records import (
 from dlpack_bridge._model.device import Device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, LayoutError
+from dlpack_bridge._model.patterns import undoing
 from dlpack_bridge._model.views import view
 from dlpack_bridge._native import Tensor
 
@@ -68,7 +69,7 @@ class Mlx(Adapter):
             flip = mx.logical_not if x.dtype == mx.bool_ else mx.negative
             x = flip(flip(x))
         x = mx.contiguous(x)
-        return x.transpose([order.index(axis) for axis in range(x.ndim)]) if order else x
+        return x.transpose(undoing(order)) if order else x
 
     def _copy(self, x: Any) -> Any:
         try:

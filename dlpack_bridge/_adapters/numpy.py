@@ -18,6 +18,7 @@ from dlpack_bridge._adapters.records import (
 )
 from dlpack_bridge._model.dtype import DType, scalar_types, to_numpy
 from dlpack_bridge._model.errors import BridgeError
+from dlpack_bridge._model.patterns import undoing
 
 
 def _as_read_only_array(scalar: Any) -> object:
@@ -63,7 +64,7 @@ def _arrange_text(array: Any, wanted: Wanted) -> Any:
     permuted = array.transpose(order)
     if permuted.flags.c_contiguous:
         return array
-    return None if wanted.copy is False else permuted.copy(order="C").transpose(np.argsort(order))
+    return None if wanted.copy is False else permuted.copy(order="C").transpose(undoing(order))
 
 
 class NumPy(Adapter):

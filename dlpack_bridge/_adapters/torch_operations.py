@@ -20,7 +20,7 @@ from dlpack_bridge._adapters.records import (
 )
 from dlpack_bridge._model.device import CPU_TYPE, CUDA, METAL, ONEAPI, ROCM, known_device
 from dlpack_bridge._model.errors import DeviceError
-from dlpack_bridge._model.patterns import completed_strides
+from dlpack_bridge._model.patterns import completed_strides, undoing
 from dlpack_bridge._native import Tensor
 
 torch: Any = sys.modules["torch"]
@@ -115,7 +115,7 @@ def arranged(x: Any, wanted: Wanted, *, for_any_strides: bool = False) -> Any:
     if order is not None:
         x = _permuted(x, order)
         x = x.clone(memory_format=torch.contiguous_format) if copies else x.contiguous()
-        return _permuted(x, [order.index(axis) for axis in range(len(order))])
+        return _permuted(x, undoing(order))
     if wanted.strides is None:
         return x.clone()
     strides = completed_strides(x.shape, wanted.strides)

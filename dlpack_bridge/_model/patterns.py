@@ -53,3 +53,8 @@ def completed_strides(shape: Sequence[Any], pattern: Pattern) -> tuple[Any, ...]
         strides[axis] = step
         step = step * max(shape[axis], 1)
     return tuple(strides)
+
+
+def undoing(order: Sequence[int]) -> list[int]:
+    """The permutation that puts back the axes of a tensor that was transposed by `order`."""
+    return [order.index(axis) for axis in range(len(order))]

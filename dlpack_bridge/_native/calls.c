@@ -119,16 +119,13 @@ PyDoc_STRVAR(
     "(1, 2)");
 CALL(require, HOOK_REQUIRE, 1, 2)
 
-/* The tensor is ours already, so there is nothing to import. */
 DLB_FLATTEN PyObject *tensor_dlpack(PyObject *self, PyObject *const *args, Py_ssize_t nargs,
                                     PyObject *kwnames) {
     if (check_positional("__dlpack__", nargs, 0, 0) < 0 || check_has_memory((Tensor *)self) < 0) {
         return NULL;
     }
     Need *need = recall_need(HOOK_DLPACK, args, 0, kwnames);
-    Tensor *tensor = need ? without_copy_flag((Tensor *)self) : NULL;
-    PyObject *capsule = tensor ? finish(need, self, tensor) : NULL;
-    Py_XDECREF(tensor);
+    PyObject *capsule = need ? finish_our_own(need, (Tensor *)self) : NULL;
     Py_XDECREF(need);
     return capsule;
 }

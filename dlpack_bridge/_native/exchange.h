@@ -180,6 +180,7 @@ typedef struct {
 unsigned examine(const Need *need, const Tensor *tensor);
 PyObject *finish(Need *need, PyObject *source, Tensor *tensor);
 PyObject *finish_examined(Need *need, PyObject *source, Tensor *tensor, unsigned found);
+PyObject *finish_our_own(Need *need, Tensor *source);
 Py_NO_INLINE PyObject *exchange(Need *need, PyObject *source);
 
 /* calls.c */

@@ -62,8 +62,8 @@ static PyObject *capsule_of(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyObject *capsule_address(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *capsule;
-    const char *name = VERSIONED_NAME;
-    if (!PyArg_ParseTuple(args, "O|s", &capsule, &name)) return NULL;
+    const char *name;
+    if (!PyArg_ParseTuple(args, "Os", &capsule, &name)) return NULL;
     void *pointer = PyCapsule_GetPointer(capsule, name);
     return pointer ? PyLong_FromVoidPtr(pointer) : NULL;
 }

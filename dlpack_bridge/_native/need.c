@@ -187,6 +187,14 @@ PyObject *finish_examined(Need *need, PyObject *source, Tensor *tensor, unsigned
     return hand_over(need, ready);
 }
 
+/* The tensor is ours already, so there is nothing to import. */
+PyObject *finish_our_own(Need *need, Tensor *source) {
+    Tensor *tensor = without_copy_flag(source);
+    PyObject *result = tensor ? finish(need, (PyObject *)source, tensor) : NULL;
+    Py_XDECREF(tensor);
+    return result;
+}
+
 /* What tells one view of memory from another, as a key. */
 static PyObject *identity_of(const Tensor *tensor, const Route *route) {
     const DLTensor *view = &tensor->view;

@@ -101,15 +101,10 @@ PyObject *answer_with(const Held *held) {
     }
     Need *need = need_of_answer(held);
     if (!need) return NULL;
-    PyObject *result = NULL;
-    if (!is_on_host(tensor)) {
-        result = call_hook(HOOK_ANSWER_FROM_DEVICE, "(ONO)", tensor,
-                           PyLong_FromVoidPtr(held->visible.stream), need);
-    } else if ((tensor =
-                    without_copy_flag(tensor))) { /* it is ours, so there is nothing to import */
-        result = finish(need, (PyObject *)tensor, tensor);
-        Py_DECREF(tensor);
-    }
+    PyObject *result = is_on_host(tensor)
+                           ? finish_our_own(need, tensor)
+                           : call_hook(HOOK_ANSWER_FROM_DEVICE, "(ONO)", tensor,
+                                       PyLong_FromVoidPtr(held->visible.stream), need);
     Py_DECREF(need);
     return result;
 }
