@@ -66,6 +66,7 @@ __all__ = [
     "set_num_threads",
     "to_dlpack",
     "track_copies",
+    "wrap",
 ]
 
 # Everything else loads on first use, so that importing the package costs next to nothing.
@@ -90,6 +91,7 @@ _HOMES = {
     "save": "_storage.writer",
     "set_num_threads": "_model.host_copy",
     "track_copies": "_model.tracking",
+    "wrap": "_functions.wrap",
 }
 _SUBMODULES = ("_hooks", "abi", "conformance", "devices", "integrations", "testing")
 
@@ -107,6 +109,7 @@ if _typing.TYPE_CHECKING:
     from dlpack_bridge._exchange.explain import Plan, explain
     from dlpack_bridge._exchange.overlap import overlaps
     from dlpack_bridge._exchange.trees import convert_tree
+    from dlpack_bridge._functions.wrap import wrap
     from dlpack_bridge._include import get_include
     from dlpack_bridge._model.device import Device
     from dlpack_bridge._model.dtype import DType

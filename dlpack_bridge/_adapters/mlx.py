@@ -1,7 +1,7 @@
 """MLX, which copies whatever it imports."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from dlpack_bridge import _native
@@ -50,6 +50,7 @@ class Mlx(Adapter):
             relayout=self._relayout,
             describe=lambda x: Description(x.shape, x.dtype),
             arrange=self._arrange,
+            bar_gradient=self._bar_gradient,
         )
         return Source(
             (bfloat16,),
@@ -97,6 +98,17 @@ class Mlx(Adapter):
         if wanted.copy is False or not (wanted.copy or wanted.dim_order or wanted.dense):
             return x
         return self._in_order(x, wanted.dim_order or (), copy=bool(wanted.copy))
+
+    def _bar_gradient(
+        self, inputs: Sequence[Any], results: Sequence[Any], refusal: Callable[[], Exception]
+    ) -> Any:
+        def refuse(*arguments: object) -> None:
+            raise refusal()
+
+        function = self.framework.custom_function(lambda *inputs: [*results])
+        function.vjp(refuse)
+        function.jvp(refuse)
+        return function(*inputs)
 
     def _rebind(self, x: Any, values: Tensor) -> None:
         """Its copies, and results that are not computed yet, share the buffer."""

@@ -121,6 +121,10 @@ class Operations(NamedTuple):
     # For what is described or traced, if it has strides. None: only a forbidden copy would do.
     arrange: Callable[[Any, Wanted], Any] | None = None
     assemble: Callable[[Any, list[Any]], Any] | None = None  # a tensor like this, of these parts
+    # For one that cannot be asked what it records: makes a gradient of the results raise the error.
+    bar_gradient: (
+        Callable[[Sequence[Any], Sequence[Any], Callable[[], Exception]], list[Any]] | None
+    ) = None
 
 
 class Storage(NamedTuple):

@@ -254,6 +254,8 @@ class Torch(Adapter):
             return "it is a meta tensor, which has no data"
         if torch._C._functorch.is_functorch_wrapped_tensor(x) or torch._is_functional_tensor(x):
             return "it is inside a transform such as vmap, grad or functionalize"
+        if torch._C._functorch.is_legacy_batchedtensor(x):
+            return "it is batched by is_grads_batched or vectorize=True; use torch.func instead"
         if isinstance(x, torch._subclasses.FakeTensor):
             return "it is a fake tensor, which has no data"
         if type(x).__dlpack__ is not torch.Tensor.__dlpack__:

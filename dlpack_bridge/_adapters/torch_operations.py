@@ -35,10 +35,10 @@ def _recorded(x: Any) -> int:
     if _forward_ad._current_level >= 0 and x.layout is torch.strided:
         with _unhooked():
             found = GRADIENT * (_forward_ad.unpack_dual(x).tangent is not None)
-    return found | TRACE * (torch._C._is_tracing() or _is_making_fx())
+    return found | TRACE * (torch._C._is_tracing() or is_making_fx())
 
 
-def _is_making_fx() -> bool:
+def is_making_fx() -> bool:
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
     return bool(_modes._is_in_torch_dispatch_mode and proxies and proxies.get_proxy_mode())
 
@@ -58,7 +58,7 @@ def only_wraps(x: Any) -> bool:
     return bool(x.data_ptr() == x.storage_offset() * x.element_size() and x.numel())
 
 
-def _is_abstract(x: Any) -> bool:
+def is_abstract(x: Any) -> bool:
     if x.is_meta or _is_transformed(x) or torch._is_functional_tensor(x):
         return True
     if type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
@@ -70,7 +70,7 @@ def _is_abstract(x: Any) -> bool:
 
 
 def _carries(x: Any) -> bool:
-    return bool(x.requires_grad or _recorded(x) or _is_abstract(x))
+    return bool(x.requires_grad or _recorded(x) or is_abstract(x))
 
 
 def description_of(x: Any) -> Description:
@@ -81,7 +81,7 @@ def description_of(x: Any) -> Description:
 
 def _describe(x: Any) -> Description | None:
     is_strided = x.layout is torch.strided and not x.is_nested
-    return description_of(x) if is_strided and _is_abstract(x) else None
+    return description_of(x) if is_strided and is_abstract(x) else None
 
 
 def _has_strides(x: Any, strides: Any) -> bool:

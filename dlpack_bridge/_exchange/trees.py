@@ -14,8 +14,6 @@ from dlpack_bridge._trees.visits import UNBUILT, Cycles, Visit
 
 _MOST_WARNINGS = 10
 _TENSOR = object()
-# Text is left alone, even as NumPy's string scalars, and a list is a list whatever else it offers.
-_NEVER_TENSORS = (str, bytes, *nodes.BASIC)
 
 
 def convert_tree(
@@ -128,7 +126,7 @@ class _Walk:
     def _kind_of(self, part: object, parent: Visit, key: object) -> Any:
         """A kind of node, `_TENSOR`, or None for a leaf that stays."""
         try:
-            if not isinstance(part, _NEVER_TENSORS):
+            if not isinstance(part, leaves.NEVER_TENSORS):
                 if leaves.has_tensor_type(part):
                     self._tensor_types.add(type(part))
                     return _TENSOR

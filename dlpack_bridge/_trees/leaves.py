@@ -1,6 +1,7 @@
 """Which leaves of a tree are tensors."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ _NOT_NUMBERS = frozenset("OSUTMm")  # NumPy's kinds for objects, text, dates and
 
 # Never a tensor or a container, so that a long list of them is passed over quickly.
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+# Text is left alone, even as NumPy's string scalars, and a list is a list whatever else it offers.
+NEVER_TENSORS = (str, bytes, list, tuple, Mapping)
 
 
 def has_tensor_type(leaf: object) -> bool:

@@ -19,7 +19,7 @@ def flattener_of(node: object) -> Callable[[Any], Flattened] | None:
     if type(node) in getattr(sys.modules.get("torch.utils._pytree"), "SUPPORTED_NODES", ()):
         return _by_torch
     all_leaves = getattr(sys.modules.get("jax.tree_util"), "all_leaves", None)
-    return _by_jax if all_leaves and not all_leaves([node]) else None
+    return by_jax if all_leaves and not all_leaves([node]) else None
 
 
 def _by_torch(node: object) -> Flattened:
@@ -34,7 +34,7 @@ def _by_torch(node: object) -> Flattened:
     )
 
 
-def _by_jax(node: object) -> Flattened:
+def by_jax(node: object) -> Flattened:
     tree_util, asked = sys.modules["jax.tree_util"], itertools.count()
     # Only the first object that JAX asks about is the node, which may also be its own child.
     children, structure = tree_util.tree_flatten(node, is_leaf=lambda _: next(asked) > 0)

@@ -125,6 +125,17 @@ class CudaBackend(Backend):
         pending_of(copy).inputs = None if _is_owners_stream(tensor, stream) else tensor
         return copy
 
+    def fill(
+        self, destinations: Sequence[Tensor], sources: Sequence[Tensor], stream: int, *, then: int
+    ) -> None:
+        """Copy row-major tensors on `stream`. The stream `then` waits for all its work."""
+        device = destinations[0].device
+        for destination, source in zip(destinations, sources, strict=True):
+            self.order(destination, stream)
+            self.order(source, stream)
+            _transfer("cuMemcpyDtoDAsync_v2", destination, source, device.id, stream)
+        OnStream(device.id, UNKNOWN, stream, lasting=False).order(then)
+
     def check_download(self, tensor: Tensor, request: Request) -> None:
         driver()
 

@@ -1,0 +1,1 @@
+"""Calling a function that is written for one framework, the callee, from another, the caller."""

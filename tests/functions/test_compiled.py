@@ -1,0 +1,230 @@
+"""Wrapped functions under `torch.compile`, and in PyTorch's other traces."""
+
+import collections
+import dataclasses
+
+import numpy as np
+import pytest
+
+import dlpack_bridge as db
+from tests.functions.sides import VALUES, jax, jnp, torch, ways
+from tests.support import need, run_child
+
+BOTH = ways("func", "func of jitted")
+BACKENDS = pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+X = torch.tensor(VALUES)
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@dataclasses.dataclass
+class Settings:
+    scale: object
+    name: str
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(function, backend="aot_eager", **keywords):
+    return torch.compile(function, fullgraph=True, backend=backend, **keywords)
+
+
+def wave(xp):
+    return lambda x: xp.sin(x) * x.sum()
+
+
+def value_and_gradient(function):
+    x = X.clone().requires_grad_()
+    y = function(x)
+    return y, torch.autograd.grad((y**2).sum(), x)[0]
+
+
+@BOTH
+@BACKENDS
+def test_forward_and_backward(way, backend):
+    wrapped, native = way.pair(wave)
+    way.assert_same(compiled(wrapped, backend)(X), native(X))
+    found = value_and_gradient(compiled(lambda x: wrapped(x.T * 2).T + 1, backend))
+    way.assert_same(found, value_and_gradient(lambda x: native(x.T * 2).T + 1))
+
+
+@BOTH
+@BACKENDS
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: torch.func.grad(lambda x: f(x).sum()),
+        torch.vmap,
+        lambda f: torch.vmap(torch.func.grad(lambda x: f(x).sum())),
+        lambda f: torch.func.grad(lambda x: torch.vmap(f)(x).sum()),
+    ],
+    ids=["grad", "vmap", "vmap of grad", "grad of vmap"],
+)
+def test_around_a_transform(way, backend, transform):
+    wrapped, native = way.pair(wave)
+    way.assert_same(compiled(transform(wrapped), backend)(X), transform(native)(X))
+
+
+@BACKENDS
+def test_trees_and_other_arguments(backend):
+    def f(pair, settings, activation, *, count):
+        y = activation(pair.first["x"] * settings.scale + pair.second)
+        return {"y": Pair([y] * count, 1.5), "settings": Settings(y.sum(), settings.name), 3: None}
+
+    wrapped = db.wrap(f, "jax")
+
+    def outer(x, activation, count, name):
+        pair = Pair({"x": x}, VALUES)
+        return wrapped(pair, Settings(x[0], name), activation, count=count)
+
+    run = compiled(outer, backend)
+    for activation, count, name in (lambda x: -x, 1, "a"), (lambda x: x * x, 2, "b"):
+        found, y = run(X, activation, count, name), activation(X * X[0] + X)
+        torch.testing.assert_close(found["y"].first, [y] * count)
+        torch.testing.assert_close(found["settings"].scale, y.sum())
+        assert (found["y"].second, found["settings"].name, found[3]) == (1.5, name, None)
+
+
+@BOTH
+@BACKENDS
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_other_shapes_and_numbers(way, backend, dynamic):
+    wrapped = way.wrap(lambda x, scale: jnp.tile(x, 2) * scale)
+    run = compiled(lambda x, scale: wrapped(x, scale) + 1, backend, dynamic=dynamic)
+    for size, scale in (2, 0.5), (3, 1.5), (5, 1.5), (5, 2.5), (5, 2), (5, 3), (2, 0.5):
+        x = torch.arange(float(size))
+        way.assert_same(run(x, scale), x.repeat(2) * scale + 1)
+
+
+def test_many_wrapped_functions_through_one_caller():
+    run = compiled(lambda f, x: f(x))
+    for offset in range(3):
+        f = db.wrap(lambda x, offset=offset: x + offset, "jax")
+        assert torch.equal(run(f, X), X + offset)
+    for offset in range(10):
+        f = db.wrap(lambda x, offset=offset: x + offset, "jax")
+        assert torch.equal(compiled(f)(X), X + offset)
+
+
+@BACKENDS
+def test_numpy_code(backend):
+    def f(x):
+        return np.cumsum(x.T, 1), float(x.sum())
+
+    with pytest.raises(Exception, match="for_want_of_returns"):
+        compiled(db.wrap(f, "numpy"), backend)(X)
+    run = compiled(db.wrap(f, "numpy", returns=lambda x: (x.T, x.sum())), backend)
+    y, total = run(X.clone().requires_grad_())
+    torch.testing.assert_close((y, total), (X.T.cumsum(1), X.sum()))
+    with pytest.raises(db.BridgeError, match="gradients cross only between torch and jax"):
+        y.sum().backward()
+
+
+def test_an_operator_leaves_its_inputs_alone():
+    def f(x):
+        x *= 2
+        return x
+
+    with pytest.raises(ValueError, match="read-only"):
+        compiled(db.wrap(f, "numpy", returns=lambda x: x))(X)
+    with pytest.raises(Exception, match="have the function return its result"):
+        compiled(db.wrap(f, "numpy", returns=lambda x: x, inputs=db.Spec(writable=True)))(X)
+
+
+def test_results_that_are_not_as_declared():
+    with pytest.raises(db.LayoutError, match=r"found float32 of shape \(3, 2\), where returns="):
+        compiled(db.wrap(np.transpose, "numpy", returns=lambda x: x))(X)
+
+
+def test_the_functions_own_exception():
+    def f(x):
+        raise KeyError("the pendulum broke")
+
+    with pytest.raises(Exception, match="the pendulum broke"):
+        compiled(db.wrap(f, "jax"))(X)
+    with pytest.raises(KeyError, match="the pendulum broke"):
+        compiled(db.wrap(f, "jax", returns=lambda x: x))(X)
+
+
+def test_a_private_generator_is_an_error():
+    generator = np.random.default_rng(0)
+    f = db.wrap(lambda x: x * generator.random(x.shape, np.float32), "jax")
+    with pytest.raises(db.BridgeError, match="draws random numbers"):
+        value_and_gradient(compiled(f))
+
+
+@BACKENDS
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+def test_inputs_hold(backend, framework):
+    def first_in_memory(x):
+        if framework == "torch":
+            return x.as_strided((2,), (1,))
+        return np.lib.stride_tricks.as_strided(x, (2,), (4,))
+
+    spec = db.Spec("F", dtype="float32")
+    f = db.wrap(first_in_memory, framework, inputs={"x": spec}, returns=lambda x: x[:, 0])
+    assert torch.equal(compiled(f, backend)(X), X[:, 0])
+    with pytest.raises(Exception, match=r"argument 'x': .*float32"):
+        compiled(f, backend)(X.half())
+
+
+def test_a_graph_break_runs_it_as_usual():
+    f = db.wrap(lambda x: x[x > 1], "numpy")
+    assert torch.equal(torch.compile(lambda x: f(x * 1) * 2, backend="eager")(X), X[X > 1] * 2)
+    assert isinstance(torch.compile(lambda x: f(x), backend="eager")(VALUES), np.ndarray)
+    g = db.wrap(torch.sin, "torch")
+    assert isinstance(torch.compile(lambda x: g(x), backend="eager")(jnp.ones(2)), jax.Array)
+
+
+def test_a_backward_pass_after_a_graph_break():
+    f, x = db.wrap(jnp.sin, "jax"), X.clone().requires_grad_()
+    y = f(x)
+    torch.compile(lambda y: (y * 2).sum().backward(), backend="eager")(y)
+    torch.testing.assert_close(x.grad, 2 * torch.cos(X))
+
+
+@BOTH
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_keeps_its_gradient(way, strict):
+    wrapped, native = way.pair(wave)
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return wrapped(x) + 1
+
+    program = torch.export.export(Model(), (X * 0,), strict=strict).module()
+    way.assert_same(value_and_gradient(program), value_and_gradient(lambda x: native(x) + 1))
+
+
+@BOTH
+def test_older_tracers(way):
+    wrapped, native = way.pair(wave)
+    make_fx = need("torch.fx.experimental.proxy_tensor").make_fx
+    way.assert_same(make_fx(lambda x: wrapped(x))(X * 0)(X), native(X))
+    way.assert_same(torch.jit.trace(lambda x: wrapped(x), X * 0)(X), native(X))
+
+
+def test_a_graph_from_another_process():
+    db.wrap(jnp.sin, "jax")(X)
+    with pytest.raises(db.BridgeError, match=r"calls sin\(\), .* wrapped in another process"):
+        torch.ops.dlpack_bridge.call("sin-00000000-0", [X])
+
+
+def test_inductor_from_a_cold_start():
+    code = """
+        import torch, jax
+        buffer = np.zeros((3, 2), "f")
+        def reuses(x):
+            buffer[...] = x.T
+            return buffer.T
+        in_numpy = db.wrap(reuses, "numpy", returns=lambda x: x)
+        in_jax = db.wrap(jax.jit(lambda x: jax.numpy.sin(x).T), "jax")
+        options = {"cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
+        f = lambda x: in_jax(x.T * 2) * (in_numpy(x.detach()) + in_numpy(x.detach() * 3))
+        x = torch.rand(2, 3, requires_grad=True)
+        torch.compile(f, fullgraph=True, options=options)(x).sum().backward()
+        print(torch.allclose(x.grad, 8 * x * torch.cos(2 * x), atol=1e-5))
+    """
+    assert run_child(code) == "True"
