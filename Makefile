@@ -17,7 +17,7 @@ test: .venv/.built
 	.venv/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
 
 bench: .venv/.built
-	status=0; for name in exchange casts kernels pairs relayout storage; do \
+	status=0; for name in exchange casts functions kernels pairs relayout storage; do \
 		.venv/bin/python -m bench.$$name || status=1; done; exit $$status
 
 .venv/.ready: tests/requirements.txt

@@ -10,13 +10,23 @@ from dlpack_bridge._functions.forms import NUMBERS, Branch, Fixed, Form, Walk, i
 from dlpack_bridge._trees import nodes, registries
 from dlpack_bridge._trees.leaves import ATOMS
 
-_ALWAYS_NUMBERS = ("torch", "jax")  # whose tensors need not be asked what they hold
-_NO_KEYWORDS = Branch(dict, (), ())
+
+def _whole(by_position: tuple[Form, ...], by_name: dict[str, Form]) -> Branch:
+    positions = Branch(tuple, tuple(range(len(by_position))), by_position)
+    return Branch(tuple, (0, 1), (positions, Branch(dict, tuple(by_name), (*by_name.values(),))))
+
+
+# The forms of calls that pass nothing but their tensors, by their count.
+_FLAT = [_whole(tuple(range(count)), {}) for count in range(16)]
+
+
+def is_flat(whole: Any, count: int) -> bool:
+    return count < len(_FLAT) and whole is _FLAT[count]
 
 
 def _is_incidental(x: Any) -> bool:
     """A NumPy scalar or a random key of JAX, which does not show who the caller is."""
-    return isinstance(x, np.generic) or type(getattr(x, "dtype", None)).__name__ == "KeyTy"
+    return isinstance(x, np.generic) or type(x).__name__ == "PRNGKeyArray"
 
 
 class Arguments(Walk):
@@ -33,17 +43,20 @@ class Arguments(Walk):
         self.adapter: Any = None  # the caller's
         self._indices: dict[int, int] = {}
         self._traced, self._is_data = traced, False
-        by_position = Branch(tuple, tuple(range(len(args))), self._forms(enumerate(args)))
-        by_name = _NO_KEYWORDS
-        if kwargs:
-            by_name = Branch(dict, tuple(kwargs), self._forms(kwargs.items()))
-        self.whole = Branch(tuple, (0, 1), (by_position, by_name))
+        by_position = self._forms(enumerate(args))
+        if not kwargs and len(args) < len(_FLAT) and by_position == tuple(range(len(args))):
+            self.whole = _FLAT[len(args)]
+        else:
+            self.whole = _whole(
+                by_position, dict(zip(kwargs, self._forms(kwargs.items()), strict=True))
+            )
 
     def _forms(self, pairs: Any) -> tuple[Form, ...]:
         forms = []
         for key, value in pairs:
-            self._is_data = bool(self._traced and self._traced(key))
-            self.keeps_containers = not self._is_data
+            if self._traced:
+                self._is_data = self._traced(key)
+                self.keeps_containers = not self._is_data
             forms.append(self.form(value))
         return tuple(forms)
 
@@ -52,9 +65,9 @@ class Arguments(Walk):
             return self._constant(leaf) if self._is_data and type(leaf) in NUMBERS else None
         if (index := self._indices.get(id(leaf))) is not None:
             return index  # tied tensors stay tied
-        adapter = _native.route_of(leaf).adapter
-        if not (adapter and adapter.name in _ALWAYS_NUMBERS) and not is_tensor(leaf):
+        if not is_tensor(leaf):
             return None
+        adapter = _native.route_of(leaf).adapter
         if not self.tensors and not _is_incidental(leaf):
             self.adapter = adapter
         elif not self.tensors or adapter is not self.adapter:

@@ -22,10 +22,13 @@ from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import warn
 from dlpack_bridge._model.ranges import NARROWER
 from dlpack_bridge._native import Tensor
+from dlpack_bridge.devices._base import NO_SYNC
 from dlpack_bridge.devices._cuda import CudaBackend
 from dlpack_bridge.devices._cuda_driver import LEGACY_STREAM
+from dlpack_bridge.devices._request import UNKNOWN
 
 jax: Any = sys.modules["jax"]
+_CUDA = CudaBackend()
 _MODULE = "jax.experimental.buffer_callback"
 _buffer_callback = load(_MODULE).buffer_callback if importlib.util.find_spec(_MODULE) else None
 
@@ -35,6 +38,7 @@ class Callback:
         self._crossing, self._expected = crossing, expected
         self._is_watched = not crossing.program.callee.may_write
         self._way_in = crossing.ways.plain if self._is_watched else crossing.ways.private
+        self._streams = self._way_in.request.consumer or UNKNOWN
         self._as_it_is = _native.need_of_convert(Tensor, detach=True)
 
     def _results(self, lent: Tensors) -> Tensors:
@@ -88,20 +92,22 @@ class Callback:
     def on_device(self, context: Any, outputs: Tensors, *buffers: Any) -> None:
         """Its buffers are ready on XLA's stream, and the function works on its framework's."""
         stream = context.stream or LEGACY_STREAM
-        lent, outputs = (
-            [_native.from_dlpack(x.__dlpack__(), stream=stream) for x in group]
-            for group in (buffers, outputs)
-        )
+        lent, outputs = ([self._lent(x, stream) for x in group] for group in (buffers, outputs))
         self._lending(self._fill_on_device, lent, outputs, stream)
 
+    def _lent(self, buffer: Any, stream: int) -> Tensor:
+        """As if the callee's framework owned it, so that its allocator makes any copy."""
+        tensor = _native.from_dlpack(buffer.__dlpack__(), stream=NO_SYNC)
+        return _CUDA.adopt(tensor, stream, self._streams)
+
     def _fill_on_device(self, lent: Tensors, outputs: Tensors, stream: int) -> None:
-        device, consumer = outputs[0].device, self._way_in.request.consumer
-        own = (consumer and consumer.current(device)) or LEGACY_STREAM
+        device = outputs[0].device
+        own = self._streams.current(device) or LEGACY_STREAM
         results = [
             self._fitted(at, result, device=device, order="C", stream=own)
             for at, result in enumerate(self._results(lent))
         ]
-        CudaBackend().fill(outputs, results, own, then=stream)
+        _CUDA.fill(outputs, results, own, then=stream)
 
     def as_arrays(self, *arrays: Any) -> list[Any]:
         return self._lending(self._arrays, [*map(_native.from_dlpack, arrays)])  # type: ignore[no-any-return]

@@ -1,5 +1,6 @@
 """A program as its caller sees it: the tensors are converted on the way in and on the way out."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,7 +15,7 @@ from dlpack_bridge._model.errors import DTypeError, LayoutError, located
 from dlpack_bridge._model.views import READ_ONLY, view
 
 Where: TypeAlias = Callable[[int, bool], str]  # names the argument or the result of an index
-_WORTH_SHARING = 2**16  # bytes. A smaller result is copied sooner than it is shown to be fresh.
+_WORTH_SHARING = 2**14  # elements. Fewer are copied sooner than they are shown to be fresh.
 
 
 class Ways(NamedTuple):
@@ -32,7 +33,9 @@ class Ways(NamedTuple):
 
 
 class Crossing:
-    __slots__ = ("constants", "program", "ways", "where")
+    """JAX's caches hold a primitive's parameter weakly only if it is callable, as this is."""
+
+    __slots__ = ("__weakref__", "constants", "program", "ways", "where")
 
     def __init__(
         self,
@@ -75,7 +78,7 @@ class Crossing:
         narrow = self.ways.plain.keywords.narrow
         return _native.need_of_convert(to, narrow=narrow, detach=True, **keywords)
 
-    def run(self, tensors: Tensors, to: object, **keywords: object) -> list[Any]:
+    def __call__(self, tensors: Tensors, to: object, **keywords: object) -> list[Any]:
         """Of tensors whose gradient the caller looks after. `keywords` are those of the results."""
         inputs = self.converted(tensors, self.ways.detaching)
         return self.answered(self.program(self.constants, inputs), inputs, to, **keywords)
@@ -83,7 +86,7 @@ class Crossing:
     def answered(
         self, results: Tensors, inputs: Tensors, to: object, **keywords: object
     ) -> list[Any]:
-        if not self.program.is_fresh or all(x.nbytes < _WORTH_SHARING for x in results):
+        if not self.program.is_fresh or all(math.prod(x.shape) < _WORTH_SHARING for x in results):
             return self.converted(results, self.way_back(to, **keywords), is_result=True)
         # Nobody else has what a compiled function has just made, unless it hands on an input.
         given = [x for x in (*inputs, *self.constants) if type(x) is type(results[0])]

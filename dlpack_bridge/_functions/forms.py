@@ -6,10 +6,14 @@ A form is an index for a tensor, a `Fixed` for what passes as it is, or a `Branc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from dlpack_bridge._model.errors import BridgeError
+from dlpack_bridge._native import route_of
 from dlpack_bridge._trees import leaves, nodes
 from dlpack_bridge._trees.leaves import ATOMS
 
+_ALWAYS_NUMBERS = ("torch", "jax")  # whose tensors need not be asked what they hold
 NUMBERS = (bool, int, float, complex)
 Form: TypeAlias = "int | Fixed | Branch"
 
@@ -25,7 +29,11 @@ class Branch(NamedTuple):
     children: tuple[Form, ...]
 
 
-def is_tensor(leaf: object) -> bool:
+def is_tensor(leaf: Any) -> bool:
+    if type(leaf) is np.ndarray and leaf.dtype.kind in "fiubc":
+        return True
+    if (adapter := route_of(leaf).adapter) and adapter.name in _ALWAYS_NUMBERS:
+        return True
     if isinstance(leaf, leaves.NEVER_TENSORS):
         return False
     looks_like_one = leaves.has_tensor_type(leaf) or leaves.has_own_protocol(leaf)

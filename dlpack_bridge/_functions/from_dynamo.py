@@ -37,6 +37,15 @@ def _named(name: str) -> Any:
     return _objects[name]
 
 
+def _is_record(obj: object) -> bool:
+    return not isinstance(obj, type) and bool(_has(type(obj), "__dataclass_fields__"))
+
+
+@torch.compiler.assume_constant_result
+def _has(cls: type, name: str) -> bool:
+    return hasattr(cls, name)
+
+
 def _sketch(obj: Any, leaves: list[Any]) -> Any:
     cls = type(obj)
     if isinstance(obj, np.ndarray):  # the compiler has made a tensor of it
@@ -52,10 +61,10 @@ def _sketch(obj: Any, leaves: list[Any]) -> Any:
         return ("ordered" if cls is OrderedDict else "dict", items)
     if isinstance(obj, (list, tuple)):
         items = tuple([_sketch(item, leaves) for item in obj])
-        if hasattr(cls, "_fields"):
+        if _has(cls, "_fields"):
             return ("named", items, _name_of(cls))
         return ("list" if isinstance(obj, list) else "tuple", items)
-    if hasattr(cls, "__dataclass_fields__"):
+    if _is_record(obj):
         names = [field.name for field in dataclasses.fields(obj) if field.init]
         items = tuple([(name, _sketch(getattr(obj, name), leaves)) for name in names])
         return ("record", items, _name_of(cls))
@@ -146,9 +155,9 @@ def _owned_by_torch(obj: Any) -> list[bool]:
     parts: Any = ()
     if isinstance(obj, (dict, list, tuple)):
         parts = obj.values() if isinstance(obj, dict) else obj
-    elif hasattr(type(obj), "__dataclass_fields__"):
+    elif _is_record(obj):
         parts = [getattr(obj, field.name) for field in dataclasses.fields(obj)]
-    elif hasattr(type(obj), "__dlpack__") and "PRNGKey" not in type(obj).__name__:
+    elif _has(type(obj), "__dlpack__") and "PRNGKey" not in type(obj).__name__:
         return [False]
     return [each for part in parts for each in _owned_by_torch(part)]
 

@@ -40,13 +40,15 @@ def call(crossing: Crossing, tensors: Tensors) -> Any:
     return _call.bind(*tensors, crossing=crossing)
 
 
-def _answer_like(x: Any) -> object:
-    return x if isinstance(x, jax.Array) else "jax"
+def _arrays(values: Tensors) -> list[Any]:
+    """A transform may hand on a Python number or a NumPy array as it is."""
+    return [x if isinstance(x, jax.Array) else jax.numpy.asarray(x) for x in values]
 
 
 def _run(*tensors: Any, crossing: Crossing) -> list[Any]:
     """The results are copied, since the function may keep one and change it."""
-    return crossing.run(tensors, _answer_like(tensors[0]), copy=True)
+    arrays = _arrays(tensors)
+    return crossing(arrays, arrays[0], copy=True)
 
 
 def _shapes(*given: Any, crossing: Crossing) -> list[Any]:
@@ -99,12 +101,23 @@ class _Derivative:
     inexact: dict[int, Any]  # the shapes of the results that have a tangent, by index
     run: Run | None
 
+    def __call__(self, saved: Tensors, seeds: dict[int, Any]) -> Any:
+        """The transposed map. Being callable also keeps JAX's caches from holding the run."""
+        crossing, given = self.crossing, tuple(seeds)
+        if not crossing.program.callee.has_gradients:
+            raise crossing.program.callee.no_gradient()
+        if self.run:
+            pullback = self.run.pullback(given)
+        else:
+            pullback = crossing.of(crossing.program.pullback(self.count, self.wrt, given))
+        return call(pullback, [*saved, *seeds.values()])
+
 
 def _with_tangents(primals: Tensors, tangents: Tensors, *, crossing: Crossing) -> Any:
     wrt = tuple(
         at
         for at, x in enumerate(tangents)
-        if type(x) is not ad.Zero and x.dtype != jax.dtypes.float0
+        if type(x) is not ad.Zero and getattr(x, "dtype", None) != jax.dtypes.float0
     )
     program, run, saved = crossing.program, None, []
     if not (wrt and program.callee.has_gradients):
@@ -113,7 +126,8 @@ def _with_tangents(primals: Tensors, tangents: Tensors, *, crossing: Crossing) -
         witnesses = call(crossing.of(program.recorded(), crossing.where), primals)
         results, saved = witnesses[:-1], [*primals, *jax.lax.stop_gradient(witnesses)]
     else:
-        results, run = crossing.linearise(primals, wrt, _answer_like(primals[0]), copy=True)
+        arrays = _arrays(primals)
+        results, run = crossing.linearise(arrays, wrt, arrays[0], copy=True)
     inexact = {at: _Shaped(x.shape, x.dtype) for at, x in enumerate(results) if is_inexact(x)}
     found = {at: ad.Zero(shape) for at, shape in inexact.items()}
     if wrt and inexact:
@@ -125,19 +139,12 @@ def _with_tangents(primals: Tensors, tangents: Tensors, *, crossing: Crossing) -
 
 
 def _transposed(cotangents: Tensors, *operands: Any, derivative: _Derivative) -> list[Any]:
-    crossing, wrt = derivative.crossing, derivative.wrt
     pairs = zip(derivative.inexact, cotangents, strict=True)
     seeds = {at: x for at, x in pairs if type(x) is not ad.Zero}
     if not seeds:
         return [None] * len(operands)
-    if not crossing.program.callee.has_gradients:
-        raise crossing.program.callee.no_gradient()
-    if derivative.run:
-        pullback = derivative.run.pullback(tuple(seeds))
-    else:
-        pullback = crossing.of(crossing.program.pullback(derivative.count, wrt, tuple(seeds)))
-    saved, tangents = operands[: -len(wrt)], operands[-len(wrt) :]
-    gradients = zip(call(pullback, [*saved, *seeds.values()]), tangents, strict=True)
+    saved, tangents = operands[: -len(derivative.wrt)], operands[-len(derivative.wrt) :]
+    gradients = zip(derivative(saved, seeds), tangents, strict=True)
     return [None] * len(saved) + [x if ad.is_undefined_primal(t) else None for x, t in gradients]
 
 

@@ -1,6 +1,5 @@
 """PyTorch as the caller: autograd, `torch.func`, and an operator for traces. Loaded once it is."""
 
-import functools
 import itertools
 import secrets
 import sys
@@ -18,12 +17,14 @@ _unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 _is_jit_tracing = torch._C._is_tracing
 _forward_ad = torch.autograd.forward_ad
+_hidden: dict[object, Any] = {}
 
 
-@functools.cache
 def hidden(function: Callable[..., Any]) -> Any:
     """Past a graph break, `torch.compile` would try each frame of ours, and then the callee's."""
-    return torch.compiler.disable(function)
+    if function not in _hidden:
+        _hidden[function] = torch.compiler.disable(function)
+    return _hidden[function]
 
 
 def _needs_gradient(tensors: Tensors) -> bool:
@@ -58,7 +59,7 @@ def _run(crossing: Crossing, tensors: Tensors, *, protects: bool = False) -> Ten
     given = (
         [crossing.protected(x) if x.requires_grad else x for x in tensors] if protects else tensors
     )
-    return crossing.run(given, tensors[0])
+    return crossing(given, tensors[0])
 
 
 def _wrt(context: Any) -> tuple[int, ...]:
@@ -112,6 +113,18 @@ class _Differentiated(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(context: Any, crossing: Crossing, *tensors: Any) -> tuple[Any, ...]:
+        if (
+            trace := torch._C._get_tracing_state()
+        ):  # which has this call, and needs none of its parts
+            torch._C._set_tracing_state(None)
+        try:
+            return _Differentiated.run(context, crossing, tensors)
+        finally:
+            if trace:
+                torch._C._set_tracing_state(trace)
+
+    @staticmethod
+    def run(context: Any, crossing: Crossing, tensors: Tensors) -> tuple[Any, ...]:
         wrt = _wrt(context)
         if not (wrt and crossing.program.callee.has_gradients) or _is_traced(tensors):
             results = _run(crossing, tensors, protects=True)
@@ -135,7 +148,7 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
         if _is_traced(tensors):
             return tuple(_run(crossing, tensors))
         # Which of them a transform follows does not show here.
-        return tuple(crossing.run([*map(crossing.protected, tensors)], tensors[0]))
+        return tuple(crossing([*map(crossing.protected, tensors)], tensors[0]))
 
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Any, ...], results: Tensors) -> None:
@@ -201,7 +214,7 @@ def _on_fakes(key: str, tensors: Tensors) -> list[Any]:
 def _on_memory(key: str, tensors: Tensors) -> list[Any]:
     """An operator leaves its inputs alone, and its results are its own and laid out as foretold."""
     crossing, expected = _staged_as(key), _expected(key, tensors)
-    results = crossing.run([*map(crossing.protected, tensors)], tensors[0], copy=True, order="C")
+    results = crossing([*map(crossing.protected, tensors)], tensors[0], copy=True, order="C")
     for at, x in enumerate(results):
         crossing.check(at, described(x), expected[at])
     return results

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from dlpack_bridge._adapters.records import Description
@@ -163,24 +164,25 @@ class Compiled(Program):
         return self._once(("batched", axes), make)  # type: ignore[no-any-return]
 
 
-@jax.tree_util.register_static
 class _Recipe:
-    """How to put a linear map together again. A residual that is an input is not copied out."""
+    """A linear map without the residuals that it reads. One that is an input is not copied out."""
 
-    def __init__(self, linear: Any, inputs: Tensors, like: Tensors) -> None:
-        parts, self._structure = jax.tree.flatten(linear)
-        self._places = [next((i for i, x in enumerate(inputs) if x is p), None) for p in parts]
-        self.like = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in like]
+    def __init__(self, traced: Any, shapes: dict[int, Any], inputs: Tensors) -> None:
+        self._jaxpr, self._indices = traced.jaxpr, sorted(shapes)
+        places = {id(x): at for at, x in enumerate(inputs)}
+        self._places = [places.get(id(x)) for x in traced.consts]
 
-    def residuals(self, linear: Any) -> list[Any]:
-        parts = zip(jax.tree.leaves(linear), self._places, strict=True)
-        return [part for part, place in parts if place is None]
+    def residuals(self, traced: Any) -> list[Any]:
+        return [x for x, place in zip(traced.consts, self._places, strict=True) if place is None]
 
-    def linear(self, inputs: Tensors, residuals: Tensors) -> Any:
+    def linear(self, inputs: Tensors, residuals: Tensors, *tangents: Any) -> dict[int, Any]:
         rest = iter(residuals)
-        return self._structure.unflatten(
-            [next(rest) if place is None else inputs[place] for place in self._places]
-        )
+        read = [next(rest) if place is None else inputs[place] for place in self._places]
+        found = jax.core.eval_jaxpr(self._jaxpr, read, *tangents)
+        return dict(zip(self._indices, found, strict=True))
+
+
+jax.tree_util.register_static(_Recipe)
 
 
 class _Passes:
@@ -189,17 +191,20 @@ class _Passes:
     def __init__(self, program: Compiled, wrt: Indices) -> None:
         def forward(constants: Tensors, primals: Tensors) -> tuple[Any, ...]:
             results, linear = _linearised(lambda x: program(constants, x), primals, wrt)
-            recipe = _Recipe(linear, [*constants, *primals], [primals[at] for at in wrt])
-            return results, recipe, recipe.residuals(linear)
+            traced, shapes = jax.make_jaxpr(linear, return_shape=True)(*(primals[at] for at in wrt))
+            recipe = _Recipe(traced, shapes, [*constants, *primals])
+            return results, recipe, recipe.residuals(traced)
 
         def backward(
-            given: Indices, recipe: _Recipe, inputs: Tensors, residuals: Tensors, seeds: Tensors
+            given: Indices, recipe: _Recipe, constants: Tensors, primals: Tensors, *rest: Tensors
         ) -> list[Any]:
-            return _transposed(recipe.linear(inputs, residuals), recipe.like, given, seeds)
+            residuals, seeds = rest
+            linear = partial(recipe.linear, [*constants, *primals], residuals)
+            return _transposed(linear, [primals[at] for at in wrt], given, seeds)
 
         self._forward, self._backward = jax.jit(forward), jax.jit(backward, static_argnums=(0, 1))
 
     def forward(self, constants: Tensors, primals: Tensors) -> tuple[list[Any], Pull]:
         results, recipe, residuals = self._forward(constants, primals)
-        inputs, backward = [*constants, *primals], self._backward
-        return results, lambda given, seeds: backward(given, recipe, inputs, residuals, seeds)
+        kept = recipe, constants, primals, residuals
+        return results, lambda given, seeds: self._backward(given, *kept, seeds)

@@ -146,7 +146,7 @@ class InTorch(Callee):
                     outputs, followed, seeds, True, keeps_graph, allow_unused=True
                 )
             found = zip(gradients, followed, strict=True)
-            return [torch.zeros_like(x) if gradient is None else gradient for gradient, x in found]
+            return [torch.zeros_like(x) if each is None else each.to_dense() for each, x in found]
 
         return results, pull
 

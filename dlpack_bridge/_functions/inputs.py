@@ -1,7 +1,7 @@
 """The contracts of `wrap`'s `inputs`, by parameter."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -71,7 +71,7 @@ class Inputs:
     def where(self, key: int | str) -> str:
         return f"{self.label}() argument {self.name_of(key)!r}"
 
-    def meet(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    def meet(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """Of the callee's tensors. Returns `args`, and changes `kwargs` in place."""
         extents: dict[str, Any] = {}
 

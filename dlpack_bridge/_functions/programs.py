@@ -9,6 +9,7 @@ from typing import Any
 
 from dlpack_bridge._adapters.records import Description
 from dlpack_bridge._functions import forms
+from dlpack_bridge._functions.arguments import is_flat
 from dlpack_bridge._functions.callee import Callee, Indices, Pull, Tensors, described
 from dlpack_bridge._functions.inputs import Inputs
 from dlpack_bridge._model.dtype import DType
@@ -79,13 +80,19 @@ class Applied(Program):
         self.declared = [*map(described, walk.tensors)]
 
     def whole_result(self, constants: Tensors, tensors: Tensors) -> Any:
-        args, kwargs = forms.rebuilt(self.form, [*tensors, *constants[::-1]])
+        if is_flat(self.form, len(tensors)):
+            args, kwargs = tensors, {}
+        else:
+            args, kwargs = forms.rebuilt(self.form, [*tensors, *constants[::-1]])
         if self._inputs:
             args = self._inputs.meet(args, kwargs)
         return self._function(*args, **kwargs)
 
     def __call__(self, constants: Tensors, tensors: Tensors) -> list[Any]:
         result = self.whole_result(constants, tensors)
+        if self.declared is None and self.results in (None, 0) and forms.is_tensor(result):
+            self.results = 0
+            return [result]
         if self.results is None:
             walk = _Results()
             self.results = walk.form(result)

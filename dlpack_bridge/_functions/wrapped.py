@@ -45,7 +45,7 @@ class Wrapped:
         keywords: dict[str, Any],
     ) -> None:
         self.function, self._framework, self._returns = function, framework, returns
-        self.label: str = getattr(function, "__qualname__", type(function).__name__)
+        self.label: str = getattr(function, "__name__", type(function).__name__)
         self.inputs = None if inputs is None else Inputs(function, self.label, inputs)
         self._keywords = keywords
         adapter, _ = targets.resolve(framework)

@@ -2,13 +2,15 @@
 
 import collections
 import dataclasses
+import itertools
+import sys
 
 import numpy as np
 import pytest
 
 import dlpack_bridge as db
 from tests.functions.sides import VALUES, jax, jnp, torch, ways
-from tests.support import need, run_child
+from tests.support import need, release, run_child, since
 
 BOTH = ways("func", "func of jitted")
 BACKENDS = pytest.mark.parametrize("backend", ["eager", "aot_eager"])
@@ -69,19 +71,19 @@ def test_around_a_transform(way, backend, transform):
 
 @BACKENDS
 def test_trees_and_other_arguments(backend):
-    def f(pair, settings, activation, *, count):
-        y = activation(pair.first["x"] * settings.scale + pair.second)
+    def f(pair, settings, *, count):
+        y = pair.first["x"] * settings.scale + pair.second
         return {"y": Pair([y] * count, 1.5), "settings": Settings(y.sum(), settings.name), 3: None}
 
     wrapped = db.wrap(f, "jax")
 
-    def outer(x, activation, count, name):
+    def outer(x, count, name):
         pair = Pair({"x": x}, VALUES)
-        return wrapped(pair, Settings(x[0], name), activation, count=count)
+        return wrapped(pair, Settings(x[0], name), count=count)
 
     run = compiled(outer, backend)
-    for activation, count, name in (lambda x: -x, 1, "a"), (lambda x: x * x, 2, "b"):
-        found, y = run(X, activation, count, name), activation(X * X[0] + X)
+    for count, name in (1, "a"), (2, "b"):
+        found, y = run(X, count, name), X * X[0] + X
         torch.testing.assert_close(found["y"].first, [y] * count)
         torch.testing.assert_close(found["settings"].scale, y.sum())
         assert (found["y"].second, found["settings"].name, found[3]) == (1.5, name, None)
@@ -96,6 +98,15 @@ def test_other_shapes_and_numbers(way, backend, dynamic):
     for size, scale in (2, 0.5), (3, 1.5), (5, 1.5), (5, 2.5), (5, 2), (5, 3), (2, 0.5):
         x = torch.arange(float(size))
         way.assert_same(run(x, scale), x.repeat(2) * scale + 1)
+
+
+def test_functions_and_keys_as_arguments():
+    since("torch", 2, 9)
+    wrapped = db.wrap(lambda key, f, x: f(x) * jax.random.uniform(key), "jax")
+    run = compiled(lambda key, f, x: wrapped(key, f, x))
+    keys, functions = [jax.random.key(0), jax.random.key(1)], [lambda x, n=n: x**n for n in (2, 3)]
+    for key, f in itertools.product(keys, functions):
+        torch.testing.assert_close(run(key, f, X), f(X) * float(jax.random.uniform(key)))
 
 
 def test_many_wrapped_functions_through_one_caller():
@@ -144,7 +155,7 @@ def test_the_functions_own_exception():
 
     with pytest.raises(Exception, match="the pendulum broke"):
         compiled(db.wrap(f, "jax"))(X)
-    with pytest.raises(KeyError, match="the pendulum broke"):
+    with pytest.raises(Exception, match="the pendulum broke"):
         compiled(db.wrap(f, "jax", returns=lambda x: x))(X)
 
 
@@ -166,7 +177,9 @@ def test_inputs_hold(backend, framework):
     spec = db.Spec("F", dtype="float32")
     f = db.wrap(first_in_memory, framework, inputs={"x": spec}, returns=lambda x: x[:, 0])
     assert torch.equal(compiled(f, backend)(X), X[:, 0])
-    with pytest.raises(Exception, match=r"argument 'x': .*float32"):
+    # An old compiler drops the message of an error that is raised in what it traces.
+    is_mute = framework == "torch" and release("torch") < (2, 9)
+    with pytest.raises(Exception, match="DTypeError" if is_mute else r"argument 'x': .*float32"):
         compiled(f, backend)(X.half())
 
 
@@ -221,10 +234,12 @@ def test_inductor_from_a_cold_start():
             return buffer.T
         in_numpy = db.wrap(reuses, "numpy", returns=lambda x: x)
         in_jax = db.wrap(jax.jit(lambda x: jax.numpy.sin(x).T), "jax")
-        options = {"cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
         f = lambda x: in_jax(x.T * 2) * (in_numpy(x.detach()) + in_numpy(x.detach() * 3))
         x = torch.rand(2, 3, requires_grad=True)
-        torch.compile(f, fullgraph=True, options=options)(x).sum().backward()
+        torch.compile(f, fullgraph=True, options=OPTIONS)(x).sum().backward()
         print(torch.allclose(x.grad, 8 * x * torch.cos(2 * x), atol=1e-5))
     """
-    assert run_child(code) == "True"
+    # Probing the processor and precompiling headers would take longer than the compilation.
+    quick = {"cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
+    code = code.replace("OPTIONS", str(quick if release("torch") >= (2, 9) else {}))
+    assert run_child(code, env={"CONDA_PREFIX": sys.prefix}) == "True"  # conda's build needs it

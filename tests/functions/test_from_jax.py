@@ -214,6 +214,8 @@ def test_results_that_are_not_as_declared(function, message):
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "float16", "bfloat16", "float8_e5m2", "int4"])
 def test_dtypes_and_strided_results(dtype):
+    if dtype == "int4":
+        since("jax", 0, 6)
     x = jnp.asarray([[0, 1, 1], [1, 0, 1]]).astype(dtype)
     found = run(db.wrap(lambda x: x.T[::-1], "numpy", returns=lambda x: x.T), x)
     assert (found.dtype, found.astype("f").tolist()) == (x.dtype, [[1, 1], [1, 0], [0, 1]])
