@@ -36,13 +36,40 @@ def follows(tensors: Tensors) -> bool:
     return records_gradient(tensors) or _is_staging()
 
 
+def _varying(shaped: Any) -> frozenset[Any]:
+    """The axes of a `shard_map` along which a value differs from device to device."""
+    manual = getattr(shaped, "manual_axis_type", None)
+    return manual.varying if manual is not None else getattr(shaped, "vma", frozenset())
+
+
+def _shaped(shape: Any, dtype: Any, like: Any) -> Any:
+    """It varies as `like` does."""
+    if not _varying(like):
+        return _Shaped(shape, dtype)
+    sharding = jax.sharding.NamedSharding(like.sharding.mesh, jax.sharding.PartitionSpec())
+    return like.update(shape, dtype, False, sharding=sharding)
+
+
+def _varying_alike(tensors: Tensors) -> Tensors:
+    """So that JAX sums the gradient of what the devices share."""
+    each = [_varying(getattr(x, "aval", None)) for x in tensors]
+    if not (axes := frozenset[Any]().union(*each)):
+        return tensors
+    vary = partial(jax.lax.pcast, to="varying") if hasattr(jax.lax, "pcast") else jax.lax.pvary
+    return [vary(x, tuple(axes - own)) for x, own in zip(tensors, each, strict=True)]
+
+
 def call(crossing: Crossing, tensors: Tensors) -> Any:
-    return _call.bind(*tensors, crossing=crossing)
+    given = _varying_alike(tensors) if records_gradient(tensors) else tensors
+    return _call.bind(*given, crossing=crossing)
 
 
 def _arrays(values: Tensors) -> list[Any]:
     """A transform may hand on a Python number or a NumPy array as it is."""
-    return [x if isinstance(x, jax.Array) else jax.numpy.asarray(x) for x in values]
+    if all(isinstance(x, jax.Array) for x in values):
+        return [*values]
+    with jax.core.eval_context():
+        return [*map(jax.numpy.asarray, values)]
 
 
 def _run(*tensors: Any, crossing: Crossing) -> list[Any]:
@@ -53,7 +80,7 @@ def _run(*tensors: Any, crossing: Crossing) -> list[Any]:
 
 def _shapes(*given: Any, crossing: Crossing) -> list[Any]:
     structs = map(struct_of, crossing.infer([*map(described, given)], "jax"))
-    return [_Shaped(each.shape, each.dtype) for each in structs]
+    return [_shaped(each.shape, each.dtype, given[0]) for each in structs]
 
 
 def _lowering(stage: Callable[..., Any]) -> Callable[..., Any]:
@@ -128,13 +155,15 @@ def _with_tangents(primals: Tensors, tangents: Tensors, *, crossing: Crossing) -
     else:
         arrays = _arrays(primals)
         results, run = crossing.linearise(arrays, wrt, arrays[0], copy=True)
-    inexact = {at: _Shaped(x.shape, x.dtype) for at, x in enumerate(results) if is_inexact(x)}
+    inexact = {
+        at: _shaped(x.shape, x.dtype, x.aval) for at, x in enumerate(results) if is_inexact(x)
+    }
     found = {at: ad.Zero(shape) for at, shape in inexact.items()}
     if wrt and inexact:
         derivative = _Derivative(crossing, len(primals), wrt, inexact, run)
         moved = _linear.bind(*saved, *(tangents[at] for at in wrt), derivative=derivative)
         found = dict(zip(inexact, moved, strict=True))
-    none = [ad.Zero(_Shaped(x.shape, jax.dtypes.float0)) for x in results]
+    none = [ad.Zero(_shaped(x.shape, jax.dtypes.float0, x.aval)) for x in results]
     return results, [found.get(at, zero) for at, zero in enumerate(none)]
 
 

@@ -1,6 +1,7 @@
 """JAX as the caller: callbacks, their buffers, random numbers and modules."""
 
 import ctypes
+import gc
 import warnings
 
 import numpy as np
@@ -329,3 +330,40 @@ def test_sharded_arrays():
     """
     found = run_child(code, env={"XLA_FLAGS": "--xla_force_host_platform_device_count=2"})
     assert found == "[0. 1. 3. 6.] [0. 1. 3. 6.] [4. 3. 2. 1.] 1"
+
+
+def test_each_shard_of_a_shard_map():
+    since("jax", 0, 7)
+    code = """
+        import jax, torch
+        from jax.sharding import PartitionSpec as P
+        mesh = jax.sharding.Mesh(jax.devices(), ["x"])
+        for f in db.wrap(lambda w, x: (w * x).sin(), "torch"), lambda w, x: jax.numpy.sin(w * x):
+            summed = lambda w, x: jax.lax.psum(f(w, x).sum(), "x")
+            loss = jax.shard_map(summed, mesh=mesh, in_specs=(P(), P("x")), out_specs=P())
+            found = jax.jit(jax.value_and_grad(loss, (0, 1)))(0.5, jax.numpy.arange(4.0))
+            print(np.hstack(jax.tree.leaves(found)).round(4))
+    """
+    found = run_child(code, env={"XLA_FLAGS": "--xla_force_host_platform_device_count=2"})
+    wrapped, native = found.splitlines()
+    assert wrapped == native
+
+
+@STAGES
+def test_a_python_number_as_the_primal(stage):
+    f = db.wrap(torch.sin, "torch")
+    found = [stage(derivative)(1.0) for derivative in (jax.grad(f), jax.grad(jax.grad(f)))]
+    np.testing.assert_allclose(found, [np.cos(1), -np.sin(1)], 1e-6)
+
+
+def test_a_training_loop_holds_nothing_of_its_earlier_steps():
+    f = db.wrap(lambda x: torch.nn.functional.dropout(x).sum(), "torch")
+    steps = jax.grad(f), jax.vmap(jax.grad(f)), jax.jit(jax.grad(f))
+
+    def tensors_after(count):
+        for step in steps * count:
+            step(X).block_until_ready()
+        gc.collect()
+        return sum(type(x) in (torch.Tensor, db.Tensor) for x in gc.get_objects())
+
+    assert tensors_after(2) >= tensors_after(30)
