@@ -5,6 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pytest
+
 from tests.frameworks.natives import jax_with_permuted_arrays
 from tests.support import need
 
@@ -45,3 +48,11 @@ def test_a_function_for_any_framework():
     assert run("any_framework.py").stdout.splitlines() == [
         f"{dtype} [[-1.0, -1.0], [1.0, 1.0]]" for dtype in ("float64", "torch.float64", "float32")
     ]
+
+
+@pytest.mark.parametrize("script", ["through_a_simulation.py", "module_under_jit.py"])
+def test_training_follows_the_single_framework(script):
+    need("jax"), need("torch")
+    _, bridged, alone = np.loadtxt(run(script).stdout.splitlines(), skiprows=1, unpack=True)
+    np.testing.assert_allclose(bridged, alone, rtol=1e-3, atol=2e-6)
+    assert bridged[-1] < bridged[0] / 5

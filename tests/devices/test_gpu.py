@@ -285,3 +285,48 @@ def test_errors():
     on_host = types.SimpleNamespace(__cuda_array_interface__=VALUES.__array_interface__)
     with pytest.raises(db.DeviceError, match="CUDA_ERROR_INVALID_VALUE"):
         db.from_dlpack(on_host)
+
+
+@pytest.mark.parametrize("callee", FRAMEWORKS)
+@pytest.mark.parametrize("caller", FRAMEWORKS)
+def test_a_wrapped_function_stays_on_the_device(caller, callee):
+    with db.track_copies() as copies:
+        result = db.wrap(lambda x: 2 * x, callee, assume_no_writes=True)(make(caller))
+    assert (type(result), db.from_dlpack(result).device) == (type(make(caller)), (2, 0))
+    assert result.tolist() == (2 * VALUES).tolist()
+    assert len(copies) <= 1  # the result, where one side is immutable
+
+
+@pytest.mark.parametrize("promise", [False, True])
+def test_a_slow_torch_function_under_jit_is_waited_for(promise):
+    devices = set()
+
+    def slow(x):
+        devices.add(x.device.type)
+        torch.cuda._sleep(SLOW_CYCLES)
+        return x.sin()
+
+    f = db.wrap(slow, "torch", returns=lambda x: x, assume_no_writes=promise)
+    step = jax.jit(jax.value_and_grad(lambda x: f(2 * x).sum()))
+    for values in VALUES, VALUES + 1:  # the first loads kernels, which would hide a race
+        total, gradient = step(make("jax", values))
+        np.testing.assert_allclose(total, np.sin(2 * values).sum(), atol=1e-4)
+        np.testing.assert_allclose(gradient, 2 * np.cos(2 * values), atol=1e-5)
+    assert devices == {"cuda"}
+
+
+def test_dropout_under_jit_gets_the_gradient_of_its_own_pass():
+    f = db.wrap(torch.nn.functional.dropout, "torch")
+    gradient, kept = jax.jit(jax.grad(lambda x: ((y := f(x)).sum(), y), has_aux=True))(
+        jax.numpy.ones(999)
+    )
+    assert gradient.tolist() == kept.tolist()
+
+
+def test_a_jax_function_from_a_side_stream_of_torch():
+    f = db.wrap(jax.jit(lambda x: x * x), "jax")
+    for _ in range(2):
+        x, side = written_late()
+        with torch.cuda.stream(side):
+            f(x.requires_grad_()).sum().backward()
+            assert (x.grad.device.type, float(x.grad.sum())) == ("cuda", 2 * x.numel())
