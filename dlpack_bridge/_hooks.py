@@ -14,6 +14,7 @@ from dlpack_bridge._exchange import (
     kernels,
     needs,
     own,
+    plan,
     sources,
     targets,
     values,
@@ -28,7 +29,7 @@ from dlpack_bridge._model import dtype as dtypes
 from dlpack_bridge._model.device import Device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.layout import Layout
-from dlpack_bridge._native import Route, Tensor
+from dlpack_bridge._native import Passage, Route, Tensor
 from dlpack_bridge.devices._request import Streams
 
 BridgeError = errors.BridgeError
@@ -156,9 +157,8 @@ import_byte_strided: Callable[[Any], Tensor] = byte_strided.import_array
 import_interface: Callable[[object, object, Streams, Need], Tensor] = sources.by_interface
 import_cuda_interface: Callable[[object, object, Streams, Need], Tensor] = sources.by_cuda_interface
 stream_to_ask: Callable[[object, Streams, Streams, Need], object] = sources.stream_to_ask
-arrived: Callable[[Tensor, object, object, Streams, Need], Tensor] = sources.arrived
-arrived_unordered: Callable[[Tensor, Streams, Streams, Need], Tensor | None]
-arrived_unordered = sources.arrived_unordered
+passage: Callable[[tuple[int, int], Streams, Streams, Need], Passage] = sources.passage
+arrived: Callable[[Tensor, object, Need], Tensor] = sources.arrived
 pointer_arrived: Callable[[Tensor], Tensor] = sources.pointer_arrived
 stand_in: Callable[[object, Need], object] = sources.stand_in
 arrived_as_copy: Callable[[Tensor, object, Need], Tensor] = sources.arrived_as_copy
@@ -168,6 +168,10 @@ export_failed: Callable[[object, Adapter, Exception], Any] = sources.export_fail
 warn_of_loss: Callable[[object, Need], None] = carried.warn_of_loss
 keep_own: Callable[[object, Need], Any] = own.keep
 keep_refused: Callable[[object, Need], Any] = own.keep_refused
+
+# For the plan that C replays on a device.
+order_step: Callable[[Tensor, Need], Callable[[Need, Tensor], Any] | None] = plan.order_step
+delivery_failed: Callable[[Need, Tensor, Exception], Any] = Need.delivery_failed
 
 # What C has no plan to replay for.
 execute: Callable[[Tensor, Need, object], Any] = executor.execute

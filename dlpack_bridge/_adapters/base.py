@@ -226,7 +226,15 @@ def kernels_of(
         with on_stream(stream, tensor.device) if on_stream else nullcontext():
             return _native.from_dlpack(flatten(adapter._target[1].deliver(tensor)), stream=stream)
 
-    return Kernels(adapter.name, lambda tensor: adapter._target[1].takes(tensor), run)
+    def can_read(tensor: Tensor) -> bool:
+        target, compiled = adapter._target
+        try:
+            target.check_support(tensor, None)
+        except BridgeError:  # it may be a build for the CPU
+            return False
+        return compiled.takes(tensor)
+
+    return Kernels(adapter.name, can_read, run)
 
 
 def validate(adapter: Adapter) -> None:

@@ -20,7 +20,7 @@ from dlpack_bridge._adapters.records import (
 )
 from dlpack_bridge._adapters.releases import importable, probe, succeeds
 from dlpack_bridge._loading import once
-from dlpack_bridge._model.device import CPU, CPU_TYPE, Device, known_device, parse_device
+from dlpack_bridge._model.device import CPU, CPU_TYPE, CUDA, Device, known_device, parse_device
 from dlpack_bridge._model.dtype import DType, from_numpy, to_numpy
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
 from dlpack_bridge._model.ranges import NARROWER
@@ -296,13 +296,19 @@ class Jax(Adapter):
     @once
     def _import(self) -> Callable[[Tensor], Any]:
         public: Callable[[Tensor], Any] = self.framework.numpy.from_dlpack
-        direct = self._direct_import()
-        return public if direct is None else lambda x: direct(x) if x._on_host else public(x)
+        return self._direct_import(public) or public
 
-    def _direct_import(self) -> Callable[[Tensor], Any] | None:
+    @once
+    def _gpus(self) -> dict[tuple[int, int], Any]:
+        """Those whose DLPack device is plain from their name."""
+        named = ((known_device(own), own) for own in self.framework.local_devices())
+        return {device: own for device, own in named if device and device.type == CUDA}
+
+    def _direct_import(self, public: Callable[[Tensor], Any]) -> Callable[[Tensor], Any] | None:
         """jaxlib's own importer, if it works as we know it.
 
-        The public call spends most of its time learning, by an exception, that a CPU has no stream.
+        The public call spends most of its time learning, by an exception, that a CPU has no stream,
+        and looking for a cast that we have ruled out.
         """
         try:
             lib = self.framework._src.lib
@@ -312,7 +318,13 @@ class Jax(Adapter):
             cpus = self._cpus
 
             def direct(tensor: Tensor) -> Any:
-                return to_array(tensor.__dlpack__(), cpus[tensor.__dlpack_device__()[1]], None)
+                device = tensor.__dlpack_device__()
+                if tensor._on_host:
+                    return to_array(tensor.__dlpack__(), cpus[device[1]], None)
+                if (gpu := self._gpus.get(device)) is None:
+                    return public(tensor)
+                stream = gpu.get_stream_for_external_ready_events()
+                return to_array(tensor.__dlpack__(stream=stream), gpu, stream)
 
             given = probe()
             works = direct(given).unsafe_buffer_pointer() == given.data_ptr
@@ -329,7 +341,7 @@ class Jax(Adapter):
         def flatten(x: Any) -> Any:
             return self.framework.numpy.array(x.reshape(-1), copy=True)
 
-        return Streams(kernels=kernels_of(self, flatten))
+        return Streams(orders_imports=True, kernels=kernels_of(self, flatten))
 
 
 ADAPTER = Jax()

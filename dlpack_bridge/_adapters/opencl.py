@@ -95,7 +95,7 @@ class OpenCL(Adapter):
             backend.queue_for(memory, stream),
             tensor.shape,
             to_numpy(tensor.dtype),
-            data=memory.buffer,
+            data=memory.buffer_for_array(),
             offset=tensor.byte_offset,
             strides=tensor._byte_strides,
             events=list(memory.events),

@@ -96,7 +96,8 @@ def is_current(adapter: Adapter) -> bool:
 
 
 def loaded_frameworks() -> list[Streams]:
-    return [adapter._streams_record for name, adapter in BUILT_IN.items() if name in sys.modules]
+    adapters = [*_adapters(installed=bool(_installed.cache_info().currsize))][::-1]
+    return [each._streams_record for each in adapters if (each.module or each.name) in sys.modules]
 
 
 def for_type(cls: type) -> Adapter | None:

@@ -18,7 +18,7 @@ from dlpack_bridge._adapters.records import (
 from dlpack_bridge._model.byte_strided import import_byte_strided
 from dlpack_bridge._model.device import CPU, CUDA, Device
 from dlpack_bridge._model.dtype import DType
-from dlpack_bridge._model.errors import BridgeError, DTypeError, LayoutError
+from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError, LayoutError
 from dlpack_bridge._model.layout import row_major
 from dlpack_bridge._model.views import view
 from dlpack_bridge._native import Tensor
@@ -97,7 +97,9 @@ class Warp(Adapter):
     def _as_target(self) -> Target:
         self.framework.init()
         target = super()._as_target()._replace(adds_bool_bytes=True, fills_outputs=True)
-        return target._replace(delivery=_native.DELIVER_TENSOR, wrap=self._wrap)
+        return target._replace(
+            delivery=_native.DELIVER_TENSOR, wrap=self._wrap, check_support=self._supports
+        )
 
     def _wrap(self, tensor: Tensor) -> Any:
         # It allocates an empty array anew, as much as the strides would reach.
@@ -108,7 +110,14 @@ class Warp(Adapter):
         return self.framework.from_dlpack(_native.capsule_of(tensor, True))
 
     def current_stream(self, device: Device) -> int | None:
+        if device.id >= self.framework.get_cuda_device_count():
+            return None
         return self.framework.get_cuda_device(device.id).stream.cuda_stream or 1
+
+    def _supports(self, tensor: Tensor, stream: object) -> None:
+        count = self.framework.get_cuda_device_count()
+        if not tensor._on_host and tensor.device.id >= count:
+            raise DeviceError(f"this Warp sees {count} GPUs, so not {tensor.device}")
 
     def _detach(self, x: Any) -> object:
         alias = self.framework.array(

@@ -3,7 +3,7 @@
 import enum
 import sys
 from types import ModuleType
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from dlpack_bridge._adapters.records import GRADIENT, TRACE, Target
 from dlpack_bridge._model import device_names
 from dlpack_bridge._model.device import is_host, parse_device
 from dlpack_bridge._model.dtype import DType
-from dlpack_bridge._model.errors import BridgeError, LayoutError, copy_required
+from dlpack_bridge._model.errors import BridgeError, DeviceError, LayoutError, copy_required
 from dlpack_bridge._model.patterns import Pattern, at_rank, completed_strides
 from dlpack_bridge._model.ranges import NARROWER
 from dlpack_bridge._native import Tensor
@@ -136,6 +136,21 @@ class Need(_native.Need):
             return super().copy_strides(tensor)
         pattern = at_rank(self.terms.strides, tensor.ndim)
         return completed_strides(tensor.shape, pattern)
+
+    def adopted(self, tensor: Tensor) -> Tensor:
+        """Of a bare capsule. Only the caller can say where that is ready."""
+        backend = backend_for(tensor.device.type)
+        return backend.adopt(tensor, backend.stream_given(tensor.device, self.request))
+
+    def delivery_failed(self, tensor: Tensor, error: Exception) -> NoReturn:
+        if tensor._on_host or not self.target or isinstance(error, BridgeError | MemoryError):
+            try:
+                raise error
+            finally:
+                del error  # its traceback holds this frame
+        # Most often the framework was built without support for the device.
+        message = f"{self.target.name} cannot take memory on {tensor.device}: {error}"
+        raise DeviceError(message) from error
 
     def copy_forbidden(self, reasons: list[str]) -> BridgeError:
         if self.terms.writable:

@@ -29,7 +29,6 @@ Name: TypeAlias = Literal[
     "warn", "realise", "move", "cast", "recode", "copy", "settle", "order", "deliver"
 ]
 
-_ONLY_A_DEVICE = _native.OBSTACLE_OFF_HOST | _native.OBSTACLE_ALWAYS | _native.OBSTACLE_TRACKED
 _NOT_AT_HAND = _native.OBSTACLE_OFF_HOST | _native.OBSTACLE_OUTLINE | _native.OBSTACLE_PEEKED
 _PLANS_KEPT = 64
 
@@ -57,29 +56,15 @@ def copy_reasons(planned: list[Step]) -> list[str]:
 def plan(source: Tensor, need: Need, owner: object = None) -> list[Step]:
     """The steps from `source`, the import of `owner`, to the result. Raises the refusal, if any."""
     found = need.examine(source)
-    if source.is_copy:
-        return _plan_anew(source, need, owner).steps
-    if not found & ~_ONLY_A_DEVICE:
-        return _plan_for_device(source, need)
-    if found & _native.OBSTACLE_CAST and not found & _NOT_AT_HAND:
+    if found & _native.OBSTACLE_CAST and not found & _NOT_AT_HAND and not source.is_copy:
         return _plan_cast(source, need, found)
     return _plan_anew(source, need, owner).steps
 
 
-def _remember(need: Need, key: object, value: object) -> None:
-    if len(need.plans) >= _PLANS_KEPT:
-        need.plans.clear()
-    need.plans[key] = value
-
-
-def _plan_for_device(source: Tensor, need: Need) -> list[Step]:
-    """With nothing to mend, the steps depend on the device alone. The check does not."""
-    planned: list[Step] | None = need.plans.get(device := source.__dlpack_device__())
-    if planned is None:
-        _remember(need, device, planned := _plan_anew(source, need, None).steps)
-    else:
-        need.check(source)
-    return planned
+def order_step(source: Tensor, need: Need) -> Callable[[Need, Tensor], Any] | None:
+    """For C, which replays the plan of a tensor whose only obstacle is that it has streams."""
+    *before_delivery, _ = plan(source, need)
+    return before_delivery[0].run if before_delivery else None
 
 
 def _plan_cast(source: Tensor, need: Need, found: int) -> list[Step]:
@@ -92,7 +77,9 @@ def _plan_cast(source: Tensor, need: Need, found: int) -> list[Step]:
         return kept[0]
     draft = _plan_anew(source, need, None)
     if [step.name for step in draft.steps] == ["cast", "deliver"]:
-        _remember(need, key, (draft.steps, draft.tensor))
+        if len(need.plans) >= _PLANS_KEPT:
+            need.plans.clear()
+        need.plans[key] = draft.steps, draft.tensor
     return draft.steps
 
 
@@ -251,7 +238,12 @@ class _Draft:
     def deliver(self, label: Device | None) -> None:
         target, detour, reasons = self.need.target, None, []
         if target and label and not self.tensor._on_host:
-            order = partial(steps.order, self.tensor.device, label, not target.orders_itself)
+            device, request = self.tensor.device, self.need.request
+            order = backend_for(device.type).departure(
+                device, request, orders_itself=target.orders_itself
+            )
+            if label != device:
+                order = partial(steps.order_and_relabel, order, label)
             self.steps.append(Step("order", order))
         if target and self.found & _native.OBSTACLE_DTYPE:
             detour = target.detour if self.tensor.dtype in target.detour.dtypes else None

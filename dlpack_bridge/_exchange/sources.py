@@ -14,10 +14,11 @@ from dlpack_bridge._model.array_interface import import_interface
 from dlpack_bridge._model.device import CPU, METAL, from_fields, type_number
 from dlpack_bridge._model.errors import BridgeError, StreamError, copy_required
 from dlpack_bridge._model.tracking import note_copy
-from dlpack_bridge._native import Capsule, Route, Tensor
+from dlpack_bridge._native import Capsule, Passage, Route, Tensor, with_context
 from dlpack_bridge._sources import choice
 from dlpack_bridge._sources.reading import Reading
 from dlpack_bridge.devices._backends import backend_for
+from dlpack_bridge.devices._base import Producer
 from dlpack_bridge.devices._request import UNKNOWN, Streams
 
 
@@ -104,15 +105,24 @@ def stream_to_ask(claim: Any, exporter: Streams, owner: Streams, need: Need) -> 
     return backend.stream_to_ask(device, exporter, owner, need.request)
 
 
-def arrived(tensor: Tensor, producer: object, asked: object, owner: Streams, need: Need) -> Tensor:
-    """Make a device tensor ready on the request's stream, unless its delivery will."""
+def passage(pair: tuple[int, int], exporter: Streams, owner: Streams, need: Need) -> Passage:
+    """How C orders a CUDA tensor that a framework has exported, or one of our own."""
+    backend: Any = backend_for(pair[0])
+    may_be_kept = bool(need.target and need.target.orders_itself)
+    device = from_fields(*pair)
+    found: Passage = backend.passage(device, need.request, exporter, owner, may_be_kept=may_be_kept)
+    return found
+
+
+def arrived(tensor: Tensor, producer: object, need: Need) -> Tensor:
+    """For a device tensor that has no `passage`. Its producer has ordered the request's stream."""
     device, request = tensor.device, need.request
     backend = backend_for(device.type)
     if type(producer) is Capsule:
-        return backend.adopt(tensor, backend.stream_for(device, request))
+        return need.adopted(tensor)
     if not isinstance(producer, Tensor):
-        tensor = backend.receive(tensor, producer, asked, owner, request)
-    elif request.consumer is None:
+        tensor = with_context(tensor, Producer(producer))
+    elif request.consumer is None:  # otherwise its delivery orders it
         backend.order(tensor, backend.stream_for(device, request), default=False)
     if device.type == METAL and _needs_host_memory(need):
         return backend.seen_from_host(tensor)
@@ -123,15 +133,6 @@ def _needs_host_memory(need: Need) -> bool:
     if need.request.device:
         return need.request.device == CPU
     return need.target is not None and METAL not in need.target.devices
-
-
-def arrived_unordered(
-    tensor: Tensor, exporter: Streams, owner: Streams, need: Need
-) -> Tensor | None:
-    """None if it must be exported again, for a stream: only its owner knows where it is ready."""
-    if exporter is not owner:
-        return None
-    return backend_for(tensor.device.type).receive_unordered(tensor, owner, need.request)
 
 
 def pointer_arrived(tensor: Tensor) -> Tensor:

@@ -11,11 +11,12 @@ from dlpack_bridge._exchange.reasons import why_not_shared
 from dlpack_bridge._model import casting, errors
 from dlpack_bridge._model.device import Device
 from dlpack_bridge._model.dtype import DType
-from dlpack_bridge._model.errors import BridgeError, DeviceError, LayoutError
+from dlpack_bridge._model.errors import LayoutError
 from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._model.views import IS_COPY, outline_of, realised, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
+from dlpack_bridge.devices._base import Departure
 
 
 def apply(function: Callable[[Tensor], Tensor], need: Need, tensor: Tensor) -> Tensor:
@@ -32,8 +33,7 @@ def warn(hazard: str, need: Need, tensor: Tensor) -> Tensor:
 
 
 def consume(need: Need, peeked: Tensor) -> Tensor:
-    backend = backend_for(peeked.device.type)
-    return backend.adopt(_native.consume(peeked), backend.stream_for(peeked.device, need.request))
+    return need.adopted(_native.consume(peeked))
 
 
 def realise(need: Need, tensor: Tensor) -> Tensor:
@@ -84,11 +84,9 @@ def settle(need: Need, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def order(device: Device, label: Device, default: bool, need: Need, tensor: Tensor) -> Tensor:
-    """Make the consumer's stream wait, and show it the device by the name that it knows."""
-    backend = backend_for(label.type)
-    backend.order(tensor, backend.stream_for(device, need.request), default=default)
-    return tensor if label == device else view(tensor, device=label)
+def order_and_relabel(depart: Departure, label: Device, need: Need, tensor: Tensor) -> Tensor:
+    """Make the consumer wait, and show it the device by the name that it knows."""
+    return view(depart(need, tensor), device=label)
 
 
 def deliver(detour: Detour | None, need: Need, tensor: Tensor) -> Any:
@@ -97,8 +95,4 @@ def deliver(detour: Detour | None, need: Need, tensor: Tensor) -> Any:
             detour.wrap(need.fit(tensor), need.request.stream) if detour else need.deliver(tensor)
         )
     except Exception as error:
-        if tensor._on_host or not need.target or isinstance(error, BridgeError | MemoryError):
-            raise
-        # Most often the framework was built without support for the device.
-        message = f"{need.target.name} cannot take memory on {tensor.device}: {error}"
-        raise DeviceError(message) from error
+        need.delivery_failed(tensor, error)

@@ -17,7 +17,7 @@ from dlpack_bridge._functions.callee import Tensors
 from dlpack_bridge._functions.crossing import Crossing
 from dlpack_bridge._functions.in_jax import struct_of
 from dlpack_bridge._loading import load
-from dlpack_bridge._model.device import CPU
+from dlpack_bridge._model.device import CPU, Device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import warn
 from dlpack_bridge._model.ranges import NARROWER
@@ -91,9 +91,11 @@ class Callback:
 
     def on_device(self, context: Any, outputs: Tensors, *buffers: Any) -> None:
         """Its buffers are ready on XLA's stream, and the function works on its framework's."""
-        stream = context.stream or LEGACY_STREAM
-        lent, outputs = ([self._lent(x, stream) for x in group] for group in (buffers, outputs))
-        self._lending(self._fill_on_device, lent, outputs, stream)
+        device = Device(*outputs[0].__dlpack_device__())
+        own = self._streams.current(device) or LEGACY_STREAM
+        with _CUDA.detour(device, context.stream or LEGACY_STREAM, by=own):
+            lent, outputs = ([self._lent(x, own) for x in group] for group in (buffers, outputs))
+            self._lending(self._fill_on_device, lent, outputs, own)
 
     def _lent(self, buffer: Any, stream: int) -> Tensor:
         """As if the callee's framework owned it, so that its allocator makes any copy."""
@@ -101,13 +103,9 @@ class Callback:
         return _CUDA.adopt(tensor, stream, self._streams)
 
     def _fill_on_device(self, lent: Tensors, outputs: Tensors, stream: int) -> None:
-        device = outputs[0].device
-        own = self._streams.current(device) or LEGACY_STREAM
-        results = [
-            self._fitted(at, result, device=device, order="C", stream=own)
-            for at, result in enumerate(self._results(lent))
-        ]
-        _CUDA.fill(outputs, results, own, then=stream)
+        for at, result in enumerate(self._results(lent)):
+            tensor = self._fitted(at, result, device=outputs[at].device, order="C", stream=stream)
+            _CUDA.fill(outputs[at], tensor, stream)
 
     def as_arrays(self, *arrays: Any) -> list[Any]:
         return self._lending(self._arrays, [*map(_native.from_dlpack, arrays)])  # type: ignore[no-any-return]

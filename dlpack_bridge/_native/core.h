@@ -140,7 +140,7 @@ typedef union {
     X(HOOK_ROUTE, route_for)                             \
     X(HOOK_STREAM_TO_ASK, stream_to_ask)                 \
     X(HOOK_ARRIVED, arrived)                             \
-    X(HOOK_ARRIVED_UNORDERED, arrived_unordered)         \
+    X(HOOK_PASSAGE, passage)                             \
     X(HOOK_POINTER_ARRIVED, pointer_arrived)             \
     X(HOOK_IMPORT_BYTE_STRIDED, import_byte_strided)     \
     X(HOOK_IMPORT_CUDA_INTERFACE, import_cuda_interface) \
@@ -151,6 +151,8 @@ typedef union {
     X(HOOK_WARN_OF_LOSS, warn_of_loss)                   \
     X(HOOK_KEEP_OWN, keep_own)                           \
     X(HOOK_KEEP_REFUSED, keep_refused)                   \
+    X(HOOK_ORDER_STEP, order_step)                       \
+    X(HOOK_DELIVERY_FAILED, delivery_failed)             \
     X(HOOK_EXECUTE, execute)                             \
     X(HOOK_EXECUTE_COPYTO, execute_copyto)
 #define HOOK_ENUMERATOR(hook, name) hook,
@@ -364,6 +366,9 @@ PyObject *new_api_capsule(void);
 
 /* finalizer.c */
 extern PyTypeObject FinalizerType;
+
+/* opencl.c */
+extern PyMethodDef opencl_functions[];
 
 /* geometry.c */
 extern PyMethodDef geometry_functions[];

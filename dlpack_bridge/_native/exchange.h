@@ -164,6 +164,7 @@ enum {
 
 typedef struct {
     Record record;
+    int64_t serial; /* stands for it in the cache, which then need not keep it alive */
     Target *target; /* or NULL, for a Tensor */
     Contract *contract;
     DLDevice device;

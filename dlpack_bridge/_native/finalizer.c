@@ -2,12 +2,6 @@
  * lets go of `keep`. Driver resources are freed this way, so no deleter runs Python or cffi. */
 #include "core.h"
 
-#ifndef _WIN32
-#include <unistd.h>
-#else
-#include <process.h>
-#endif
-
 #define CALL_LIMIT 4
 
 typedef struct {
@@ -36,14 +30,14 @@ static PyObject *finalizer_new(PyTypeObject *type, PyObject *args, PyObject *Py_
         }
     }
     finalizer->count = (int)PyTuple_GET_SIZE(calls);
-    finalizer->process = (long)getpid();
+    finalizer->process = process_id();
     finalizer->keep = Py_XNewRef(keep);
     return (PyObject *)finalizer;
 }
 
 static void finalizer_dealloc(PyObject *self) {
     Finalizer *finalizer = (Finalizer *)self;
-    if (!Py_IsFinalizing() && finalizer->process == (long)getpid()) {
+    if (!Py_IsFinalizing() && finalizer->process == process_id()) {
         Py_BEGIN_ALLOW_THREADS
         for (int at = 0; at < finalizer->count; at++) {
             int (*function)(void *) = (int (*)(void *))(uintptr_t)finalizer->calls[at].function;

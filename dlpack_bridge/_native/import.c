@@ -1,6 +1,6 @@
 /* The importer: every source, for every caller and device, becomes a Tensor here. No data moves.
  * A bare capsule is only peeked at, and a source that needs a copy gives an outline. */
-#include "exchange.h"
+#include "cuda/streams.h"
 
 #define REDIRECT_LIMIT 8
 
@@ -166,15 +166,22 @@ static bool is_forbidden_copy(const Tensor *tensor, const Need *need) {
     return need->forbids_copy && came_as_copy(tensor);
 }
 
+/* NULL with no exception: the tensor is on another kind of device. */
+static Passage *passage_of(const Tensor *tensor, const Route *route, const Import *import) {
+    if (!is_cuda(tensor->view.device.device_type)) return NULL;
+    return recall_passage(import->need, route->streams, import->first->streams,
+                          tensor->view.device);
+}
+
 /* Steals a tensor that came with no stream asked. NULL with no exception: it must be asked for. */
 static Py_NO_INLINE Tensor *accept_unordered(Tensor *tensor, const Route *route,
                                              const Import *import) {
     if (is_on_host(tensor)) return tensor;
-    PyObject *ordered = call_hook(HOOK_ARRIVED_UNORDERED, "(NOOO)", tensor, route->streams,
-                                  import->first->streams, import->need);
-    if (ordered != Py_None) return tensor_from_hook(ordered);
-    Py_DECREF(ordered);
-    return NULL;
+    Passage *passage = passage_of(tensor, route, import);
+    if (!passage) Py_CLEAR(tensor);
+    if (passage) tensor = receive_unordered(passage, tensor);
+    Py_XDECREF(passage);
+    return tensor;
 }
 
 /* By the table, the adapter's export or the buffer, for a type whose __dlpack__ is slow, faulty or
@@ -209,11 +216,26 @@ static Py_NO_INLINE DLB_FLATTEN Tensor *pull_quickly(const Route *route, PyObjec
     return NULL;
 }
 
-static bool claims_cpu(PyObject *claim) {
+/* Negative unless it is a plain number in range. */
+static int32_t claimed(PyObject *claim, int at) {
     int overflow;
-    return PyTuple_Check(claim) && PyTuple_GET_SIZE(claim) == 2 &&
-           PyLong_Check(PyTuple_GET_ITEM(claim, 0)) &&
-           PyLong_AsLongAndOverflow(PyTuple_GET_ITEM(claim, 0), &overflow) == kDLCPU;
+    bool is_pair = PyTuple_Check(claim) && PyTuple_GET_SIZE(claim) == 2;
+    if (!is_pair || !PyLong_Check(PyTuple_GET_ITEM(claim, at))) return -1;
+    long number = PyLong_AsLongAndOverflow(PyTuple_GET_ITEM(claim, at), &overflow);
+    return number == (int32_t)number ? (int32_t)number : -1;
+}
+
+static PyObject *stream_for_claim(PyObject *claim, const Route *route, const Import *import) {
+    int32_t type = claimed(claim, 0), id = type == kDLCPU ? 0 : claimed(claim, 1);
+    PyObject *exporter = route->streams, *owner = import->first->streams;
+    if (type == kDLCPU) Py_RETURN_NONE;
+    if (!is_cuda(type) || id < 0) {
+        return call_hook(HOOK_STREAM_TO_ASK, "(OOOO)", claim, exporter, owner, import->need);
+    }
+    Passage *passage = recall_passage(import->need, exporter, owner, (DLDevice){type, id});
+    PyObject *stream = passage ? stream_for_producer(passage) : NULL;
+    Py_XDECREF(passage);
+    return stream;
 }
 
 /* Chosen by the device that the producer claims. The capsule has the last word. */
@@ -227,19 +249,31 @@ static PyObject *stream_to_ask(const Route *route, PyObject *source, const Impor
         found > 0 ? restore_exception(failure) : Py_DECREF(failure);
         return found ? NULL : Py_NewRef(Py_None);
     }
-    PyObject *stream = claims_cpu(claim)
-                           ? Py_NewRef(Py_None)
-                           : call_hook(HOOK_STREAM_TO_ASK, "(OOOO)", claim, route->streams,
-                                       import->first->streams, import->need);
+    PyObject *stream = stream_for_claim(claim, route, import);
     Py_DECREF(claim);
     return stream;
 }
 
+static Py_NO_INLINE Tensor *arrive_on_device(Tensor *tensor, const Route *route, PyObject *source,
+                                             PyObject *stream, const Import *import) {
+    Passage *passage = PyCapsule_CheckExact(source) ? NULL : passage_of(tensor, route, import);
+    if (passage) {
+        tensor = Py_IS_TYPE(source, &TensorType) ? receive_our_own(passage, tensor)
+                                                 : receive(passage, tensor, stream);
+        Py_DECREF(passage);
+        return tensor;
+    }
+    PyObject *arrived =
+        PyErr_Occurred() ? NULL : call_hook(HOOK_ARRIVED, "(OOO)", tensor, source, import->need);
+    Py_DECREF(tensor);
+    return tensor_from_hook(arrived);
+}
+
 /* Steals `tensor`. */
-static Tensor *arrive(Tensor *tensor, PyObject *source, PyObject *stream, const Import *import) {
+static Tensor *arrive(Tensor *tensor, const Route *route, PyObject *source, PyObject *stream,
+                      const Import *import) {
     if (!tensor || is_on_host(tensor)) return tensor;
-    return tensor_from_hook(call_hook(HOOK_ARRIVED, "(NOOOO)", tensor, source, stream,
-                                      import->first->streams, import->need));
+    return arrive_on_device(tensor, route, source, stream, import);
 }
 
 static Py_NO_INLINE Tensor *pull_from_producer(const Route *route, PyObject *source,
@@ -252,7 +286,7 @@ static Py_NO_INLINE Tensor *pull_from_producer(const Route *route, PyObject *sou
     PyObject *stream = stream_to_ask(route, source, import);
     if (!stream) return NULL;
     Tensor *tensor = pull_capsule(route, source, import->need, stream);
-    tensor = arrive(tensor, source, stream, import);
+    tensor = arrive(tensor, route, source, stream, import);
     Py_DECREF(stream);
     return tensor;
 }
@@ -271,12 +305,12 @@ static Py_NO_INLINE Tensor *pull_interface(Name name, Hook hook, PyObject *sourc
     return tensor;
 }
 
-static Tensor *pull_our_own(Tensor *tensor, const Import *import) {
+static Tensor *pull_our_own(const Route *route, Tensor *tensor, const Import *import) {
     /* An adapter's outline says how its memory is made. */
     bool deferred = import->redirects && (tensor->flags & TENSOR_OUTLINE) && tensor->context;
     if (deferred) return (Tensor *)Py_NewRef(tensor);
     if (check_has_memory(tensor) < 0) return NULL;
-    return arrive(without_copy_flag(tensor), (PyObject *)tensor, Py_None, import);
+    return arrive(without_copy_flag(tensor), route, (PyObject *)tensor, Py_None, import);
 }
 
 static Tensor *redirect(PyObject *source, Import *import);
@@ -326,11 +360,11 @@ static Tensor *pull(const Route *route, PyObject *source, Import *import) {
         TRY(tensor_from_ndarray(source));
         return tensor_from_hook(call_hook(HOOK_IMPORT_BYTE_STRIDED, "(O)", source));
     }
-    if (Py_IS_TYPE(source, &TensorType)) return pull_our_own((Tensor *)source, import);
+    if (Py_IS_TYPE(source, &TensorType)) return pull_our_own(route, (Tensor *)source, import);
     if (PyCapsule_CheckExact(source)) {
         /* The caller's own must stay usable after a refusal. */
         if (!import->redirects) return peek_capsule(source);
-        return arrive(tensor_from_capsule(source), source, Py_None, import);
+        return arrive(tensor_from_capsule(source), route, source, Py_None, import);
     }
     if (route->table || route->export || route->lends_buffer)
         TRY(pull_quickly(route, source, import));

@@ -1,5 +1,5 @@
 /* Puts dlpack_bridge._core together. */
-#include "exchange.h"
+#include "cuda/streams.h"
 
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
@@ -10,7 +10,8 @@ static PyModuleDef definition = {
 
 static int add_types(PyObject *module) {
     PyTypeObject *types[] = {&TensorType, &RouteType,    &TargetType,    &ContractType,
-                             &NeedType,   &SpecBaseType, &FinalizerType, &DescriptorType};
+                             &NeedType,   &SpecBaseType, &FinalizerType, &DescriptorType,
+                             &GpuType,    &PendingType,  &PassageType};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(types); at++) {
         if (PyModule_AddType(module, types[at]) < 0) return -1;
     }
@@ -27,7 +28,8 @@ static int add_functions(PyObject *module) {
     PyMethodDef *groups[] = {adopt_functions,      bit_union_functions, bool_functions,
                              cache_functions,      call_functions,      copy_functions,
                              descriptor_functions, export_functions,    geometry_functions,
-                             import_functions,     numpy_functions,     pointer_functions};
+                             import_functions,     numpy_functions,     opencl_functions,
+                             pointer_functions};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(groups); at++) {
         if (PyModule_AddFunctions(module, groups[at]) < 0) return -1;
     }
@@ -72,6 +74,8 @@ static int add_constants(PyObject *module) {
         CONSTANT(OBSTACLE_PERMUTED),    CONSTANT(OBSTACLE_UNCLEAN_BOOLS),
         CONSTANT(OBSTACLE_BREACH),      CONSTANT(OBSTACLE_MENDABLE_BREACH),
         CONSTANT(OBSTACLE_CAST),        CONSTANT(OBSTACLE_TRACKED),
+        CONSTANT(UNNAMED_IS_LEFT),      CONSTANT(UNNAMED_IS_LEGACY),
+        CONSTANT(UNNAMED_IS_HOST),
     };
     for (size_t at = 0; at < Py_ARRAY_LENGTH(constants); at++) {
         PyObject *value = PyLong_FromLongLong(constants[at].value);

@@ -1,5 +1,6 @@
 /* A Need: what one call asks of a tensor. Here are the tests and steps that Python's planner uses,
- * and the replay of its two ordinary plans on the host: deliver, or copy and deliver. */
+ * and the replay of its ordinary plans: deliver, or copy and deliver; and on a device, order and
+ * deliver. */
 #include "exchange.h"
 
 static int convert_part(PyObject *object, PyTypeObject *type, void *out) {
@@ -7,6 +8,8 @@ static int convert_part(PyObject *object, PyTypeObject *type, void *out) {
     PyErr_Format(PyExc_TypeError, "expected a %s or None", type->tp_name);
     return 0;
 }
+
+static _Atomic int64_t need_count;
 
 static PyObject *need_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     static char *keywords[] = {"target",     "contract",    "device",     "watched",
@@ -28,6 +31,7 @@ static PyObject *need_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
         Py_CLEAR(need);
     }
     if (need) need->leaves &= CARRIED_ALL;
+    if (need) need->serial = atomic_fetch_add(&need_count, 1);
     return (PyObject *)need;
 }
 
@@ -153,6 +157,31 @@ static Py_NO_INLINE Tensor *replay(const Need *need, Tensor *tensor, unsigned fo
     return copy;
 }
 
+static PyObject *ask_for_order_step(const void *question) {
+    PyObject *const *pair = question;
+    return call_hook(HOOK_ORDER_STEP, "(OO)", pair[0], pair[1]);
+}
+
+/* With nothing to mend, the plan depends on the device alone. The check does not. */
+static Py_NO_INLINE PyObject *order_and_deliver(Need *need, Tensor *tensor) {
+    PyObject *question[] = {(PyObject *)tensor, (PyObject *)need};
+    DLDevice device = tensor->view.device;
+    int64_t words[] = {need->serial, device.device_type, device.device_id};
+    PyObject *order =
+        recall_words(HOOK_ORDER_STEP, words, Py_ARRAY_LENGTH(words), ask_for_order_step, question);
+    Tensor *ready = order ? fit(need, tensor) : NULL;
+    if (ready && check(need, ready) < 0) Py_CLEAR(ready);
+    if (ready && order != Py_None) {
+        PyObject *args[] = {(PyObject *)need, (PyObject *)ready};
+        Py_SETREF(ready, expect_type(PyObject_Vectorcall(order, args, 2, NULL), &TensorType));
+    }
+    Py_XDECREF(order);
+    if (!ready) return NULL;
+    PyObject *result = hand_over(need, ready);
+    if (result || !failed_ordinarily()) return result;
+    return call_hook(HOOK_DELIVERY_FAILED, "(OON)", need, tensor, take_exception());
+}
+
 /* A plain import reads nothing, so its storage is checked when the Tensor is used. */
 static int check_for_use(const Need *need, const Tensor *tensor) {
     return tensor->storage.object && (need->target || need->contract) ? check_storage(tensor) : 0;
@@ -179,6 +208,10 @@ PyObject *finish_examined(Need *need, PyObject *source, Tensor *tensor, unsigned
             return Py_NewRef(source);
         }
         return hand_over(need, fitted);
+    }
+    bool is_copy = tensor->flags & TENSOR_IS_COPY;
+    if (!(found & ~(unsigned)(OBSTACLE_OFF_HOST | OBSTACLE_ALWAYS)) && !is_copy && !is_tracking()) {
+        return order_and_deliver(need, tensor);
     }
     Tensor *ready = found & ~need->replayed || is_tracking() ? NULL : replay(need, tensor, found);
     if (!ready)

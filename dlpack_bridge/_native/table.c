@@ -86,7 +86,9 @@ static int export_managed(void *object, DLManagedTensorVersioned **out) {
 }
 
 static int import_managed(DLManagedTensorVersioned *managed, void **out) {
-    *out = tensor_from_managed(managed);
+    Tensor *tensor = tensor_from_managed(managed);
+    *out = !tensor || is_on_host(tensor) ? (PyObject *)tensor
+                                         : call_hook(HOOK_POINTER_ARRIVED, "(N)", tensor);
     return *out ? 0 : -1;
 }
 

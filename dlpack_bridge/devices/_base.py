@@ -1,7 +1,7 @@
 """The backend interface, with the two that need no driver: the host, and passing through."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from dlpack_bridge import _native
 from dlpack_bridge._model.device import CPU, CUDA_HOST, ROCM, ROCM_HOST, Device, is_host
@@ -11,6 +11,7 @@ from dlpack_bridge._model.views import IS_COPY, READ_ONLY, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._request import UNKNOWN, Request, Streams, is_relabelling
 
+Departure: TypeAlias = Callable[[Any, Tensor], Tensor]  # of a need and a tensor
 NO_SYNC = -1
 STAGED = "its gaps are closed on the way between host and device"
 
@@ -27,6 +28,12 @@ def check_numbered_stream(stream: object, device: Device, reserved: Sequence[int
         )
 
 
+def _is_leaving(device: Device, request: Request) -> bool:
+    """If so, the request's stream belongs to the device that the tensor is going to."""
+    target = request.device
+    return bool(target and target not in (CPU, device) and not is_relabelling(device, target))
+
+
 class Producer(NamedTuple):
     """The context of a tensor on a device that only its producer can work on."""
 
@@ -40,16 +47,22 @@ class Backend:
         if device.type == ROCM:
             check_numbered_stream(stream, device, reserved=(1, 2))
 
-    def stream_for(self, device: Device, request: Request) -> object:
-        """The checked stream for work on `device`, or None if the caller left that open."""
-        target = request.device
-        if target and target not in (CPU, device) and not is_relabelling(device, target):
-            return None  # the stream belongs to the device that the tensor is going to
-        if request.stream is not None:
-            self.check_stream(request.stream, device)
-        elif request.consumer and not is_host(device.type):
-            return request.consumer.current(device)
+    def stream_given(self, device: Device, request: Request) -> object:
+        """The checked stream that the caller named for `device`, or None."""
+        if request.stream is None or _is_leaving(device, request):
+            return None
+        self.check_stream(request.stream, device)
         return request.stream
+
+    def consumer_on(self, device: Device, request: Request) -> Streams | None:
+        """The framework whose current stream stands in for one that the caller left open."""
+        has_say = request.stream is None and not is_host(device.type)
+        return request.consumer if has_say and not _is_leaving(device, request) else None
+
+    def stream_for(self, device: Device, request: Request) -> object:
+        """The stream for work on `device`, or None if nobody names one."""
+        consumer = self.consumer_on(device, request)
+        return consumer.current(device) if consumer else self.stream_given(device, request)
 
     def stream_to_ask(
         self, device: Device, exporter: Streams, owner: Streams, request: Request
@@ -57,15 +70,14 @@ class Backend:
         """What to pass to a producer's `__dlpack__`."""
         return self._explicit(self.stream_for(device, request), device)
 
-    def receive(
-        self, tensor: Tensor, producer: object, asked: object, owner: Streams, request: Request
-    ) -> Tensor:
-        """A producer's export, which is ready on `asked`, made ready on the request's stream."""
-        return _native.with_context(tensor, Producer(producer))
+    def departure(self, device: Device, request: Request, *, orders_itself: bool) -> Departure:
+        """The step that makes a consumer wait. It is remembered, so it holds no `request`."""
 
-    def receive_unordered(self, tensor: Tensor, owner: Streams, request: Request) -> Tensor | None:
-        """Likewise an export for which no stream was asked; None if one must be."""
-        return None
+        def depart(need: Any, tensor: Tensor) -> Tensor:
+            self.order(tensor, self.stream_for(device, need.request), default=not orders_itself)
+            return tensor
+
+        return depart
 
     def adopt(self, tensor: Tensor, stream: object, owner: Streams = UNKNOWN) -> Tensor:
         """Take a tensor with no producer to ask; if `stream` is given, it is ready there."""

@@ -1,7 +1,8 @@
 """CUDA and managed memory."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from dlpack_bridge import _native
 from dlpack_bridge._model.device import CPU, CUDA, Device
@@ -11,10 +12,10 @@ from dlpack_bridge._model.host_copy import copy_on_host
 from dlpack_bridge._model.layout import Layout, in_words
 from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._model.views import IS_COPY, READ_ONLY, span_of, view
-from dlpack_bridge._native import Tensor
-from dlpack_bridge.devices._base import NO_SYNC, STAGED, Backend, check_numbered_stream
+from dlpack_bridge._native import Passage, Pending, Tensor
+from dlpack_bridge.devices._base import NO_SYNC, STAGED, Backend, Departure, check_numbered_stream
 from dlpack_bridge.devices._cuda_driver import LEGACY_STREAM, PER_THREAD_STREAM, driver, has_driver
-from dlpack_bridge.devices._cuda_order import OnStream, Pending, Ready, refuse_during_capture
+from dlpack_bridge.devices._cuda_gpu import gpu_for, gpu_if_any
 from dlpack_bridge.devices._request import UNKNOWN, Kernels, Request, Streams
 
 _SAME_SIZE_INTEGERS = {8: "uint8", 16: "int16", 32: "int32"}
@@ -22,21 +23,26 @@ _SAME_SIZE_INTEGERS = {8: "uint8", 16: "int16", 32: "int32"}
 
 def pending_of(tensor: Tensor) -> Pending:
     context = tensor._context
-    return context if isinstance(context, Pending) else Pending(tensor.device.id)
+    return context if isinstance(context, Pending) else _pending(tensor, None, UNKNOWN)
 
 
-def ready_on(
-    tensor: Tensor, stream: object, owner: Streams = UNKNOWN, *, lasting: bool = True
-) -> Tensor:
+def _pending(tensor: Tensor, stream: object, owner: Streams) -> Pending:
+    gpu = gpu_if_any(tensor.device.id) if tensor.size else None
+    return Pending(gpu, owner, stream if isinstance(stream, int) else None)
+
+
+def ready_on(tensor: Tensor, stream: object, owner: Streams = UNKNOWN) -> Tensor:
     """Note that the tensor is ready on `stream`; None or -1 if nobody knows where."""
-    # With no driver there is no pending work, and the tensor only passes through.
-    if not has_driver() or not tensor.size:
-        context: Pending = Ready(tensor.device.id, owner)
-    elif isinstance(stream, int) and stream != NO_SYNC:
-        context = OnStream(tensor.device.id, owner, stream, lasting=lasting)
-    else:
-        context = Pending(tensor.device.id, owner)
-    return _native.with_context(tensor, context)
+    return _native.with_context(tensor, _pending(tensor, stream, owner))
+
+
+def finished(tensor: Tensor, owner: Streams = UNKNOWN) -> Tensor:
+    """Note that no work on the tensor is pending."""
+    return _native.with_context(tensor, Pending(None, owner, None))
+
+
+def _current_of(framework: Streams | None) -> Callable[[Device], int | None] | None:
+    return None if framework is None or framework.current is UNKNOWN.current else framework.current
 
 
 class CudaBackend(Backend):
@@ -46,46 +52,53 @@ class CudaBackend(Backend):
         if isinstance(stream, int) and PER_THREAD_STREAM < stream < 4096 and has_driver():
             raise StreamError(f"stream {stream} is not valid on {device}: it is no stream's handle")
 
+    def passage(
+        self,
+        device: Device,
+        request: Request,
+        exporter: Streams = UNKNOWN,
+        owner: Streams = UNKNOWN,
+        *,
+        may_be_kept: bool = False,
+    ) -> Passage:
+        """How the call orders a tensor. `may_be_kept` is for a consumer that gets the `Tensor`."""
+        consumer, given = request.consumer, self.stream_given(device, request)
+        # Who waits if nobody names a stream. The legacy one does not order a framework's own.
+        if consumer is UNKNOWN:  # a bare capsule, which DLPack promises there
+            unnamed = _native.UNNAMED_IS_LEGACY
+        elif consumer and consumer.orders_imports:
+            unnamed = _native.UNNAMED_IS_LEFT
+        else:
+            unnamed = _native.UNNAMED_IS_HOST
+        return Passage(
+            gpu=gpu_if_any(device.id),
+            device=device,
+            exporter=exporter,
+            owner=owner,
+            owners_stream=_current_of(owner),
+            consumers_stream=_current_of(self.consumer_on(device, request)),
+            given=given if isinstance(given, int) else None,
+            orders_exports=exporter.orders_exports,
+            # Its event is recorded at once, as the stream may be gone when it is next used.
+            is_lasting=consumer is None or may_be_kept,
+            is_delivered=consumer is not None,
+            unnamed=unnamed,
+        )
+
     def stream_to_ask(
         self, device: Device, exporter: Streams, owner: Streams, request: Request
     ) -> object:
-        stream = self.stream_for(device, request)
-        if not exporter.orders_exports:
-            return None
-        # A framework that names its stream is asked for that one, which it cannot refuse.
-        own = None if stream == NO_SYNC else owner.current(device)
-        return own or stream or LEGACY_STREAM
+        return self.passage(device, request, exporter, owner).stream_to_ask()
 
-    def receive(
-        self, tensor: Tensor, producer: object, asked: object, owner: Streams, request: Request
-    ) -> Tensor:
-        return self._imported(
-            tensor, asked, self.stream_for(tensor.device, request), owner, request
-        )
-
-    def receive_unordered(self, tensor: Tensor, owner: Streams, request: Request) -> Tensor | None:
-        device = tensor.device
-        stream, own = self.stream_for(device, request), owner.current(device)
-        if own is None and owner.orders_exports:
-            return None
-        return self._imported(tensor, NO_SYNC if stream == NO_SYNC else own, stream, owner, request)
-
-    def _imported(
-        self, tensor: Tensor, ready: object, wanted: object, owner: Streams, request: Request
-    ) -> Tensor:
-        """A tensor that is ready on one stream, made ready on the one that the caller wants."""
-        lasting = request.consumer is None  # otherwise delivery orders it
-        tensor = ready_on(tensor, ready, owner, lasting=lasting)
-        if lasting and wanted != ready:
-            self.order(tensor, wanted, default=False)
-        return tensor
+    def departure(self, device: Device, request: Request, *, orders_itself: bool) -> Departure:
+        return self.passage(device, request).depart
 
     def adopt(self, tensor: Tensor, stream: object, owner: Streams = UNKNOWN) -> Tensor:
         return ready_on(tensor, stream, owner)
 
     def order(self, tensor: Tensor, stream: object, *, default: bool = True) -> None:
-        if stream != NO_SYNC and (default or stream is not None) and has_driver():
-            pending_of(tensor).order(stream if isinstance(stream, int) else LEGACY_STREAM)
+        if default or stream is not None:
+            pending_of(tensor).order(stream if isinstance(stream, int) else None)
 
     def stream_of_owner(self, tensor: Tensor, owner: Streams) -> int:
         device = tensor.device
@@ -122,19 +135,22 @@ class CudaBackend(Backend):
             copy = ready_on(copy, stream)
         else:
             copy = _relayout(tensor, order, _kernels_for(tensor, request), stream)
-        pending_of(copy).inputs = None if _is_owners_stream(tensor, stream) else tensor
+        if not _is_owners_stream(tensor, stream):
+            pending_of(copy).hold(tensor)
         return copy
 
-    def fill(
-        self, destinations: Sequence[Tensor], sources: Sequence[Tensor], stream: int, *, then: int
-    ) -> None:
-        """Copy row-major tensors on `stream`. The stream `then` waits for all its work."""
-        device = destinations[0].device
-        for destination, source in zip(destinations, sources, strict=True):
-            self.order(destination, stream)
-            self.order(source, stream)
-            _transfer("cuMemcpyDtoDAsync_v2", destination, source, device.id, stream)
-        OnStream(device.id, UNKNOWN, stream, lasting=False).order(then)
+    @contextlib.contextmanager
+    def detour(self, device: Device, stream: int, by: int) -> Iterator[None]:
+        """What is queued on `by` meanwhile is ordered as if it were queued on `stream`."""
+        Pending(gpu_for(device.id), UNKNOWN, stream).order(by)
+        try:
+            yield
+        finally:
+            Pending(gpu_for(device.id), UNKNOWN, by).order(stream)
+
+    def fill(self, destination: Tensor, source: Tensor, stream: int) -> None:
+        """Copy a row-major tensor into another. Both must be ready on `stream`."""
+        _transfer("cuMemcpyDtoDAsync_v2", destination, source, destination.device.id, stream)
 
     def check_download(self, tensor: Tensor, request: Request) -> None:
         driver()
@@ -162,8 +178,7 @@ class CudaBackend(Backend):
         return stream if isinstance(stream, int) and stream != NO_SYNC else LEGACY_STREAM
 
     def allocate(self, outline: Tensor, device: Device, request: Request) -> Tensor | None:
-        memory = _allocate_like(outline, device, self._stream_of_arrival(device, request))
-        return _native.with_context(memory, Ready(device.id))
+        return finished(_allocate_like(outline, device, self._stream_of_arrival(device, request)))
 
     def upload(self, tensor: Tensor, device: Device, request: Request) -> Tensor:
         stream = self._stream_of_arrival(device, request)
@@ -172,24 +187,22 @@ class CudaBackend(Backend):
         copy = _allocate_like(tensor, device, stream)
         # Waiting frees the caller to change or drop the source, pinned or not.
         _transfer("cuMemcpyHtoDAsync_v2", copy, tensor, device.id, stream, wait=True)
-        return _native.with_context(copy, Ready(device.id))
+        return finished(copy)
 
 
 def _is_owners_stream(source: Tensor, stream: int) -> bool:
     """Whether the source's allocator can reuse its memory only after the copy has read it."""
-    return pending_of(source).owner.current(source.device) == stream
+    pending = pending_of(source)
+    is_one_stream = pending.stream == stream != PER_THREAD_STREAM
+    return is_one_stream and pending.owner.current(source.device) == stream
 
 
 def _allocate_like(tensor: Tensor, device: Device, stream: int) -> Tensor:
-    cuda = driver()
-    with cuda.current(device.id, stream):
-        refuse_during_capture(stream, "allocate a copy")
-    with cuda.current(device.id) as context:
+    cuda, gpu = driver(), gpu_for(device.id)
+    gpu.before_allocating(stream, "allocate a copy")
+    with cuda.current(device.id):
         address = cuda.get("cuMemAlloc_v2", max(tensor.nbytes, 1))
-    # cuMemFree waits for the device, so a consumer's last kernel can still be running.
-    owner = cuda.finalizer(
-        ("cuCtxPushCurrent_v2", context), ("cuMemFree_v2", address), ("cuCtxPopCurrent_v2", 0)
-    )
+    owner = gpu.held(("cuMemFree_v2", address))
     return _native.from_fields(
         address, 0, tensor.shape, tensor.strides, tensor.dtype, device, IS_COPY, owner, None
     )
@@ -201,8 +214,8 @@ def _transfer(
     if not source.nbytes:
         return
     cuda = driver()
+    gpu_for(device_id).refuse_during_capture(stream, "copy between host and device")
     with cuda.current(device_id, stream):
-        refuse_during_capture(stream, "copy between host and device")
         cuda.call(function, to.data_ptr, source.data_ptr, source.nbytes, stream)
         if wait:
             cuda.call("cuStreamSynchronize", stream)

@@ -17,6 +17,7 @@ int cuGetErrorName(int, const char **);
 int cuDeviceGetCount(int *);
 int cuDeviceGet(int *, int);
 int cuDevicePrimaryCtxRetain(uintptr_t *, int);
+int cuCtxGetCurrent(uintptr_t *);
 int cuCtxPushCurrent_v2(uintptr_t);
 int cuCtxPopCurrent_v2(uintptr_t *);
 int cuCtxSynchronize(void);
@@ -29,6 +30,7 @@ int cuStreamWaitEvent(uintptr_t, uintptr_t, unsigned);
 int cuEventCreate(uintptr_t *, unsigned);
 int cuEventRecord(uintptr_t, uintptr_t);
 int cuEventQuery(uintptr_t);
+int cuEventSynchronize(uintptr_t);
 int cuEventDestroy_v2(uintptr_t);
 int cuMemAlloc_v2(uintptr_t *, size_t);
 int cuMemFree_v2(uintptr_t);
@@ -43,10 +45,10 @@ int cuPointerGetAttribute(void *, int, uintptr_t);
 
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
-STREAM_NON_BLOCKING, EVENT_DISABLE_TIMING = 1, 2
+STREAM_NON_BLOCKING = 1
 REGISTER_PORTABLE, REGISTER_DEVICE_MAP, REGISTER_READ_ONLY = 1, 2, 8
 ATTRIBUTE_IS_MANAGED, ATTRIBUTE_DEVICE_ORDINAL = 8, 9
-_OUT_OF_MEMORY, _NOT_READY, _CAPTURE_MODE_RELAXED = 2, 600, 2
+_OUT_OF_MEMORY = 2
 
 
 class Driver:
@@ -61,7 +63,7 @@ class Driver:
         self._contexts: dict[int, int] = {}
         self._addresses: dict[str, int] = {}
 
-    def _check(self, name: str, status: int) -> None:
+    def check(self, name: str, status: int) -> None:
         if status:
             text = self._ffi.new("const char **")
             known = self._library.cuGetErrorName(status, text) == 0
@@ -71,7 +73,7 @@ class Driver:
 
     def call(self, name: str, *arguments: Any) -> None:
         if status := getattr(self._library, name)(*arguments):
-            self._check(name, status)
+            self.check(name, status)
 
     def get(self, name: str, *arguments: Any, kind: str = "uintptr_t *") -> int:
         """Call a function that writes its result through its first parameter."""
@@ -88,41 +90,19 @@ class Driver:
             self._contexts[device_id] = self.get("cuDevicePrimaryCtxRetain", device)
         return self._contexts[device_id]
 
-    def push(self, device_id: int, stream: int = LEGACY_STREAM) -> int:
-        """Make the stream's context current, until `pop`. An event must share its stream's."""
+    @contextlib.contextmanager
+    def current(self, device_id: int, stream: int = LEGACY_STREAM) -> Iterator[int]:
+        """Make the stream's context current."""
         context = self.primary_context(device_id)
         if stream > PER_THREAD_STREAM:
             own = self._ffi.new("uintptr_t *")
             self.call("cuStreamGetCtx", stream, own)
             context = own[0]
         self.call("cuCtxPushCurrent_v2", context)
-        return context
-
-    def pop(self) -> None:
-        self.call("cuCtxPopCurrent_v2", self._ffi.NULL)
-
-    @contextlib.contextmanager
-    def current(self, device_id: int, stream: int = LEGACY_STREAM) -> Iterator[int]:
-        context = self.push(device_id, stream)
         try:
             yield context
         finally:
-            self.pop()
-
-    def is_capturing(self, stream: int) -> bool:
-        status = self._ffi.new("int *")
-        self.call("cuStreamIsCapturing", stream, status)
-        return bool(status[0])
-
-    def is_complete(self, event: int) -> bool:
-        """Safe during a graph capture, which an ordinary query would spoil."""
-        mode = self._ffi.new("int *", _CAPTURE_MODE_RELAXED)
-        self.call("cuThreadExchangeStreamCaptureMode", mode)
-        status = self._library.cuEventQuery(event)
-        self.call("cuThreadExchangeStreamCaptureMode", mode)
-        if status != _NOT_READY:
-            self._check("cuEventQuery", status)
-        return bool(status == 0)
+            self.call("cuCtxPopCurrent_v2", self._ffi.NULL)
 
     def is_pinned(self, address: int) -> bool:
         mapped = self._ffi.new("uintptr_t *")
@@ -130,9 +110,11 @@ class Driver:
 
     def finalizer(self, *calls: tuple[str, int], keep: object = None) -> _native.Finalizer:
         """An object that makes these calls when it goes."""
-        return _native.Finalizer(tuple((self._address(name), value) for name, value in calls), keep)
+        return _native.Finalizer(
+            tuple((self.address_of(name), value) for name, value in calls), keep
+        )
 
-    def _address(self, name: str) -> int:
+    def address_of(self, name: str) -> int:
         if name not in self._addresses:
             self._addresses[name] = int(self._ffi.cast("uintptr_t", getattr(self._library, name)))
         return self._addresses[name]

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from dlpack_bridge import _native
 from dlpack_bridge._model.array_interface import import_interface
 from dlpack_bridge._model.device import CUDA, CUDA_MANAGED, Device
 from dlpack_bridge._model.dtype import to_numpy
@@ -13,9 +12,8 @@ from dlpack_bridge._model.views import view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices import _cuda_driver as cuda_driver
 from dlpack_bridge.devices._base import check_numbered_stream
-from dlpack_bridge.devices._cuda import CudaBackend, pending_of, ready_on
-from dlpack_bridge.devices._cuda_driver import driver, has_driver
-from dlpack_bridge.devices._cuda_order import Ready
+from dlpack_bridge.devices._cuda import CudaBackend, finished, pending_of, ready_on
+from dlpack_bridge.devices._cuda_driver import driver
 from dlpack_bridge.devices._request import Request, Streams
 
 
@@ -42,11 +40,12 @@ def import_cuda_interface(x: object, interface: Any, owner: Streams, request: Re
         tensor = view(tensor, device=_device_holding(tensor.data_ptr))
     # Before version 3 the interface says nothing about streams.
     if pending is None and interface.get("version") == 3:
-        tensor = _native.with_context(tensor, Ready(tensor.device.id, owner))
+        tensor = finished(tensor, owner)
     else:
         tensor = ready_on(tensor, pending, owner)
-    backend = CudaBackend()
-    backend.order(tensor, backend.stream_for(tensor.device, request), default=False)
+    if request.consumer is None:  # otherwise its delivery orders it
+        backend = CudaBackend()
+        backend.order(tensor, backend.stream_for(tensor.device, request), default=False)
     return tensor
 
 
@@ -62,7 +61,7 @@ def export_cuda_interface(tensor: Tensor) -> dict[str, Any]:
     if dtype.lanes > 1 or dtype.bits < 8 or to_numpy(dtype).isbuiltin != 1:
         raise DTypeError(f"the CUDA array interface has no typestr for {dtype}; use __dlpack__")
     stream = None
-    if has_driver() and not isinstance(pending_of(tensor), Ready):
+    if not pending_of(tensor).is_finished:
         stream = _our_stream(tensor.device.id)
         pending_of(tensor).order(stream)
     return {

@@ -1,5 +1,6 @@
 """OpenCL buffers, through pyopencl. A stream is a command queue."""
 
+import functools
 import sys
 import weakref
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dlpack_bridge import _native
+from dlpack_bridge._loading import load, loading
 from dlpack_bridge._model.device import OPENCL, Device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DeviceError, InvalidTensorError, StreamError
@@ -25,9 +27,21 @@ class Memory:
     """An OpenCL tensor's context: its buffer, and the commands that still write to it."""
 
     def __init__(self, buffer: Any, queue: Any, events: Sequence[Any] = ()) -> None:
-        self.buffer, self.queue, self.events = buffer, queue, list(events)
+        self._given, self.queue, self.events = buffer, queue, list(events)
+        # A handle of our own, as anyone may call `release()` on the given one.
+        self.buffer: Any = None if buffer is None else _retained(buffer.int_ptr)
         if buffer is not None:
             _known[buffer.int_ptr] = self
+
+    def buffer_for_array(self) -> Any:
+        """One that the array's user may release, unless only the given one holds the memory."""
+        given = self._given
+        is_plain = type(given) is sys.modules["pyopencl"].Buffer and given.hostbuf is None
+        return _retained(given.int_ptr) if is_plain else given
+
+
+def _retained(handle: int) -> Any:
+    return sys.modules["pyopencl"].Buffer.from_int_ptr(handle, retain=True)
 
 
 # A handle that comes back from another library is recognised, rather than trusted.
@@ -60,8 +74,7 @@ def memory_of(tensor: Tensor, stream: object) -> Memory | None:
         return tensor._context
     memory = _known.get(tensor.data_ptr)
     if memory is None and is_queue(stream):
-        buffer_type = sys.modules["pyopencl"].Buffer
-        memory = Memory(buffer_type.from_int_ptr(tensor.data_ptr) if tensor.size else None, stream)
+        memory = Memory(_retained(tensor.data_ptr) if tensor.size else None, stream)
     if memory is not None:
         check_within(tensor, memory.buffer)
     return memory
@@ -162,6 +175,24 @@ class OpenCLBackend(Backend):
         return _to_buffer(tensor, request.stream, share=share)
 
 
+@functools.cache
+@loading()
+def _destructor_setter() -> int:
+    """Its address in the very library that pyopencl uses, which does not offer the function."""
+    ffi, name = load("cffi").FFI(), "clSetMemObjectDestructorCallback"
+    ffi.cdef(f"int {name}(void *, void *, void *);")
+    # Elsewhere a library's dependencies are searched too, and pyopencl may bring its own.
+    path = "OpenCL.dll" if sys.platform == "win32" else sys.modules["pyopencl"]._cl.__file__
+    return int(ffi.cast("uintptr_t", getattr(ffi.dlopen(path), name)))
+
+
+def _outliving_its_commands(buffer: Any, host: Tensor) -> Any:
+    """pyopencl lets go of the host memory with the Python object, although commands may wait."""
+    if status := _native.keep_for_buffer(host, _destructor_setter(), buffer.int_ptr):
+        raise DeviceError(f"cannot share host memory with OpenCL: error {status}")
+    return _retained(buffer.int_ptr)
+
+
 def _to_buffer(host: Tensor, queue: Any, *, share: bool) -> Tensor:
     cl = sys.modules["pyopencl"]
     flags = (READ_ONLY * host.readonly | IS_COPY * host.is_copy) if share else IS_COPY
@@ -173,6 +204,7 @@ def _to_buffer(host: Tensor, queue: Any, *, share: bool) -> Tensor:
             buffer = cl.Buffer(queue.context, access | how, hostbuf=np.asarray(span_of(host)))
         except cl.Error as error:
             raise DeviceError(f"cannot make an OpenCL buffer: {error}") from error
+        buffer = _outliving_its_commands(buffer, host) if share else buffer
     return _native.from_fields(
         buffer.int_ptr if buffer else 0,
         -host._span[0],

@@ -20,6 +20,7 @@ class Streams(NamedTuple):
 
     current: Callable[[Device], int | None] = lambda device: None
     orders_exports: bool = True  # its `__dlpack__` acts on `stream`
+    orders_imports: bool = False  # it passes its own stream to the `__dlpack__` of what it takes
     device_of: Callable[[object], Device | None] = lambda stream: None  # if a stream names one
     kernels: Kernels | None = None
 

@@ -9,7 +9,8 @@ from dlpack_bridge._model.errors import BridgeError, DeviceError, located
 from dlpack_bridge._model.views import READ_ONLY
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices import _cuda_driver as cuda_driver
-from dlpack_bridge.devices._cuda_order import Ready
+from dlpack_bridge.devices._cuda import finished
+from dlpack_bridge.devices._cuda_gpu import gpu_for
 
 __all__ = ["map_host"]
 
@@ -25,7 +26,6 @@ class _Registration:
         self.start, self.stop, self.readonly = start, stop, host.readonly
         self._unlock = cuda.finalizer(
             ("cuCtxPushCurrent_v2", context),
-            ("cuCtxSynchronize", 0),
             ("cuMemHostUnregister", start),
             ("cuCtxPopCurrent_v2", 0),
             keep=host,
@@ -64,16 +64,23 @@ def map_host(x: object, /, *, device: object = "cuda:0") -> Tensor:
     where = parse_device(device)
     if where.type != CUDA:
         raise ValueError(f"map_host needs a CUDA device, not {where}")
-    cuda = cuda_driver.driver()
+    cuda, gpu = cuda_driver.driver(), gpu_for(where.id)
     with cuda.current(where.id) as context:
         try:
             host = _native.require(x, device="cpu", copy=False)
         except BridgeError as error:
             located(error, "map_host()")
             raise
-        owner = host, _page_locked(host, context) if host.size else None
-        address = cuda.get("cuMemHostGetDevicePointer_v2", host.data_ptr, 0) if host.size else 0
+        owner: object = host
+        address = 0
+        if host.size:
+            gpu.before_allocating(cuda_driver.LEGACY_STREAM, "map host memory")
+            kept = host, _page_locked(host, context)
+            address = cuda.get("cuMemHostGetDevicePointer_v2", host.data_ptr, 0)
+            owner = gpu.held(keep=kept)
     flags = READ_ONLY * host.readonly
-    return _native.from_fields(
-        address, 0, host.shape, host.strides, host.dtype, where, flags, owner, Ready(where.id)
+    return finished(
+        _native.from_fields(
+            address, 0, host.shape, host.strides, host.dtype, where, flags, owner, None
+        )
     )

@@ -14,7 +14,17 @@ from dlpack_bridge._adapters.base import kernels_of
 from dlpack_bridge._adapters.records import Source
 from dlpack_bridge.conformance import Forged, inspect
 from dlpack_bridge.devices._request import Streams
-from tests.devices.mocks import A, B, GpuArray, OnStreamB, framework, on_gpu, working_on
+from tests.devices.mocks import (
+    A,
+    B,
+    GpuArray,
+    OnStreamB,
+    exported_by_table,
+    framework,
+    on_gpu,
+    working_on,
+)
+from tests.devices.simulator import FOREIGN, PRIMARY
 from tests.support import read_only
 
 VERSIONED = {"max_version": (1, 3)}
@@ -24,27 +34,59 @@ def test_one_event_on_import_and_one_wait_for_each_consumer(cuda):
     producer = on_gpu()
     tensor = db.from_dlpack(producer, stream=A)
     assert [request["stream"] for request in producer.requests] == [A]
-    assert cuda.calls(contexts=True) == ["retain 0", "push c00", "record e1 a000", "pop"]
+    assert cuda.calls() == ["record e1 a000"]
     for stream, handle in (B, "b000"), (A, "a000"), (None, "1"), (1, "1"), (2, "2"):
         assert inspect(tensor.__dlpack__(stream=stream)).data == producer.data
-        assert cuda.calls(contexts=True) == ["push c00", f"wait {handle} e1", "pop"]
+        assert cuda.calls() == [f"wait {handle} e1"]
     tensor.__dlpack__(stream=-1)
-    assert cuda.calls(contexts=True) == []
     del tensor
-    assert (cuda.calls(), producer.deleter_calls) == (["destroy e1"], 1)
+    assert (cuda.functions, producer.deleter_calls) == ([], 1)
 
 
-def test_the_default_stream_is_passed_explicitly(cuda):
+@pytest.mark.parametrize(("stream", "context"), [(A, []), (1, ["cuCtxGetCurrent"])])
+def test_a_hand_off_on_one_stream_makes_the_fewest_calls(cuda, stream, context):
+    def functions_of(call, *arguments):
+        call(*arguments)  # which fills the pool
+        cuda.calls(), call(*arguments)
+        return [*cuda.functions]
+
+    framework("owner", packages=("gpu_arrays",), **working_on(stream))
+    framework("target", **working_on(stream))
+    producer = GpuArray(device=(2, 0))
+    cuda.cuCtxPushCurrent(PRIMARY)  # as a framework leaves it
+    assert functions_of(db.convert, producer, "target") == []
+    # A Tensor may go to anyone later, and its stream may be gone by then.
+    asking = [*context, "cuStreamIsCapturing"]
+    assert functions_of(db.from_dlpack, producer) == [*asking, "cuEventRecord"]
+    tensor = db.from_dlpack(producer)
+    assert functions_of(db.convert, tensor, "target") == [*asking, "cuStreamWaitEvent"]
+    cuda.cuCtxPopCurrent()
+
+
+def test_events_come_from_a_bounded_pool(cuda):
+    producer = on_gpu()
+    for _ in range(3):
+        tensors = [db.from_dlpack(producer, stream=A) for _ in range(50)]
+        del tensors
+    assert cuda.events_made == 50
+    tensors = [db.from_dlpack(producer, stream=A) for _ in range(1100)]
+    del tensors
+    assert len(cuda.events) == 1024
+
+
+def test_the_default_stream_is_passed_explicitly_and_is_that_of_the_device(cuda):
     producer = on_gpu(device=(13, 1))
+    cuda.cuCtxPushCurrent(PRIMARY)
     db.from_dlpack(producer)
-    assert producer.requests[0]["stream"] == 1
-    assert cuda.calls(contexts=True) == ["retain 1", "push c01", "record e1 1", "pop", "destroy e1"]
+    assert (producer.requests[0]["stream"], cuda.cuCtxPopCurrent()) == (1, PRIMARY)
+    assert (cuda.calls(), cuda.events[1].context) == (["record e1 1"], PRIMARY + 1)
 
 
 def test_an_event_shares_its_streams_context(cuda):
-    cuda.set(foreign_stream=A)
-    db.from_dlpack(on_gpu(), stream=A)
-    assert cuda.calls(contexts=True)[1:3] == ["push f00", "record e1 a000"]
+    foreign = cuda.create_stream(0xF000, FOREIGN)
+    for stream in A, foreign, A:
+        db.from_dlpack(on_gpu(), stream=stream)
+    assert cuda.calls() == ["record e1 a000", "record e2 f000", "destroy e2", "record e1 a000"]
 
 
 def test_an_old_producer_still_gets_the_stream(cuda):
@@ -82,19 +124,6 @@ def test_a_wrapped_tensor_is_ordered_by_the_framework_that_wraps_it(cuda):
     assert [request["stream"] for request in holder.inner.requests] == [B]
 
 
-def export_by_table(tensor):
-    ffi, get_pointer = db.abi.ffi, ctypes.pythonapi.PyCapsule_GetPointer
-    get_pointer.restype = ctypes.c_void_p
-    address = get_pointer(
-        ctypes.py_object(tensor.__dlpack_c_exchange_api__), b"dlpack_exchange_api"
-    )
-    slot = ffi.cast("DLPackExchangeAPI *", address).managed_tensor_from_py_object_no_sync
-    export = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
-    managed = ctypes.c_void_p()
-    assert export(int(ffi.cast("uintptr_t", slot)))(tensor, ctypes.byref(managed)) == 0
-    db.abi.adopt(managed.value)
-
-
 def test_views_reimports_and_the_table_wait_too(cuda):
     tensor = db.from_dlpack(on_gpu(shape=(1, 3), strides=(9, 1)), stream=A)
     cuda.calls()
@@ -102,7 +131,7 @@ def test_views_reimports_and_the_table_wait_too(cuda):
     db.from_dlpack(tensor, stream=B)
     db.to_dlpack(tensor, stream=B)
     assert set(cuda.calls()) == {"wait b000 e1"}
-    export_by_table(tensor)
+    db.abi.adopt(exported_by_table(tensor))
     assert cuda.calls() == ["wait 1 e1"]
 
 
@@ -125,7 +154,7 @@ def test_with_no_known_stream_the_device_is_waited_for_once(cuda, unordered):
 
 def test_a_capsule_with_its_stream_needs_no_device_wait(cuda):
     db.from_dlpack(on_gpu().capsule(), stream=A).__dlpack__(stream=B)
-    assert cuda.calls() == ["record e1 a000", "wait b000 e1", "destroy e1"]
+    assert cuda.calls() == ["record e1 a000", "wait b000 e1"]
 
 
 def test_convert_uses_the_targets_stream(cuda):
@@ -136,7 +165,7 @@ def test_convert_uses_the_targets_stream(cuda):
     assert [request["stream"] for request in producer.requests] == [B, A]
     assert cuda.calls() == []
     db.convert(db.from_dlpack(producer, stream=A), "on_stream_b")
-    assert cuda.calls() == ["record e1 a000", "wait b000 e1", "destroy e1"]
+    assert cuda.calls() == ["record e1 a000", "wait b000 e1"]
 
 
 def refuse(self, x):
@@ -173,7 +202,6 @@ TARGETS = {
 def test_a_keyword_that_asks_nothing_changes_no_driver_call(cuda, owner):
     def outcome(spec, **keywords):
         producer = GpuArray(**{"device": (2, 0), **spec})
-        cuda.count("events_made").value = 0
         try:
             seen = db.convert(producer, "target", copy=False, **keywords)
             result = seen.data and seen.data - producer.data, seen.device, seen.flags
@@ -198,7 +226,7 @@ def test_the_targets_stream_waits_for_the_owners(cuda):
     framework("target")
     producer = GpuArray(device=(2, 0))
     assert db.convert(producer, "target").data == producer.data
-    assert cuda.calls() == ["record e1 a000", "wait b000 e1", "destroy e1"]
+    assert cuda.calls() == ["record e1 a000", "wait b000 e1"]
 
 
 class TableArray(GpuArray):
@@ -214,10 +242,9 @@ def test_a_table_serves_an_owner_that_names_its_stream(cuda, own, asked):
     framework("owner", packages=("gpu_arrays",), _as_source=as_source, **working_on(own))
     framework("target")
     producer = TableArray(device=(2, 0))
-    for turn in 1, 2:
+    for _ in range(2):
         assert db.convert(producer, "target").data == producer.data
-        waits = [f"record e{turn} a000", f"wait b000 e{turn}", f"destroy e{turn}"]
-        assert cuda.calls() == (waits if own else [])
+        assert cuda.calls() == (["record e1 a000", "wait b000 e1"] if own else [])
     assert [request["stream"] for request in producer.requests] == 2 * asked
 
 
@@ -248,7 +275,7 @@ def test_the_owners_kernels_do_a_relayout(cuda):
 def test_a_capture_stays_on_its_stream(cuda):
     outside = db.from_dlpack(on_gpu(), stream=B)
     cuda.calls()
-    cuda.set(capturing_stream=A)
+    cuda.begin_capture(A)
     inside = db.from_dlpack(on_gpu(), stream=A)
     inside.__dlpack__(stream=A)
     for refused in (
@@ -260,7 +287,7 @@ def test_a_capture_stays_on_its_stream(cuda):
     ):
         with pytest.raises(db.DeviceError, match="capturing"):
             refused()
-    cuda.count("events_are_complete").value = 1
+    cuda.finish(B)
     outside.__dlpack__(stream=A)
     assert cuda.calls() == []
 
@@ -292,6 +319,7 @@ def test_a_copy_runs_on_the_consumers_stream_and_holds_its_source(cuda):
     capsule = db.from_dlpack(producer, stream=A).__dlpack__(stream=B, copy=True, **VERSIONED)
     assert cuda.calls()[1:5] == ["wait b000 e1", "allocate 24", "copy 24 b000", "record e2 b000"]
     assert (inspect(capsule).flags, producer.deleter_calls) == (2, 0)
+    cuda.finish(B)
     assert ctypes.string_at(inspect(capsule).data, 24) == producer.memory[:24].tobytes()
     del capsule
     assert producer.deleter_calls == 1
@@ -311,10 +339,10 @@ def test_the_cuda_array_interface_both_ways(cuda):
     tensor = db.from_dlpack(cuda_array(stream=A, strides=(4, 8), data=(0x7000, True)), stream=B)
     assert (str(tensor.device), tensor.strides, tensor.readonly) == ("cuda:1", (1, 2), True)
     assert tensor.__cuda_array_interface__ == {
-        **cuda_array(stream=0x5000, strides=(4, 8), data=(0x7000, True)).__cuda_array_interface__
+        **cuda_array(stream=0x5001, strides=(4, 8), data=(0x7000, True)).__cuda_array_interface__
     }
-    assert cuda.calls() == ["record e1 a000", "wait b000 e1", "wait 5000 e1"]
-    cuda.set(managed_address=0x7000)
+    assert cuda.calls() == ["record e1 a000", "wait b000 e1", "wait 5001 e1"]
+    cuda.managed_address = 0x7000
     ready = db.from_dlpack(cuda_array(stream=None))
     assert (ready.device.type, ready.__cuda_array_interface__["stream"]) == (13, None)
     db.from_dlpack(cuda_array(version=2), stream=B)
@@ -340,9 +368,9 @@ def test_map_host(cuda):
     assert (cuda.calls(), forged.deleter_calls) == (["sync device", "unregister"], 1)
     assert db.devices.cuda.map_host(read_only(np.ones(2))).readonly
     assert cuda.calls()[0] == "register 16 read-only"
-    cuda.set(memory_is_pinned=1)
+    cuda.memory_is_pinned = True
     db.devices.cuda.map_host(Forged(device=(3, 0)))
-    assert set(cuda.calls()) == {"map"}
+    assert cuda.calls() == ["map", "map", "map", "sync device"]
 
 
 def test_views_share_a_mapping(cuda):
@@ -351,19 +379,22 @@ def test_views_share_a_mapping(cuda):
     with pytest.raises(db.DeviceError, match="already mapped"):
         db.devices.cuda.map_host(array[4:])
     del mapped[0]
-    assert cuda.calls() == ["register 48", "map", "map"]
+    assert cuda.calls() == ["register 48", "map", "map", "sync device"]
 
 
 @pytest.mark.parametrize(
     ("call", "attempt"),
     [
-        (b"record", lambda forged: db.from_dlpack(forged, device="cuda", stream=A, copy=True)),
-        (b"upload", lambda forged: db.from_dlpack(np.ones(2), device="cuda")),
-        (b"map", lambda forged: db.devices.cuda.map_host(np.ones(2))),
+        (
+            "cuEventRecord",
+            lambda forged: db.from_dlpack(forged, device="cuda", stream=A, copy=True),
+        ),
+        ("cuMemcpyHtoDAsync", lambda forged: db.from_dlpack(np.ones(2), device="cuda")),
+        ("cuMemHostGetDevicePointer", lambda forged: db.devices.cuda.map_host(np.ones(2))),
     ],
 )
 def test_a_driver_error_has_the_drivers_name_and_leaks_nothing(cuda, call, attempt):
-    cuda.fail(call)
+    cuda.failing = call
     forged = on_gpu()
     with pytest.raises(db.DeviceError, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
         attempt(forged)

@@ -2,12 +2,13 @@
 
 import contextlib
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import dlpack_bridge as db
-from dlpack_bridge.devices import _cuda_order as cuda_order
+from dlpack_bridge.devices._cuda import finished
 
 pytestmark = pytest.mark.gpu
 
@@ -157,15 +158,14 @@ def total_on_another_stream(framework, tensor):
 
 @pytest.mark.parametrize("to", FRAMEWORKS)
 @pytest.mark.parametrize("waits", [True, False])
-def test_the_event_wait_prevents_a_race(to, waits, monkeypatch):
-    if not waits:
-        monkeypatch.setattr(cuda_order.OnStream, "order", lambda self, stream: None)
+def test_the_event_wait_prevents_a_race(to, waits):
     totals = set()
     # One attempt can hide the race: it loads a kernel, or its streams share a hardware queue.
     for _ in range(4):
         x, side = written_late()
         with torch.cuda.stream(side):
             tensor = db.from_dlpack(x)
+        tensor = tensor if waits else finished(tensor)
         totals.add(total_on_another_stream(to, tensor))
     assert totals == {x.numel()} if waits else 0 in totals
 
@@ -213,6 +213,35 @@ def test_graph_capture():
     x.mul_(2)
     graph.replay()
     assert result.tolist() == (5 * VALUES).tolist()
+
+
+def test_memory_that_is_dropped_during_a_capture():
+    x, graph = make("torch"), torch.cuda.CUDAGraph()
+    held = [db.from_dlpack(VALUES, device="cuda"), db.devices.cuda.map_host(VALUES.copy())]
+    with torch.cuda.graph(graph):
+        held.clear()
+        result = x + 1
+    graph.replay()
+    assert result.tolist() == (VALUES + 1).tolist()
+
+
+def test_an_upload_outlives_the_kernel_that_reads_it():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = db.convert(VALUES, "torch", device="cuda")
+        torch.cuda._sleep(SLOW_CYCLES)
+        result = x + 1
+        del x
+        db.convert(0 * VALUES, "torch", device="cuda", stream=1)
+        assert result.tolist() == (VALUES + 1).tolist()
+
+
+def test_a_thread_with_no_context():
+    x, side = written_late()
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        capsule = x.__dlpack__(stream=-1)
+        db.from_dlpack(make("torch"))  # so that the pool has an event
+        tensor = first.submit(db.from_dlpack, capsule, stream=side.cuda_stream).result()
+        assert second.submit(total_on_another_stream, "cupy", tensor).result() == x.numel()
 
 
 def test_pinned_memory():

@@ -8,7 +8,7 @@ import pytest
 
 import dlpack_bridge as db
 from dlpack_bridge.conformance import Forged
-from tests.support import aligned, missing, need, read_only
+from tests.support import aligned, missing, need, read_only, run_child
 
 cl, cl_array = need("pyopencl"), need("pyopencl.array")
 
@@ -160,3 +160,48 @@ def test_a_cast_is_checked_and_stays_on_the_device(queue):
     assert result.get(queue).tolist() == [1, 2, 300]
     with pytest.raises(db.DTypeError, match=r"300 at index \(2,\)"):
         db.convert(array, "opencl", dtype="int8")
+
+
+def test_shared_host_memory_outlives_the_commands_that_use_it(queue):
+    code = """
+        import pyopencl as cl, time, weakref
+        queue = cl.CommandQueue(cl.create_some_context(interactive=False))
+        print(np.unique((db.convert(np.ones(10**7, "f4"), "opencl", stream=queue) * 2).get()))
+        host, gate = np.ones(10**7, "f4"), cl.UserEvent(queue.context)
+        cl.enqueue_barrier(queue, [gate])
+        result, alive = db.convert(host, "opencl", stream=queue) * 2, weakref.ref(host)
+        del host
+        print(alive() is not None)
+        gate.set_status(cl.command_execution_status.COMPLETE)
+        print(np.unique(result.get()))
+        del result
+        for _ in range(1000):
+            time.sleep(0.01 * (alive() is not None))
+        print(alive())
+    """
+    assert run_child(code).split() == ["[2.]", "True", "[2.]", "None"]
+
+
+def test_a_buffer_is_retained(queue):
+    code = """
+        import pyopencl as cl, pyopencl.array
+        queue = cl.CommandQueue(cl.create_some_context(interactive=False))
+        values = np.arange(10**6, dtype="f4")
+        array = cl.array.to_device(queue, values)
+        tensor = db.from_dlpack(array)
+        array.base_data.release()
+        db.convert(tensor, "opencl").base_data.release()
+        print(np.array_equal(db.convert(tensor, "numpy", device="cpu"), values))
+        again = db.convert(tensor, "opencl")
+        del tensor, array
+        print(np.array_equal(again.get(), values))
+    """
+    assert run_child(code).split() == ["True", "True"]
+
+
+def test_a_pooled_buffer_stays_out_of_its_pool(queue):
+    tools = need("pyopencl.tools")
+    pool = tools.MemoryPool(tools.ImmediateAllocator(queue))
+    array = db.convert(db.from_dlpack(cl_array.zeros(queue, 8, "f", allocator=pool)), "opencl")
+    gc.collect()
+    assert (pool.active_blocks, array.get().tolist()) == (1, [0] * 8)

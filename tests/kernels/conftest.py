@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.devices.conftest import cuda, library  # noqa: F401 - fixtures
+from tests.devices.conftest import cuda, library, unchecked_cuda  # noqa: F401 - fixtures
 from tests.kernels import building
 
 SOURCES = Path(__file__).with_name("sources")

@@ -1,0 +1,95 @@
+"""One GPU, and the release of memory that our allocations and mappings hold on it.
+
+A release waits for the whole device, since a consumer's last kernel may still be queued on any
+stream. That would spoil a graph capture, so it is put off while one is known to be under way.
+"""
+
+import collections
+import contextlib
+import functools
+
+from dlpack_bridge import _native
+from dlpack_bridge._model.device import CUDA, Device
+from dlpack_bridge._model.errors import DeviceError
+from dlpack_bridge.devices._cuda_driver import LEGACY_STREAM, PER_THREAD_STREAM, driver, has_driver
+
+
+class Gpu(_native.Gpu):
+    def __init__(self, functions: object, *, device_id: int) -> None:
+        self._device = Device(CUDA, device_id)
+        self._put_off: collections.deque[_native.Finalizer] = collections.deque()
+        # Handles that were capturing when we last met them. They may be gone, and cannot be asked.
+        self._suspects: set[int] = set()
+
+    def find_context(self) -> int:
+        return driver().primary_context(self._device.id)
+
+    def fail(self, function: str, status: int) -> None:
+        driver().check(function, status)
+
+    def saw(self, stream: int, is_capturing: bool) -> None:
+        if not is_capturing:
+            self._suspects.discard(stream)
+        elif stream not in self._live_streams():
+            self._suspects.add(stream)
+        self._release_what_is_due()
+
+    def refuse_during_capture(self, stream: int, what: str) -> None:
+        self.saw(stream, is_capturing := self.is_capturing(stream))
+        if is_capturing:
+            raise DeviceError(f"cannot {what} while stream {stream:#x} is capturing a CUDA graph")
+
+    def before_allocating(self, stream: int, what: str) -> None:
+        """No capture allows an allocation beside it, so those that were seen have ended."""
+        self.refuse_during_capture(stream, what)
+        self._suspects.clear()
+        self._release_what_is_due()
+
+    def held(self, *calls: tuple[str, int], keep: object = None) -> object:
+        """An owner. After it has gone, and the device's work too, the calls are made."""
+        waiting = ("cuCtxPushCurrent_v2", self.find_context()), ("cuCtxSynchronize", 0)
+        finalizer = driver().finalizer(*waiting, *calls, ("cuCtxPopCurrent_v2", 0), keep=keep)
+        # Hidden from the collector, which would release it before others in a cycle have gone.
+        return _native.Finalizer((), _Held(self, finalizer))
+
+    def release(self, finalizers: list[_native.Finalizer]) -> None:
+        if self.is_usable():
+            self._put_off.append(finalizers.pop())
+            self._release_what_is_due()
+
+    def _release_what_is_due(self) -> None:
+        with contextlib.suppress(DeviceError, IndexError):  # a broken context; another thread
+            if self._put_off and not (self._suspects or self._shows_capture()):
+                while True:
+                    self._put_off.popleft()
+        self.watch(bool(self._put_off or self._suspects))
+
+    def _shows_capture(self) -> bool:
+        return any(map(self.is_capturing, self._live_streams()))
+
+    def _live_streams(self) -> set[int]:
+        """Those that are sure to exist: the default ones, and each framework's current one."""
+        streams = {LEGACY_STREAM, PER_THREAD_STREAM}
+        for framework in _native.need_of_convert(_native.Tensor).request.loaded_frameworks():
+            with contextlib.suppress(Exception):  # it may not work on this device
+                streams.add(framework.current(self._device) or LEGACY_STREAM)
+        return {stream for stream in streams if isinstance(stream, int) and stream > 0}
+
+
+class _Held:
+    def __init__(self, gpu: Gpu, finalizer: _native.Finalizer) -> None:
+        # In a list, so that it can be handed on with no reference left behind.
+        self._gpu, self._finalizers = gpu, [finalizer]
+
+    def __del__(self) -> None:
+        self._gpu.release(self._finalizers)
+
+
+@functools.cache
+def gpu_for(device_id: int) -> Gpu:
+    return Gpu(driver().address_of, device_id=device_id)
+
+
+def gpu_if_any(device_id: int) -> Gpu | None:
+    """With no driver there is no pending work, and a tensor only passes through."""
+    return gpu_for(device_id) if has_driver() else None

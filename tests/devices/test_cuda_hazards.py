@@ -1,0 +1,213 @@
+"""Single hazards, each as the shortest program that meets it in the simulator."""
+
+import gc
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import dlpack_bridge as db
+from dlpack_bridge._adapters import registry
+from tests.devices.mocks import A, B, exported_by_table, framework, imported_by_table, on_gpu
+from tests.devices.simulated import World, region_of
+from tests.support import need
+
+VALUES = np.arange(6, dtype="i4").reshape(2, 3)
+OURS = pytest.mark.parametrize(
+    ("make", "release"),
+    [
+        (lambda: db.from_dlpack(VALUES, device="cuda"), "free"),
+        (lambda: db.devices.cuda.map_host(VALUES.copy()), "unregister"),
+    ],
+    ids=["uploaded", "mapped"],
+)
+
+
+@pytest.fixture
+def world(cuda):
+    yield (world := World(cuda, A, B))
+    cuda.finish()
+    assert world.wrong_values == []
+
+
+def read_by_consumer(world, capsule):
+    world.consume(region_of(capsule), world.theirs, VALUES)
+    world.cuda.finish(world.theirs)
+
+
+def test_a_bare_capsule_waits_for_the_device(cuda, world):
+    read_by_consumer(world, db.convert(world.produce(VALUES).capsule(), "naming"))
+    assert cuda.calls() == ["sync device"]
+
+
+@pytest.mark.parametrize("takes", ["capsule", "tensor"])
+def test_the_host_waits_for_an_adapter_that_names_no_stream(cuda, world, takes):
+    attributes = {"name": "plain", "module": "numpy", "packages": ["none"], "devices": ["cuda"]}
+    wrap = lambda _, x: x.__dlpack__() if takes == "tensor" else x  # noqa: E731
+    db.register(type("Plain", (db.Adapter,), {**attributes, "takes": takes, "wrap": wrap}))
+    read_by_consumer(world, db.convert(world.produce(VALUES), "plain"))
+    assert cuda.calls() == ["record e1 a000", "sync e1"]
+
+
+@pytest.mark.parametrize("name", ["tensorflow", "onnxruntime", "paddle", "tvm_ffi"])
+def test_the_host_waits_for_a_framework_that_names_no_stream(cuda, world, name):
+    """These are builds for the CPU, so the framework's own import is left out."""
+    need(name)
+
+    class OnGpu(type(registry.BUILT_IN[name])):
+        _is_trusted = True
+
+        def _as_target(self):
+            target = super()._as_target()
+            return target._replace(wrap=lambda x: x, check_support=lambda tensor, stream: None)
+
+    db.register(OnGpu)
+    taken = db.convert(array := world.produce(VALUES), name)
+    assert cuda.calls() == ["record e1 a000", "sync e1"]
+    world.consume(array.region, B, VALUES), cuda.finish(B)
+    del taken
+
+
+def test_a_target_that_keeps_the_tensor_may_ask_after_its_stream_has_gone(cuda, world):
+    framework("keeping", takes="tensor", wrap=lambda _, x: x, current_stream=lambda _, device: A)
+    tensor = db.convert(world.produce(VALUES), "keeping")
+    cuda.destroy_stream(A)
+    read_by_consumer(world, tensor.__dlpack__(stream=B))
+
+
+def test_each_thread_has_its_own_default_stream(cuda, world):
+    world.stream = world.theirs = 2
+    tensor = db.from_dlpack(world.produce(VALUES))
+    with ThreadPoolExecutor(1) as other:
+        other.submit(lambda: read_by_consumer(world, db.convert(tensor, "naming"))).result()
+
+
+def test_what_came_through_our_table_waits_for_the_device_once(cuda):
+    tensor = imported_by_table(exported_by_table(db.from_dlpack(on_gpu(), stream=A)))
+    cuda.calls()
+    for stream in A, B, A:
+        tensor.__dlpack__(stream=stream)
+    assert cuda.calls() == ["sync device"]
+
+
+@OURS
+def test_our_memory_outlives_a_queued_kernel(cuda, world, make, release):
+    capsule = db.convert(make(), "naming")
+    world.consume(region_of(capsule), B, VALUES)
+    cuda.calls()
+    del capsule
+    assert cuda.calls() == ["sync device", release]
+
+
+@OURS
+@pytest.mark.parametrize("mode", ["GLOBAL", "THREAD_LOCAL", "RELAXED"])
+@pytest.mark.parametrize("how_known", ["current", "blocking", "per-thread", "met"])
+def test_a_drop_during_a_capture_is_put_off(cuda, world, make, release, mode, how_known):
+    stream = {"current": B, "per-thread": 2}.get(how_known) or 0xCA00
+    cuda.create_stream(0xCA00, is_blocking=how_known == "blocking")
+    tensor = make()
+    cuda.calls(), cuda.begin_capture(stream, mode)
+    if how_known == "met":
+        db.from_dlpack(on_gpu(), stream=stream)
+    del tensor
+    db.from_dlpack(on_gpu(), stream=A)
+    assert cuda.calls() == ["record e1 a000"]
+    cuda.end_capture(stream)
+    db.from_dlpack(on_gpu(), stream=stream if how_known == "met" else A)
+    assert cuda.calls()[1:] == ["sync device", release]
+
+
+def test_a_capturing_stream_that_is_never_met_again_is_not_asked(cuda):
+    tensor = db.from_dlpack(VALUES, device="cuda")
+    cuda.begin_capture(A), db.from_dlpack(on_gpu(), stream=A)
+    del tensor
+    cuda.end_capture(A), cuda.destroy_stream(A), cuda.calls()
+    db.empty(1, "int8", device="cuda")
+    assert cuda.calls() == ["sync device", "free", "allocate 1", "sync device", "free"]
+
+
+def test_our_memory_outlives_the_finalizers_of_its_cycle(cuda, world):
+    class Reader:
+        def __del__(self):
+            read_by_consumer(world, db.convert(self.tensors[0], "naming"))
+            read.append(True)
+
+    read, tensors = [], [db.from_dlpack(VALUES, device="cuda")]
+    reader = Reader()
+    reader.tensors, reader.cycle = tensors, reader
+    del reader, tensors
+    gc.collect()
+    assert read
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_copy_that_is_dropped_early_keeps_its_source_until_it_is_read(cuda, world, order):
+    tensor = db.from_dlpack(world.produce(VALUES))
+    world.stream = B  # which is now the owner's, though not the one that its allocator goes by
+    copy = db.require(tensor, order, copy=True)
+    del tensor, copy
+    assert cuda.calls()[-1] == "sync e2"
+
+
+def test_a_copy_on_its_sources_stream_holds_nothing_and_never_blocks(cuda, world):
+    db.require(world.produce(VALUES), "F")
+    assert not any(call.startswith("sync") for call in cuda.calls())
+
+
+@pytest.mark.parametrize("promise", [False, True])
+def test_a_callback_of_xla_is_ordered_both_ways(cuda, world, promise):
+    """XLA works on B, and the function's framework on A."""
+    need("jax")
+    from dlpack_bridge._adapters.records import Description
+    from dlpack_bridge._functions.callbacks import Callback
+    from dlpack_bridge._functions.crossing import Crossing, Ways
+    from dlpack_bridge._functions.programs import Applied
+    from dlpack_bridge._functions.wrapped import Arguments, Callee
+
+    def buffer_of(array):
+        return types.SimpleNamespace(__dlpack__=array.capsule, __dlpack_device__=lambda: (2, 0))
+
+    world.stream = B
+    given, output = world.produce(VALUES), world.produce(0 * VALUES)
+    world.stream = A
+    callee = Callee("producer", "flatten", may_write=not promise)
+    program = Applied(world.flatten, callee, None, Arguments((VALUES,), {}).whole)
+    crossing = Crossing(program, (), Ways.to("producer", assume_no_writes=promise))
+    callback = Callback(crossing, [Description((6,), db.DType("int32"))])
+    callback.on_device(types.SimpleNamespace(stream=B), [buffer_of(output)], buffer_of(given))
+    assert not any(call.startswith(("sync", "down", "up")) for call in cuda.calls())
+    cuda.launch(B, "XLA's reuse of the input", writes=[given.region.span])
+    world.consume(output.region, B, VALUES)
+
+
+def test_jax_gets_the_stream_that_it_names(cuda, world, monkeypatch):
+    """Only jaxlib's importer and its device are stood in for."""
+    jax, adapter = need("jax"), type(registry.BUILT_IN["jax"])
+    lib = getattr(jax._src.lib, "_jax", None) or jax._src.lib.xla_extension
+    importer = lib.dlpack_managed_tensor_to_buffer
+    gpu = types.SimpleNamespace(get_stream_for_external_ready_events=lambda: B)
+
+    def to_array(capsule, device, stream):
+        return (capsule, stream) if device is gpu else importer(capsule, device, stream)
+
+    monkeypatch.setattr(lib, "dlpack_managed_tensor_to_buffer", to_array)
+    db.register(
+        type(
+            "OnGpu",
+            (adapter,),
+            {"_gpus": {(2, 0): gpu}, "_supports": lambda *_: None, "_is_trusted": True},
+        )
+    )
+    capsule, stream = db.convert(world.produce(VALUES), "jax")
+    assert (stream, cuda.calls()) == (B, ["record e1 a000", "wait b000 e1"])
+    read_by_consumer(world, capsule)
+
+
+def test_warp_with_no_gpu_refuses(no_driver):
+    if need("warp").get_cuda_device_count():
+        pytest.skip("this Warp has a GPU")
+    plan = db.explain(on_gpu(), "warp")
+    assert (plan.action, plan.reasons) == ("refuse", ("this Warp sees 0 GPUs, so not cuda:0",))
+    with pytest.raises(db.DeviceError, match="0 GPUs"):
+        db.convert(on_gpu(), "warp")
