@@ -5,7 +5,7 @@ SOURCES := setup.py $(shell find dlpack_bridge include -name '*.[ch]')
 # The demo's own environment also sees the system's packages, and so a PyTorch that is there.
 DEMO_ENV := $(if $(wildcard .venv/.ready),.venv,.venv-demo)
 
-.PHONY: demo quick test bench
+.PHONY: demo quick test bench gpu
 
 demo: $(DEMO_ENV)/.built
 	$(DEMO_ENV)/bin/python examples/demo.py $(if $(IMAGE),"$(IMAGE)")
@@ -17,8 +17,11 @@ test: .venv/.built
 	.venv/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
 
 bench: .venv/.built
-	status=0; for name in exchange casts functions kernels pairs relayout storage; do \
+	status=0; for name in exchange casts functions kernels pairs relayout storage 'gpu --stand-in'; do \
 		.venv/bin/python -m bench.$$name || status=1; done; exit $$status
+
+gpu:
+	@$(PYTHON) bench/gpu_report.py
 
 .venv/.ready: tests/requirements.txt
 	$(PYTHON) -m venv .venv

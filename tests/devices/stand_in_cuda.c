@@ -49,6 +49,7 @@ CUresult cuGetErrorName(CUresult error, const char **name) {
 
 // clang-format off
 CUresult cuInit(unsigned flags) { DOES(flags); }
+CUresult cuDriverGetVersion(int *version) { GIVES(version, CUDA_VERSION); }
 CUresult cuDeviceGetCount(int *count) { GIVES(count, 1); }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { GIVES(device, 0, ordinal); }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice id) { GIVES(out, SOME_HANDLE, id); }

@@ -102,6 +102,13 @@ def test_what_each_cupy_is_given_and_asked(version, is_versioned, has_bfloat16):
     assert target.takes(db.from_pointer(64, [2], "bfloat16", device="cuda")) == has_bfloat16
 
 
+def test_cupy_13_takes_a_stream_by_its_handle():
+    adapter = cupy.CuPy()
+    cuda = types.SimpleNamespace(Stream=types.SimpleNamespace(null="null"), ExternalStream=hex)
+    adapter.framework = types.SimpleNamespace(cuda=cuda)
+    assert [*map(adapter._stream_of, (1, 0xA000))] == ["null", "0xa000"]
+
+
 def test_cupy_allocates_in_the_order_and_on_the_device_that_are_asked_for():
     adapter, devices = cupy.CuPy(), []
     cuda = types.SimpleNamespace(Device=lambda id: contextlib.nullcontext(devices.append(id)))
