@@ -17,11 +17,12 @@ for module in dlpack_bridge, cupy, jax, torch:
     print(module.__name__, module.__version__)
 print("CUDA of torch:", torch.version.cuda, "; devices of jax:", jax.devices())
 """
+WITH_GPU_TESTS = ["tests/devices", "tests/kernels/test_on_devices.py", "tests/test_docs.py"]
 SECTIONS = {
     "Commit": ["git", "describe", "--always", "--dirty"],
     "Hardware": ["nvidia-smi", "--query-gpu=name,driver_version,memory.total", "--format=csv"],
     "Versions": [PYTHON, "-c", VERSIONS],
-    "Tests": [PYTHON, "-m", "pytest", "-q", "-m", "gpu", "tests/devices", "tests/test_docs.py"],
+    "Tests": [PYTHON, "-m", "pytest", "-q", "-m", "gpu", *WITH_GPU_TESTS],
     "Benchmark": [PYTHON, "-m", "bench.gpu"],
 }
 JUDGED = ("Versions", "Tests", "Benchmark")

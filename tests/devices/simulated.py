@@ -86,7 +86,7 @@ class World:
         handing_on = {"wrap": lambda _, capsule: capsule, "alignment": 4}
 
         def on_devices(adapter):
-            kernels = kernels_of(adapter, self.flatten, self._on_stream)
+            kernels = kernels_of(adapter, self.flatten, self.on_stream)
             return Streams(lambda device: self.stream, kernels=kernels)
 
         owning = {"packages": ("simulated_arrays",), "owns": lambda _, cls: cls is Array}
@@ -102,7 +102,7 @@ class World:
             _on_devices=lambda _: Streams(orders_imports=True),
         )
 
-    def _on_stream(self, stream, device):
+    def on_stream(self, stream, device):
         return mock.patch.object(self, "stream", stream)
 
     def flatten(self, capsule):

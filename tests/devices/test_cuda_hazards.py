@@ -157,7 +157,7 @@ def test_a_copy_on_its_sources_stream_holds_nothing_and_never_blocks(cuda, world
 
 @pytest.mark.parametrize("promise", [False, True])
 def test_a_callback_of_xla_is_ordered_both_ways(cuda, world, promise):
-    """XLA works on B, and the function's framework on A."""
+    """XLA works on B, the function's framework on A, and the function itself ends on a third."""
     need("jax")
     from dlpack_bridge._adapters.records import Description
     from dlpack_bridge._functions.callbacks import Callback
@@ -168,17 +168,25 @@ def test_a_callback_of_xla_is_ordered_both_ways(cuda, world, promise):
     def buffer_of(array):
         return types.SimpleNamespace(__dlpack__=array.capsule, __dlpack_device__=lambda: (2, 0))
 
-    world.stream = B
+    def function(capsule):
+        flat, third = world.flatten(capsule), cuda.create_stream(0x3000)
+        cuda.join(third, A)
+        with world.on_stream(third, None):
+            kept.append(result := db.from_dlpack(world.flatten(flat.capsule())))
+        kept.append(flat)
+        return result
+
+    kept, world.stream = [], B
     given, output = world.produce(VALUES), world.produce(0 * VALUES)
     world.stream = A
     callee = Callee("producer", "flatten", may_write=not promise)
-    program = Applied(world.flatten, callee, None, Arguments((VALUES,), {}).whole)
+    program = Applied(function, callee, None, Arguments((VALUES,), {}).whole)
     crossing = Crossing(program, (), Ways.to("producer", assume_no_writes=promise))
     callback = Callback(crossing, [Description((6,), db.DType("int32"))])
     callback.on_device(types.SimpleNamespace(stream=B), [buffer_of(output)], buffer_of(given))
     assert not any(call.startswith(("sync", "down", "up")) for call in cuda.calls())
     cuda.launch(B, "XLA's reuse of the input", writes=[given.region.span])
-    world.consume(output.region, B, VALUES)
+    world.consume(output.region, B, VALUES), cuda.finish()
 
 
 def test_jax_gets_the_stream_that_it_names(cuda, world, monkeypatch):
@@ -211,3 +219,23 @@ def test_warp_with_no_gpu_refuses(no_driver):
     assert (plan.action, plan.reasons) == ("refuse", ("this Warp sees 0 GPUs, so not cuda:0",))
     with pytest.raises(db.DeviceError, match="0 GPUs"):
         db.convert(on_gpu(), "warp")
+
+
+def test_a_capture_on_the_default_stream_of_another_thread(cuda):
+    cuda.begin_capture(2)
+    tensor = db.from_dlpack(on_gpu(), stream=2)
+    tensor.__dlpack__(stream=2)
+    with ThreadPoolExecutor(1) as other, pytest.raises(db.DeviceError, match="capturing"):
+        other.submit(tensor.__dlpack__, stream=2).result()
+
+
+def test_threads_share_the_pool_and_a_tensor(cuda):
+    def work(stream):
+        for _ in range(200):
+            db.from_dlpack(db.to_dlpack(shared, stream=stream), stream=stream).__dlpack__(stream=2)
+            db.from_dlpack(VALUES, device="cuda", stream=stream)
+
+    shared = db.from_dlpack(on_gpu(), stream=A, copy=True)
+    with ThreadPoolExecutor(4) as threads:
+        [*threads.map(work, [A, B, 1, 2])]
+    assert len(cuda.events) <= 16

@@ -1,6 +1,7 @@
 """OpenCL on a real device: PoCL, in CI."""
 
 import gc
+import threading
 import time
 
 import numpy as np
@@ -95,6 +96,22 @@ def test_pending_events_are_respected(queue, fill):
     finally:
         gate.set_status(cl.command_execution_status.COMPLETE)
     read.wait()
+    assert seen.tolist() == FILLED
+
+
+@pytest.mark.parametrize("how", ["export", "download"])
+def test_the_host_waits_for_pending_events(queue, fill, how):
+    array, other = cl_array.zeros(queue, (2, 3), "f"), cl.CommandQueue(queue.context)
+    fill(array[:, :1]).wait()  # which compiles it
+    fill(array, wait_for=[gate := cl.UserEvent(queue.context)])
+    opening = threading.Timer(0.2, gate.set_status, [cl.command_execution_status.COMPLETE])
+    opening.start()
+    if how == "export":
+        db.to_dlpack(array)
+        seen = array.get(other)
+    else:
+        seen = db.convert(array, "numpy", device="cpu", stream=other)
+    opening.join()
     assert seen.tolist() == FILLED
 
 
