@@ -15,7 +15,7 @@ static PyObject *keep_for_buffer(PyObject *Py_UNUSED(module), PyObject *args) {
     Tensor *tensor;
     unsigned long long function, buffer;
     if (!PyArg_ParseTuple(args, "O!KK", &TensorType, &tensor, &function, &buffer)) return NULL;
-    Export *export = allocate_export(tensor);
+    Export *export = new_export(tensor, false, 0);
     if (!export) return NULL;
     int32_t status =
         ((SetDestructor)(uintptr_t)function)((void *)(uintptr_t)buffer, let_go, export);
