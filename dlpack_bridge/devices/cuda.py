@@ -10,7 +10,7 @@ from dlpack_bridge._model.views import READ_ONLY
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices import _cuda_driver as cuda_driver
 from dlpack_bridge.devices._cuda import finished
-from dlpack_bridge.devices._cuda_gpu import gpu_for
+from dlpack_bridge.devices._cuda_gpu import Gpu, gpu_for
 
 __all__ = ["map_host"]
 
@@ -36,7 +36,7 @@ _registrations: weakref.WeakSet[_Registration] = weakref.WeakSet()
 _lock = threading.RLock()
 
 
-def _page_locked(host: Tensor, context: int) -> _Registration | None:
+def _page_locked(host: Tensor, gpu: Gpu) -> _Registration | None:
     """None if somebody else has pinned the memory."""
     start, stop = (host.data_ptr + end for end in host._span)
     with _lock:
@@ -50,7 +50,8 @@ def _page_locked(host: Tensor, context: int) -> _Registration | None:
                 )
         if all(map(cuda_driver.driver().is_pinned, (start, stop - 1))):
             return None
-        registration = _Registration(host, start, stop, context)
+        gpu.before_allocating(cuda_driver.LEGACY_STREAM, "page-lock memory")
+        registration = _Registration(host, start, stop, gpu.find_context())
         _registrations.add(registration)
         return registration
 
@@ -65,7 +66,7 @@ def map_host(x: object, /, *, device: object = "cuda:0") -> Tensor:
     if where.type != CUDA:
         raise ValueError(f"map_host needs a CUDA device, not {where}")
     cuda, gpu = cuda_driver.driver(), gpu_for(where.id)
-    with cuda.current(where.id) as context:
+    with cuda.current(where.id):
         try:
             host = _native.require(x, device="cpu", copy=False)
         except BridgeError as error:
@@ -74,8 +75,7 @@ def map_host(x: object, /, *, device: object = "cuda:0") -> Tensor:
         owner: object = host
         address = 0
         if host.size:
-            gpu.before_allocating(cuda_driver.LEGACY_STREAM, "map host memory")
-            kept = host, _page_locked(host, context)
+            kept = host, _page_locked(host, gpu)
             address = cuda.get("cuMemHostGetDevicePointer_v2", host.data_ptr, 0)
             owner = gpu.held(keep=kept)
     flags = READ_ONLY * host.readonly
