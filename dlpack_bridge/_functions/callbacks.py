@@ -99,7 +99,7 @@ class Callback:
 
     def _lent(self, buffer: Any, stream: int) -> Tensor:
         """As if the callee's framework owned it, so that its allocator makes any copy."""
-        tensor = _native.from_dlpack(buffer.__dlpack__(), stream=NO_SYNC)
+        tensor = _native.from_dlpack(buffer, stream=NO_SYNC)
         return _CUDA.adopt(tensor, stream, self._streams)
 
     def _fill_on_device(self, lent: Tensors, outputs: Tensors, stream: int) -> None:

@@ -166,7 +166,9 @@ def test_a_callback_of_xla_is_ordered_both_ways(cuda, world, promise):
     from dlpack_bridge._functions.wrapped import Arguments, Callee
 
     def buffer_of(array):
-        return types.SimpleNamespace(__dlpack__=array.capsule, __dlpack_device__=lambda: (2, 0))
+        return types.SimpleNamespace(
+            __dlpack__=lambda **_: array.capsule(), __dlpack_device__=lambda: (2, 0)
+        )
 
     def function(capsule):
         flat, third = world.flatten(capsule), cuda.create_stream(0x3000)
