@@ -296,7 +296,7 @@ class Jax(Adapter):
     @once
     def _import(self) -> Callable[[Tensor], Any]:
         public: Callable[[Tensor], Any] = self.framework.numpy.from_dlpack
-        return self._direct_import(public) or public
+        return self._direct_import() or public
 
     @once
     def _gpus(self) -> dict[tuple[int, int], Any]:
@@ -304,7 +304,7 @@ class Jax(Adapter):
         named = ((known_device(own), own) for own in self.framework.local_devices())
         return {device: own for device, own in named if device and device.type == CUDA}
 
-    def _direct_import(self, public: Callable[[Tensor], Any]) -> Callable[[Tensor], Any] | None:
+    def _direct_import(self) -> Callable[[Tensor], Any] | None:
         """jaxlib's own importer, if it works as we know it.
 
         The public call spends most of its time learning, by an exception, that a CPU has no stream,
@@ -322,7 +322,7 @@ class Jax(Adapter):
                 if tensor._on_host:
                     return to_array(tensor.__dlpack__(), cpus[device[1]], None)
                 if (gpu := self._gpus.get(device)) is None:
-                    return public(tensor)
+                    return self.framework.numpy.from_dlpack(tensor)
                 stream = gpu.get_stream_for_external_ready_events()
                 return to_array(tensor.__dlpack__(stream=stream), gpu, stream)
 
