@@ -290,6 +290,8 @@ bool has_unclean_bools(const Tensor *tensor);
 extern PyMethodDef bit_union_functions[], bool_functions[];
 
 /* pointer.c */
+/* Steals a tensor that has no producer to ask where it is ready. */
+PyObject *with_no_stream(Tensor *tensor);
 extern PyMethodDef pointer_functions[];
 
 /* byte_strided.c: these return NULL with no exception for what DLPack cannot describe. */
@@ -365,6 +367,8 @@ extern PyMethodDef descriptor_functions[];
 PyObject *new_api_capsule(void);
 
 /* finalizer.c */
+/* Not at shutdown, nor in a forked child of the `process` that loaded it. */
+bool may_call_driver_of(long process);
 extern PyTypeObject FinalizerType;
 
 /* opencl.c */

@@ -1,5 +1,5 @@
 /* Finalizer(calls, keep): when it goes, it calls each (function address, argument) in turn and then
- * lets go of `keep`. Driver resources are freed this way, so no deleter runs Python or cffi. */
+ * lets go of `keep`. Driver resources are freed this way, without the GIL or cffi. */
 #include "core.h"
 
 #define CALL_LIMIT 4
@@ -7,7 +7,7 @@
 typedef struct {
     PyObject_HEAD
     int count;
-    long process; /* a forked child must not use its parent's driver */
+    long process;
     struct {
         unsigned long long function, argument;
     } calls[CALL_LIMIT];
@@ -35,9 +35,13 @@ static PyObject *finalizer_new(PyTypeObject *type, PyObject *args, PyObject *Py_
     return (PyObject *)finalizer;
 }
 
+bool may_call_driver_of(long process) {
+    return !Py_IsFinalizing() && process == process_id();
+}
+
 static void finalizer_dealloc(PyObject *self) {
     Finalizer *finalizer = (Finalizer *)self;
-    if (!Py_IsFinalizing() && finalizer->process == process_id()) {
+    if (may_call_driver_of(finalizer->process)) {
         Py_BEGIN_ALLOW_THREADS
         for (int at = 0; at < finalizer->count; at++) {
             int (*function)(void *) = (int (*)(void *))(uintptr_t)finalizer->calls[at].function;

@@ -129,7 +129,12 @@ static PyObject *from_pointer(PyObject *Py_UNUSED(module), PyObject *const *args
         Py_DECREF(tensor);
         return NULL;
     }
-    return is_on_host(tensor) ? (PyObject *)tensor : call_hook(HOOK_POINTER_ARRIVED, "(N)", tensor);
+    return with_no_stream(tensor);
+}
+
+PyObject *with_no_stream(Tensor *tensor) {
+    if (!tensor || is_on_host(tensor)) return (PyObject *)tensor;
+    return call_hook(HOOK_POINTER_ARRIVED, "(N)", tensor);
 }
 
 static PyObject *check_bounds(PyObject *Py_UNUSED(module), PyObject *args) {

@@ -86,9 +86,7 @@ static int export_managed(void *object, DLManagedTensorVersioned **out) {
 }
 
 static int import_managed(DLManagedTensorVersioned *managed, void **out) {
-    Tensor *tensor = tensor_from_managed(managed);
-    *out = !tensor || is_on_host(tensor) ? (PyObject *)tensor
-                                         : call_hook(HOOK_POINTER_ARRIVED, "(N)", tensor);
+    *out = with_no_stream(tensor_from_managed(managed));
     return *out ? 0 : -1;
 }
 

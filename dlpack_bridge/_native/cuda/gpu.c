@@ -36,7 +36,7 @@ struct Gpu {
 };
 
 bool may_call_driver(const Gpu *gpu) {
-    return !Py_IsFinalizing() && gpu->process == process_id();
+    return may_call_driver_of(gpu->process);
 }
 
 static Handle take_spare(Gpu *gpu) {

@@ -1,5 +1,5 @@
 /* A Passage: where one kind of call finds its streams, on one device. `CudaBackend.passage` decides
- * that and describes the fields. Only the frameworks' current streams are asked for at each call.
+ * that. Only the frameworks' current streams are asked for at each call.
  */
 #include "streams.h"
 
