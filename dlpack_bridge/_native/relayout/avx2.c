@@ -20,6 +20,10 @@ TARGET ALWAYS_INLINE void store_streaming(char *dst, vector value) {
     _mm256_stream_si256((void *)dst, value);
 }
 
+TARGET ALWAYS_INLINE vector repeat_lane(int64_t low, int64_t high) {
+    return _mm256_set_epi64x(high, low, high, low);
+}
+
 TARGET ALWAYS_INLINE vector zip_low(vector a, vector b, int item) {
     if (item == 1) return _mm256_unpacklo_epi8(a, b);
     if (item == 2) return _mm256_unpacklo_epi16(a, b);
@@ -38,17 +42,31 @@ TARGET ALWAYS_INLINE void transpose_lanes(vector *rows) {
     rows[0] = low;
 }
 
-// A byte shuffle cannot cross lanes, so each lane holds a group of its own.
-#define GROUPS 2
+// A byte shuffle cannot cross lanes, so each lane holds a cell of its own.
+#define CELLS 2
 
-TARGET ALWAYS_INLINE vector load_groups(const char *src, int64_t gap) {
-    vector first = _mm256_castsi128_si256(_mm_loadu_si128((const void *)src));
-    return _mm256_inserti128_si256(first, _mm_loadu_si128((const void *)(src + gap)), 1);
+TARGET ALWAYS_INLINE vector load_cells(const char *first, const char *last) {
+    vector low = _mm256_castsi128_si256(_mm_loadu_si128((const void *)first));
+    return _mm256_inserti128_si256(low, _mm_loadu_si128((const void *)last), 1);
 }
 
-TARGET ALWAYS_INLINE void store_groups(char *dst, int64_t gap, vector value) {
-    _mm_storeu_si128((void *)dst, _mm256_castsi256_si128(value));
-    _mm_storeu_si128((void *)(dst + gap), _mm256_extracti128_si256(value, 1));
+#define load_lane load_cells
+
+TARGET ALWAYS_INLINE void store_cells(char *first, char *last, vector value) {
+    _mm_storeu_si128((void *)first, _mm256_castsi256_si128(value));
+    _mm_storeu_si128((void *)last, _mm256_extracti128_si256(value, 1));
+}
+
+TARGET ALWAYS_INLINE vector load_picks(const uint8_t *picks) {
+    return _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)picks));
+}
+
+TARGET ALWAYS_INLINE vector pick_into(vector picked, vector picks, vector loaded) {
+    return _mm256_or_si256(picked, _mm256_shuffle_epi8(loaded, picks));
+}
+
+TARGET ALWAYS_INLINE vector zeros(void) {
+    return _mm256_setzero_si256();
 }
 
 typedef struct {
@@ -56,7 +74,7 @@ typedef struct {
 } picker;
 
 TARGET ALWAYS_INLINE picker make_picker(const uint8_t *picks) {
-    vector both = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)picks));
+    vector both = load_picks(picks);
     picker result;
     UNROLLED for (int i = 0; i < SHUFFLE_MAX_VECTORS; i++) {
         // Sets the top bit, which picks a zero, wherever the byte comes from another input.
@@ -74,6 +92,8 @@ TARGET ALWAYS_INLINE vector pick(const picker *picks, const vector *loaded, int 
     return result;
 }
 
+#include "fill_kernel.h"
+#include "gather_kernel.h"
 #include "runs_kernel.h"
 #include "shuffle_kernel.h"
 #include "transpose_kernel.h"
@@ -82,8 +102,10 @@ const relayout_simd relayout_simd_avx2 = {
     .width = WIDTH,
     .transpose = transpose_kernel,
     .runs = runs_kernel,
-    .shuffle_width = WIDTH / GROUPS,
+    .fill = fill_kernel,
+    .pick_width = WIDTH / CELLS,
     .shuffle = shuffle_kernel,
+    .gather = gather_kernel,
     .narrower = &relayout_simd_portable,
 };
 #endif

@@ -20,6 +20,10 @@ TARGET ALWAYS_INLINE void store_streaming(char *dst, vector value) {
     _mm512_stream_si512((void *)dst, value);
 }
 
+TARGET ALWAYS_INLINE vector repeat_lane(int64_t low, int64_t high) {
+    return _mm512_set4_epi64(high, low, high, low);
+}
+
 TARGET ALWAYS_INLINE vector zip_low(vector a, vector b, int item) {
     if (item == 1) return _mm512_unpacklo_epi8(a, b);
     if (item == 2) return _mm512_unpacklo_epi16(a, b);
@@ -44,16 +48,34 @@ TARGET ALWAYS_INLINE void transpose_lanes(vector *rows) {
     rows[3] = _mm512_shuffle_i32x4(odd01, odd23, ODD);
 }
 
-#define GROUPS 1
+#define CELLS 1
 
-TARGET ALWAYS_INLINE vector load_groups(const char *src, int64_t gap) {
-    (void)gap;
-    return load(src);
+TARGET ALWAYS_INLINE vector load_cells(const char *first, const char *last) {
+    (void)last;
+    return load(first);
 }
 
-TARGET ALWAYS_INLINE void store_groups(char *dst, int64_t gap, vector value) {
-    (void)gap;
-    store(dst, value);
+TARGET ALWAYS_INLINE vector load_lane(const char *first, const char *last) {
+    (void)last;
+    return _mm512_castsi128_si512(_mm_loadu_si128((const void *)first));
+}
+
+TARGET ALWAYS_INLINE void store_cells(char *first, char *last, vector value) {
+    (void)last;
+    store(first, value);
+}
+
+TARGET ALWAYS_INLINE vector load_picks(const uint8_t *picks) {
+    return load((const char *)picks);
+}
+
+TARGET ALWAYS_INLINE vector pick_into(vector picked, vector picks, vector loaded) {
+    __mmask64 wanted = _mm512_testn_epi8_mask(picks, _mm512_set1_epi8((char)NOT_PICKED));
+    return _mm512_mask_permutexvar_epi8(picked, wanted, picks, loaded);
+}
+
+TARGET ALWAYS_INLINE vector zeros(void) {
+    return _mm512_setzero_si512();
 }
 
 typedef struct {
@@ -62,7 +84,7 @@ typedef struct {
 } picker;
 
 TARGET ALWAYS_INLINE picker make_picker(const uint8_t *picks) {
-    vector index = load((const char *)picks);
+    vector index = load_picks(picks);
     picker result = {index, _mm512_movepi8_mask(index)};
     return result;
 }
@@ -79,6 +101,8 @@ TARGET ALWAYS_INLINE vector pick(const picker *picks, const vector *loaded, int 
     return _mm512_mask_blend_epi8(picks->from_second_pair, first, second);
 }
 
+#include "fill_kernel.h"
+#include "gather_kernel.h"
 #include "runs_kernel.h"
 #include "shuffle_kernel.h"
 #include "transpose_kernel.h"
@@ -87,8 +111,10 @@ const relayout_simd relayout_simd_avx512 = {
     .width = WIDTH,
     .transpose = transpose_kernel,
     .runs = runs_kernel,
-    .shuffle_width = WIDTH,
+    .fill = fill_kernel,
+    .pick_width = WIDTH,
     .shuffle = shuffle_kernel,
+    .gather = gather_kernel,
     .narrower = &relayout_simd_avx2,
 };
 #endif

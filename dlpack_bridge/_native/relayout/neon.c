@@ -21,6 +21,10 @@ TARGET ALWAYS_INLINE void store_streaming(char *dst, vector value) {
     store(dst, value);
 }
 
+TARGET ALWAYS_INLINE vector repeat_lane(int64_t low, int64_t high) {
+    return vreinterpretq_u8_s64(vcombine_s64(vdup_n_s64(low), vdup_n_s64(high)));
+}
+
 #define ZIP(half, type, a, b) \
     vreinterpretq_u8_##type(  \
         vzip##half##q_##type(vreinterpretq_##type##_u8(a), vreinterpretq_##type##_u8(b)))
@@ -41,22 +45,36 @@ TARGET ALWAYS_INLINE void transpose_lanes(vector *rows) {
     (void)rows;
 }
 
-#define GROUPS 1
+#define CELLS 1
 
-TARGET ALWAYS_INLINE vector load_groups(const char *src, int64_t gap) {
-    (void)gap;
-    return load(src);
+TARGET ALWAYS_INLINE vector load_cells(const char *first, const char *last) {
+    (void)last;
+    return load(first);
 }
 
-TARGET ALWAYS_INLINE void store_groups(char *dst, int64_t gap, vector value) {
-    (void)gap;
-    store(dst, value);
+#define load_lane load_cells
+
+TARGET ALWAYS_INLINE void store_cells(char *first, char *last, vector value) {
+    (void)last;
+    store(first, value);
+}
+
+TARGET ALWAYS_INLINE vector load_picks(const uint8_t *picks) {
+    return vld1q_u8(picks);
+}
+
+TARGET ALWAYS_INLINE vector pick_into(vector picked, vector picks, vector loaded) {
+    return vqtbx1q_u8(picked, loaded, picks);
+}
+
+TARGET ALWAYS_INLINE vector zeros(void) {
+    return vdupq_n_u8(0);
 }
 
 typedef vector picker;
 
 TARGET ALWAYS_INLINE picker make_picker(const uint8_t *picks) {
-    return vld1q_u8(picks);
+    return load_picks(picks);
 }
 
 TARGET ALWAYS_INLINE vector pick(const picker *picks, const vector *loaded, int inputs) {
@@ -73,6 +91,8 @@ TARGET ALWAYS_INLINE vector pick(const picker *picks, const vector *loaded, int 
     return vqtbl4q_u8(table, *picks);
 }
 
+#include "fill_kernel.h"
+#include "gather_kernel.h"
 #include "runs_kernel.h"
 #include "shuffle_kernel.h"
 #include "transpose_kernel.h"
@@ -81,7 +101,9 @@ const relayout_simd relayout_simd_portable = {
     .width = WIDTH,
     .transpose = transpose_kernel,
     .runs = runs_kernel,
-    .shuffle_width = WIDTH,
+    .fill = fill_kernel,
+    .pick_width = WIDTH,
     .shuffle = shuffle_kernel,
+    .gather = gather_kernel,
 };
 #endif

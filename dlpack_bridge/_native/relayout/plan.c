@@ -1,195 +1,171 @@
-// Reduces a copy to its fewest axes, then chooses a kernel and its tiles.
+// Chooses the kernel that should copy fastest, and the cell that it needs.
 #include "engine.h"
 
-// The fuzzer lowers these two, to reach the paths of large copies with small tensors.
-#ifndef RELAYOUT_PREFETCH_BYTES
-#define RELAYOUT_PREFETCH_BYTES (512 << 10)
-#endif
-#ifndef RELAYOUT_STREAM_BYTES
-#define RELAYOUT_STREAM_BYTES (4 << 20)
-#endif
-
 enum {
-    LINEAR_TILE = 256 << 10,  // a tile read in order needs no cache: it is just a share of work
-    SHUFFLE_MIN_ITEMS = 256,  // fewer are copied before a shuffle is built
-    SHORT_AXIS = 8,
+    LINEAR_CELL_BYTES = 256 << 10,  // a cell that is copied in order is just a share of the work
+    MEMCPY_BYTES = 32 << 10,
+    LONG_FILL_BYTES = 128,
+    FEW_ITEMS = 768,  // are copied before the tables of a vector kernel are built
+    SHORT_CELL = 8,
 };
 
-static const relayout_axis unit_axis = {1, 0, 0};
-
-static void reverse_axis(relayout_plan *plan, relayout_axis *axis) {
-    plan->dst += (axis->extent - 1) * axis->dst;
-    plan->src += (axis->extent - 1) * axis->src;
-    axis->dst = -axis->dst;
-    axis->src = -axis->src;
-}
-
-// Keeps the axes longer than 1, each running forward in the destination, innermost there first.
-static void sort_axes(relayout_plan *plan, const dlb_copy *copy) {
-    plan->outer_count = 0;
-    for (int i = copy->ndim - 1; i >= 0; i--) {
-        if (copy->shape[i] == 1) continue;
-        relayout_axis axis = {copy->shape[i], copy->dst_strides[i], copy->src_strides[i]};
-        if (axis.dst < 0) reverse_axis(plan, &axis);
-        int place = plan->outer_count++;
-        for (; place > 0 && plan->outer[place - 1].dst > axis.dst; place--) {
-            plan->outer[place] = plan->outer[place - 1];
-        }
-        plan->outer[place] = axis;
+// The leading axes whose items follow one another in the destination.
+static int dense_axes(const relayout_plan *plan) {
+    int count = 0;
+    for (int64_t bytes = plan->item; count < plan->axis_count && plan->axes[count].dst == bytes;) {
+        bytes *= plan->axes[count++].extent;
     }
+    return count;
 }
 
-// Joins each axis to the one inside it, or to the item, if it continues that on both sides.
-static void fuse_axes(relayout_plan *plan) {
-    int kept = 0;
-    for (int i = 0; i < plan->outer_count; i++) {
-        relayout_axis axis = plan->outer[i];
-        relayout_axis *inner = kept > 0 ? &plan->outer[kept - 1] : NULL;
-        if (inner == NULL && axis.dst == plan->item && axis.src == plan->item) {
-            plan->item *= axis.extent;
-        } else if (inner != NULL && axis.dst == inner->extent * inner->dst &&
-                   axis.src == inner->extent * inner->src) {
-            inner->extent *= axis.extent;
-        } else {
-            plan->outer[kept++] = axis;
-        }
+// The first axis alone makes the cell, and the kernel needs no list of its items.
+static void plan_linear(relayout_plan *plan, relayout_kernel *kernel) {
+    plan->kernel = kernel;
+    relayout_cut_cell(plan, 1, LINEAR_CELL_BYTES / plan->item, CACHE_LINE);
+    plan->item_count = plan->axes[0].cell;
+    relayout_cut_tile(plan, MAX_CELLS, 1);
+}
+
+// Cuts long items as if their bytes were an axis. Each piece is then the one item of its cell.
+static void plan_pieces(relayout_plan *plan, const relayout_simd *simd) {
+    // memcpy sees one piece at a time, so it cannot tell that a copy is worth streaming.
+    plan->stream =
+        plan->footprint >= RELAYOUT_STREAM_BYTES && plan->axis_count > 0 && simd->runs != NULL;
+    memmove(plan->axes + 1, plan->axes, (size_t)plan->axis_count++ * sizeof *plan->axes);
+    plan->axes[0] = (relayout_axis){.extent = plan->item, .dst = 1, .src = 1};
+    plan->item = plan->item_room = 1;
+    plan_linear(plan, plan->stream ? simd->runs : relayout_copy_items);
+    plan->item = plan->item_count;
+    plan->item_count = 1;
+    plan->items[0] = (relayout_offset){0, 0};
+}
+
+static bool try_fill(relayout_plan *plan, const relayout_simd *simd, int64_t least_bytes) {
+    const int64_t item = plan->item, bytes = plan->axes[0].extent * item;
+    if (plan->axes[0].src != 0 || plan->axes[0].dst != item || bytes < least_bytes) return false;
+    // In a short cell, wide stores would mostly straddle lines.
+    while (simd->narrower != NULL && 4 * simd->width > bytes && bytes % simd->width != 0) {
+        simd = simd->narrower;
     }
-    plan->outer_count = kept;
-}
-
-static relayout_axis take_axis(relayout_plan *plan, int index) {
-    if (index >= plan->outer_count) return unit_axis;
-    relayout_axis axis = plan->outer[index];
-    plan->outer_count--;
-    for (int i = index; i < plan->outer_count; i++) plan->outer[i] = plan->outer[i + 1];
-    return axis;
-}
-
-// The axis with the shortest step through the source, broadcasts aside.
-static int source_inner_axis(const relayout_plan *plan) {
-    int best = 0;
-    for (int i = 1; i < plan->outer_count; i++) {
-        int64_t step = magnitude(plan->outer[i].src);
-        if (step != 0 && step < magnitude(plan->outer[best].src)) best = i;
-    }
-    return best;
-}
-
-// For kernels that read and write along `cols`, each column being `col_bytes` of the result.
-static void tile_linearly(relayout_plan *plan, int64_t col_bytes) {
-    plan->rows = take_axis(plan, 0);
-    plan->tile_cols = larger(LINEAR_TILE / col_bytes, 1);
-    plan->tile_rows = plan->nbytes <= LINEAR_TILE ? plan->rows.extent
-                                                  : larger(plan->tile_cols / plan->cols.extent, 1);
-}
-
-// For kernels that read down columns and write along rows.
-static void tile_crosswise(relayout_plan *plan, int source_inner) {
-    plan->rows = take_axis(plan, source_inner);
-    plan->cols = take_axis(plan, 0);
-    if (plan->rows.src < 0) reverse_axis(plan, &plan->rows);
-    int64_t item = plan->item;
-    plan->tile_rows = larger(TILE_READ_BYTES / larger(item, 2), 16);
-    plan->tile_cols = larger(TILE_WRITE_BYTES / larger(item, 2), 16);
-    if (plan->prefetch != PREFETCH_NOTHING) {
-        plan->prefetch = plan->rows.src <= 4 * item ? PREFETCH_NEXT_TILE : PREFETCH_NOTHING;
-    }
-}
-
-static void plan_long_runs(relayout_plan *plan) {
-    plan->kernel = relayout_copy_rows;
-    plan->cols = (relayout_axis){plan->item, 1, 1};
-    plan->item = 1;
-    tile_linearly(plan, 1);
-}
-
-static bool try_fill(relayout_plan *plan) {
-    const relayout_axis *inner = &plan->outer[0];
-    if (inner->src != 0 || inner->dst != plan->item || inner->extent <= SHUFFLE_MAX_VECTORS) {
+    if (simd->fill != NULL && 16 % item == 0) {
+        plan_linear(plan, simd->fill);
+    } else if (item < 2 * LONG_RUN && bytes >= larger(4 * LONG_RUN, 16 * item)) {
+        plan_linear(plan, relayout_fill_by_doubling);
+    } else {
         return false;
     }
-    plan->kernel = relayout_fill_rows;
-    plan->cols = take_axis(plan, 0);
-    tile_linearly(plan, plan->item);
     return true;
 }
 
-// Tries the axes [first, first + count) as the channels of pixels that lie along axis `along`.
+// The axes [first, first + count) as the channels of pixels that lie along axis `along`.
+static relayout_pixels pixels_of(relayout_plan *plan, int first, int count, int along) {
+    return (relayout_pixels){plan->item, &plan->axes[along], &plan->axes[first], count, false,
+                             false};
+}
+
 static bool try_pixels(relayout_plan *plan, const relayout_simd *simd, relayout_pixels pixels,
-                       int first, int count, int along) {
-    pixels.item = plan->item;
-    pixels.along = plan->outer[along];
-    pixels.channels = &plan->outer[first];
-    pixels.channel_count = count;
+                       float to_beat) {
+    int64_t items = pixels.along->extent;
+    for (int i = 0; i < pixels.channel_count; i++) items *= pixels.channels[i].extent;
     for (; simd != NULL; simd = simd->narrower) {
-        if (simd->shuffle == NULL) continue;
-        if (relayout_make_shuffle(&plan->shuffle, &pixels, simd->shuffle_width)) break;
-    }
-    if (simd == NULL) return false;
-    plan->kernel = simd->shuffle;
-    plan->cols = take_axis(plan, along);
-    int64_t pixel_bytes = plan->item;
-    for (int i = 0; i < count; i++) {
-        pixel_bytes *= take_axis(plan, along < first ? first - 1 : first).extent;
-    }
-    tile_linearly(plan, pixel_bytes);
-    return true;
-}
-
-static bool try_shuffle(relayout_plan *plan, const relayout_simd *simd, int source_inner) {
-    if (plan->outer[0].dst != plan->item || plan->nbytes < SHUFFLE_MIN_ITEMS * plan->item) {
-        return false;
-    }
-    const relayout_pixels packed = {0}, to_planes = {.dst_planar = true},
-                          from_planes = {.src_planar = true};
-    if (source_inner != 0 && try_pixels(plan, simd, to_planes, source_inner, 1, 0)) return true;
-    // The largest pixel is tried first, as it leaves the longest rows. A batch of small matrices
-    // has two channel axes, a channel flip has one, and a reversal or a step slice has none.
-    int along = 0;
-    for (; along + 1 < plan->outer_count; along++) {
-        int64_t pixel_bytes = plan->outer[along].extent * plan->outer[along].dst;
-        if (plan->outer[along + 1].dst != pixel_bytes || pixel_bytes > SHUFFLE_MAX_WIDTH) break;
-    }
-    for (; along >= 0; along--) {
-        if (source_inner <= along && try_pixels(plan, simd, packed, 0, along, along)) return true;
-        if (along == 1 && try_pixels(plan, simd, from_planes, 0, 1, 1)) return true;
+        if (simd->shuffle == NULL || 2 * plan->item > simd->pick_width) continue;
+        int64_t group = relayout_make_shuffle(&plan->shuffle, &pixels, simd->pick_width);
+        if (group == 0) continue;
+        float cells = (float)pieces_of(pixels.along->extent, group);
+        if (relayout_shuffle_cost(&plan->shuffle, simd->pick_width) * cells >=
+            to_beat * (float)items)
+            continue;
+        plan->kernel = simd->shuffle;
+        pixels.along->cell = group;
+        for (int i = 0; i < pixels.channel_count; i++)
+            pixels.channels[i].cell = pixels.channels[i].extent;
+        relayout_cut_tile(plan, MAX_CELLS, 1);
+        return true;
     }
     return false;
 }
 
-static bool try_transpose(relayout_plan *plan, const relayout_simd *simd, int source_inner) {
-    int64_t item = plan->item;
-    const relayout_axis *cols = &plan->outer[0], *rows = &plan->outer[source_inner];
-    if (source_inner == 0 || item > TRANSPOSE_MAX_ITEM || (item & (item - 1)) != 0 ||
-        cols->dst != item || magnitude(rows->src) != item) {
-        return false;
+static bool try_shuffle(relayout_plan *plan, const relayout_simd *simd, int dense, int source_inner,
+                        float to_beat) {
+    relayout_pixels to_planes = pixels_of(plan, source_inner, 1, 0),
+                    from_planes = pixels_of(plan, 0, 1, 1);
+    to_planes.dst_planar = from_planes.src_planar = true;
+    if (source_inner != 0 && try_pixels(plan, simd, to_planes, to_beat)) return true;
+    // The largest pixel is tried first, as it leaves the longest rows. A batch of small matrices
+    // has two channel axes, a channel flip has one, and a reversal or a step slice has none.
+    for (int along = dense - 1; along >= 0; along--) {
+        if (plan->axes[along].dst > MAX_WIDTH) continue;
+        if (source_inner <= along &&
+            try_pixels(plan, simd, pixels_of(plan, 0, along, along), to_beat))
+            return true;
+        if (along == 1 && try_pixels(plan, simd, from_planes, to_beat)) return true;
     }
-    int64_t side = smaller(rows->extent, cols->extent) * item;
-    while (simd != NULL && (simd->transpose == NULL || simd->width > side)) simd = simd->narrower;
-    if (simd == NULL) return false;
-    plan->kernel = simd->transpose;
-    tile_crosswise(plan, source_inner);
+    return false;
+}
+
+static bool try_gather(relayout_plan *plan, relayout_choice gather) {
+    const int width = gather.simd->pick_width;
+    plan->kernel = gather.simd->gather;
+    relayout_cut_cell(plan, gather.cell_axes, GATHER_CELL_BYTES / plan->item, width);
+    relayout_list_items(plan);
+    if (!relayout_make_gather(plan, width, gather.load_width)) return false;
+    relayout_cut_tile(plan, MAX_CELLS, 1);
     return true;
 }
 
-static void plan_items(relayout_plan *plan, const relayout_simd *simd, int source_inner) {
+static bool try_transpose(relayout_plan *plan, relayout_choice transpose) {
+    const int width = transpose.simd->width;
+    plan->kernel = transpose.simd->transpose;
+    relayout_cut_cell(plan, transpose.cell_axes, items_for_cell(plan), width);
+    relayout_list_items(plan);
+    if (plan->item_count * plan->item < width) return false;
+    // Bands are filled in the order of rising addresses.
+    for (int i = transpose.cell_axes; i < plan->axis_count; i++) {
+        if (plan->axes[i].src < 0) relayout_reverse_axis(plan, &plan->axes[i]);
+    }
+    relayout_cut_tile(plan, (int64_t)(MAX_CELLS * transpose.slots_filled), width);
+    if (relayout_make_bands(plan, width)) return true;
+    for (int i = transpose.cell_axes; i < plan->axis_count; i++) {
+        if (plan->axes[i].dst < 0) relayout_reverse_axis(plan, &plan->axes[i]);
+    }
+    return false;
+}
+
+// The kernels that rearrange several items within a vector, if one should beat moving each alone.
+static bool try_permuting(relayout_plan *plan, const relayout_simd *simd, int dense) {
+    if (dense == 0 || plan->item > MAX_WIDTH / 2 || plan->nbytes < FEW_ITEMS * plan->item)
+        return false;
+    int order[DLB_RELAYOUT_MAX_NDIM];
+    relayout_source_order(plan, order);
+    const relayout_choice transpose =
+        relayout_best_transpose(plan, simd, order, dense, relayout_items_cost(plan));
+    const relayout_choice gather = relayout_best_gather(plan, simd, order, dense, transpose.cost);
+    return try_shuffle(plan, simd, dense, order[0], gather.cost) ||
+           (gather.simd != NULL && try_gather(plan, gather)) ||
+           (transpose.simd != NULL && try_transpose(plan, transpose));
+}
+
+static bool writes_whole_lines(const relayout_plan *plan) {
+    int64_t steps = plan->item | bytes_to_boundary(plan->first.dst, CACHE_LINE);
+    for (int i = 0; i < plan->axis_count; i++) steps |= plan->axes[i].dst;
+    return steps % CACHE_LINE == 0;
+}
+
+static void plan_items(relayout_plan *plan, const relayout_simd *simd, int dense) {
     while (simd != NULL && (simd->runs == NULL || simd->width > plan->item)) simd = simd->narrower;
-    plan->kernel = simd != NULL && plan->item > 32 ? simd->runs : relayout_copy_items;
-    if (source_inner != 0 && plan->item < LONG_RUN) {
-        tile_crosswise(plan, source_inner);
-    } else {
-        plan->cols = take_axis(plan, 0);
-        tile_linearly(plan, plan->item);
-    }
-    // A short inner loop is all overhead: run along the other axis, in tiles that stay in L1.
-    if (plan->item <= 16 && plan->cols.extent < SHORT_AXIS && plan->rows.extent > SHORT_AXIS) {
-        relayout_axis channels = plan->cols;
-        plan->cols = plan->rows;
-        plan->rows = channels;
-        plan->tile_rows = channels.extent;
-        plan->tile_cols = 1024 / plan->item;
-        plan->prefetch = PREFETCH_NOTHING;
-    }
+    const bool runs = simd != NULL && plan->item > MAX_WIDTH / 2;
+    plan->kernel = runs ? simd->runs : relayout_copy_items;
+    plan->stream = runs && plan->footprint >= RELAYOUT_STREAM_BYTES &&
+                   (plan->item >= LONG_RUN || writes_whole_lines(plan));
+    // A cell without gaps is faster, unless it is so short that it is all overhead.
+    const bool long_enough =
+        dense > 0 &&
+        plan->axes[dense - 1].extent * plan->axes[dense - 1].dst >= SHORT_CELL * plan->item;
+    const int64_t items =
+        smaller(larger(items_for_cell(plan), 2 * SHORT_CELL), 8 * LONG_RUN / plan->item);
+    relayout_cut_cell(plan, long_enough ? dense : plan->axis_count, items, 1);
+    relayout_list_items(plan);
+    relayout_cut_tile(plan, MAX_CELLS, 1);
 }
 
 bool relayout_make_plan(relayout_plan *plan, const dlb_copy *copy, const relayout_simd *simd) {
@@ -197,25 +173,17 @@ bool relayout_make_plan(relayout_plan *plan, const dlb_copy *copy, const relayou
     for (int i = 0; i < copy->ndim; i++) {
         if (copy->shape[i] == 0) return false;
     }
-    plan->dst = copy->dst;
-    plan->src = copy->src;
-    plan->nbytes = plan->item = (int64_t)copy->itemsize;
-    for (int i = 0; i < copy->ndim; i++) plan->nbytes *= copy->shape[i];
-    plan->prefetch =
-        plan->nbytes >= RELAYOUT_PREFETCH_BYTES ? PREFETCH_ALONG_ROW : PREFETCH_NOTHING;
-    plan->stream = plan->nbytes >= RELAYOUT_STREAM_BYTES;
-    sort_axes(plan, copy);
-    fuse_axes(plan);
-
-    // memcpy sees one run at a time, so it cannot tell that a copy is worth streaming.
-    if (plan->outer_count == 0 || plan->item >= (plan->stream ? LINEAR_TILE : LONG_RUN)) {
-        plan_long_runs(plan);
-        return true;
+    relayout_reduce_axes(plan, copy);
+    plan->stream = false;
+    plan->prefetch_count = 0;
+    if (plan->axis_count == 0 || plan->item >= MEMCPY_BYTES) {
+        plan_pieces(plan, simd);
+    } else if (!try_fill(plan, simd, LONG_FILL_BYTES)) {
+        const int dense = dense_axes(plan);
+        if (!try_permuting(plan, simd, dense) && !try_fill(plan, simd, 16))
+            plan_items(plan, simd, dense);
+        relayout_list_lines(plan);
     }
-    int source_inner = source_inner_axis(plan);
-    if (!try_fill(plan) && !try_shuffle(plan, simd, source_inner) &&
-        !try_transpose(plan, simd, source_inner)) {
-        plan_items(plan, simd, source_inner);
-    }
+    relayout_order_walk(plan);
     return true;
 }

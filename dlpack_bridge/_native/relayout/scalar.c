@@ -7,95 +7,77 @@ ALWAYS_INLINE void copy_item(char *dst, const char *src, int64_t item, int move)
     if (move != 0 && item != move) memcpy(dst + item - move, src + item - move, (size_t)move);
 }
 
-ALWAYS_INLINE void copy_items(const relayout_plan *plan, const relayout_tile *tile,
-                              const relayout_tile *next, int64_t item, int move) {
-    const int64_t cols = tile->cols, dst_step = plan->cols.dst, src_step = plan->cols.src;
-    const int64_t lines_per_row = cols * plan->rows.src / CACHE_LINE + 1;
-    prefetcher ahead = prefetcher_for_tile(plan, next);
-    for (int64_t row = 0; row < tile->rows; row++) {
-        char *dst = tile->dst + row * plan->rows.dst;
-        const char *src = tile->src + row * plan->rows.src;
-        prefetch_lines(&ahead, lines_per_row);
-        int64_t col = 0;
-        for (; col + 4 <= cols; col += 4) {
-            UNROLLED for (int i = 0; i < 4; i++) {
-                copy_item(dst + (col + i) * dst_step, src + (col + i) * src_step, item, move);
-            }
+// Copies `move` bytes of each item but the last, even where that is more than the item: the next
+// item overwrites the excess.
+ALWAYS_INLINE void copy_dense_cell(char *dst, const char *src, const relayout_offset *items,
+                                   int64_t count, int64_t item, int move) {
+    int64_t i = 0;
+    for (; i + 4 <= count; i += 4) {
+        UNROLLED for (int k = 0; k < 4; k++)
+            memcpy(dst + (i + k) * item, src + items[i + k].src, (size_t)move);
+    }
+    for (; i < count; i++) memcpy(dst + i * item, src + items[i].src, (size_t)move);
+}
+
+// The item has more than half of `move` bytes, and at most all. Zero means any size.
+ALWAYS_INLINE void copy_items(const relayout_plan *plan, relayout_tile tile, relayout_tile next,
+                              int64_t item, int move) {
+    const relayout_offset *items = plan->items;
+    const int64_t count = plan->item_count, cells = plan->cell_count;
+    const bool dense = move != 0 && plan->dense_cells;
+    const int64_t reach = plan->cell_high + move;
+    prefetcher ahead = prefetcher_for(plan, next, cells);
+    for (int64_t cell = 0; cell < cells; cell++) {
+        char *dst = tile.dst + plan->cells[cell].dst;
+        const char *src = tile.src + plan->cells[cell].src;
+        prefetch_share(&ahead);
+        int64_t done = 0;
+        if (dense && (item == move || plan->src_end - src >= reach)) {
+            done = count - (item != move);
+            copy_dense_cell(dst, src, items, done, item, move);
         }
-        for (; col < cols; col++) copy_item(dst + col * dst_step, src + col * src_step, item, move);
+        for (; done < count; done++) {
+            copy_item(dst + items[done].dst, src + items[done].src, item,
+                      item == move ? move : move / 2);
+        }
     }
 }
 
-void relayout_copy_items(const relayout_plan *plan, const relayout_tile *tile,
-                         const relayout_tile *next) {
+void relayout_copy_items(const relayout_plan *plan, relayout_tile tile, relayout_tile next) {
     const int64_t item = plan->item;
     if (item == 1) {
         copy_items(plan, tile, next, 1, 1);
     } else if (item == 2) {
         copy_items(plan, tile, next, 2, 2);
     } else if (item == 3) {
-        copy_items(plan, tile, next, 3, 2);
+        copy_items(plan, tile, next, 3, 4);
     } else if (item == 4) {
         copy_items(plan, tile, next, 4, 4);
     } else if (item < 8) {
-        copy_items(plan, tile, next, item, 4);
+        copy_items(plan, tile, next, item, 8);
     } else if (item == 8) {
         copy_items(plan, tile, next, 8, 8);
     } else if (item < 16) {
-        copy_items(plan, tile, next, item, 8);
-    } else if (item <= 32) {
         copy_items(plan, tile, next, item, 16);
+    } else if (item == 16) {
+        copy_items(plan, tile, next, 16, 16);
+    } else if (item <= 32) {
+        copy_items(plan, tile, next, item, 32);
     } else {
         copy_items(plan, tile, next, item, 0);
     }
 }
 
-// Columns are single bytes, and neighbours on both sides.
-void relayout_copy_rows(const relayout_plan *plan, const relayout_tile *tile,
-                        const relayout_tile *next) {
+// A cell repeats one item. Doubles what is already written, until that would outgrow the L1 cache.
+void relayout_fill_by_doubling(const relayout_plan *plan, relayout_tile tile, relayout_tile next) {
     (void)next;
-    for (int64_t row = 0; row < tile->rows; row++) {
-        memcpy(tile->dst + row * plan->rows.dst, tile->src + row * plan->rows.src,
-               (size_t)tile->cols);
-    }
-}
-
-ALWAYS_INLINE void fill_rows(const relayout_plan *plan, const relayout_tile *tile, int item) {
-    const int64_t cols = tile->cols;
-    for (int64_t row = 0; row < tile->rows; row++) {
-        char *dst = tile->dst + row * plan->rows.dst;
-        uint64_t value = 0;
-        memcpy(&value, tile->src + row * plan->rows.src, (size_t)item);
-        for (int64_t col = 0; col < cols; col++) memcpy(dst + col * item, &value, (size_t)item);
-    }
-}
-
-// Doubles what is already written, until that would outgrow the L1 cache.
-static void fill_rows_by_doubling(const relayout_plan *plan, const relayout_tile *tile) {
-    const int64_t bytes = tile->cols * plan->item;
-    for (int64_t row = 0; row < tile->rows; row++) {
-        char *dst = tile->dst + row * plan->rows.dst;
-        memcpy(dst, tile->src + row * plan->rows.src, (size_t)plan->item);
+    const int64_t bytes = plan->item_count * plan->item;
+    for (const relayout_offset *cell = plan->cells; cell < plan->cells + plan->cell_count; cell++) {
+        char *dst = tile.dst + cell->dst;
+        memcpy(dst, tile.src + cell->src, (size_t)plan->item);
         for (int64_t done = plan->item, block = done; done < bytes; done += block) {
             if (done <= 8192) block = done;
             memcpy(dst + done, dst, (size_t)smaller(block, bytes - done));
         }
-    }
-}
-
-// Each row repeats one item, without gaps.
-void relayout_fill_rows(const relayout_plan *plan, const relayout_tile *tile,
-                        const relayout_tile *next) {
-    (void)next;
-    if (plan->item == 1) {
-        fill_rows(plan, tile, 1);
-    } else if (plan->item == 2) {
-        fill_rows(plan, tile, 2);
-    } else if (plan->item == 4) {
-        fill_rows(plan, tile, 4);
-    } else if (plan->item == 8) {
-        fill_rows(plan, tile, 8);
-    } else {
-        fill_rows_by_doubling(plan, tile);
     }
 }

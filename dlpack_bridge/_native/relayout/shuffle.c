@@ -5,7 +5,7 @@
 // start, and the last is pulled back to end with it, so no access ever leaves the window.
 #include "engine.h"
 
-enum { MAX_WINDOW = SHUFFLE_MAX_VECTORS * SHUFFLE_MAX_WIDTH };
+enum { MAX_WINDOW = SHUFFLE_MAX_VECTORS * MAX_WIDTH };
 
 typedef struct {
     int64_t planes, plane_stride;
@@ -50,8 +50,8 @@ static int64_t choose_group(const side *dst, const side *src, int64_t extent, in
 }
 
 static bool describe_sides(side *dst, side *src, const relayout_pixels *pixels) {
-    *dst = (side){.planes = 1, .step = pixels->along.dst, .bytes = pixels->item};
-    *src = (side){.planes = 1, .step = pixels->along.src, .bytes = pixels->item};
+    *dst = (side){.planes = 1, .step = pixels->along->dst, .bytes = pixels->item};
+    *src = (side){.planes = 1, .step = pixels->along->src, .bytes = pixels->item};
     for (int i = 0; i < pixels->channel_count; i++) {
         const relayout_axis *axis = &pixels->channels[i];
         if (pixels->dst_planar) {
@@ -69,7 +69,7 @@ static bool describe_sides(side *dst, side *src, const relayout_pixels *pixels) 
         }
     }
     return src->step != 0 && dst->planes <= SHUFFLE_MAX_VECTORS &&
-           src->planes <= SHUFFLE_MAX_VECTORS && dst->planes * dst->bytes <= SHUFFLE_MAX_WIDTH;
+           src->planes <= SHUFFLE_MAX_VECTORS && dst->planes * dst->bytes <= MAX_WIDTH;
 }
 
 // Where the pixel's item number `index` lies in the source, from the pixel's first item.
@@ -82,11 +82,11 @@ static int64_t item_offset(const relayout_pixels *pixels, int64_t index) {
     return offset;
 }
 
-bool relayout_make_shuffle(relayout_shuffle *shuffle, const relayout_pixels *pixels, int width) {
+int64_t relayout_make_shuffle(relayout_shuffle *shuffle, const relayout_pixels *pixels, int width) {
     side dst, src;
-    if (!describe_sides(&dst, &src, pixels)) return false;
-    int64_t group = choose_group(&dst, &src, pixels->along.extent, width);
-    if (group == 0) return false;
+    if (!describe_sides(&dst, &src, pixels)) return 0;
+    int64_t group = choose_group(&dst, &src, pixels->along->extent, width);
+    if (group == 0) return 0;
 
     int64_t src_window = window_bytes(&src, group), dst_window = window_bytes(&dst, group);
     int64_t src_vectors = vectors_per_plane(&src, group, width);
@@ -109,7 +109,6 @@ bool relayout_make_shuffle(relayout_shuffle *shuffle, const relayout_pixels *pix
         }
     }
 
-    shuffle->group = group;
     shuffle->inputs = shuffle->outputs = 0;
     for (int64_t plane = 0; plane < src.planes; plane++) {
         for (int64_t i = 0; i < src_vectors; i++) {
@@ -124,5 +123,5 @@ bool relayout_make_shuffle(relayout_shuffle *shuffle, const relayout_pixels *pix
             shuffle->output_offset[shuffle->outputs++] = plane * dst.plane_stride + start;
         }
     }
-    return true;
+    return group;
 }

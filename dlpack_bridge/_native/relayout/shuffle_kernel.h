@@ -1,70 +1,58 @@
 // The kernel that runs a relayout_shuffle. The including file supplies:
-//   TARGET, vector, and GROUPS, the groups of pixels that one vector holds (1 or 2),
-//   load_groups and store_groups, which are told how far the second group is from the first,
+//   TARGET, vector, and CELLS, the cells that one vector holds (1 or 2),
+//   load_cells and store_cells, which are given a place in the first and in the last of those,
 //   picker and make_picker, a row of picks in the form that the processor wants, and pick.
 #include "prefetch.h"
 
-enum { PREFETCH_GROUPS = PREFETCH_DISTANCE * GROUPS / WIDTH };
-
-TARGET ALWAYS_INLINE void shuffle_tile(const relayout_plan *plan, const relayout_tile *tile,
-                                       const int inputs, const int outputs) {
+TARGET ALWAYS_INLINE void shuffle_tile(const relayout_plan *plan, relayout_tile tile,
+                                       relayout_tile next, const int inputs, const int outputs) {
     const relayout_shuffle *shuffle = &plan->shuffle;
-    const int64_t group = shuffle->group, last = tile->cols - group;
-    const int64_t dst_step = plan->cols.dst, src_step = plan->cols.src;
-    const uintptr_t src_ahead = (uintptr_t)(PREFETCH_GROUPS * group * src_step);
-    const bool large = plan->stream;  // on a cached source, prefetching costs a tenth
+    const int64_t last_cell = plan->cell_count - 1;
     picker pickers[SHUFFLE_MAX_VECTORS];
-    UNROLLED for (int i = 0; i < outputs; i++) pickers[i] = make_picker(shuffle->picks[i]);
-
-    for (int64_t row = 0; row < tile->rows; row++) {
-        const char *from[SHUFFLE_MAX_VECTORS];
-        char *to[SHUFFLE_MAX_VECTORS];
+    const char *from[SHUFFLE_MAX_VECTORS];
+    char *to[SHUFFLE_MAX_VECTORS];
+    UNROLLED for (int i = 0; i < inputs; i++) from[i] = tile.src + shuffle->input_offset[i];
+    UNROLLED for (int i = 0; i < outputs; i++) {
+        to[i] = tile.dst + shuffle->output_offset[i];
+        pickers[i] = make_picker(shuffle->picks[i]);
+    }
+    prefetcher ahead = prefetcher_for(plan, next, last_cell / CELLS + 1);
+    for (int64_t cell = 0; cell <= last_cell; cell += CELLS) {
+        const relayout_offset first = plan->cells[cell],
+                              last = plan->cells[smaller(cell + CELLS - 1, last_cell)];
+        vector loaded[SHUFFLE_MAX_VECTORS];
+        prefetch_share(&ahead);
         UNROLLED for (int i = 0; i < inputs; i++) {
-            from[i] = tile->src + (row * plan->rows.src + shuffle->input_offset[i]);
+            loaded[i] = load_cells(from[i] + first.src, from[i] + last.src);
         }
         UNROLLED for (int i = 0; i < outputs; i++) {
-            to[i] = tile->dst + (row * plan->rows.dst + shuffle->output_offset[i]);
-        }
-        // Where groups do not divide the row, the last overlaps the one before.
-        for (int64_t next_col = 0; next_col < last + group; next_col += GROUPS * group) {
-            int64_t col = smaller(next_col, last), gap = smaller(group, last - col);
-            vector loaded[SHUFFLE_MAX_VECTORS];
-            UNROLLED for (int i = 0; i < inputs; i++) {
-                const char *src = from[i] + col * src_step;
-                if (large) prefetch_line((uintptr_t)src + src_ahead);
-                loaded[i] = load_groups(src, gap * src_step);
-            }
-            UNROLLED for (int i = 0; i < outputs; i++) {
-                store_groups(to[i] + col * dst_step, gap * dst_step,
-                             pick(&pickers[i], loaded, inputs));
-            }
+            store_cells(to[i] + first.dst, to[i] + last.dst, pick(&pickers[i], loaded, inputs));
         }
     }
 }
 
-TARGET ALWAYS_INLINE void shuffle_from(const relayout_plan *plan, const relayout_tile *tile,
-                                       const int inputs) {
+TARGET ALWAYS_INLINE void shuffle_from(const relayout_plan *plan, relayout_tile tile,
+                                       relayout_tile next, const int inputs) {
     if (plan->shuffle.outputs == 1) {
-        shuffle_tile(plan, tile, inputs, 1);
+        shuffle_tile(plan, tile, next, inputs, 1);
     } else if (plan->shuffle.outputs == 2) {
-        shuffle_tile(plan, tile, inputs, 2);
+        shuffle_tile(plan, tile, next, inputs, 2);
     } else if (plan->shuffle.outputs == 3) {
-        shuffle_tile(plan, tile, inputs, 3);
+        shuffle_tile(plan, tile, next, inputs, 3);
     } else {
-        shuffle_tile(plan, tile, inputs, 4);
+        shuffle_tile(plan, tile, next, inputs, 4);
     }
 }
 
-TARGET static void shuffle_kernel(const relayout_plan *plan, const relayout_tile *tile,
-                                  const relayout_tile *next) {
-    (void)next;
+TARGET static void shuffle_kernel(const relayout_plan *plan, relayout_tile tile,
+                                  relayout_tile next) {
     if (plan->shuffle.inputs == 1) {
-        shuffle_from(plan, tile, 1);
+        shuffle_from(plan, tile, next, 1);
     } else if (plan->shuffle.inputs == 2) {
-        shuffle_from(plan, tile, 2);
+        shuffle_from(plan, tile, next, 2);
     } else if (plan->shuffle.inputs == 3) {
-        shuffle_from(plan, tile, 3);
+        shuffle_from(plan, tile, next, 3);
     } else {
-        shuffle_from(plan, tile, 4);
+        shuffle_from(plan, tile, next, 4);
     }
 }

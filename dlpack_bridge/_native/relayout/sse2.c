@@ -18,6 +18,10 @@ TARGET ALWAYS_INLINE void store_streaming(char *dst, vector value) {
     _mm_stream_si128((void *)dst, value);
 }
 
+TARGET ALWAYS_INLINE vector repeat_lane(int64_t low, int64_t high) {
+    return _mm_set_epi64x(high, low);
+}
+
 TARGET ALWAYS_INLINE vector zip_low(vector a, vector b, int item) {
     if (item == 1) return _mm_unpacklo_epi8(a, b);
     if (item == 2) return _mm_unpacklo_epi16(a, b);
@@ -34,6 +38,7 @@ TARGET ALWAYS_INLINE void transpose_lanes(vector *rows) {
     (void)rows;
 }
 
+#include "fill_kernel.h"
 #include "runs_kernel.h"
 #include "transpose_kernel.h"
 
@@ -42,5 +47,6 @@ const relayout_simd relayout_simd_portable = {
     .width = WIDTH,
     .transpose = transpose_kernel,
     .runs = runs_kernel,
+    .fill = fill_kernel,
 };
 #endif
