@@ -17,6 +17,7 @@ test: .venv/.built
 	.venv/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
 
 bench: .venv/.built
+	.venv/bin/python -m pip install --quiet --requirement bench/requirements.txt
 	status=0; for name in exchange casts functions kernels pairs relayout storage 'gpu --stand-in'; do \
 		.venv/bin/python -m bench.$$name || status=1; done; exit $$status
 

@@ -1,19 +1,28 @@
-"""Strided copies beside NumPy, PyTorch and a plain copy: python -m bench.relayout"""
+"""Strided copies beside NumPy, PyTorch and a plain copy: python -m bench.relayout [--seed N]"""
 
 import argparse
+import ctypes
+import importlib.util
+import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 import dlpack_bridge as db
+from bench import _specialists
+from bench._layouts import Layout, draw_layouts
 from bench._timing import Targets, best_seconds, machine
 from dlpack_bridge import _core
+
+Times = dict[str, float]
 
 
 class Case(NamedTuple):
@@ -35,6 +44,16 @@ CASES = [
     Case("224x224x3 HWC to CHW", "float32", (224, 224, 3), (2, 0, 1)),
     Case("8x1024x16x64 middle axes swapped", "float16", (8, 1024, 16, 64), (0, 2, 1, 3)),
     Case("1080p BGR flip", "uint8", (1080, 1920, 3), None),
+]
+
+# Short axes innermost, and broadcasts.
+AWKWARD = [
+    Layout("complex128", (2523, 6, 8), (0, 1, 2), (1, 1, 0)),
+    Layout("float32", (30000, 8, 3), (0, 1, 2), (1, 0, 1)),
+    Layout("int16", (64, 2, 4, 8, 4, 2, 84), (6, 5, 3, 1, 0, 2, 4)),
+    Layout("float32", (4, 15463, 12, 2), (3, 1, 2, 0)),
+    Layout("float16", (3, 100, 340, 2), (3, 2, 1, 0)),
+    Layout("uint8", (312, 8, 6, 2, 7, 2), (1, 5, 3, 2, 0, 4)),
 ]
 
 targets = Targets()
@@ -61,43 +80,218 @@ def make_array(case: Case, scale: int) -> NDArray[Any]:
     return np.random.default_rng(0).integers(0, 256, shape, np.uint8).astype(case.dtype)
 
 
-def time_case(case: Case, scale: int, rounds: int, with_numpy: bool) -> dict[str, float]:
-    base = make_array(case, scale)
-    tensor = torch.from_numpy(base)
-    view = base.transpose(case.axes) if case.axes else base[..., ::-1]
+def time_copies(view: NDArray[Any], by_torch: Callable[[], object], rounds: int) -> Times:
+    plain = view.copy()
     calls: dict[str, Callable[[], object]] = {
         "ours": lambda: db.require(view, "C", copy=True),
-        # PyTorch has no negative strides: flip() is its one way to make this copy.
-        "torch": tensor.permute(case.axes).contiguous if case.axes else lambda: tensor.flip(-1),
+        "torch": by_torch,
         # Between PyTorch's turn and ours, so that its threads have stopped spinning.
-        "copy": base.copy,
+        "copy": plain.copy,
     }
-    if with_numpy:
-        calls["numpy"] = lambda: np.ascontiguousarray(view)
-    if not np.array_equal(np.asarray(calls["ours"]()), np.asarray(calls["torch"]())):
-        raise SystemExit(f"{case.name}: our result differs from PyTorch's")
+    if db.get_num_threads() == 1:
+        calls["numpy"] = view.copy
+    if not np.array_equal(np.asarray(calls["ours"]()), plain):
+        raise SystemExit(f"{view.shape} with strides {view.strides}: our copy differs from NumPy's")
     return best_seconds(calls, rounds=rounds)
 
 
-def report(title: str, *, threads: int, scale: int, rounds: int) -> tuple[list[float], list[float]]:
-    """Print one table, and return its speed-ups and its ratios to a plain copy."""
-    db.set_num_threads(threads)
-    torch.set_num_threads(threads)
+def view_of(case: Case, base: NDArray[Any]) -> NDArray[Any]:
+    return base.transpose(case.axes) if case.axes else base[..., ::-1]
+
+
+def time_case(case: Case, scale: int, rounds: int) -> Times:
+    base = make_array(case, scale)
+    tensor = torch.from_numpy(base)
+    # PyTorch has no negative strides: flip() is its one way to make that copy.
+    by_torch = tensor.permute(case.axes).contiguous if case.axes else lambda: tensor.flip(-1)
+    return time_copies(view_of(case, base), by_torch, rounds)
+
+
+def time_layout(layout: Layout, rounds: int) -> Times:
+    base = layout.base()
+    return time_copies(layout.view(base), layout.view(torch.from_numpy(base)).contiguous, rounds)
+
+
+def use_threads(count: int) -> None:
+    db.set_num_threads(count)
+    torch.set_num_threads(count)
+
+
+def speed_up(times: Times) -> float:
+    return min(times["torch"], times.get("numpy", np.inf)) / times["ours"]
+
+
+def over_copy(times: Times) -> float:
+    return times["ours"] / times["copy"]
+
+
+def print_table(title: str, rows: Iterable[tuple[object, Times]]) -> list[Times]:
     print(
-        f"\n{title:42}{'ours':>9}{'NumPy':>9}{'PyTorch':>9}{'copy':>9}{'speed-up':>10}{'/ copy':>8}"
+        f"\n{title:52}{'ours':>9}{'NumPy':>9}{'PyTorch':>9}{'copy':>9}{'speed-up':>10}{'/ copy':>8}"
     )
-    speed_ups, slowdowns = [], []
-    for case in CASES:
-        times = time_case(case, scale, rounds, with_numpy=threads == 1)
-        speed_ups.append(min(times["torch"], times.get("numpy", np.inf)) / times["ours"])
-        slowdowns.append(times["ours"] / times["copy"])
+    table = []
+    for name, times in rows:
+        table.append(times)
         cells = "".join(
             f"{times[name] * 1e3:9.3f}" if name in times else f"{'-':>9}"
             for name in ("ours", "numpy", "torch", "copy")
         )
-        print(f"{case.dtype:8}{case.name:34}{cells}{speed_ups[-1]:9.1f}x{slowdowns[-1]:8.2f}")
-    print(f"{'geometric mean':78}{geometric_mean(speed_ups):9.1f}x{geometric_mean(slowdowns):8.2f}")
-    return speed_ups, slowdowns
+        print(f"{name!s:52}{cells}{speed_up(times):9.2f}x{over_copy(times):8.2f}")
+    print(f"{'geometric mean':88}{mean(speed_up, table):9.2f}x{mean(over_copy, table):8.2f}")
+    return table
+
+
+def mean(ratio: Callable[[Times], float], table: list[Times]) -> float:
+    return geometric_mean(map(ratio, table))
+
+
+def judge(subject: str, verdicts: dict[str, bool]) -> None:
+    for label, met in verdicts.items():
+        print(f"target {label} {targets.verdict(f'{subject}: {label}', met)}")
+
+
+def report_cases(title: str, *, scale: int = 1, rounds: int = 15) -> list[Times]:
+    return print_table(
+        title, ((f"{case.dtype} {case.name}", time_case(case, scale, rounds)) for case in CASES)
+    )
+
+
+def report_common() -> None:
+    table = report_cases("common cases, one thread")
+    judge(
+        "common",
+        {
+            "at least 4x the best peer": mean(speed_up, table) >= 4,
+            "no case slower": min(map(speed_up, table)) >= 1,
+            "within 1.5x of a plain copy": mean(over_copy, table) <= 1.5,
+        },
+    )
+
+
+def report_awkward() -> None:
+    table = print_table(
+        "awkward cases, one thread", ((each, time_layout(each, 15)) for each in AWKWARD)
+    )
+    judge("awkward", {"no case slower": min(map(speed_up, table)) >= 1})
+
+
+def time_layouts(layouts: list[Layout]) -> list[Times]:
+    """In several passes, so that a busy moment on the machine spoils no case."""
+    passes = [[time_layout(layout, 3) for layout in layouts] for _ in range(3)]
+    return [
+        {name: min(times[name] for times in tries) for name in tries[0]}
+        for tries in zip(*passes, strict=True)
+    ]
+
+
+def report_random(seed: int) -> None:
+    layouts = draw_layouts(seed, 100)
+    table = print_table(
+        f"seed {seed}, one thread (s: stepped, b: broadcast)",
+        zip(layouts, time_layouts(layouts), strict=True),
+    )
+    worst = min(map(speed_up, table))
+    judge(
+        f"seed {seed}",
+        {
+            "at least 3x the best peer": mean(speed_up, table) >= 3,
+            f"no case over 10% slower (the least speed-up is {worst:.2f})": worst >= 1 / 1.1,
+            "within 2x of a plain copy": mean(over_copy, table) <= 2,
+        },
+    )
+
+
+def report_packed() -> None:
+    values = np.random.default_rng(0).integers(-8, 8, (2048, 2048)).astype(ml_dtypes.int4)
+    codes = values.view(np.uint8).ravel()
+
+    def pack(codes: NDArray[Any]) -> NDArray[Any]:
+        pairs = codes.view(np.uint16)
+        return ((pairs & 0x0F) | (pairs >> 4 & 0xF0)).astype(np.uint8)
+
+    def unpack(pairs: NDArray[Any]) -> NDArray[Any]:
+        wide = pairs.astype(np.uint16)
+        return ((wide | wide << 4) & 0x0F0F).view(np.uint8)
+
+    pairs = pack(codes)
+    packed, transposed = (
+        db.from_pointer(pairs.ctypes.data, values.shape, "int4", strides=strides, owner=pairs)
+        for strides in [(2048, 1), (1, 2048)]
+    )
+    rows: dict[str, tuple[Callable[[], Any], Callable[[], NDArray[Any]], float]] = {
+        "copy, beside a plain one": (lambda: db.require(packed, copy=True), pairs.copy, 1.5),
+        "pack": (lambda: db.convert(values, db.Tensor, dtype=packed.dtype), lambda: pack(codes), 1),
+        "unpack": (lambda: db.convert(packed, "numpy"), lambda: unpack(pairs), 1),
+        "transpose": (
+            lambda: db.require(transposed, "C"),
+            lambda: pack(unpack(pairs).reshape(values.shape).T.ravel()),
+            1,
+        ),
+    }
+    print(f"\n{'2048x2048 int4':52}{'ours':>9}{'NumPy':>9}{'ratio':>9}")
+    for name, (ours, theirs, most) in rows.items():
+        result, expected = db.from_dlpack(ours()), theirs()
+        if ctypes.string_at(result.data_ptr, result.nbytes) != expected.tobytes():
+            raise SystemExit(f"int4 {name}: our result differs from NumPy's")
+        times = best_seconds({"ours": ours, "numpy": theirs}, rounds=15)
+        ratio = times["ours"] / times["numpy"]
+        cells = f"{times['ours'] * 1e3:9.3f}{times['numpy'] * 1e3:9.3f}{ratio:9.2f}"
+        print(f"{name:52}{cells}  target {most} {targets.verdict(f'int4 {name}', ratio <= most)}")
+
+
+def gain_of_threads(view: NDArray[Any], count: int) -> float:
+    def copy_on(threads: int) -> object:
+        _core.set_threads(threads, 0)
+        return db.require(view, "C", copy=True)
+
+    times = best_seconds({"one": lambda: copy_on(1), "many": lambda: copy_on(count)}, rounds=9)
+    return times["one"] / times["many"]
+
+
+def report_threads(count: int, seed: int) -> None:
+    use_threads(count)
+    report_cases(f"common cases, {count} threads")
+    groups = {
+        "common cases": (view_of(case, make_array(case, 1)) for case in CASES),
+        f"seed {seed}": (layout.view(layout.base()) for layout in draw_layouts(seed, 100)),
+    }
+    for name, views in groups.items():
+        gain = geometric_mean(gain_of_threads(view, count) for view in views)
+        verdict = targets.verdict(f"threads, {name}", gain > 1)
+        print(f"{name}: {count} threads are {gain:.2f}x as fast as one; target over 1 {verdict}")
+    use_threads(1)
+
+
+def report_specialists(onednn_path: str) -> None:
+    """Leaves the process on one CPU, as XLA sizes its thread pools by that alone."""
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    libraries = {"XLA": _specialists.xla, "ONNX RT": _specialists.onnx_runtime}
+    if importlib.util.find_spec("cv2"):
+        libraries["OpenCV"] = _specialists.opencv
+    if os.path.exists(onednn_path):
+        libraries["oneDNN"] = _specialists.OneDnn(onednn_path)
+    print(
+        f"\n{'their time over ours, one thread':52}" + "".join(f"{name:>9}" for name in libraries)
+    )
+    ratios = []
+    for case in CASES:
+        base = make_array(case, 1)
+        view, cells = view_of(case, base), ""
+        for library, ways_of in libraries.items():
+            ways = {str(number): way for number, way in enumerate(ways_of(base, case.axes))}
+            if any(np.asarray(way()).tobytes() != view.tobytes() for way in ways.values()):
+                raise SystemExit(f"{case.name}: the result of {library} differs from NumPy's")
+            if not ways:
+                cells += f"{'-':>9}"
+                continue
+            ours = partial(db.require, view, "C", copy=True)
+            times = best_seconds({"ours": ours, **ways}, rounds=15)
+            ratios.append(min(times[way] for way in ways) / times["ours"])
+            cells += f"{ratios[-1]:9.2f}"
+        print(f"{case.dtype + ' ' + case.name:52}{cells}")
+    if len(libraries) < 4:
+        print("Some are missing: pip install -r bench/requirements.txt")
+    judge("specialists", {"none faster": min(ratios) >= 1})
 
 
 def report_peak_memory() -> None:
@@ -115,25 +309,31 @@ def main() -> None:
     levels = _core.simd_levels()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--level", choices=levels, default=levels[-1], help="the kernels to use")
-    parser.add_argument("--quick", action="store_true", help="only the first table")
+    parser.add_argument("--seed", type=int, default=0, help="of the 100 random layouts")
+    parser.add_argument(
+        "--quick", action="store_true", help="only the tables with targets on one thread"
+    )
+    parser.add_argument(
+        "--onednn", default=f"{sys.prefix}/lib/libdnnl.so", help="its shared library"
+    )
     options = parser.parse_args()
     _core.set_simd_level(options.level)
     cores = db.get_num_threads()
     print(f"{machine()}; NumPy {np.__version__}, PyTorch {torch.__version__}; {options.level}")
     print("Times are in ms and include allocation. The plain copy is NumPy's, on one thread.")
 
-    speed_ups, slowdowns = report("one thread", threads=1, scale=1, rounds=15)
-    for label, met in {
-        "at least 4x the best peer": geometric_mean(speed_ups) >= 4,
-        "no case slower": min(speed_ups) >= 1,
-        "within 1.5x of a plain copy": geometric_mean(slowdowns) <= 1.5,
-    }.items():
-        print(f"target {label} {targets.verdict(label, met)}")
+    use_threads(1)
+    report_common()
+    report_awkward()
+    report_packed()
+    report_random(options.seed)
     if not options.quick:
-        report(f"{cores} threads", threads=cores, scale=1, rounds=15)
-        report("one thread, ten times the size", threads=1, scale=10, rounds=3)
+        if cores > 1:
+            report_threads(cores, options.seed)
+        report_cases("common cases, ten times the size", scale=10, rounds=3)
         if sys.platform == "linux":
             report_peak_memory()
+            report_specialists(options.onednn)
     targets.exit()
 
 

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import dlpack_bridge as db
 from dlpack_bridge import _core
+from dlpack_bridge._native.cpu_quota import quota_in_cpus
 from tests.support import run_child
 
 DTYPES = {1: np.uint8, 2: np.float16, 4: np.float32, 8: np.float64, 16: np.complex128}
@@ -66,6 +67,10 @@ def permuted(*axes):
     return lambda array: array.transpose(axes)
 
 
+def broadcast(shape):
+    return lambda array: np.broadcast_to(array, shape)
+
+
 def sliced(index):
     return lambda array: array[index]
 
@@ -77,8 +82,8 @@ def test_transposes_around_every_vector_width(itemsize):
         check(shape, itemsize, np.transpose)
 
 
-# One size for each way of writing: directly, through a buffer, and past the cache.
-@pytest.mark.parametrize("nbytes", [200_000, 1_000_000, 4_500_000])
+# With and without prefetching.
+@pytest.mark.parametrize("nbytes", [200_000, 1_000_000, 8_500_000])
 @every_itemsize
 def test_transposes_of_many_tiles(itemsize, nbytes):
     side = int((nbytes / itemsize) ** 0.5) // 64 * 64 + 64
@@ -98,7 +103,7 @@ def test_large_batches_of_narrow_transposes(itemsize, channels):
     check((3, pixels, channels), itemsize, permuted(0, 2, 1))
 
 
-@pytest.mark.parametrize("channels", [2, 3, 4, 5])
+@pytest.mark.parametrize("channels", [2, 3, 4, 5, 7])
 @every_itemsize
 def test_images(itemsize, channels):
     for height, width in [(1, 257), (9, 15), (7, 63), (5, 64), (5, 65), (3, 131), (301, 333)]:
@@ -133,13 +138,18 @@ def test_broadcasts(itemsize):
         ((301, 1), (301, 67)),
         ((5, 1, 7), (5, 2001, 7)),
         ((1, 301), (67, 301)),
+        ((2523, 1), (2523, 8)),
+        ((3001, 1, 3), (3001, 8, 3)),
+        ((3, 1, 3, 1), (3, 2001, 3, 5)),  # a source that is shorter than one vector
     ]:
-        check(shape, itemsize, lambda array, result=result: np.broadcast_to(array, result))
+        for misalignment in (0, 0), (1, 3):
+            check(shape, itemsize, broadcast(result), misalignment=misalignment)
 
 
 @pytest.mark.parametrize("run", [3, 6, 12, 24, 33, 64, 100, 128, 1023, 1024, 5001, 300_001])
 def test_shared_inner_runs(run):
-    for nbytes in [20_000, 1_000_000, 4_500_000]:
+    streamed = [13_000_000] if run in (128, 1024, 5001, 300_001) else []
+    for nbytes in [20_000, 1_000_000, *streamed]:
         shape = (nbytes // (19 * run) + 2, 19, run)
         check(shape, 1, permuted(1, 0, 2))
         check(shape, 1, permuted(1, 0, 2), misalignment=(5, 9))
@@ -150,6 +160,21 @@ def test_shared_inner_runs(run):
 def test_batches_of_small_matrices(itemsize):
     for rows, cols in itertools.product([2, 3, 4, 8], repeat=2):
         check((131, rows, cols), itemsize, permuted(0, 2, 1))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        ((64, 2, 4, 8, 4, 2, 21), (6, 5, 3, 1, 0, 2, 4)),
+        ((4, 1547, 12, 2), (3, 1, 2, 0)),
+        ((3, 100, 85, 2), (3, 2, 1, 0)),
+        ((312, 8, 6, 2, 7, 2), (1, 5, 3, 2, 0, 4)),
+        ((34, 8, 20, 2, 40), (1, 4, 2, 0, 3)),
+    ],
+)
+@every_itemsize
+def test_short_axes_innermost(itemsize, shape, axes):
+    check(shape, itemsize, permuted(*axes), misalignment=(16, 0))
 
 
 def test_high_ranks():
@@ -188,6 +213,25 @@ def test_any_layout_to_any_layout(data, shape, itemsize):
     check(source_shape, itemsize, view, into=into, misalignment=misalignment)
 
 
+@st.composite
+def short_beside_long(draw):
+    """Up to seven short axes and one long one, so that a vector spans several."""
+    shape = draw(st.lists(st.integers(2, 7), min_size=1, max_size=7))
+    long = draw(st.integers(3_000, 60_000)) // int(np.prod(shape)) + 1
+    return draw(st.permutations([*shape, long]))
+
+
+@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@given(data=st.data(), shape=short_beside_long(), itemsize=st.sampled_from(list(DTYPES)))
+def test_any_permutation_of_short_axes(data, shape, itemsize):
+    axes = data.draw(st.permutations(range(len(shape))))
+    odd_axis = data.draw(st.integers(0, len(shape) - 1))
+    step = data.draw(st.sampled_from([1, 1, 1, 0, -1, 2, 3]))  # 0 broadcasts it
+    stored = [*shape[:odd_axis], shape[odd_axis] * abs(step) or 1, *shape[odd_axis + 1 :]]
+    index = (*[slice(None)] * odd_axis, slice(None, None, step or 1))
+    check(stored, itemsize, lambda array: np.broadcast_to(array[index], shape).transpose(axes))
+
+
 @linux_only
 def test_no_access_beyond_either_end_of_a_buffer():
     run_child("""
@@ -204,8 +248,9 @@ def test_no_access_beyond_either_end_of_a_buffer():
         sources, results = between_unmapped_pages(8 << 20), between_unmapped_pages(8 << 20)
         sources[:] = np.random.default_rng(0).integers(0, 256, sources.size, np.uint8)
         views = [np.transpose, np.fliplr, np.flipud, np.flip, lambda array: array[:, 1:]]
+        shapes = (1001, 3), (3, 1001), (1001, 4), (9001, 7), (7, 9001), (67, 131), (777, 1001)
         for dtype in np.uint8, np.uint16, np.uint32, np.uint64:
-            for rows, cols in (1001, 3), (3, 1001), (1001, 4), (67, 131), (777, 1001):
+            for rows, cols in shapes:
                 for end in (lambda size: np.s_[:size]), (lambda size: np.s_[-size:]):
                     for view in views:
                         source = view(sources.view(dtype)[end(rows * cols)].reshape(rows, cols))
@@ -235,7 +280,7 @@ def test_threads_share_every_kind_of_copy(threads):
     check((7, 501, 13, 128), 2, permuted(0, 2, 1, 3))
     check((1501, 2503, 3), 1, permuted(1, 0, 2))
     check((11_000_001,), 1, sliced(np.s_[:]))
-    check((3,), 1, lambda array: np.broadcast_to(array, (3_700_001, 3)))
+    check((3,), 1, broadcast((3_700_001, 3)))
 
 
 def test_many_callers_at_once():
@@ -254,7 +299,7 @@ def test_many_callers_at_once():
 
 @linux_only
 def test_default_thread_count_follows_affinity():
-    assert db.get_num_threads() == min(len(os.sched_getaffinity(0)), 8)
+    assert db.get_num_threads() == min(len(os.sched_getaffinity(0)), quota_in_cpus() or 8, 8)
     run_child("""
         import os
         import dlpack_bridge as db
@@ -262,6 +307,44 @@ def test_default_thread_count_follows_affinity():
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
         assert db.get_num_threads() == 1
     """)
+
+
+def version_1(folder, quota):
+    return {f"cpu{folder}/cpu.cfs_quota_us": quota, f"cpu{folder}/cpu.cfs_period_us": "100000"}
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cpus"),
+    [
+        ("0::/", {"cpu.max": "200000 100000"}, 2),
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/", {"cpu.max": "10000 100000"}, 1),
+        ("0::/", {"cpu.max": "max 100000"}, 0),
+        ("0::/pod/app", {"pod/cpu.max": "3000 1000", "pod/app/cpu.max": "max 100000"}, 3),
+        ("0::/pod/app", {"pod/cpu.max": "3000 1000", "pod/app/cpu.max": "1000 1000"}, 1),
+        ("0::/pod/app", {"pod/other/cpu.max": "1000 1000"}, 0),
+        ("3:cpuset:/\n2:cpu,cpuacct:/job\n0::/", version_1("/job", "400000"), 4),
+        ("2:cpu,cpuacct:/docker/unseen", version_1("", "100000"), 1),
+        ("2:cpu:/", version_1("", "-1"), 0),
+        ("3:cpuset:/", version_1("", "100000"), 0),
+        ("", {}, 0),
+    ],
+)
+def test_quotas_of_control_groups(tmp_path, groups, files, cpus):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": groups, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert quota_in_cpus(str(tmp_path)) == cpus
+
+
+def test_a_quota_limits_the_default_alone(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("dlpack_bridge._model.host_copy.quota_in_cpus", lambda: 1)
+        db.set_num_threads(3)
+        assert db.get_num_threads() == 3
+        db.set_num_threads(None)
+        assert db.get_num_threads() == 1
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -8,6 +8,7 @@ from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.layout import row_major
 from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._native import Tensor
+from dlpack_bridge._native.cpu_quota import quota_in_cpus
 
 _MAX_THREADS = 1024
 
@@ -41,7 +42,7 @@ def set_num_threads(count: int | None) -> None:
     """Set how many threads a large copy may use. None restores the default."""
     if count is not None and not 1 <= operator.index(count) <= _MAX_THREADS:
         raise ValueError(f"the number of threads must be 1 to {_MAX_THREADS} or None, not {count}")
-    _native.set_threads(count or 0)
+    _native.set_threads(count or 0, quota_in_cpus())
 
 
 def get_num_threads() -> int:

@@ -44,8 +44,12 @@ int give_memory(Tensor *tensor, uint64_t align) {
     tensor->release = dlb_buffer_free;
     char *first = buffer + behind + ((0 - ((uintptr_t)buffer + behind)) & (align - 1));
     tensor->view.data = first;
-    if (span != (uint64_t)tensor->extent.nbytes || element_bits(tensor) % 8) {
+    bool packed = element_bits(tensor) % 8 != 0;
+    if (span != (uint64_t)tensor->extent.nbytes ||
+        (packed && (behind || !dlb_is_dense(layout_of(tensor))))) {
         memset(first - behind, 0, (size_t)span);
+    } else if (packed && span > 0) {
+        first[span - 1] = 0;
     }
     return 0;
 }
@@ -66,7 +70,10 @@ static void copy_elements(const Tensor *destination, const Tensor *source) {
     if (bits % 8 == 0 && element_bits(destination) == bits) {
         copy_whole_bytes(destination, source);
     } else {
-        copy_bit_fields(destination, source);
+        const DLTensor *to = &destination->view, *from = &source->view;
+        dlb_relayout_packed(&(dlb_packed_copy){
+            from->ndim, from->shape, dlb_element_bits(from->dtype, 0), element_bits(destination),
+            bits, to->data, to->strides, from->data, from->strides});
     }
 }
 
@@ -197,9 +204,9 @@ static PyObject *count_trackers(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyObject *set_threads(PyObject *Py_UNUSED(module), PyObject *args) {
-    int count;
-    if (!PyArg_ParseTuple(args, "i", &count)) return NULL;
-    dlb_relayout_set_threads(count);
+    int count, quota;
+    if (!PyArg_ParseTuple(args, "ii", &count, &quota)) return NULL;
+    dlb_relayout_set_threads(count, quota);
     Py_RETURN_NONE;
 }
 

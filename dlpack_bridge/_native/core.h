@@ -352,9 +352,6 @@ int find_mismatch(const Tensor *destination, const Tensor *source); /* 0 if ther
 int overwrite(const Tensor *destination, const Tensor *source);
 extern PyMethodDef copy_functions[];
 
-/* bit_fields.c */
-void copy_bit_fields(const Tensor *destination, const Tensor *source);
-
 /* calls.c */
 PyObject *tensor_dlpack(PyObject *self, PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames);
 extern PyMethodDef call_functions[];

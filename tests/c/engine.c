@@ -4,39 +4,45 @@
 #include "engine.h"
 #include "input.h"
 
-static relayout_plan plan_for(size_t itemsize, const int64_t shape[2],
-                              const int64_t src_strides[2]) {
-    static char memory[1 << 20];
-    int64_t dst_strides[2] = {shape[1] * (int64_t)itemsize, (int64_t)itemsize};
-    dlb_copy copy = {2,          shape, itemsize, memory, dst_strides, memory + sizeof memory / 2,
-                     src_strides};
+#define LIST(...) ((const int64_t[]){__VA_ARGS__})
+
+// Into row-major order. The source's strides count elements.
+static relayout_kernel *kernel_for(int64_t itemsize, int ndim, const int64_t *shape,
+                                   const int64_t *strides) {
+    static char memory[8 << 20];
+    int64_t to[DLB_RELAYOUT_MAX_NDIM], from[DLB_RELAYOUT_MAX_NDIM], step = itemsize;
+    for (int axis = ndim - 1; axis >= 0; step *= shape[axis--]) {
+        to[axis] = step;
+        from[axis] = strides[axis] * itemsize;
+    }
+    dlb_copy copy = {ndim, shape, (size_t)itemsize, memory, to, memory + sizeof memory / 2, from};
     relayout_plan plan;
     CHECK(relayout_make_plan(&plan, &copy, relayout_current_simd()));
-    return plan;
+    return plan.kernel;
 }
-
-#define PAIR(a, b) ((const int64_t[]){a, b})
 
 // A common case that fell back to the scalar kernel would still be right, but several times slower.
 static void common_cases_get_their_kernels(void) {
     const relayout_simd *simd = relayout_current_simd();
-    for (int item = 1; item <= 16 && simd->transpose != NULL; item *= 2) {
-        CHECK(plan_for(item, PAIR(70, 90), PAIR(item, 70 * item)).kernel == simd->transpose);
+    for (int item = 1; item <= 4 && simd->transpose != NULL; item *= 2) {
+        CHECK(kernel_for(item, 2, LIST(256, 192), LIST(1, 256)) == simd->transpose);
+        CHECK(kernel_for(item, 8, LIST(4, 4, 4, 4, 4, 4, 4, 4),
+                         LIST(1, 4, 16, 64, 256, 1024, 4096, 16384)) == simd->transpose);
+        CHECK(kernel_for(item, 2, LIST(99, 999), LIST(1, 0)) == simd->fill);
     }
-    for (int item = 1; item <= 8 && simd->shuffle != NULL; item *= 2) {
+    for (int item = 1; item <= 2 && simd->shuffle != NULL; item *= 2) {
         for (int n = 2; n <= 4; n++) {
-            CHECK(plan_for(item, PAIR(n, 999), PAIR(item, n * item)).kernel == simd->shuffle);
-            CHECK(plan_for(item, PAIR(999, n), PAIR(item, 999 * item)).kernel == simd->shuffle);
-            CHECK(plan_for(item, PAIR(999, n), PAIR(n * item, -item)).kernel == simd->shuffle);
-            CHECK(plan_for(item, PAIR(999, n), PAIR(item, 0)).kernel == simd->shuffle);
-            CHECK(plan_for(item, PAIR(1, 999), PAIR(0, n * item)).kernel == simd->shuffle);
+            CHECK(kernel_for(item, 2, LIST(n, 9999), LIST(1, n)) == simd->shuffle);
+            CHECK(kernel_for(item, 2, LIST(9999, n), LIST(1, 9999)) == simd->shuffle);
+            CHECK(kernel_for(item, 2, LIST(9999, n), LIST(n, -1)) == simd->shuffle);
+            CHECK(kernel_for(item, 2, LIST(9999, n), LIST(1, 0)) == simd->shuffle);
+            CHECK(kernel_for(item, 1, LIST(9999), LIST(n)) == simd->shuffle);
         }
-        CHECK(plan_for(item, PAIR(1, 999), PAIR(0, -item)).kernel == simd->shuffle);
+        CHECK(kernel_for(item, 1, LIST(9999), LIST(-1)) == simd->shuffle);
     }
-    CHECK(simd->runs == NULL || plan_for(2, PAIR(99, 64), PAIR(256, 2)).kernel == simd->runs);
-    CHECK(plan_for(4, PAIR(99, 99), PAIR(4, 0)).kernel == relayout_fill_rows);
-    relayout_plan contiguous = plan_for(4, PAIR(99, 5), PAIR(20, 4));
-    CHECK(contiguous.kernel == relayout_copy_rows && contiguous.cols.extent == 99 * 5 * 4);
+    CHECK(simd->gather == NULL || kernel_for(1, 2, LIST(99999, 6), LIST(1, 99999)) == simd->gather);
+    CHECK(simd->runs == NULL || kernel_for(2, 2, LIST(99, 64), LIST(128, 1)) == simd->runs);
+    CHECK(kernel_for(3, 2, LIST(9, 9999), LIST(1, 0)) == relayout_fill_by_doubling);
 }
 
 static void *transpose_a_large_matrix(void *unused) {
@@ -44,8 +50,8 @@ static void *transpose_a_large_matrix(void *unused) {
     uint32_t *src = dlb_buffer_alloc(ROWS * COLS * 4), *dst = dlb_buffer_alloc(ROWS * COLS * 4);
     CHECK(src != NULL && dst != NULL);
     for (uint32_t i = 0; i < ROWS * COLS; i++) src[i] = i, dst[i] = ~0u;
-    dlb_copy copy = {2,           PAIR(ROWS, COLS), 4, (char *)dst, PAIR(COLS * 4, 4),
-                     (char *)src, PAIR(4, ROWS * 4)};
+    dlb_copy copy = {2,           LIST(ROWS, COLS), 4, (char *)dst, LIST(COLS * 4, 4),
+                     (char *)src, LIST(4, ROWS * 4)};
     dlb_relayout(&copy);
     for (uint32_t i = 0; i < ROWS * COLS; i++) CHECK(dst[i] == i % COLS * ROWS + i / COLS);
     dlb_buffer_free(src);
@@ -58,13 +64,15 @@ static void threaded_copies_run_side_by_side_on_small_stacks(void) {
     pthread_t callers[3];
     CHECK(pthread_attr_init(&small_stack) == 0);
     CHECK(pthread_attr_setstacksize(&small_stack, 128 << 10) == 0);
-    dlb_relayout_set_threads(3);
+    dlb_relayout_set_threads(3, 0);
     CHECK(dlb_relayout_threads() == 3);
     for (size_t i = 0; i < COUNT_OF(callers); i++) {
         CHECK(pthread_create(&callers[i], &small_stack, transpose_a_large_matrix, NULL) == 0);
     }
     for (size_t i = 0; i < COUNT_OF(callers); i++) CHECK(pthread_join(callers[i], NULL) == 0);
-    dlb_relayout_set_threads(0);
+    dlb_relayout_set_threads(0, 1);
+    CHECK(dlb_relayout_threads() == 1);
+    dlb_relayout_set_threads(0, 0);
     CHECK(dlb_relayout_threads() >= 1 && dlb_relayout_threads() <= 8);
 }
 

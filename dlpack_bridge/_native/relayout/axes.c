@@ -63,15 +63,11 @@ void relayout_reduce_axes(relayout_plan *plan, const dlb_copy *copy) {
     measure_footprint(plan);
 }
 
-static uint64_t source_rank(const relayout_axis *axis) {
-    return (uint64_t)magnitude(axis->src) - 1;
-}
-
 void relayout_source_order(const relayout_plan *plan, int *order) {
     for (int i = 0; i < plan->axis_count; i++) {
-        uint64_t rank = source_rank(&plan->axes[i]);
+        uint64_t rank = rank_of_stride(plan->axes[i].src);
         int place = i;
-        for (; place > 0 && source_rank(&plan->axes[order[place - 1]]) > rank; place--) {
+        for (; place > 0 && rank_of_stride(plan->axes[order[place - 1]].src) > rank; place--) {
             order[place] = order[place - 1];
         }
         order[place] = i;

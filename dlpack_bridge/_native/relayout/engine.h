@@ -90,6 +90,16 @@ ALWAYS_INLINE int64_t magnitude(int64_t a) {
     return a < 0 ? -a : a;
 }
 
+// For sorting axes from the innermost out, with broadcast ones last.
+ALWAYS_INLINE uint64_t rank_of_stride(int64_t stride) {
+    return (uint64_t)magnitude(stride) - 1;
+}
+
+// Of an axis, on the side where it is shorter. A broadcast takes no step at all.
+ALWAYS_INLINE int64_t shorter_step(int64_t dst, int64_t src) {
+    return src == 0 ? magnitude(dst) : smaller(magnitude(dst), magnitude(src));
+}
+
 ALWAYS_INLINE int64_t pieces_of(int64_t whole, int64_t piece) {
     return (whole + piece - 1) / piece;
 }
@@ -259,11 +269,13 @@ typedef struct {
 // shuffle.c. The pixels in a cell, or 0 if vectors of this width cannot move such pixels.
 int64_t relayout_make_shuffle(relayout_shuffle *shuffle, const relayout_pixels *pixels, int width);
 
-// gather.c and bands.c. False if the tables would overflow, or a load would leave the tile's span.
+// gather.c. False if the cell is shorter than a vector, or needs too many loads.
 bool relayout_make_gather(relayout_plan *plan, int width, int load_width);
 // Copies a cell that is shorter than a load, and too near the source's end, to a buffer that holds
 // one load. Returns where the cell starts there.
 const char *relayout_set_aside(const relayout_plan *plan, const char *cell, char *buffer);
+
+// bands.c. False if they are too many, or a load would leave the tile's span.
 bool relayout_make_bands(relayout_plan *plan, int width);
 
 // Calls `work` on ranges that cover [0, count), from up to `threads` threads, the caller's first.

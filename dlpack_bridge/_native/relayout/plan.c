@@ -35,9 +35,9 @@ static void plan_pieces(relayout_plan *plan, const relayout_simd *simd) {
     plan->axes[0] = (relayout_axis){.extent = plan->item, .dst = 1, .src = 1};
     plan->item = plan->item_room = 1;
     plan_linear(plan, plan->stream ? simd->runs : relayout_copy_items);
-    plan->item = plan->item_count;
-    plan->item_count = 1;
-    plan->items[0] = (relayout_offset){0, 0};
+    plan->item = plan->axes[0].cell;
+    plan->axes[0].cell = 1;
+    relayout_list_items(plan);
 }
 
 static bool try_fill(relayout_plan *plan, const relayout_simd *simd, int64_t least_bytes) {
@@ -137,12 +137,20 @@ static bool try_permuting(relayout_plan *plan, const relayout_simd *simd, int de
         return false;
     int order[DLB_RELAYOUT_MAX_NDIM];
     relayout_source_order(plan, order);
-    const relayout_choice transpose =
-        relayout_best_transpose(plan, simd, order, dense, relayout_items_cost(plan));
-    const relayout_choice gather = relayout_best_gather(plan, simd, order, dense, transpose.cost);
-    return try_shuffle(plan, simd, dense, order[0], gather.cost) ||
-           (gather.simd != NULL && try_gather(plan, gather)) ||
-           (transpose.simd != NULL && try_transpose(plan, transpose));
+    // A choice rests on estimates. Where its tables cannot be built, narrower vectors may fit.
+    for (; simd != NULL; simd = simd->narrower) {
+        const relayout_choice transpose =
+            relayout_best_transpose(plan, simd, order, dense, relayout_items_cost(plan));
+        const relayout_choice gather =
+            relayout_best_gather(plan, simd, order, dense, transpose.cost);
+        if (try_shuffle(plan, simd, dense, order[0], gather.cost) ||
+            (gather.simd != NULL && try_gather(plan, gather)) ||
+            (transpose.simd != NULL && try_transpose(plan, transpose)))
+            return true;
+        if (gather.simd == NULL && transpose.simd == NULL) break;
+        relayout_cut_cell(plan, 0, 1, 1);
+    }
+    return false;
 }
 
 static bool writes_whole_lines(const relayout_plan *plan) {
@@ -168,6 +176,16 @@ static void plan_items(relayout_plan *plan, const relayout_simd *simd, int dense
     relayout_cut_tile(plan, MAX_CELLS, 1);
 }
 
+static void plan_cells(relayout_plan *plan, const relayout_simd *simd) {
+    if (try_fill(plan, simd, LONG_FILL_BYTES)) return;
+    const int dense = dense_axes(plan);
+    if (!try_permuting(plan, simd, dense)) {
+        if (try_fill(plan, simd, 16)) return;
+        plan_items(plan, simd, dense);
+    }
+    relayout_list_lines(plan);
+}
+
 bool relayout_make_plan(relayout_plan *plan, const dlb_copy *copy, const relayout_simd *simd) {
     // An empty tensor's other extents may have any product, so look for the zero first.
     for (int i = 0; i < copy->ndim; i++) {
@@ -178,11 +196,8 @@ bool relayout_make_plan(relayout_plan *plan, const dlb_copy *copy, const relayou
     plan->prefetch_count = 0;
     if (plan->axis_count == 0 || plan->item >= MEMCPY_BYTES) {
         plan_pieces(plan, simd);
-    } else if (!try_fill(plan, simd, LONG_FILL_BYTES)) {
-        const int dense = dense_axes(plan);
-        if (!try_permuting(plan, simd, dense) && !try_fill(plan, simd, 16))
-            plan_items(plan, simd, dense);
-        relayout_list_lines(plan);
+    } else {
+        plan_cells(plan, simd);
     }
     relayout_order_walk(plan);
     return true;

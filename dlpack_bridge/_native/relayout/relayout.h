@@ -24,8 +24,24 @@ typedef struct {
 // Cannot fail, and may be called from many threads at once.
 void dlb_relayout(const dlb_copy *copy);
 
-// How many threads one large copy may use. Zero restores the default.
-void dlb_relayout_set_threads(int count);
+// The same where elements share bytes on either side. Strides count elements, which are
+// `value_bits` apart if packed, and that rounded up to bytes if padded. Padding is written as
+// zeros.
+typedef struct {
+    int32_t ndim;
+    const int64_t *shape;  // with no extent of 0
+    int64_t value_bits, dst_bits, src_bits;
+    char *dst;
+    const int64_t *dst_strides;
+    const char *src;
+    const int64_t *src_strides;
+} dlb_packed_copy;
+
+void dlb_relayout_packed(const dlb_packed_copy *copy);
+
+// How many threads one large copy may use. Zero restores the default, which is then at most `quota`
+// unless that is zero too.
+void dlb_relayout_set_threads(int count, int quota);
 int dlb_relayout_threads(void);
 
 // The instruction sets that this machine can run, lowest first; NULL past the end.

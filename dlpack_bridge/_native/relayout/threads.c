@@ -134,13 +134,16 @@ void relayout_in_parallel(relayout_work *work, const void *context, int64_t coun
     while (started > 0) dismiss(workers[--started]);
 }
 
-static atomic_int requested_threads;
+static atomic_int requested_threads, most_by_default = DEFAULT_MAX_THREADS;
 
-void dlb_relayout_set_threads(int count) {
+void dlb_relayout_set_threads(int count, int quota) {
+    atomic_store(&most_by_default,
+                 quota > 0 ? (int)smaller(quota, DEFAULT_MAX_THREADS) : DEFAULT_MAX_THREADS);
     atomic_store(&requested_threads, (int)smaller(count, MAX_THREADS));
 }
 
 int dlb_relayout_threads(void) {
     int requested = atomic_load(&requested_threads);
-    return requested > 0 ? requested : (int)larger(smaller(usable_cpus(), DEFAULT_MAX_THREADS), 1);
+    return requested > 0 ? requested
+                         : (int)larger(smaller(usable_cpus(), atomic_load(&most_by_default)), 1);
 }

@@ -59,9 +59,7 @@ void relayout_list_items(relayout_plan *plan) {
 // How far a tile reaches along an axis, on the side where that is less. Long items are runs enough
 // in the source, so they are simply written in order.
 static int64_t reach(const relayout_plan *plan, const relayout_axis *axis) {
-    bool reads_matter = axis->src != 0 && plan->item < LONG_RUN;
-    return axis->tile * (reads_matter ? smaller(magnitude(axis->dst), magnitude(axis->src))
-                                      : magnitude(axis->dst));
+    return axis->tile * shorter_step(axis->dst, plan->item < LONG_RUN ? axis->src : 0);
 }
 
 // Memory is fast in long runs, so the axis to double is the one that ends the shortest.
@@ -125,8 +123,9 @@ static void align_tiles(relayout_plan *plan, relayout_axis *axis, bool source) {
 
 void relayout_order_walk(relayout_plan *plan) {
     for (relayout_axis *axis = plan->axes; axis < plan->axes + plan->axis_count; axis++) {
-        if (axis->dst == plan->item || axis->src == plan->item)
+        if (axis->dst == plan->item || axis->src == plan->item) {
             align_tiles(plan, axis, axis->dst != plan->item);
+        }
     }
     int kept = 0;
     for (int i = 0; i < plan->axis_count; i++) {
