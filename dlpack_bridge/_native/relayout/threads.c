@@ -93,7 +93,20 @@ static void *thread_main(void *self) {
 }
 
 static bool start_thread(worker *other) {
-    return pthread_create(&other->thread, NULL, thread_main, other) == 0;
+    pthread_attr_t attributes;
+    if (pthread_attr_init(&attributes) != 0) return false;
+#ifdef __GLIBC__
+    // Linux often queues a new thread behind its busy parent, for longer than the whole copy takes.
+    cpu_set_t others;
+    int here = sched_getcpu();
+    if (here >= 0 && sched_getaffinity(0, sizeof others, &others) == 0 && CPU_COUNT(&others) > 1) {
+        CPU_CLR(here, &others);
+        (void)pthread_attr_setaffinity_np(&attributes, sizeof others, &others);
+    }
+#endif
+    bool started = pthread_create(&other->thread, &attributes, thread_main, other) == 0;
+    pthread_attr_destroy(&attributes);
+    return started;
 }
 
 static void dismiss(worker *other) {
