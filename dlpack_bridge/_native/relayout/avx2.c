@@ -20,8 +20,12 @@ TARGET ALWAYS_INLINE void store_streaming(char *dst, vector value) {
     _mm256_stream_si256((void *)dst, value);
 }
 
-TARGET ALWAYS_INLINE vector repeat_lane(int64_t low, int64_t high) {
-    return _mm256_set_epi64x(high, low, high, low);
+TARGET ALWAYS_INLINE vector repeat_word(int64_t word) {
+    return _mm256_set1_epi64x(word);
+}
+
+TARGET ALWAYS_INLINE vector repeat_lane(const char *src) {
+    return _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)src));
 }
 
 TARGET ALWAYS_INLINE vector zip_low(vector a, vector b, int item) {
@@ -50,15 +54,13 @@ TARGET ALWAYS_INLINE vector load_cells(const char *first, const char *last) {
     return _mm256_inserti128_si256(low, _mm_loadu_si128((const void *)last), 1);
 }
 
-#define load_lane load_cells
-
 TARGET ALWAYS_INLINE void store_cells(char *first, char *last, vector value) {
     _mm_storeu_si128((void *)first, _mm256_castsi256_si128(value));
     _mm_storeu_si128((void *)last, _mm256_extracti128_si256(value, 1));
 }
 
 TARGET ALWAYS_INLINE vector load_picks(const uint8_t *picks) {
-    return _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)picks));
+    return repeat_lane((const char *)picks);
 }
 
 TARGET ALWAYS_INLINE vector pick_into(vector picked, vector picks, vector loaded) {

@@ -20,8 +20,12 @@ TARGET ALWAYS_INLINE void store_streaming(char *dst, vector value) {
     _mm512_stream_si512((void *)dst, value);
 }
 
-TARGET ALWAYS_INLINE vector repeat_lane(int64_t low, int64_t high) {
-    return _mm512_set4_epi64(high, low, high, low);
+TARGET ALWAYS_INLINE vector repeat_word(int64_t word) {
+    return _mm512_set1_epi64(word);
+}
+
+TARGET ALWAYS_INLINE vector repeat_lane(const char *src) {
+    return _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)src));
 }
 
 TARGET ALWAYS_INLINE vector zip_low(vector a, vector b, int item) {
@@ -53,11 +57,6 @@ TARGET ALWAYS_INLINE void transpose_lanes(vector *rows) {
 TARGET ALWAYS_INLINE vector load_cells(const char *first, const char *last) {
     (void)last;
     return load(first);
-}
-
-TARGET ALWAYS_INLINE vector load_lane(const char *first, const char *last) {
-    (void)last;
-    return _mm512_castsi128_si512(_mm_loadu_si128((const void *)first));
 }
 
 TARGET ALWAYS_INLINE void store_cells(char *first, char *last, vector value) {

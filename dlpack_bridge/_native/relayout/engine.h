@@ -104,6 +104,12 @@ ALWAYS_INLINE int64_t pieces_of(int64_t whole, int64_t piece) {
     return (whole + piece - 1) / piece;
 }
 
+// The lowest `bits` of every `period`.
+ALWAYS_INLINE uint64_t low_bits(int bits, int period) {
+    return (((uint64_t)1 << bits) - 1) *
+           (period == 64 ? 1 : UINT64_MAX / (((uint64_t)1 << period) - 1));
+}
+
 ALWAYS_INLINE int64_t bytes_to_boundary(const char *address, int alignment) {
     return (int64_t)((0 - (uintptr_t)address) % (uintptr_t)alignment);
 }

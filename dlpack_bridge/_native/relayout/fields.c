@@ -33,12 +33,6 @@ ALWAYS_INLINE void store_word(uint8_t *to, uint64_t word) {
     UNROLLED for (int i = 0; i < 8; i++) to[i] = (uint8_t)(word >> 8 * i);
 }
 
-// The lowest `bits` of every `period`.
-ALWAYS_INLINE uint64_t low_bits(int bits, int period) {
-    return (((uint64_t)1 << bits) - 1) *
-           (period == 64 ? 1 : UINT64_MAX / (((uint64_t)1 << period) - 1));
-}
-
 // The next two take as much of a run without gaps as is quick, and return how many fields that was.
 // Eight fields are `width` bytes, and move as a word that reaches into the fields after them.
 static int64_t unpack_bytes(uint8_t *values, const uint8_t *bytes, int64_t count, int width) {

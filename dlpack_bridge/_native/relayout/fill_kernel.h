@@ -1,12 +1,12 @@
 // The kernel for cells that repeat one item of 1, 2, 4, 8 or 16 bytes, for at least a vector. The
-// including file supplies TARGET, WIDTH, vector, store and repeat_lane.
+// including file supplies TARGET, WIDTH, vector, store, repeat_word and repeat_lane.
 #include "engine.h"
 
 TARGET ALWAYS_INLINE vector repeat_item(const char *src, const int item) {
-    uint64_t halves[2] = {0, 0};
-    memcpy(halves, src, (size_t)item);
-    if (item < 8) halves[0] *= UINT64_MAX / (((uint64_t)1 << 8 * (item & 7)) - 1);
-    return repeat_lane((int64_t)halves[0], (int64_t)halves[item / 16]);
+    if (item == 16) return repeat_lane(src);
+    uint64_t word = 0;
+    memcpy(&word, src, (size_t)item);
+    return repeat_word((int64_t)(word * low_bits(1, 8 * item)));
 }
 
 TARGET ALWAYS_INLINE void fill_tile(const relayout_plan *plan, relayout_tile tile, const int item) {

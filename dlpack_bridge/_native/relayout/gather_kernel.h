@@ -1,5 +1,5 @@
 // The kernel that runs a relayout_gather. The including file supplies what shuffle_kernel.h needs
-// to load and store cells, and zeros, load_picks and pick_into.
+// to load and store cells, and repeat_lane, zeros, load_picks and pick_into.
 #include "prefetch.h"
 
 // Several cells go side by side, to share each look at the tables.
@@ -37,7 +37,7 @@ TARGET ALWAYS_INLINE void gather_tile(const relayout_plan *plan, relayout_tile t
                 UNROLLED for (int i = 0; i < GATHER_VECTORS; i++) {
                     const char *at = src[i * CELLS] + from,
                                *last_at = src[i * CELLS + CELLS - 1] + from;
-                    vector loaded = narrow ? load_lane(at, last_at) : load_cells(at, last_at);
+                    vector loaded = narrow ? repeat_lane(at) : load_cells(at, last_at);
                     picked[i] = pick_into(picked[i], picks, loaded);
                 }
             }

@@ -21,8 +21,12 @@ TARGET ALWAYS_INLINE void store_streaming(char *dst, vector value) {
     store(dst, value);
 }
 
-TARGET ALWAYS_INLINE vector repeat_lane(int64_t low, int64_t high) {
-    return vreinterpretq_u8_s64(vcombine_s64(vdup_n_s64(low), vdup_n_s64(high)));
+TARGET ALWAYS_INLINE vector repeat_word(int64_t word) {
+    return vreinterpretq_u8_s64(vdupq_n_s64(word));
+}
+
+TARGET ALWAYS_INLINE vector repeat_lane(const char *src) {
+    return load(src);
 }
 
 #define ZIP(half, type, a, b) \
@@ -51,8 +55,6 @@ TARGET ALWAYS_INLINE vector load_cells(const char *first, const char *last) {
     (void)last;
     return load(first);
 }
-
-#define load_lane load_cells
 
 TARGET ALWAYS_INLINE void store_cells(char *first, char *last, vector value) {
     (void)last;

@@ -18,8 +18,12 @@ TARGET ALWAYS_INLINE void store_streaming(char *dst, vector value) {
     _mm_stream_si128((void *)dst, value);
 }
 
-TARGET ALWAYS_INLINE vector repeat_lane(int64_t low, int64_t high) {
-    return _mm_set_epi64x(high, low);
+TARGET ALWAYS_INLINE vector repeat_word(int64_t word) {
+    return _mm_set1_epi64x(word);
+}
+
+TARGET ALWAYS_INLINE vector repeat_lane(const char *src) {
+    return load(src);
 }
 
 TARGET ALWAYS_INLINE vector zip_low(vector a, vector b, int item) {
