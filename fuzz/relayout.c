@@ -10,6 +10,7 @@ static struct {
     relayout_kernel *kernel;
     bool prefetching, streaming;
 } reached[MAX_LEVELS][32];
+static bool reached_seams[MAX_LEVELS];
 static long copies;
 
 static int place_of(int level, relayout_kernel *kernel) {
@@ -36,7 +37,8 @@ static void check_all_reached(void) {
         check_reached(level, simd->runs, true, true);
         check_reached(level, simd->shuffle, true, false);
         check_reached(level, simd->gather, true, false);
-        check_reached(level, simd->transpose, true, false);
+        check_reached(level, simd->transpose, true, true);
+        CHECK(reached_seams[level] == (simd->transpose != NULL));
     }
 }
 
@@ -47,6 +49,7 @@ static void note_kernel(int level, const dlb_copy *copy) {
     reached[level][at].kernel = plan.kernel;
     reached[level][at].prefetching |= plan.prefetch_count > 0;
     reached[level][at].streaming |= plan.stream;
+    reached_seams[level] |= plan.row_bytes != 0;
 }
 
 // The harness's own loops are left unchecked: they would take most of the time.

@@ -82,7 +82,7 @@ def test_transposes_around_every_vector_width(itemsize):
         check(shape, itemsize, np.transpose)
 
 
-# With and without prefetching.
+# With and without prefetching and streaming.
 @pytest.mark.parametrize("nbytes", [200_000, 1_000_000, 8_500_000])
 @every_itemsize
 def test_transposes_of_many_tiles(itemsize, nbytes):
@@ -93,6 +93,19 @@ def test_transposes_of_many_tiles(itemsize, nbytes):
     check((side + 5, side), itemsize, lambda array: array[::-1, ::-1].T)
     padded = ((side, side + 3), sliced(np.s_[::-1, 3:]))
     check((side, side), itemsize, np.transpose, into=padded)
+
+
+@every_itemsize
+def test_streamed_transposes_with_rows_that_end_anywhere(itemsize):
+    # The last two cells of a row overlap by none, some or nearly all of their items.
+    for row in [1024, 1025, 1024 + 63 // itemsize, 1024 + 64 // itemsize, 1279]:
+        count = 8_500_000 // (2 * row * itemsize) + 1
+        check((2, row, count), itemsize, permuted(0, 2, 1), misalignment=(0, 7))
+    count = 13_000_000 // (1033 * itemsize)
+    check((1033, count), itemsize, lambda array: array[::-1, ::-1].T)
+    check((1033, count), itemsize, np.transpose, into=((count, 1036), sliced(np.s_[:, 3:])))
+    check((344, 3, count), itemsize, permuted(2, 0, 1))
+    check((3, 344, count), itemsize, np.transpose)
 
 
 @pytest.mark.parametrize("channels", [17, 49, 64])
@@ -136,6 +149,7 @@ def test_broadcasts(itemsize):
         ((3,), (100_001, 3)),
         ((301, 1), (301, 3)),
         ((301, 1), (301, 67)),
+        ((3, 1), (3, 9001)),
         ((5, 1, 7), (5, 2001, 7)),
         ((1, 301), (67, 301)),
         ((2523, 1), (2523, 8)),

@@ -71,7 +71,9 @@ enum {
     GATHER_MAX_LOADS = 256,
     GATHER_MAX_PICKS = 8192,
     TRANSPOSE_MAX_ITEM = 16,
-    LONG_RUN = 1024,  // bytes, beside which a partial line at each end hardly counts
+    STAGE_BYTES = 20 << 10,
+    LONG_RUN = 1024,     // bytes, beside which a partial line at each end hardly counts
+    LIBC_RUN = 8 << 10,  // from which memcpy and memset can write lines without reading them
 };
 
 ALWAYS_INLINE int64_t smaller(int64_t a, int64_t b) {
@@ -102,6 +104,10 @@ ALWAYS_INLINE int64_t shorter_step(int64_t dst, int64_t src) {
 
 ALWAYS_INLINE int64_t pieces_of(int64_t whole, int64_t piece) {
     return (whole + piece - 1) / piece;
+}
+
+ALWAYS_INLINE int64_t whole_lines(int64_t bytes) {
+    return (bytes + CACHE_LINE - 1) & -CACHE_LINE;
 }
 
 // The lowest `bits` of every `period`.
@@ -188,6 +194,7 @@ struct relayout_plan {
     int64_t footprint;    // about how many bytes of cache both sides would fill
     int64_t item_room;    // the same for one item of the source, with the gap that follows it
     bool stream;  // the result is too large to stay cached, so lines are written without being read
+    int64_t row_bytes;  // of the rows in which streamed cells meet at seams, or 0
     int axis_count;
     // In the destination's order, innermost first; once tiled, in the order that tiles are walked.
     relayout_axis axes[DLB_RELAYOUT_MAX_NDIM];
@@ -283,6 +290,14 @@ const char *relayout_set_aside(const relayout_plan *plan, const char *cell, char
 
 // bands.c. False if they are too many, or a load would leave the tile's span.
 bool relayout_make_bands(relayout_plan *plan, int width);
+void relayout_try_streaming(relayout_plan *plan);
+
+// Only whole lines can be streamed. So where two cells meet within a line, at a *seam*, the first
+// writes all of it. For that, the plan lists a line of items past the end of the cell.
+typedef struct {
+    bool before, after;
+} relayout_seams;
+relayout_seams relayout_seams_of(const relayout_plan *plan, relayout_tile tile);
 
 // Calls `work` on ranges that cover [0, count), from up to `threads` threads, the caller's first.
 typedef void relayout_work(const void *context, int64_t begin, int64_t end);

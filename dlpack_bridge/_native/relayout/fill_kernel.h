@@ -14,6 +14,10 @@ TARGET ALWAYS_INLINE void fill_tile(const relayout_plan *plan, relayout_tile til
     const relayout_offset *end = plan->cells + plan->cell_count;
     for (const relayout_offset *cell = plan->cells; cell < end; cell++) {
         char *dst = tile.dst + cell->dst;
+        if (item == 1 && last >= LIBC_RUN) {
+            memset(dst, tile.src[cell->src], (size_t)plan->item_count);
+            continue;
+        }
         const vector value = repeat_item(tile.src + cell->src, item);
         store(dst, value);
         // From here the stores are aligned, as nearly as whole items allow.

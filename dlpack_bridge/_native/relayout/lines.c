@@ -42,7 +42,9 @@ void relayout_list_lines(relayout_plan *plan) {
     footprint dst = {.run = plan->item, .runs = 1}, src = dst;
     for (int i = 0; i < plan->axis_count; i++) {
         add_axis(&dst, plan->axes[i].tile, plan->axes[i].dst);
-        add_axis(&src, plan->axes[order[i]].tile, plan->axes[order[i]].src);
+        const relayout_axis *axis = &plan->axes[order[i]];
+        const bool seams = axis->extent * axis->dst == plan->row_bytes;
+        add_axis(&src, axis->tile + (seams ? pieces_of(CACHE_LINE, axis->dst) : 0), axis->src);
     }
     // The processor keeps up for longer with long runs, and with items so large that few
     // instructions lie between their loads. It always keeps up with a single run.

@@ -3,7 +3,6 @@
 
 enum {
     LINEAR_CELL_BYTES = 256 << 10,  // a cell that is copied in order is just a share of the work
-    MEMCPY_BYTES = 32 << 10,
     LONG_FILL_BYTES = 128,
     FEW_ITEMS = 768,  // are copied before the tables of a vector kernel are built
     SHORT_CELL = 8,
@@ -124,7 +123,10 @@ static bool try_transpose(relayout_plan *plan, relayout_choice transpose) {
         if (plan->axes[i].src < 0) relayout_reverse_axis(plan, &plan->axes[i]);
     }
     relayout_cut_tile(plan, (int64_t)(MAX_CELLS * transpose.slots_filled), width);
-    if (relayout_make_bands(plan, width)) return true;
+    if (relayout_make_bands(plan, width)) {
+        relayout_try_streaming(plan);
+        return true;
+    }
     for (int i = transpose.cell_axes; i < plan->axis_count; i++) {
         if (plan->axes[i].dst < 0) relayout_reverse_axis(plan, &plan->axes[i]);
     }
@@ -193,8 +195,8 @@ bool relayout_make_plan(relayout_plan *plan, const dlb_copy *copy, const relayou
     }
     relayout_reduce_axes(plan, copy);
     plan->stream = false;
-    plan->prefetch_count = 0;
-    if (plan->axis_count == 0 || plan->item >= MEMCPY_BYTES) {
+    plan->prefetch_count = plan->row_bytes = 0;
+    if (plan->axis_count == 0 || plan->item >= LIBC_RUN) {
         plan_pieces(plan, simd);
     } else {
         plan_cells(plan, simd);

@@ -1,8 +1,10 @@
 // The kernel that runs a relayout_shuffle. The including file supplies:
-//   TARGET, vector, and CELLS, the cells that one vector holds (1 or 2),
+//   TARGET, WIDTH, vector, and CELLS, the cells that one vector holds (1 or 2),
 //   load_cells and store_cells, which are given a place in the first and in the last of those,
 //   picker and make_picker, a row of picks in the form that the processor wants, and pick.
 #include "prefetch.h"
+
+enum { CELLS_AHEAD = 32 };
 
 TARGET ALWAYS_INLINE void shuffle_tile(const relayout_plan *plan, relayout_tile tile,
                                        relayout_tile next, const int inputs, const int outputs) {
@@ -17,12 +19,17 @@ TARGET ALWAYS_INLINE void shuffle_tile(const relayout_plan *plan, relayout_tile 
         pickers[i] = make_picker(shuffle->picks[i]);
     }
     prefetcher ahead = prefetcher_for(plan, next, last_cell / CELLS + 1);
+    // The widest vectors wait on memory even where a tile is too plain to have its lines listed.
+    const bool fetch_ahead = WIDTH == MAX_WIDTH && plan->footprint >= RELAYOUT_PREFETCH_BYTES &&
+                             plan->prefetch_count == 0;
+    const uintptr_t distance = (uintptr_t)plan->cells[smaller(CELLS_AHEAD, last_cell)].src;
     for (int64_t cell = 0; cell <= last_cell; cell += CELLS) {
         const relayout_offset first = plan->cells[cell],
                               last = plan->cells[smaller(cell + CELLS - 1, last_cell)];
         vector loaded[SHUFFLE_MAX_VECTORS];
         prefetch_share(&ahead);
         UNROLLED for (int i = 0; i < inputs; i++) {
+            if (fetch_ahead) prefetch_line((uintptr_t)(from[i] + first.src) + distance);
             loaded[i] = load_cells(from[i] + first.src, from[i] + last.src);
         }
         UNROLLED for (int i = 0; i < outputs; i++) {

@@ -1,5 +1,5 @@
 // The transposing kernel, written once for every vector width. The including file supplies:
-//   TARGET, WIDTH, vector, load, store, store_streaming,
+//   TARGET, WIDTH, vector, load, store, stream_run,
 //   zip_low and zip_high, which interleave items within each 16-byte lane, and
 //   transpose_lanes, which transposes the lanes of WIDTH / 16 vectors.
 #include "prefetch.h"
@@ -34,38 +34,93 @@ TARGET ALWAYS_INLINE void transpose_square(char *dst, const int64_t *slots, cons
     }
 }
 
-TARGET ALWAYS_INLINE void transpose_tile(const relayout_plan *plan, relayout_tile tile,
-                                         relayout_tile next, const int item) {
+// The square that starts at item `first` of the cells of one band.
+TARGET ALWAYS_INLINE void transpose_part(const relayout_plan *plan, char *dst, const int64_t *slots,
+                                         const char *src, int64_t first, const int item) {
+    const relayout_offset *items = plan->items + first;
+    dst += first * item;
+    KEEP_SUM(dst);
+    KEEP_SUM(src);
+    KEEP_SUM(items);
+    transpose_square(dst, slots, src, items, item);
+}
+
+TARGET ALWAYS_INLINE void store_tile(const relayout_plan *plan, relayout_tile tile,
+                                     relayout_tile next, const int item) {
     const int side = WIDTH / item, bands = plan->bands.count;
     const int64_t count = plan->item_count;
     prefetcher ahead = prefetcher_for(plan, next, bands * pieces_of(count, side));
     for (int band = 0; band < bands; band++) {
         const char *src = tile.src + plan->bands.src[band];
-        KEEP_SUM(src);
         const int64_t *slots = plan->bands.dst + band * side;
-        for (int64_t next_item = 0; next_item < count; next_item += side) {
-            int64_t first = smaller(next_item, count - side);
+        for (int64_t at = 0; at < count; at += side) {
             prefetch_share(&ahead);
-            char *dst = tile.dst + first * item;
-            const relayout_offset *items = plan->items + first;
-            KEEP_SUM(dst);
-            KEEP_SUM(items);
-            transpose_square(dst, slots, src, items, item);
+            transpose_part(plan, tile.dst, slots, src, smaller(at, count - side), item);
         }
+    }
+}
+
+TARGET ALWAYS_INLINE void prefetch_if_partial(uintptr_t border) {
+    if (border % CACHE_LINE != 0) prefetch_line(border);
+}
+
+// Goes through a buffer, since memory takes one long run faster than a line of each of many. The
+// bands that share lines of the source go together.
+TARGET ALWAYS_INLINE void stream_tile(const relayout_plan *plan, relayout_tile tile,
+                                      relayout_tile next, char *stage, const int item) {
+    const relayout_seams seams = relayout_seams_of(plan, tile);
+    const int side = WIDTH / item, bands = plan->bands.count;
+    const int64_t bytes = plan->item_count * item;
+    const int64_t count = plan->item_count + (seams.after ? CACHE_LINE / item : 0);
+    int64_t rows[CACHE_LINE];
+    for (int i = 0; i < CACHE_LINE / item; i++) rows[i] = i * whole_lines(count * item);
+    prefetcher ahead = prefetcher_for(plan, next, bands * (pieces_of(count, side) + side));
+    for (int band = 0; band < bands; band += CACHE_LINE / WIDTH) {
+        const int together = (int)smaller(CACHE_LINE / WIDTH, bands - band);
+        for (int64_t at = 0; at < count; at += side) {
+            for (int i = 0; i < together; i++) {
+                prefetch_share(&ahead);
+                transpose_part(plan, stage, rows + i * side, tile.src + plan->bands.src[band + i],
+                               smaller(at, count - side), item);
+            }
+        }
+        for (int i = 0; i < together * side; i++) {
+            const int64_t slot = plan->bands.dst[band * side + i];
+            prefetch_share(&ahead);
+            if (slot == EMPTY_SLOT) continue;
+            char *dst = tile.dst + slot;
+            int64_t begin = seams.before ? bytes_to_boundary(dst, CACHE_LINE) : 0;
+            int64_t end = bytes + (seams.after ? bytes_to_boundary(dst + bytes, CACHE_LINE) : 0);
+            if (plan->row_bytes == 0) {
+                prefetch_if_partial((uintptr_t)(next.dst + slot));
+                prefetch_if_partial((uintptr_t)(next.dst + slot + bytes));
+            }
+            stream_run(dst + begin, stage + rows[i] + begin, end - begin);
+        }
+    }
+}
+
+TARGET ALWAYS_INLINE void transpose_tile(const relayout_plan *plan, relayout_tile tile,
+                                         relayout_tile next, char *stage, const int item) {
+    if (plan->stream) {
+        stream_tile(plan, tile, next, stage, item);
+    } else {
+        store_tile(plan, tile, next, item);
     }
 }
 
 TARGET static void transpose_kernel(const relayout_plan *plan, relayout_tile tile,
                                     relayout_tile next) {
+    _Alignas(CACHE_LINE) char stage[STAGE_BYTES];
     if (plan->item == 1) {
-        transpose_tile(plan, tile, next, 1);
+        transpose_tile(plan, tile, next, stage, 1);
     } else if (plan->item == 2) {
-        transpose_tile(plan, tile, next, 2);
+        transpose_tile(plan, tile, next, stage, 2);
     } else if (plan->item == 4) {
-        transpose_tile(plan, tile, next, 4);
+        transpose_tile(plan, tile, next, stage, 4);
     } else if (plan->item == 8) {
-        transpose_tile(plan, tile, next, 8);
+        transpose_tile(plan, tile, next, stage, 8);
     } else {
-        transpose_tile(plan, tile, next, 16);
+        transpose_tile(plan, tile, next, stage, 16);
     }
 }
