@@ -194,6 +194,8 @@ struct relayout_plan {
     int64_t footprint;    // about how many bytes of cache both sides would fill
     int64_t item_room;    // the same for one item of the source, with the gap that follows it
     bool stream;  // the result is too large to stay cached, so lines are written without being read
+    bool in_order;  // cells are long runs, or need next to no reading, so the writes set the order
+    bool shuffles;
     int64_t row_bytes;  // of the rows in which streamed cells meet at seams, or 0
     int axis_count;
     // In the destination's order, innermost first; once tiled, in the order that tiles are walked.

@@ -46,11 +46,8 @@ void relayout_list_lines(relayout_plan *plan) {
         const bool seams = axis->extent * axis->dst == plan->row_bytes;
         add_axis(&src, axis->tile + (seams ? pieces_of(CACHE_LINE, axis->dst) : 0), axis->src);
     }
-    // The processor keeps up for longer with long runs, and with items so large that few
-    // instructions lie between their loads. It always keeps up with a single run.
-    bool easy = smaller(dst.run, src.run) >= LONG_RUN || plan->item_room >= 16;
-    if (easy && plan->footprint < 2 * RELAYOUT_PREFETCH_BYTES) return;
-    if (dst.runs * src.runs == 1 && !plan->stream) return;
+    // A shuffle goes straight along its runs, and the processor follows a few of those by itself.
+    if (plan->shuffles && dst.runs + src.runs <= SHUFFLE_MAX_VECTORS + 1) return;
 
     int32_t read[MAX_PREFETCHES], written[MAX_PREFETCHES];
     int64_t reads = list_lines(&src, read);

@@ -75,6 +75,7 @@ static bool try_pixels(relayout_plan *plan, const relayout_simd *simd, relayout_
             to_beat * (float)items)
             continue;
         plan->kernel = simd->shuffle;
+        plan->shuffles = true;
         pixels.along->cell = group;
         for (int i = 0; i < pixels.channel_count; i++)
             pixels.channels[i].cell = pixels.channels[i].extent;
@@ -194,7 +195,7 @@ bool relayout_make_plan(relayout_plan *plan, const dlb_copy *copy, const relayou
         if (copy->shape[i] == 0) return false;
     }
     relayout_reduce_axes(plan, copy);
-    plan->stream = false;
+    plan->stream = plan->shuffles = false;
     plan->prefetch_count = plan->row_bytes = 0;
     if (plan->axis_count == 0 || plan->item >= LIBC_RUN) {
         plan_pieces(plan, simd);

@@ -56,10 +56,9 @@ void relayout_list_items(relayout_plan *plan) {
     plan->dense_cells = plan->items[count - 1].dst == (count - 1) * plan->item;
 }
 
-// How far a tile reaches along an axis, on the side where that is less. Long items are runs enough
-// in the source, so they are simply written in order.
+// How far a tile reaches along an axis, on the side where that is less.
 static int64_t reach(const relayout_plan *plan, const relayout_axis *axis) {
-    return axis->tile * shorter_step(axis->dst, plan->item < LONG_RUN ? axis->src : 0);
+    return axis->tile * shorter_step(axis->dst, plan->in_order ? 0 : axis->src);
 }
 
 // Memory is fast in long runs, so the axis to double is the one that ends the shortest.
@@ -93,12 +92,15 @@ static void grow_tile(relayout_plan *plan, int64_t max_cells, int src_width) {
 
 void relayout_cut_tile(relayout_plan *plan, int64_t max_cells, int src_width) {
     int order[DLB_RELAYOUT_MAX_NDIM];
+    const relayout_axis *inner = plan->axes;
+    const bool linear = inner->src == 0 || (inner->src == plan->item && inner->dst == plan->item);
+    plan->in_order = plan->item * (linear ? inner->cell : 1) >= LONG_RUN;
     grow_tile(plan, max_cells, src_width);
     relayout_source_order(plan, order);
     plan->cells[0] = (relayout_offset){0, 0};
     plan->cell_count = 1;
     for (int i = 0; i < plan->axis_count; i++) {
-        relayout_axis *axis = &plan->axes[plan->item < LONG_RUN ? order[i] : i];
+        relayout_axis *axis = &plan->axes[plan->in_order ? i : order[i]];
         if (axis->tile < axis->extent) {
             int64_t unit =
                 axis->cell > 1 ? axis->cell : steps_to_align(magnitude(axis->src), src_width);
