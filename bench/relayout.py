@@ -285,7 +285,8 @@ def report_specialists(onednn_path: str) -> None:
                 cells += f"{'-':>9}"
                 continue
             ours = partial(db.require, view, "C", copy=True)
-            times = best_seconds({"ours": ours, **ways}, rounds=15)
+            # In long batches, as each has an allocator of its own, whose memory starts out cold.
+            times = best_seconds({"ours": ours, **ways}, rounds=15, batch_seconds=0.02)
             ratios.append(min(times[way] for way in ways) / times["ours"])
             cells += f"{ratios[-1]:9.2f}"
         print(f"{case.dtype + ' ' + case.name:52}{cells}")

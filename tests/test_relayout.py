@@ -160,6 +160,20 @@ def test_broadcasts(itemsize):
             check(shape, itemsize, broadcast(result), misalignment=misalignment)
 
 
+@pytest.mark.parametrize("repeats", [2, 3, 50])
+@every_itemsize
+def test_a_broadcast_of_blocks_that_are_themselves_rearranged(itemsize, repeats):
+    shape = (19, repeats, 67, 23)
+
+    def view(array):
+        return np.broadcast_to(array.transpose(0, 1, 3, 2), shape)
+
+    check((19, 1, 23, 67), itemsize, view, misalignment=(1, 3))
+    check((19, 1, 23, 67), itemsize, view, into=(shape, sliced(np.s_[:, ::-1, ::-1])))
+    with_gaps = ((19, repeats + 1, 67, 23), sliced(np.s_[:, 1:]))
+    check((19, 1, 23, 67), itemsize, view, into=with_gaps)
+
+
 @pytest.mark.parametrize("run", [3, 6, 12, 24, 33, 64, 100, 128, 1023, 1024, 5001, 300_001])
 def test_shared_inner_runs(run):
     streamed = [13_000_000] if run in (128, 1024, 5001, 300_001) else []

@@ -73,7 +73,7 @@ enum {
     TRANSPOSE_MAX_ITEM = 16,
     STAGE_BYTES = 20 << 10,
     LONG_RUN = 1024,     // bytes, beside which a partial line at each end hardly counts
-    LIBC_RUN = 8 << 10,  // from which memcpy and memset can write lines without reading them
+    LIBC_RUN = 4 << 10,  // from which memcpy and memset can write lines without reading them
 };
 
 ALWAYS_INLINE int64_t smaller(int64_t a, int64_t b) {

@@ -4,6 +4,8 @@
 // Starting a thread costs about as much as copying half of this.
 #define BYTES_PER_THREAD ((int64_t)2 << 20)
 
+enum { LEAST_REPEATS = 3 };  // of a block, for it to be copied rather than arranged again
+
 // The position of one tile, counted like an odometer.
 typedef struct {
     relayout_tile tile;
@@ -56,7 +58,7 @@ static void copy_tiles(const void *context, int64_t begin, int64_t end) {
 #endif
 }
 
-void dlb_relayout(const dlb_copy *copy) {
+static void plan_and_copy(const dlb_copy *copy) {
     relayout_plan plan;
     if (!relayout_make_plan(&plan, copy, relayout_current_simd())) return;
 
@@ -71,4 +73,48 @@ void dlb_relayout(const dlb_copy *copy) {
     } else {
         copy_tiles(&plan, 0, tiles);
     }
+}
+
+// An axis that repeats a block of the result which takes work to arrange, or -1.
+static int repeating_axis(const dlb_copy *copy) {
+    int found = -1;
+    for (int axis = 0; axis < copy->ndim; axis++) {
+        if (copy->shape[axis] == 0) return -1;
+        if (copy->shape[axis] < LEAST_REPEATS || copy->src_strides[axis] != 0) continue;
+        if (found < 0 || copy->shape[axis] > copy->shape[found]) found = axis;
+    }
+    if (found < 0) return -1;
+    const int64_t block = magnitude(copy->dst_strides[found]);
+    int64_t filled = (int64_t)copy->itemsize, nbytes = filled;
+    bool arranged = true;
+    for (int axis = 0; axis < copy->ndim; axis++) {
+        nbytes *= copy->shape[axis];
+        if (copy->shape[axis] == 1 || magnitude(copy->dst_strides[axis]) >= block) continue;
+        filled *= copy->shape[axis];
+        arranged &= copy->src_strides[axis] == copy->dst_strides[axis];
+    }
+    const bool large = block >= CACHE_LINE && nbytes >= RELAYOUT_TILE_BYTES;
+    return large && filled == block && !arranged ? found : -1;
+}
+
+void dlb_relayout(const dlb_copy *copy) {
+    const int axis = repeating_axis(copy);
+    if (axis < 0) {
+        plan_and_copy(copy);
+        return;
+    }
+    // Each block is arranged once, and its repeats are copied from the result.
+    int64_t shape[DLB_RELAYOUT_MAX_NDIM], strides[DLB_RELAYOUT_MAX_NDIM];
+    for (int i = 0; i < copy->ndim; i++) {
+        shape[i] = i == axis ? 1 : copy->shape[i];
+        strides[i] = i == axis || shape[i] == 1 ? 0 : copy->dst_strides[i];
+    }
+    dlb_copy part = *copy;
+    part.shape = shape;
+    plan_and_copy(&part);
+    shape[axis] = copy->shape[axis] - 1;
+    part.dst += copy->dst_strides[axis];
+    part.src = copy->dst;
+    part.src_strides = strides;
+    plan_and_copy(&part);
 }
