@@ -204,6 +204,7 @@ struct relayout_plan {
     int64_t item_count, cell_count, prefetch_count;
     int64_t cell_low, cell_high;  // the least and the greatest offset of an item in the source
     bool dense_cells;             // a cell's items follow one another in the destination
+    bool straight_cells;          // they lie along one axis
     relayout_offset items[MAX_CELL_ITEMS];     // of a cell, for the kernels that look them up
     relayout_offset cells[MAX_CELLS];          // of a tile
     relayout_line_pair lines[MAX_PREFETCHES];  // of a tile

@@ -19,6 +19,15 @@ ALWAYS_INLINE void copy_dense_cell(char *dst, const char *src, const relayout_of
     for (; i < count; i++) memcpy(dst + i * item, src + items[i].src, (size_t)move);
 }
 
+// `count` is a multiple of 4.
+ALWAYS_INLINE void copy_straight_cell(char *dst, const char *src, relayout_offset step,
+                                      int64_t count, int move) {
+    for (int64_t i = 0; i < count; i += 4) {
+        UNROLLED for (int k = 0; k < 4; k++)
+            memcpy(dst + (i + k) * step.dst, src + (i + k) * step.src, (size_t)move);
+    }
+}
+
 // The item has more than half of `move` bytes, and at most all. Zero means any size.
 ALWAYS_INLINE void copy_items(const relayout_plan *plan, relayout_tile tile, relayout_tile next,
                               int64_t item, int move) {
@@ -35,6 +44,9 @@ ALWAYS_INLINE void copy_items(const relayout_plan *plan, relayout_tile tile, rel
         if (dense && (item == move || plan->src_end - src >= reach)) {
             done = count - (item != move);
             copy_dense_cell(dst, src, items, done, item, move);
+        } else if (item == move && plan->straight_cells && count >= 4) {
+            done = count - count % 4;
+            copy_straight_cell(dst, src, items[1], done, move);
         }
         for (; done < count; done++) {
             copy_item(dst + items[done].dst, src + items[done].src, item,

@@ -53,6 +53,7 @@ void relayout_list_items(relayout_plan *plan) {
         plan->cell_high += larger((axis->cell - 1) * axis->src, 0);
     }
     plan->item_count = count;
+    plan->straight_cells = count == plan->axes[0].cell;
     plan->dense_cells = plan->items[count - 1].dst == (count - 1) * plan->item;
 }
 
