@@ -73,7 +73,8 @@ class OneDnn:
     """Its reorder primitive, through the C interface of version 3. It has no negative strides."""
 
     CPU, IN_ORDER, SOURCE, DESTINATION = 1, 1, 1, 17
-    TYPES = (("float16", 1), ("float32", 3), ("uint8", 6))
+    # float16 passes for bfloat16, which has fast kernels on more processors.
+    TYPES = (("float16", 2), ("float32", 3), ("uint8", 6))
 
     class Argument(ctypes.Structure):
         _fields_ = (("role", ctypes.c_int), ("memory", ctypes.c_void_p))
