@@ -72,9 +72,10 @@ static bool strides_in_bytes(const field_copy *copy, const side *side, int excep
                              int64_t *strides) {
     int64_t bits = side->first;
     for (int axis = 0; axis < copy->ndim; axis++) {
-        strides[axis] = axis == except ? 1 : side->strides[axis] / 8;
+        strides[axis] = side->strides[axis] / 8;
         if (axis != except) bits |= side->strides[axis];
     }
+    if (except >= 0) strides[except] = 1;
     return (bits & 7) == 0;
 }
 
