@@ -64,6 +64,9 @@ def load(built):
     spec = importlib.util.spec_from_file_location(built.stem, built)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    # Cython and pybind11 register the module, where it would pass for a package of its name.
+    if sys.modules.get(built.stem) is module:
+        del sys.modules[built.stem]
     return module
 
 
