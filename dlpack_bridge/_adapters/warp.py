@@ -86,10 +86,11 @@ class Warp(Adapter):
 
     def check(self, tensor: Tensor) -> None:
         low, high = tensor._span
-        if high - low <= _INT32_MAX and tensor.size <= _INT32_MAX:
+        if high - low <= _INT32_MAX and 0 < tensor.size <= _INT32_MAX:
             return
         axes = zip(tensor.shape, tensor._byte_strides, strict=True)
-        if any(n > _INT32_MAX or (n > 1 and abs(stride) > _INT32_MAX) for n, stride in axes):
+        steps = [abs(stride) for n, stride in axes if n > 1 and tensor.size]
+        if max([*tensor.shape, *steps], default=0) > _INT32_MAX:
             raise LayoutError(
                 f"warp keeps extents and byte strides in 32 bits, too few for {tensor!r}"
             )

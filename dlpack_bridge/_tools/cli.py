@@ -30,10 +30,10 @@ def _holding_back_interrupts() -> Iterator[list[int]]:
 
 def _run(argv: Sequence[str] | None) -> int:
     with _holding_back_interrupts() as held:
+        from dlpack_bridge._harness.console import Console
         from dlpack_bridge._tools import config
         from dlpack_bridge._tools.matrix import command as matrix
         from dlpack_bridge.conformance import _command as check
-        from dlpack_bridge.conformance._console import Console
 
     known = {
         "check": (check, "test a library against the DLPack rules"),

@@ -1,17 +1,28 @@
 """A conformance suite for DLPack producers and consumers, and the tools it is made of.
 
-The submodule `strategies` needs Hypothesis and `plugin` needs pytest, so neither is imported here.
+Each name loads on first use. The submodule `strategies` needs Hypothesis, and `plugin` pytest.
 """
 
-from dlpack_bridge.conformance._forge import Forged
-from dlpack_bridge.conformance._library import Library
-from dlpack_bridge.conformance._reader import Inspection, inspect
-from dlpack_bridge.conformance._report import Report, Result
-from dlpack_bridge.conformance._rule import Rule
-from dlpack_bridge.conformance._rules import replay, rules
-from dlpack_bridge.conformance._runner import check
+import typing as _typing
 
+from dlpack_bridge import _loading
+
+_HOMES = {
+    "Exercised": "_coverage",
+    "Forged": "_forge",
+    "Inspection": "_reader",
+    "Library": "_library",
+    "Report": "_report",
+    "Result": "_report",
+    "Rule": "_rule",
+    "check": "_check",
+    "check_adapter": "_check",
+    "inspect": "_reader",
+    "replay": "_rules",
+    "rules": "_rules",
+}
 __all__ = [
+    "Exercised",
     "Forged",
     "Inspection",
     "Library",
@@ -19,7 +30,28 @@ __all__ = [
     "Result",
     "Rule",
     "check",
+    "check_adapter",
     "inspect",
     "replay",
     "rules",
 ]
+
+if _typing.TYPE_CHECKING:
+    from dlpack_bridge.conformance._check import check, check_adapter
+    from dlpack_bridge.conformance._coverage import Exercised
+    from dlpack_bridge.conformance._forge import Forged
+    from dlpack_bridge.conformance._library import Library
+    from dlpack_bridge.conformance._reader import Inspection, inspect
+    from dlpack_bridge.conformance._report import Report, Result
+    from dlpack_bridge.conformance._rule import Rule
+    from dlpack_bridge.conformance._rules import replay, rules
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(_loading.load(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})

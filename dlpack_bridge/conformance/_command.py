@@ -5,12 +5,12 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from dlpack_bridge.conformance._console import Console, check_destinations
-from dlpack_bridge.conformance._library import KNOWN
+from dlpack_bridge._harness.console import Console, check_destinations
+from dlpack_bridge._harness.text import printable
+from dlpack_bridge.conformance._known import KNOWN
 from dlpack_bridge.conformance._report import Report, Result
 from dlpack_bridge.conformance._rule import LEVELS
 from dlpack_bridge.conformance._runner import EXAMPLES, MEMORY, TIMEOUT, Runner, select
-from dlpack_bridge.conformance._text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "130 after Ctrl-C or a closed pipe."
     )
     add = parser.add_argument
-    add("target", metavar="TARGET", help=f"module:object, or one of {', '.join(KNOWN)}")
+    kinds = f"module:object, the path of a shared object, or one of {', '.join(KNOWN)}"
+    add("target", metavar="TARGET", help=kinds)
     add("--only", action="append", metavar="PATTERN", help="rule id or pattern; may be repeated")
     add("--level", choices=LEVELS, default="must", help="laxest level that fails the run (must)")
     add("--known-failures", type=Path, metavar="FILE", help="rule ids that may fail, one a line")
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _progress(result: Result, number: int, total: int) -> str:
     known = " (known)" if result.known and result.broken else ""
     line = f"{result.rule.id:<32}{result.rule.level:<8}{result.status}{known}"
-    return f"[{number:>2}/{total}] {line}"
+    return f"[{number:>{max(len(str(total)), 2)}}/{total}] {line}"
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:

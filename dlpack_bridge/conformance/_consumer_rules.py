@@ -7,26 +7,21 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from dlpack_bridge.conformance import _cases as cases
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance import _probe
-from dlpack_bridge.conformance._exports import (
-    LAYOUTS,
-    REVERSED,
-    eventually,
-    first_address,
-    opened,
-    values_of,
-)
+from dlpack_bridge.conformance._declared import CLAIMS, expect_claim
+from dlpack_bridge.conformance._exports import eventually, export, opened, values_of
+from dlpack_bridge.conformance._handover import IMPORT, compare, follow
 from dlpack_bridge.conformance._imports import (
+    COPIES,
     Peer,
     expect_released,
-    expect_same_export,
-    expect_values,
     is_refused,
     needs_versioned,
-    reexport,
     shares,
     take,
+    take_invalid,
 )
 from dlpack_bridge.conformance._library import Library
 from dlpack_bridge.conformance._rule import (
@@ -45,26 +40,34 @@ from dlpack_bridge.conformance._rule import (
     refusal_of,
     rule,
 )
+from dlpack_bridge.conformance._values import first_address
 
 _BOTH: tuple[Case, ...] = ({"version": "legacy"}, {})
+_VARIED = (*cases.VARIED, {"flags": facts.READ_ONLY}, {"byte_offset": 256})
 _EXOTIC = ({"device": (9, 0)}, {"dtype": (3, 64, 1)}, {"dtype": (15, 6, 1), "shape": (8,)})
 
 
 @rule("consumer.plain", "must", ARRAY_API)
 def _plain(library: Library, via: str = "protocol", **spec: Any) -> None:
-    """A row-major float32 tensor in host memory is imported with its values."""
-    peer = Peer(**spec)
-    expect_values(library, insist(take, library, peer.offer(via)), peer)
+    """A row-major float32 matrix, or the nearest that the library declares, is imported."""
+    peer = Peer.valid(library, **spec)
+    compare(library, IMPORT, peer, insist(take, library, peer.offer(via)))
 
 
-@rule("consumer.asks-version", "should", ARRAY_API)
+@rule("consumer.declared", "must", OURS, *CLAIMS)
+def _declared(library: Library, claim: str) -> None:
+    """A tensor of each rank, data type and layout that the library declares is imported."""
+    expect_claim(library, IMPORT, claim)
+
+
+@rule("consumer.asks-version", "should", ARRAY_API, python=True)
 def _asks_version(library: Library) -> None:
     """The consumer passes `max_version`, so that it can be told of read-only memory."""
-    take(library, peer := Peer())
-    expect(peer.gave_versioned, f"asked for the legacy struct: {list(peer.requests)}")
+    take(library, peer := Peer.valid(library))
+    expect(peer.gave_versioned, f"asked for the legacy struct first: {list(peer.requests)}")
 
 
-@rule("consumer.legacy", "should", ARRAY_API, {"version": "legacy"}, {"via": "old"})
+@rule("consumer.legacy", "should", ARRAY_API, {"version": "legacy"}, {"via": "old"}, python=True)
 def _legacy(library: Library, **spec: Any) -> None:
     """The legacy struct is imported, even if `max_version` was passed or raised TypeError."""
     _plain(library, **spec)
@@ -74,106 +77,129 @@ def _legacy(library: Library, **spec: Any) -> None:
 def _minor_version(library: Library, **spec: Any) -> None:
     """An older or newer minor version is imported if every value in it is known."""
     needs_versioned(library)
-    _plain(library, **spec)
+    _plain(library, only_versioned=True, **spec)
 
 
-@rule("consumer.major-version", "must", HEADER, *each(via=["protocol", "unasked", "capsule"]))
-def _major_version(library: Library, via: str) -> None:
+@rule("consumer.major-version", "must", HEADER, *each(via=["protocol", "unasked", "capsule"]),
+      {"via": "protocol", "major": 257})  # fmt: skip
+def _major_version(library: Library, via: str, major: int = 2) -> None:
     """Another major version is refused, and its deleter runs once."""
     needs_versioned(library, via)
-    peer = Peer(version=(2, 0))
-    expect(is_refused(library, peer.offer(via)), "accepted major version 2")
+    peer = Peer.invalid(library, version=(major, 0), only_versioned=True)
+    expect(is_refused(library, peer.offer(via)), f"accepted major version {major}")
     expect_released(peer)
 
 
-@rule("consumer.cpu-stream", "must", ARRAY_API)
+@rule("consumer.cpu-stream", "must", ARRAY_API, python=True)
 def _cpu_stream(library: Library) -> None:
     """For host memory, `stream` is None or left out."""
-    take(library, peer := Peer())
+    take(library, peer := Peer.valid(library))
     for request in peer.requests:
         expect(request.get("stream") is None, f"passed stream={request.get('stream')}")
 
 
-def _right_or_refused(library: Library, **spec: Any) -> None:
-    peer = Peer(**spec)
-    expect_values(library, take(library, peer), peer)
+def _right_or_refused(library: Library, **case: Any) -> None:
+    follow(library, IMPORT, case)
+
+
+def _as_drawn(library: Library, **spec: Any) -> None:
+    follow(library, IMPORT, {"dtype": "float32", **spec})
 
 
 def _vectors(*dtypes: tuple[int, int, int]) -> list[Case]:
     return each(dtype=dtypes, shape=[(8,)])
 
 
+_DTYPE_RULES = "consumer.dtypes, consumer.extended-dtypes or consumer.sub-byte"
+_VERSIONS = [
+    *each(version=[(1, 0), (1, 1), facts.NEWEST, (1, 99)], only_versioned=[True]),
+    *each(flags=[facts.READ_ONLY, facts.IS_COPIED], only_versioned=[True]),
+]
 _VALID: list[tuple[str, Level, str, list[Case]]] = [
-    ("strides", "must", "A transposed, sliced, broadcast or overlapping tensor", [*LAYOUTS]),
-    ("negative-strides", "must", "A tensor with a negative stride",
-        [{**case, "data_shift": 256} for case in REVERSED]),
-    ("null-strides", "must", "A tensor from before version 1.2 with NULL strides",
-        each(version=["legacy", (1, 1)], strides=[None])),
-    ("byte-offset", "must", "A tensor that starts at `data + byte_offset`",
-        each(byte_offset=[256, 4])),
-    ("zero-d", "must", "A 0-d tensor, whose shape and strides may be NULL,",
-        [{"shape": ()}, {"shape": None, "strides": None}]),
-    ("empty", "must", "An empty tensor, with or without data,",
-        each(shape=[(0,), (2, 0, 3)], data=[None, "buffer"])),
+    ("dtypes", "must", "A tensor of each standard data type", each(dtype=facts.STANDARD_DTYPES)),
     ("extended-dtypes", "must", "A tensor of bfloat16, float8 or half-precision complex",
-        _vectors(*facts.EXTENDED_DTYPES.values())),
+        each(dtype=facts.EXTENDED_DTYPES)),
     ("sub-byte", "must", "A packed or padded tensor of a sub-byte type",
-        [*_vectors((17, 4, 1), (17, 4, 2), (15, 6, 1), (0, 4, 1)),
+        [*each(dtype=facts.SUBBYTE_DTYPES), *_vectors((17, 4, 1), (17, 4, 2), (15, 6, 1)),
          {"dtype": (17, 4, 1), "shape": (8,), "flags": facts.PADDED, "fill": "bool"}]),
-    ("lanes", "must", "A tensor of a vector type", _vectors((2, 32, 2), (0, 8, 4))),
+    ("lanes", "must", "A tensor of a vector type", _vectors((2, 32, 2), (0, 8, 4), (1, 8, 257))),
+    ("versions", "must", "A tensor of any minor version, read-only or copied,",
+        [{**case, **layout} for case in _VERSIONS for layout in ({}, *cases.LAYOUTS[:7:6])]),
+    ("strides", "must", "A transposed, sliced, broadcast or overlapping tensor", cases.STRIDED),
+    ("negative-strides", "must", "A tensor with a negative stride", cases.NEGATIVE),
+    ("null-strides", "must", "A tensor from before version 1.2 with NULL strides",
+        [*cases.for_each_dtype(each(version=["legacy", (1, 1)], strides=[None])),
+         *each(version=[(1, 1)], strides=[None], rank=[1, 3, 9, 33]),
+         *each(version=[(1, 1)], strides=[None], shape=[(2, 2**16 + 6), (2, 2**32 + 6)])]),
+    ("byte-offset", "must", "A tensor that starts at `data + byte_offset`",
+        [*cases.OFFSETS, *({**case, "byte_offset": 256} for case in cases.VARIED)]),
+    ("far-offset", "must", "A tensor with a `byte_offset` past 2^16, 2^31 or 2^32",
+        cases.FAR_OFFSETS),
+    ("zero-d", "must", "A 0-d tensor, whose shape and strides may be NULL,",
+        [*cases.ZERO_D, {"shape": None, "strides": None}]),
+    ("empty", "must", "An empty tensor, with or without data,",
+        [*cases.EMPTY, *each(shape=[(0,), (2, 0, 3)], data=[None])]),
+    *((name, "must", f"A tensor {text}", family) for name, text, family in cases.FAMILIES),
     ("alignment", "should", "A tensor whose `data` is not 256-byte aligned",
         each(data_shift=[16, 4, 1])),
 ]  # fmt: skip
 for _id, _level, _text, _cases in _VALID:
-    _text += " is imported with its values, or refused."
-    rule(f"consumer.{_id}", _level, HEADER, *_cases, text=_text)(_right_or_refused)
+    _text += " is imported and exported again with its values, or refused."
+    if not {"version", "flags"} & {name for case in _cases for name in case}:
+        _cases = cases.in_both_structs(_cases)
+    _blamed = None if _id in ("sub-byte", "lanes") else _DTYPE_RULES
+    _register = rule(f"consumer.{_id}", _level, HEADER, *_cases, text=_text, dtypes_rule=_blamed)
+    _register(_right_or_refused)
+
+for _id, _strategy, _text in [
+    ("any-tensor", "tensors", "A random valid tensor"),
+    ("any-large", "large_tensors", "A random tensor with many axes, a long one or a far stride"),
+]:
+    _text += " is imported and exported again with its values, or refused."
+    _how = {"strategy": _strategy, "dtypes_rule": _DTYPE_RULES}
+    rule(f"consumer.{_id}", "must", HEADER, text=_text, **_how)(_as_drawn)
 
 
-@rule("consumer.dtypes", "must", HEADER, *each(dtype=facts.STANDARD_DTYPES))
-def _dtypes(library: Library, dtype: str) -> None:
-    """A tensor of each standard data type keeps its type and values, or is refused."""
-    peer = Peer(dtype=facts.DTYPES[dtype], fill="bool" if dtype == "bool" else "pattern")
-    array = take(library, peer)
-    expect_values(library, array, peer)
-    with suppress(Skipped):
-        expect_same_export(array, peer.seen())
-
-
-@rule("consumer.any-tensor", "must", HEADER, strategy="tensors")
-def _any_tensor(library: Library, **spec: Any) -> None:
-    """A random valid tensor is imported with its values, or refused."""
-    _right_or_refused(library, **spec)
+@rule("consumer.errors", "must", OURS, *_EXOTIC[:2], *each(data_shift=[16, 1]),
+      *each(via=["old", "unasked", "capsule"]), *each(copy=[True, False, None]))  # fmt: skip
+def _errors(library: Library, via: str = "protocol", **case: Any) -> None:
+    """However a valid tensor is offered, it raises no NameError, AttributeError or their kin."""
+    keywords = {"copy": case.pop("copy")} if "copy" in case else {}
+    with suppress(Refused):
+        take(library, Peer.valid(library, **case).offer(via), **keywords)
 
 
 @rule("consumer.device", "should", ARRAY_API)
 def _device(library: Library) -> None:
     """Memory of a device that the consumer cannot use is refused, or stays on that device."""
     with suppress(Refused):
-        array = take(library, Peer(device=(9, 0)))
+        array = take(library, Peer.valid(library, device=(9, 0)))
         device = getattr(array, "__dlpack_device__", lambda: (9, 0))()
         expect(tuple(device) == (9, 0), f"took memory of device (9, 0) for that of {device}")
 
 
-@rule("consumer.producer-error", "should", ARRAY_API)
+@rule("consumer.producer-error", "should", ARRAY_API, python=True)
 def _producer_error(library: Library) -> None:
     """The producer's BufferError reaches the caller."""
-    kind = refusal_of(take, library, Peer(returns="raise"))
+    kind = refusal_of(take_invalid, library, Peer.valid(library, returns="raise"))
     expect(kind and issubclass(kind, BufferError), f"the caller got {kind}, not BufferError")
 
 
-@rule("consumer.not-a-producer", "should", ARRAY_API)
+@rule("consumer.not-a-producer", "should", ARRAY_API, python=True)
 def _not_a_producer(library: Library) -> None:
     """An object without `__dlpack__` raises AttributeError."""
-    kind = refusal_of(take, library, object())
+    kind = refusal_of(take_invalid, library, object())
     expect(kind and issubclass(kind, AttributeError), f"the caller got {kind}, not AttributeError")
 
 
-@rule("consumer.copy", "must", ARRAY_API, *each(copy=[True, False], via=["protocol", "old"]))
-def _copy(library: Library, copy: bool, via: str) -> None:
+@rule("consumer.copy", "must", ARRAY_API, *each(copy=[True, False], via=["protocol", "old"]),
+      *({"copy": copy, "via": "protocol", **layout} for copy in (True, False)
+        for layout in cases.LAYOUTS[:7:3]), python=True)  # fmt: skip
+def _copy(library: Library, copy: bool, via: str, **layout: Any) -> None:
     """`copy=True` gives private memory and `copy=False` shared memory, or they are refused."""
-    peer = Peer()
+    peer = Peer.valid(library, **layout)
     array = take(library, peer.offer(via), copy=copy)
-    expect_values(library, array, peer)
+    compare(library, IMPORT, peer, array)
     wrong = "shares the producer's memory" if copy else "is a copy"
     expect(shares(library, array, peer) != copy, f"the result of copy={copy} {wrong}")
 
@@ -190,15 +216,15 @@ def _read_only(library: Library) -> None:
 def _forwards_flags(library: Library, flags: int, via: str) -> None:
     """Exporting imported memory again keeps READ_ONLY and clears IS_COPIED."""
     needs_versioned(library, via)
-    peer = Peer(flags=flags)
+    peer = Peer.valid(library, flags=flags, only_versioned=True)
     array = take(library, peer.offer(via))
-    seen = opened(reexport(array))
+    seen = opened(export(array))
     if first_address(seen) == peer.data:
         expect(seen.flags & facts.READ_ONLY or flags != facts.READ_ONLY, "lost READ_ONLY")
         expect(not seen.flags & facts.IS_COPIED, "passed IS_COPIED on although it keeps the memory")
 
 
-@rule("consumer.renames", "must", PYTHON_SPEC, *_BOTH)
+@rule("consumer.renames", "must", PYTHON_SPEC, *_BOTH, python=True)
 def _renames(library: Library, **spec: Any) -> None:
     """A consumed capsule is renamed to `used_dltensor` or `used_dltensor_versioned`."""
     capsules = []
@@ -208,34 +234,38 @@ def _renames(library: Library, **spec: Any) -> None:
             capsules.append(super()._capsule(version))
             return capsules[-1]
 
-    peer = Keeping(**spec)
+    peer = Keeping.valid(library, **spec)
     _array = take(library, peer)
     name, _ = _probe.open_capsule(capsules[-1]) or (None, 0)
     expected = b"used_dltensor_versioned" if peer.gave_versioned else b"used_dltensor"
     expect(name == expected, f"the capsule is named {name!r}, not {expected!r}")
 
 
-@rule("consumer.deletes-once", "must", PYTHON_SPEC, *_BOTH, {"shape": (0, 3)}, {"via": "capsule"})
+@rule("consumer.deletes-once", "must", PYTHON_SPEC, *_BOTH, {"shape": (0, 3)}, {"via": "capsule"},
+      *_VARIED)  # fmt: skip
 def _deletes_once(library: Library, via: str = "protocol", **spec: Any) -> None:
     """The deleter runs exactly once, by the time that the array has gone."""
-    peer = Peer(**spec)
+    peer = Peer.valid(library, **spec)
     take(library, peer.offer(via))
     expect_released(peer)
 
 
-@rule("consumer.keeps-alive", "must", HEADER, *_BOTH)
+@rule("consumer.keeps-alive", "must", HEADER, *_BOTH, *_VARIED)
 def _keeps_alive(library: Library, **spec: Any) -> None:
     """The deleter does not run while the array, or an export of it, uses the memory."""
-    array = take(library, peer := Peer(**spec))
+    array = take(library, peer := Peer.valid(library, **spec))
     gc.collect()
-    only_if(shares(library, array, peer), "the library copies")
+    only_if(shares(library, array, peer), COPIES)
     expect(peer.deleter_calls < peer.exports, "called the deleter while the array is in use")
     with suppress(Skipped):
-        capsule = reexport(array)
+        capsule = export(array)
         del array
         gc.collect()
-        held = peer.deleter_calls < peer.exports or first_address(opened(capsule)) != peer.data
-        expect(held, "called the deleter while an export of the array is in use")
+        is_lent = first_address(opened(capsule)) == first_address(peer.seen())
+        expect(
+            peer.deleter_calls < peer.exports or not is_lent,
+            "called the deleter while an export of the array is in use",
+        )
 
 
 @rule("consumer.null-deleter", "must", HEADER, *_BOTH)
@@ -251,10 +281,10 @@ def _null_context(library: Library, **spec: Any) -> None:
     _deletes_once(library, manager_ctx=False, **spec)
 
 
-@rule("consumer.refusal-deletes", "must", PYTHON_SPEC, *_EXOTIC)
+@rule("consumer.refusal-deletes", "must", PYTHON_SPEC, *_EXOTIC, *cases.VARIED)
 def _refusal_deletes(library: Library, **spec: Any) -> None:
     """After a refusal the deleter still runs once, from the consumer or from the capsule."""
-    is_refused(library, peer := Peer(**spec))
+    is_refused(library, peer := Peer.valid(library, **spec))
     only_if(peer.exports, "the library asked for no capsule")
     expect_released(peer)
 
@@ -263,10 +293,10 @@ def _refusal_deletes(library: Library, **spec: Any) -> None:
     {"version": version, "name": name, "via": via}
     for version, name in [("legacy", "used_dltensor"), ((1, 3), "used_dltensor_versioned"),
                           ("legacy", "other")]
-    for via in ("unasked", "capsule")])  # fmt: skip
+    for via in ("unasked", "capsule")], python=True)  # fmt: skip
 def _used_capsule(library: Library, via: str, **spec: Any) -> None:
     """A capsule that has been consumed, or has a foreign name, is refused and left alone."""
-    peer = Peer(**spec)
+    peer = Peer.valid(library, **spec)
     expect(is_refused(library, peer.offer(via)), f"accepted a capsule named {spec['name']}")
     gc.collect()
     expect(not peer.deleter_calls, "called the deleter of a tensor that it does not own")
@@ -275,7 +305,7 @@ def _used_capsule(library: Library, via: str, **spec: Any) -> None:
 def _refuses(library: Library, **spec: Any) -> None:
     if "flags" in spec:
         needs_versioned(library)
-    peer = Peer(**spec)
+    peer = Peer.invalid(library, **spec)
     problem = " ".join(peer.seen().problems) or "__dlpack__ returned no capsule."
     expect(is_refused(library, peer), f"accepted a malformed tensor: {problem}")
 
@@ -299,8 +329,9 @@ _MALFORMED: list[tuple[str, Level, str, list[Case]]] = [
         [{"returns": "none"}]),
 ]  # fmt: skip
 for _id, _level, _text, _cases in _MALFORMED:
-    _source = HEADER if _level == "must" else OURS
-    rule(f"consumer.{_id}", _level, _source, *_cases, text=f"{_text} is refused.")(_refuses)
+    _source, _python = HEADER if _level == "must" else OURS, _id == "not-a-capsule"
+    _text += " is refused."
+    rule(f"consumer.{_id}", _level, _source, *_cases, text=_text, python=_python)(_refuses)
 
 
 @rule("consumer.any-malformed", "advice", OURS, strategy="malformed_tensors")
@@ -312,26 +343,27 @@ def _any_malformed(library: Library, **spec: Any) -> None:
 @rule("consumer.own-shape", "advice", OURS)
 def _own_shape(library: Library) -> None:
     """The shape is copied on import, since some producers point into a tensor that can change."""
-    array = take(library, peer := Peer())
-    only_if(peer.deleter_calls < peer.exports, "the library copies")
-    peer.last_export.dl_tensor.shape[0] = 1
-    expect(values_of(library, array).shape == (2, 3), "the array's shape followed the struct's")
+    array = take(library, peer := Peer.valid(library))
+    only_if(peer.deleter_calls < peer.exports, "the library lets the struct go at once")
+    peer.last_export.dl_tensor.shape[0] -= 1
+    expect(values_of(library, array).shape == peer.shape, "the array's shape followed the struct's")
 
 
-@rule("consumer.pending-exception", "advice", OURS, {}, *_EXOTIC[1:], {"version": (2, 0)})
+@rule("consumer.pending-exception", "advice", OURS, {}, *_EXOTIC[1:], {"version": (2, 0)},
+      python=True)  # fmt: skip
 def _pending_exception(library: Library, **spec: Any) -> None:
     """A pending exception, or a refusal's own, survives a deleter that clears it."""
-    peer = Peer(deleter="clears-error", **spec)
+    peer = Peer.valid(library, deleter="clears-error", **spec)
     if spec:
         is_refused(library, peer)
     else:
         expect(_probe.clear_while_raising([take(library, peer)]), "lost the pending exception")
 
 
-@rule("consumer.releases-producer", "advice", OURS, {}, {"dtype": (3, 64, 1)})
+@rule("consumer.releases-producer", "advice", OURS, {}, {"dtype": (3, 64, 1)}, python=True)
 def _releases_producer(library: Library, **spec: Any) -> None:
     """No reference to the producer outlives the array or the refusal."""
-    peer = Peer(**spec)
+    peer = Peer.valid(library, **spec)
     before = sys.getrefcount(peer)
     for _ in range(20):
         is_refused(library, peer)
@@ -341,8 +373,8 @@ def _releases_producer(library: Library, **spec: Any) -> None:
 @rule("consumer.threads", "advice", OURS)
 def _threads(library: Library) -> None:
     """Arrays can be imported on several threads at once and dropped on another."""
-    take(library, Peer())
-    peers = [Peer() for _ in range(64)]
+    take(library, Peer.valid(library))
+    peers = [Peer.valid(library) for _ in range(64)]
     with ThreadPoolExecutor(4) as pool:
         arrays = list(pool.map(lambda peer: insist(take, library, peer), peers))
     del arrays
@@ -353,7 +385,8 @@ def _threads(library: Library) -> None:
 @rule("consumer.long-chain", "advice", OURS)
 def _long_chain(library: Library) -> None:
     """Releasing a chain of 10,000 imports of imports ends, within a 512 KiB stack."""
-    arrays = [take(library, Peer())]
+    arrays = [take(library, Peer.valid(library))]
+    export(arrays[0])
     for _ in range(10_000):
         arrays[0] = take(library, arrays[0])
     previous = threading.stack_size(512 << 10)
@@ -366,20 +399,20 @@ def _long_chain(library: Library) -> None:
 _KEPT_UNTIL_SHUTDOWN: list[Any] = []
 
 
-@rule("consumer.shutdown", "advice", OURS, shutdown=True)
+@rule("consumer.shutdown", "advice", OURS, shutdown=True, python=True)
 def _shutdown(library: Library) -> None:
     """The interpreter exits cleanly while imported arrays are alive."""
-    _KEPT_UNTIL_SHUTDOWN.append(take(library, Peer()))
+    _KEPT_UNTIL_SHUTDOWN.append(take(library, Peer.valid(library)))
 
 
 def _needs_table(library: Library) -> None:
-    take(library, control := Peer.with_table()())
-    only_if(control.table_calls, "the table is not used")
+    take(library, control := Peer.with_table().valid(library))
+    only_if(control.table_calls, "the library does not import through a producer's table")
 
 
 def _through_table(library: Library, producer: type[Peer]) -> None:
-    array = insist(take, library, peer := producer())
-    expect_values(library, array, peer)
+    array = insist(take, library, peer := producer.valid(library))
+    compare(library, IMPORT, peer, array)
     if peer.table_calls and shares(library, array, peer):
         expect(peer.deleter_calls < peer.exports, "keeps memory that it only borrowed")
     del array
@@ -397,7 +430,7 @@ def _table(library: Library, **table: Any) -> None:
 def _table_version(library: Library, **table: Any) -> None:
     """No slot is called in a table of another major version."""
     _needs_table(library)
-    is_refused(library, Peer.with_table((2, 0), **table)())
+    is_refused(library, Peer.with_table((2, 0), **table).valid(library))
 
 
 @rule("consumer.table-null-slot", "advice", OURS)
@@ -415,5 +448,5 @@ def _table_subclass(library: Library) -> None:
     def refuse(self: Peer, **_: Any) -> None:
         raise BufferError("the subclass refuses")
 
-    subclass = type("Subclass", (Peer.with_table(),), {"__dlpack__": refuse})
-    expect(is_refused(library, subclass()), "bypassed the subclass's __dlpack__")
+    subclass: Any = type("Subclass", (Peer.with_table(),), {"__dlpack__": refuse})
+    expect(is_refused(library, subclass.valid(library)), "bypassed the subclass's __dlpack__")

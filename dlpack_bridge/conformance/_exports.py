@@ -1,12 +1,11 @@
 """Tools for the rules: arrays to export, and a careful consumer to read the exports with."""
 
 import gc
-import math
-import mmap
+import importlib
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -14,9 +13,12 @@ import numpy.typing as npt
 
 from dlpack_bridge.abi import ffi
 from dlpack_bridge.conformance import _facts as facts
+from dlpack_bridge.conformance import _memory as memory
 from dlpack_bridge.conformance import _probe
 from dlpack_bridge.conformance._forge import Forged
-from dlpack_bridge.conformance._library import Library
+from dlpack_bridge.conformance._geometry import placed
+from dlpack_bridge.conformance._library import Library, completed, lifted, ordinary_shape
+from dlpack_bridge.conformance._pointers import address_of, static_name
 from dlpack_bridge.conformance._reader import (
     NULL_STRIDES,
     Inspection,
@@ -24,68 +26,107 @@ from dlpack_bridge.conformance._reader import (
     newest_capsule,
     read_managed,
 )
-from dlpack_bridge.conformance._rule import Case, Skipped, attempt, expect, only_if
+from dlpack_bridge.conformance._rule import (
+    Inapplicable,
+    Refused,
+    Skipped,
+    attempt,
+    expect,
+    only_if,
+)
+from dlpack_bridge.conformance._values import (
+    Values,
+    expect_equal,
+    first_address,
+    of_array,
+    of_tensor,
+)
 
 if TYPE_CHECKING:
     from dlpack_bridge.conformance._probe import _How
 
 Array: TypeAlias = npt.NDArray[Any]
 
-LAYOUTS: tuple[Case, ...] = (
-    {"shape": (2, 3), "strides": (1, 2)},
-    {"shape": (2, 3), "strides": (12, 2)},
-    {"shape": (2, 3), "strides": (0, 1)},
-    {"shape": (3, 3), "strides": (1, 1)},
-    {"shape": (1,), "strides": (3,)},
-    {"shape": (4, 1), "strides": (1, 4)},
-    {"shape": (2, 3, 4, 5), "strides": (60, 1, 15, 3)},
-)
-REVERSED: tuple[Case, ...] = (
-    {"shape": (4,), "strides": (-1,)},
-    {"shape": (2, 3), "strides": (-3, 1)},
-)
+NUMPY_RANKS = 32 if np.__version__.startswith("1.") else 64
+STRUCTS = ("legacy", "versioned")
 
 
-def source_array(
-    shape: Sequence[int] = (2, 3),
-    strides: Sequence[int] | None = None,
-    dtype: str = "float32",
-    spacing: int = 0,
-) -> Array:
-    """An aligned view of a new `base`, with varied values. `spacing` is the bytes per stride."""
-    strides = facts.row_major(shape) if strides is None else strides
-    spacing = spacing or np.dtype(dtype).itemsize
-    low, high = facts.reach(shape, strides)
-    pattern = Forged(nbytes=251, fill="bool" if dtype == "bool" else "pattern").memory
-    base = np.tile(pattern, (high - low + 1) * spacing // 251 + 3).copy()
-    start = -low * spacing + -(base.ctypes.data - low * spacing) % 256
-    return np.ndarray(tuple(shape), dtype, base, start, tuple(step * spacing for step in strides))
-
-
-def adopt(library: Library, source: Array) -> Any:
-    if library.from_numpy is None:
-        raise Skipped("the library is not a producer")
+def _numpy_dtype(name: str) -> np.dtype[Any]:
+    if name in facts.STANDARD_DTYPES:
+        return np.dtype(name)
+    only_if(name in facts.EXTENDED_DTYPES, "NumPy has no packed types to give to from_numpy")
     try:
-        return attempt(library.from_numpy, source)
-    except Skipped:
-        raise Skipped("the library has no such array") from None
+        scalar: type[np.generic] = getattr(importlib.import_module("ml_dtypes"), name)
+    except (ImportError, AttributeError):
+        raise Skipped("NumPy needs a recent ml_dtypes for this type") from None
+    return np.dtype(scalar)
 
 
-def make(library: Library, **layout: Any) -> Any:
-    return adopt(library, source_array(**layout))
+def array_over(forged: Forged) -> Array:
+    """The forged tensor as a NumPy array, whose `base` is the forged memory."""
+    shape, dtype = forged.shape or (), _numpy_dtype(str(facts.dtype_name(forged.dtype)))
+    only_if(len(shape) <= NUMPY_RANKS, f"this NumPy holds only {NUMPY_RANKS} dimensions")
+    steps = [step * dtype.itemsize for step in forged.strides or facts.row_major(shape)]
+    start = forged.data + forged.byte_offset - forged.address
+    return np.ndarray(shape, dtype, forged.memory, start, steps)
 
 
-def values_of(library: Library, array: Any) -> Array:
-    return np.array(library.to_numpy(array), order="C")
+def source_array(library: Library, **case: Any) -> Array:
+    """By default, the library's ordinary tensor."""
+    spec = completed(library, lifted(library, case))
+    return array_over(Forged(**placed({**spec, "sparse": False})))
+
+
+def inexpressible_array(library: Library, dtype: str = "float32", spacing: int = 0) -> Array:
+    """One that DLPack cannot describe. `spacing` is the bytes from one element to the next."""
+    shape = ordinary_shape(library, 1, 4)
+    steps = [step * (spacing or np.dtype(dtype).itemsize) for step in facts.row_major(shape)]
+    return np.ndarray(shape, dtype, Forged().memory, 0, steps)
+
+
+def adopt(library: Library, source: Array, call: Callable[..., Any] = attempt) -> Any:
+    if library.from_numpy is None:
+        raise Inapplicable("the library is described without from_numpy")
+    try:
+        return call(library.from_numpy, source)
+    except Refused as refusal:
+        refusal.args = (f"from_numpy {refusal}",)
+        raise
+
+
+def make(library: Library, **case: Any) -> Any:
+    return adopt(library, source_array(library, **case))
+
+
+def values_of(library: Library, array: Any) -> Values:
+    return of_array(library.to_numpy(array))
 
 
 def export(array: Any, struct: str = "newest", **keywords: Any) -> Any:
     """Ask for a "legacy" or "versioned" capsule, or the "newest" that the producer has."""
+    only_if(hasattr(array, "__dlpack__"), "the array has no __dlpack__")
     if struct == "newest":
         return attempt(newest_capsule, array)
     if struct == "versioned":
         keywords["max_version"] = facts.NEWEST
     return attempt(array.__dlpack__, **keywords)
+
+
+def exports_of(array: Any) -> Iterator[Inspection]:
+    """In each struct that the array gives. Raises Refused if it gives none."""
+    capsules = []
+    for struct in STRUCTS:
+        with suppress(Refused):
+            capsules.append(export(array, struct))
+    for capsule in capsules or [export(array)]:
+        yield opened(capsule)
+
+
+def copy_of(array: Any) -> Iterator[Inspection]:
+    """Nothing, if the array refuses."""
+    with suppress(Refused):
+        capsule = export(array, "versioned", copy=True)
+        yield opened(capsule)
 
 
 def sound(seen: Inspection) -> Inspection:
@@ -99,40 +140,12 @@ def opened(capsule: Any) -> Inspection:
     return sound(inspect(capsule))
 
 
-def first_address(seen: Inspection) -> int:
-    return seen.data + seen.byte_offset
-
-
 def lies_in(seen: Inspection, base: Any) -> bool:
     return bool(0 <= first_address(seen) - base.ctypes.data < base.nbytes)
 
 
-def elements(seen: Inspection) -> bytes:
-    """The bytes of a host tensor's elements, in row-major order."""
-    assert seen.dtype
-    only_if(seen.device and seen.device[0] == facts.CPU[0], "the export is not in host memory")
-    shape = seen.shape or ()
-    if not (count := math.prod(shape)):
-        return b""
-    _, bits, lanes = seen.dtype
-    size, rest = divmod((max(bits, 8) if seen.flags & facts.PADDED else bits) * lanes, 8)
-    if rest:  # The rules use packed types only in contiguous tensors.
-        return bytes(ffi.buffer(ffi.cast("char *", first_address(seen)), count * bits * lanes // 8))
-    strides = seen.strides or facts.row_major(shape)
-    steps = [step * size if extent > 1 else 0 for extent, step in zip(shape, strides, strict=True)]
-    low, high = facts.reach(shape, steps)
-    memory = ffi.buffer(ffi.cast("char *", first_address(seen) + low), high - low + size)
-    return np.ndarray(shape, f"V{size}", memory, -low, steps).tobytes()
-
-
-def expect_same(seen: Inspection, values: Array) -> None:
-    """Check that an export describes the given values."""
-    assert seen.dtype
-    name, shape = facts.dtype_name(seen.dtype), seen.shape or ()
-    expect(name == values.dtype.name, f"exported {values.dtype.name} as {name}")
-    expect(shape == values.shape, f"exported shape {values.shape} as {shape}")
-    native = values.astype(values.dtype.newbyteorder("="))
-    expect(elements(seen) == native.tobytes(), f"exported wrong values (strides {seen.strides})")
+def expect_same(seen: Inspection, values: Values) -> None:
+    expect_equal(of_tensor(seen), values, "exported", f" (strides {seen.strides})")
 
 
 class Owned:
@@ -141,14 +154,14 @@ class Owned:
     def __init__(self, address: int, name: str = facts.VERSIONED_NAME) -> None:
         self.address, self.seen = address, sound(read_managed(address, name))
         struct = "DLManagedTensor *" if name == facts.LEGACY_NAME else "DLManagedTensorVersioned *"
-        self._deleter = facts.address_of(ffi.cast(struct, address).deleter)
+        self._deleter = address_of(ffi.cast(struct, address).deleter)
 
     @classmethod
     def consume(cls, capsule: Any) -> "Owned":
         name, contents = opened(capsule).name, _probe.open_capsule(capsule)
         assert name
         assert contents
-        _probe.rename_capsule(capsule, facts.static_name(f"used_{name}"))
+        _probe.rename_capsule(capsule, static_name(f"used_{name}"))
         return cls(contents[1], name)
 
     def delete(self, how: "_How" = "held") -> bool:
@@ -167,17 +180,21 @@ def eventually(condition: Callable[[], object]) -> bool:
 
 
 def _resident_bytes() -> int:
-    statm = Path("/proc/self/statm")
-    only_if(statm.exists(), "memory use cannot be measured on this system")
-    return int(statm.read_text().split()[1]) * mmap.PAGESIZE
+    if (resident := memory.resident()) is None:
+        raise Skipped("memory use cannot be measured on this system")
+    return resident
 
 
-def expect_no_leak(library: Library, cycle: Callable[[Any], Inspection]) -> None:
+def expect_no_leak(
+    library: Library, cycle: Callable[[Any], Inspection], stepped: bool = False
+) -> None:
     """Run `cycle`, which exports an array and lets it go, on many arrays of 2 MiB."""
     count, size = 32, 2 << 20
+    shape = ordinary_shape(library, 1024, size // 1024 // source_array(library).itemsize)
+    strides = tuple(step * (1 + stepped) for step in facts.row_major(shape))
 
     def once() -> "weakref.ref[Any] | None":
-        source = source_array((size // 4,))
+        source = source_array(library, shape=shape, strides=strides)
         shared = lies_in(cycle(adopt(library, source)), source.base)
         return weakref.ref(source.base) if shared else None
 

@@ -1,11 +1,6 @@
 """What the protocol's numbers mean. Kept apart from the importer's tables, which it checks."""
 
 from collections.abc import Sequence
-from functools import cache
-from typing import Any
-
-from dlpack_bridge.abi import ffi
-from dlpack_bridge.conformance import _probe
 
 NEWEST = (1, 4)
 CPU = (1, 0)
@@ -28,6 +23,9 @@ DEVICES = {
     10: "rocm", 11: "rocm_host", 12: "ext_dev", 13: "cuda_managed", 14: "oneapi", 15: "webgpu",
     16: "hexagon", 17: "maia", 18: "trn", 19: "tpu", 20: "tpu_host", 21: "ascend",
 }  # fmt: skip
+
+# On the others, `data` may be a handle.
+ADDRESSED_DEVICES = (1, 2, 3, 10, 11, 13, 14, 20)
 
 _FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 
@@ -53,16 +51,22 @@ SUBBYTE_DTYPES = {
     **{f"uint{bits}": (1, bits, 1) for bits in (1, 2, 4)},
 }
 DTYPES = STANDARD_DTYPES | EXTENDED_DTYPES | SUBBYTE_DTYPES
-_NAMES = {dtype[:2]: name for name, dtype in DTYPES.items()} | {(2, 128): "float128"}
+_NAMES = {dtype[:2]: name for name, dtype in DTYPES.items()}
+_NAMES |= {(3, bits): f"opaque{bits}" for bits in (8, 16, 32, 64)}
 
 
 def dtype_name(dtype: Sequence[int]) -> str | None:
     """The usual name of (code, bits, lanes), or None if there is no such type."""
     code, bits, lanes = dtype
-    name = f"opaque{bits}" if code == 3 and bits else _NAMES.get((code, bits))
+    name = _NAMES.get((code, bits))
     if name is None or lanes == 0:
         return None
     return name if lanes == 1 else f"{name}x{lanes}"
+
+
+def element_bits(dtype: Sequence[int], flags: int) -> int:
+    _, bits, lanes = dtype
+    return -(-bits * lanes // 8) * 8 if bits < 8 and flags & PADDED else bits * lanes
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
@@ -79,13 +83,3 @@ def reach(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
     if 0 in shape:
         return 0, 0
     return sum(step for step in steps if step < 0), sum(step for step in steps if step > 0)
-
-
-def address_of(pointer: Any) -> int:
-    return int(ffi.cast("uintptr_t", pointer))
-
-
-@cache
-def static_name(name: str) -> int:
-    """The address of a C string that outlives every capsule."""
-    return _probe.immortal(name.encode())

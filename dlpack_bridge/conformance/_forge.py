@@ -1,5 +1,6 @@
 """A producer whose capsules hold exactly the fields it is given, right or wrong."""
 
+import functools
 import hashlib
 from collections import deque
 from collections.abc import Collection, Sequence
@@ -11,6 +12,8 @@ import numpy.typing as npt
 from dlpack_bridge.abi import ffi
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance import _probe
+from dlpack_bridge.conformance._geometry import landmarks
+from dlpack_bridge.conformance._pointers import address_of, static_name
 
 _CHOICES = {
     "version": ("legacy",),
@@ -39,6 +42,9 @@ class Forged:
         name: the capsule's name; by default, the right one for `version`.
         nbytes: the size of the buffer.
         fill: "pattern" gives bytes that are finite in every float type; "bool" gives 0 and 1.
+        sparse: map the buffer without touching it, so that it can be far larger than the
+            machine's memory. It holds zeros, except in the tensor's elements or, if there are
+            over 4096, in about 70 of them. The tensor must be valid and lie inside it.
         returns: "none" or "raise" makes `__dlpack__` return None or raise BufferError.
 
     Attributes:
@@ -67,16 +73,15 @@ class Forged:
         name: str | None = None,
         nbytes: int = 4096,
         fill: Literal["pattern", "bool"] = "pattern",
+        sparse: bool = False,
         returns: Literal["capsule", "none", "raise"] = "capsule",
     ) -> None:
         words = (version, strides, data, fill, returns, deleter)
         for (keyword, choices), word in zip(_CHOICES.items(), words, strict=True):
             if isinstance(word, str) and word not in choices:
                 raise ValueError(f"{keyword} is {word!r}; the words it takes are {choices}")
-        self._block = _probe.Block(nbytes, deleter == "clears-error")
+        self._block = _probe.Block(nbytes, deleter == "clears-error", sparse)
         self.memory: npt.NDArray[np.uint8] = np.asarray(memoryview(self._block))
-        noise = np.frombuffer(hashlib.shake_128().digest(nbytes), np.uint8)
-        self.memory[:] = noise & 1 if fill == "bool" else 0x20 + noise % 0x28
         self.address: int = self.memory.ctypes.data
         if isinstance(data, str):
             data = self.address + (data == "misaligned")
@@ -98,6 +103,10 @@ class Forged:
         self._arrays = ffi.new("int64_t[]", self._words())
         self._plain = ffi.new("DLTensor *")
         self._describe(self._plain, self._arrays)
+        if sparse:
+            self._fill_landmarks(fill)
+        else:
+            self.memory[:] = _filling(nbytes, fill)
 
     @property
     def deleter_calls(self) -> int:
@@ -136,9 +145,23 @@ class Forged:
         table = _table(version, missing)
         if older is not None:
             table.header.prev_api = ffi.addressof(_table(older, missing).header)
-        name = facts.static_name(facts.TABLE_NAME)
-        capsule = _probe.make_capsule(facts.address_of(table), name, False)
+        name = static_name(facts.TABLE_NAME)
+        capsule = _probe.make_capsule(address_of(table), name, False)
         return type(f"{cls.__name__}WithTable", (cls,), {"__dlpack_c_exchange_api__": capsule})
+
+    def _fill_landmarks(self, fill: str) -> None:
+        shape, width = self.shape or (), facts.element_bits(self.dtype, self.flags)
+        strides = self.strides or facts.row_major(shape)
+        first = 8 * (self.data + self.byte_offset - self.address)
+        low, high = (first + width * end for end in facts.reach(shape, strides))
+        if min(shape, default=1) < 0 or low < 0 or high + width > 8 * len(self.memory):
+            raise ValueError(f"a sparse tensor must lie inside its {len(self.memory)} bytes")
+        starts = first + landmarks(shape) @ np.array(strides, np.int64) * width
+        places = (np.concatenate([starts, starts + width - 1]) if width % 8 else starts) // 8
+        places = (places[:, None] + np.arange(max(width // 8, 1))).ravel()
+        # What is misread is zero, so the first element and most others must not be.
+        is_bool = fill == "bool"
+        self.memory[places] = np.arange(len(places)) % 3 != 1 if is_bool else _filling(len(places))
 
     def _words(self) -> int:
         # An ndim that overstates the shape reads zeros, as far as the reader would follow it.
@@ -168,7 +191,7 @@ class Forged:
 
     def _capsule(self, version: tuple[int, ...] | None) -> Any:
         usual = facts.LEGACY_NAME if version is None else facts.VERSIONED_NAME
-        name = facts.static_name(usual if self._name is None else self._name)
+        name = static_name(usual if self._name is None else self._name)
         return _probe.make_capsule(self._export(version), name, True)
 
     # The table's C slots call these two.
@@ -176,11 +199,26 @@ class Forged:
         self.table_calls += 1
         if self._returns == "raise":
             raise BufferError("the forged producer refuses")
-        return facts.address_of(self._plain)
+        return address_of(self._plain)
 
     def _table_export(self) -> int:
         self._table_borrow()
         return 0 if self._returns == "none" else self._export(self.version or (1, 3))
+
+
+def _noise(nbytes: int, fill: str) -> npt.NDArray[np.uint8]:
+    noise = np.frombuffer(hashlib.shake_128().digest(nbytes), np.uint8)
+    return np.asarray(noise & 1 if fill == "bool" else 0x20 + noise % 0x28, np.uint8)
+
+
+_remembered_noise = functools.cache(_noise)
+
+
+def _filling(nbytes: int, fill: str = "pattern") -> npt.NDArray[np.uint8]:
+    """Each is the start of every longer one."""
+    if nbytes > 2**23:
+        return _noise(nbytes, fill)
+    return _remembered_noise(1 << (nbytes - 1).bit_length(), fill)[:nbytes]
 
 
 def _table(version: Sequence[int], missing: Collection[str]) -> Any:

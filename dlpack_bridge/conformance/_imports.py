@@ -1,24 +1,45 @@
 """Tools for the rules: producers to import from, and checks on what a consumer made of them."""
 
-from typing import Any
+from typing import Any, Self
 
 from dlpack_bridge.abi import ffi
 from dlpack_bridge.conformance import _facts as facts
-from dlpack_bridge.conformance._exports import elements, eventually, export, opened, values_of
+from dlpack_bridge.conformance._exports import eventually, values_of
 from dlpack_bridge.conformance._forge import Forged
-from dlpack_bridge.conformance._library import Library
+from dlpack_bridge.conformance._geometry import placed
+from dlpack_bridge.conformance._library import Library, completed, lifted
+from dlpack_bridge.conformance._pointers import address_of
 from dlpack_bridge.conformance._reader import Inspection, read_tensor
-from dlpack_bridge.conformance._rule import Refused, Skipped, attempt, expect, only_if
+from dlpack_bridge.conformance._rule import (
+    Inapplicable,
+    Refused,
+    Skipped,
+    attempt,
+    attempt_invalid,
+    attempt_with_capsule,
+    expect,
+)
+
+COPIES = "a write to the producer's memory does not show in the imported array"
 
 
 class Peer(Forged):
     """A forged producer that negotiates as the specification says, and counts its exports."""
 
-    def __init__(self, **spec: Any) -> None:
+    def __init__(self, *, only_versioned: bool = False, **spec: Any) -> None:
         super().__init__(**spec)
-        self.spec, self.exports = spec, 0
+        self.spec, self.exports, self.only_versioned = spec, 0, only_versioned
         self.last_export: Any = None
         self.gave_versioned = False
+
+    @classmethod
+    def valid(cls, library: Library, **case: Any) -> Self:
+        """By default, with the library's ordinary tensor."""
+        return cls(**placed(completed(library, lifted(library, case))))
+
+    @classmethod
+    def invalid(cls, library: Library, **case: Any) -> Self:
+        return cls(**completed(library, case))
 
     def __dlpack__(self, **keywords: Any) -> Any:
         if self._returns != "capsule":
@@ -29,6 +50,8 @@ class Peer(Forged):
         if tuple(keywords.get("dl_device") or self.device) != self.device:
             raise BufferError("the forged producer cannot change device")
         version = self.version if (keywords.get("max_version") or (0,))[0] else None
+        if version is None and self.only_versioned:
+            raise BufferError("the forged producer has only the versioned struct")
         if version is None and self.flags & ~facts.IS_COPIED:
             raise BufferError("the legacy struct cannot carry the flags")
         if keywords.get("copy"):
@@ -51,7 +74,7 @@ class Peer(Forged):
         return {"protocol": self, "old": _Old(self), "unasked": _Unasked(self)}[via]
 
     def seen(self) -> Inspection:
-        return read_tensor(self._plain, Inspection(None, flags=self.flags))
+        return read_tensor(address_of(self._plain), Inspection(None, flags=self.flags))
 
 
 class _Old:
@@ -74,52 +97,41 @@ class _Unasked(_Old):
         return self.peer.capsule()
 
 
-def take(library: Library, x: Any, **keywords: Any) -> Any:
+def _importer(library: Library) -> Any:
     if library.from_dlpack is None:
-        raise Skipped("the library is not a consumer")
-    return attempt(library.from_dlpack, x, **keywords)
+        raise Inapplicable("the library is described without from_dlpack")
+    return library.from_dlpack
+
+
+def take(library: Library, x: Any, **keywords: Any) -> Any:
+    call = attempt if hasattr(x, "__dlpack__") else attempt_with_capsule
+    return call(_importer(library), x, **keywords)
+
+
+def take_invalid(library: Library, x: Any) -> Any:
+    return attempt_invalid(_importer(library), x)
 
 
 def needs_versioned(library: Library, via: str = "protocol") -> None:
-    """Skip unless a sound versioned tensor gets in this way: a refusal would prove nothing."""
-    control = Peer()
-    take(library, control.offer(via))
-    only_if(control.gave_versioned, "the library asks only for the legacy struct")
+    """Skip unless a sound versioned tensor gets in this way: a refusal would prove nothing.
 
-
-def reexport(array: Any) -> Any:
-    only_if(hasattr(array, "__dlpack__"), "the library is not a producer")
-    return export(array)
-
-
-def expect_values(library: Library, array: Any, peer: Peer) -> None:
-    """Check an import through `to_numpy` or, for a type that NumPy lacks, by exporting it again."""
-    expected = peer.seen()
-    name = facts.dtype_name(peer.dtype)
-    if name not in facts.STANDARD_DTYPES:
-        expect_same_export(array, expected)
-        return
-    values = values_of(library, array)
-    expect(values.dtype.name == name, f"imported {name} as {values.dtype.name}")
-    expect(values.shape == (peer.shape or ()), f"imported shape {peer.shape} as {values.shape}")
-    expect(values.tobytes() == elements(expected), "imported wrong values")
-
-
-def expect_same_export(array: Any, expected: Inspection) -> None:
-    capsule = reexport(array)
-    seen = opened(capsule)
-    assert seen.dtype
-    assert expected.dtype
-    # Lanes may have become an axis, so the scalar type and the bytes are compared.
-    name, found = facts.dtype_name(expected.dtype), facts.dtype_name(seen.dtype)
-    expect(seen.dtype[:2] == expected.dtype[:2], f"imported {name} as {found}")
-    expect(elements(seen) == elements(expected), f"imported wrong values of {name}")
+    Some libraries ask for the versioned struct only once the legacy one is refused, so the rule's
+    own peer must be `only_versioned` too.
+    """
+    control = Peer.valid(library, only_versioned=True)
+    try:
+        take(library, control.offer(via))
+    except Refused as refusal:
+        if control.requests and not control.exports:
+            raise Skipped("the library asks only for the legacy struct") from None
+        way = "as a bare capsule" if via == "capsule" else "from a producer"
+        raise Skipped(f"a sound versioned tensor {way} is {refusal}") from None
 
 
 def shares(library: Library, array: Any, peer: Peer) -> bool:
-    before = values_of(library, array).tobytes()
+    before = values_of(library, array).read(None)
     peer.memory ^= 1
-    after = values_of(library, array).tobytes()
+    after = values_of(library, array).read(None)
     peer.memory ^= 1
     return before != after
 
@@ -132,7 +144,7 @@ def expect_released(peer: Peer) -> None:
 
 def is_refused(library: Library, x: Any) -> bool:
     try:
-        take(library, x)
+        take_invalid(library, x)
     except Refused:
         return True
     return False

@@ -1,12 +1,15 @@
-"""How the suite drives a library, and the descriptions of the libraries it knows."""
+"""How the suite drives a library, and which tensors that library says it holds."""
 
-import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import numpy.typing as npt
+
+from dlpack_bridge.conformance import _facts as facts
+from dlpack_bridge.conformance._geometry import LAYOUT_CLAIMS, Spec, kind_of, shape_and_strides
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +23,11 @@ class Library:
         to_numpy: gives an array's values as the library sees them. It is the oracle, so it should
             not go through DLPack.
         samples: makers of arrays that `from_numpy` cannot give, such as lazy views, by name.
+        ranks: the fewest and the most dimensions that it holds.
+        dtypes: the names of the data types that it holds.
+        layouts: the strides that it holds, in the words of `Adapter.layouts`.
+
+    What is declared must get through. Outside that, a refusal passes and a wrong value fails.
     """
 
     name: str
@@ -28,164 +36,83 @@ class Library:
     from_numpy: Callable[[npt.NDArray[Any]], Any] | None = None
     to_numpy: Callable[[Any], Any] = np.asarray
     samples: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
+    ranks: tuple[int, int] | None = None
+    dtypes: Collection[str] | None = None
+    layouts: Literal["any", "non_negative", "dense", "contiguous"] | None = None
+
+    _has_python: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        match self.ranks:
+            case None:
+                pass
+            case [int() as low, int() as high] if 0 <= low <= high:
+                object.__setattr__(self, "ranks", (low, high))
+            case _:
+                raise ValueError(f"ranks is {self.ranks!r}; give (fewest, most), such as (1, 4)")
+        if isinstance(self.dtypes, str) or (self.dtypes is not None and not len(self.dtypes)):
+            raise ValueError(f"dtypes is {self.dtypes!r}; give names, such as ['float32', 'int8']")
+        if self.dtypes is not None:
+            object.__setattr__(self, "dtypes", tuple(map(_dtype_name, self.dtypes)))
+        if self.layouts not in (None, *LAYOUT_CLAIMS):
+            raise ValueError(f"layouts is {self.layouts!r}; use one of {[*LAYOUT_CLAIMS]}")
 
 
-class TargetError(ValueError):
-    """The target cannot be loaded."""
+def _dtype_name(dtype: Any) -> str:
+    name = str(dtype)
+    if name not in facts.DTYPES:
+        with suppress(TypeError):
+            name = np.dtype(dtype).name
+    if name not in facts.DTYPES:
+        raise ValueError(f"dtypes has {dtype!r}; use any of {', '.join(facts.DTYPES)}")
+    return name
 
 
-def _importer(owner: Any) -> Any:
-    """None for a release that cannot import, whose consumer rules are then skipped."""
-    return getattr(owner, "from_dlpack", None)
+def declared_kinds(library: Library) -> list[str]:
+    claims = [*LAYOUT_CLAIMS]
+    held = claims[: claims.index(library.layouts) + 1] if library.layouts else []
+    return [kind for claim in held for kind in LAYOUT_CLAIMS[claim]]
 
 
-def _dlpack_bridge(db: Any) -> dict[str, Any]:
-    memory = np.arange(8.0)
-    view = {"strides": (-2,), "byte_offset": 48, "owner": memory}
-    samples = {
-        "bytes": lambda: db.from_dlpack(b"read-only"),
-        "pointer": lambda: db.from_pointer(memory.ctypes.data, (3,), "float64", **view),
-    }
-    return {"from_dlpack": db.from_dlpack, "from_numpy": db.from_dlpack, "samples": samples}
-
-
-def _numpy(_: Any) -> dict[str, Any]:
-    return {"from_dlpack": np.from_dlpack, "from_numpy": np.asarray}
-
-
-def _torch(torch: Any) -> dict[str, Any]:
-    return {
-        "from_dlpack": torch.from_dlpack,
-        "from_numpy": torch.from_numpy,
-        "to_numpy": lambda x: x.numpy(force=True),
-        "samples": {
-            "conjugated": lambda: torch.tensor([1 + 2j]).conj(),
-            "negated": lambda: torch.tensor([1 + 2j]).conj().imag,
-            "requires-grad": lambda: torch.ones(3, requires_grad=True),
-            "offset": lambda: torch.arange(6.0)[2:],
-        },
-    }
-
-
-def _jax(jax: Any) -> dict[str, Any]:
-    return {
-        "from_dlpack": jax.dlpack.from_dlpack,
-        "from_numpy": lambda source: jax.device_put(source, jax.devices("cpu")[0]),
-    }
-
-
-def _tensorflow(tf: Any) -> dict[str, Any]:
-    def from_dlpack(x: Any) -> Any:
-        return tf.experimental.dlpack.from_dlpack(x.__dlpack__() if hasattr(x, "__dlpack__") else x)
-
-    def from_numpy(source: Any) -> Any:
-        with tf.device("CPU"):
-            return tf.constant(source)
-
-    def to_numpy(x: Any) -> Any:
-        if x.dtype.is_floating:
-            tf.add(x, x)  # Only an operation checks the alignment.
-        return x.numpy()
-
-    return {"from_dlpack": from_dlpack, "from_numpy": from_numpy, "to_numpy": to_numpy}
-
-
-def _mlx(mx: Any) -> dict[str, Any]:
-    samples = {"offset": lambda: mx.arange(6.0)[2:], "reversed": lambda: mx.arange(6.0)[::-1]}
-    return {"from_dlpack": _importer(mx), "from_numpy": mx.array, "samples": samples}
-
-
-def _onnxruntime(ort: Any) -> dict[str, Any]:
-    return {
-        "from_dlpack": _importer(ort.OrtValue),
-        "from_numpy": ort.OrtValue.ortvalue_from_numpy,
-        "to_numpy": lambda x: x.numpy(),
-    }
-
-
-def _paddle(paddle: Any) -> dict[str, Any]:
-    def from_numpy(source: Any) -> Any:
-        if source.dtype == np.uint16:
-            raise TypeError("Paddle takes NumPy's uint16 to mean bfloat16")
-        return paddle.to_tensor(source, place="cpu")
-
-    return {
-        "from_dlpack": paddle.from_dlpack,
-        "from_numpy": from_numpy,
-        "to_numpy": lambda x: x.numpy(),
-        "samples": {"transposed": lambda: from_numpy(np.eye(2, 3, 1)).transpose([1, 0])},
-    }
-
-
-def _pyarrow(pa: Any) -> dict[str, Any]:
-    return {
-        "from_dlpack": _importer(pa.Tensor),
-        "from_numpy": pa.Tensor.from_numpy,
-        "to_numpy": lambda x: x.to_numpy(),
-        "samples": {"sliced-array": lambda: pa.array([1, 2, 3, 4])[1:]},
-    }
-
-
-def _tvm_ffi(tvm_ffi: Any) -> dict[str, Any]:
-    return {
-        "from_dlpack": tvm_ffi.from_dlpack,
-        "from_numpy": tvm_ffi.from_dlpack,
-        "to_numpy": np.from_dlpack,  # It has no other way out.
-    }
-
-
-def _warp(wp: Any) -> dict[str, Any]:
-    def from_dlpack(x: Any) -> Any:
-        wp.init()
-        return wp.from_dlpack(x)
-
-    def from_numpy(source: Any) -> Any:
-        dtype = wp.dtype_from_numpy(source.dtype)
-        layout = {"shape": source.shape, "strides": source.strides}
-        array = wp.array(ptr=source.ctypes.data, dtype=dtype, device="cpu", **layout)
-        array.source = source
-        return array
-
-    return {"from_dlpack": from_dlpack, "from_numpy": from_numpy, "to_numpy": lambda x: x.numpy()}
-
-
-# Target name to the module to import, and the fields of its Library.
-KNOWN: dict[str, tuple[str, Callable[[Any], dict[str, Any]]]] = {
-    "dlpack_bridge": ("dlpack_bridge", _dlpack_bridge),
-    "numpy": ("numpy", _numpy),
-    "torch": ("torch", _torch),
-    "jax": ("jax", _jax),
-    "tensorflow": ("tensorflow", _tensorflow),
-    "mlx": ("mlx.core", _mlx),
-    "onnxruntime": ("onnxruntime", _onnxruntime),
-    "paddle": ("paddle", _paddle),
-    "pyarrow": ("pyarrow", _pyarrow),
-    "tvm_ffi": ("tvm_ffi", _tvm_ffi),
-    "warp": ("warp", _warp),
-}
-
-
-def load(target: str) -> Library:
-    """Import a target: a known name, or `module:object`."""
-    if target in KNOWN:
-        name, describe = KNOWN[target]
-        module = importlib.import_module(name)
-        return Library(name=target, version=getattr(module, "__version__", ""), **describe(module))
-    name, colon, path = target.partition(":")
-    if not colon:
-        raise TargetError(f"{target!r} is not module:object, nor one of {', '.join(KNOWN)}")
-    found: Any = importlib.import_module(name)
-    for attribute in filter(None, path.split(".")):
-        found = getattr(found, attribute)
-    if isinstance(found, Library):
-        if not (found.from_dlpack or found.from_numpy):
-            raise TargetError(f"{target} has neither from_dlpack nor from_numpy: nothing to check")
-        return found
-    if not hasattr(found, "from_dlpack"):
-        raise TargetError(f"{target} is {type(found)}, not a Library or a module with from_dlpack")
-    return Library(
-        name=target,
-        version=str(getattr(found, "__version__", "")),
-        from_dlpack=found.from_dlpack,
-        from_numpy=getattr(found, "asarray", None),
+def disclaims(library: Library, spec: Spec) -> bool:
+    """Whether the tensor lies outside something that the library declares."""
+    shape, strides = shape_and_strides(spec)
+    return bool(
+        (library.ranks and not library.ranks[0] <= len(shape) <= library.ranks[1])
+        or (library.dtypes and facts.dtype_name(spec["dtype"]) not in library.dtypes)
+        or (library.layouts and kind_of(shape, strides) not in declared_kinds(library))
     )
+
+
+def ordinary_dtype(library: Library) -> str:
+    return next(name for name in facts.DTYPES if name in (library.dtypes or facts.DTYPES))
+
+
+def ordinary_shape(library: Library, rows: int = 2, columns: int = 3) -> tuple[int, ...]:
+    """A matrix, or what comes nearest to one in the library."""
+    fewest, most = library.ranks or (2, 2)
+    if most < 2:
+        return (rows * columns,) * most
+    return (*(1,) * (fewest - 2), rows, columns)
+
+
+def completed(library: Library, case: Mapping[str, Any]) -> Spec:
+    """Keywords for `Forged`. What the case leaves open is as in the library's ordinary tensor."""
+    spec = {"shape": ordinary_shape(library), "dtype": ordinary_dtype(library), **case}
+    if isinstance(spec["dtype"], str):
+        spec["dtype"] = facts.DTYPES[spec["dtype"]]
+    if spec["dtype"] == facts.DTYPES["bool"]:
+        spec.setdefault("fill", "bool")
+    return spec
+
+
+def lifted(library: Library, case: Mapping[str, Any]) -> Spec:
+    """With leading axes of length 1, if the library holds no tensor of so few dimensions."""
+    shape, strides = case.get("shape"), case.get("strides")
+    if not shape or (missing := (library.ranks or (0, 0))[0] - len(shape)) <= 0:
+        return {**case}
+    changed = {"shape": (*(1,) * missing, *shape)}
+    if isinstance(strides, tuple):
+        outermost = max(abs(stride) * extent for extent, stride in zip(shape, strides, strict=True))
+        changed["strides"] = (*(outermost,) * missing, *strides)
+    return {**case, **changed}

@@ -2,6 +2,9 @@
 #include "_probe.h"
 
 #include <stdatomic.h>
+#ifndef _WIN32
+#include <sys/mman.h>
+#endif
 
 enum { ALIGNMENT = 256, QUARANTINE = 64, POISON = 0xDD };
 
@@ -12,7 +15,7 @@ typedef struct {
     atomic_size_t holders, deleter_calls, retired;
     // Released exports linger here, so that a second deleter call is counted instead of crashing.
     _Atomic(Export *) quarantine[QUARANTINE];
-    int clears_error;
+    int clears_error, is_mapped;
     Py_ssize_t size;
     char *bytes;
 } Memory;
@@ -31,9 +34,37 @@ typedef struct {
     Memory *memory;
 } Block;
 
+// The sizes of all live mappings, which a cap on the library's memory must leave out.
+static atomic_size_t mapped;
+
+#ifdef _WIN32
+enum { CAN_MAP = 0 };  // calloc leaves a large block untouched too, but must commit it
+static char *map(size_t Py_UNUSED(size)) {
+    return NULL;
+}
+static void unmap(char *Py_UNUSED(bytes), size_t Py_UNUSED(size)) {}
+#else
+enum { CAN_MAP = 1 };
+static char *map(size_t size) {
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    char *bytes = mmap(NULL, size, PROT_READ | PROT_WRITE, flags, -1, 0);
+    if (bytes == MAP_FAILED) return NULL;
+#ifdef MADV_NOHUGEPAGE
+    madvise(bytes, size, MADV_NOHUGEPAGE);  // or each element would take 2 MiB
+#endif
+    atomic_fetch_add(&mapped, size);
+    return bytes;
+}
+static void unmap(char *bytes, size_t size) {
+    munmap(bytes, size);
+    atomic_fetch_sub(&mapped, size);
+}
+#endif
+
 static void let_go(Memory *memory) {
     if (atomic_fetch_sub(&memory->holders, 1) != 1) return;
     for (int i = 0; i < QUARANTINE; i++) free(atomic_load(&memory->quarantine[i]));
+    if (memory->is_mapped) unmap(memory->bytes, (size_t)memory->size);
     free(memory);
 }
 
@@ -84,13 +115,19 @@ static void destroy_capsule(PyObject *capsule) {
 
 static PyObject *block_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     Py_ssize_t size;
-    int clears_error;
-    if (!PyArg_ParseTuple(args, "np", &size, &clears_error)) return NULL;
+    int clears_error, sparse;
+    if (!PyArg_ParseTuple(args, "npp", &size, &clears_error, &sparse)) return NULL;
     if (size < 0) return PyErr_Format(PyExc_ValueError, "nbytes is %zd; it must be >= 0", size);
-    Memory *memory = calloc(1, sizeof(Memory) + ALIGNMENT + (size_t)size);
+    int is_mapped = CAN_MAP && sparse && size;
+    Memory *memory = calloc(1, sizeof(Memory) + ALIGNMENT + (is_mapped ? 0 : (size_t)size));
     if (!memory) return PyErr_NoMemory();
     char *start = (char *)(memory + 1);
     memory->bytes = start + (ALIGNMENT - (uintptr_t)start % ALIGNMENT);
+    if (is_mapped && !(memory->bytes = map((size_t)size))) {
+        free(memory);
+        return PyErr_Format(PyExc_MemoryError, "cannot map %zd bytes", size);
+    }
+    memory->is_mapped = is_mapped;
     memory->size = size;
     memory->clears_error = clears_error;
     atomic_store(&memory->holders, 1);
@@ -98,7 +135,7 @@ static PyObject *block_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     if (self) {
         self->memory = memory;
     } else {
-        free(memory);
+        let_go(memory);
     }
     return (PyObject *)self;
 }
@@ -142,6 +179,10 @@ static PyObject *make_capsule(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *capsule = PyCapsule_New(pointer, name, owning ? destroy_capsule : NULL);
     if (capsule && owning) PyCapsule_SetContext(capsule, name);
     return capsule;
+}
+
+static PyObject *mapped_bytes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    return PyLong_FromSize_t(atomic_load(&mapped));
 }
 
 static PyObject *immortal(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -209,6 +250,7 @@ static PyType_Spec block_spec = {"dlpack_bridge.conformance._probe.Block", sizeo
                                  Py_TPFLAGS_DEFAULT, block_slots};
 static PyMethodDef functions[] = {
     {"make_capsule", make_capsule, METH_VARARGS, NULL},
+    {"mapped_bytes", mapped_bytes, METH_NOARGS, NULL},
     {"immortal", immortal, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

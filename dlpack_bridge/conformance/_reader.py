@@ -1,18 +1,19 @@
 """Reads a capsule's fields without consuming it, and says what is wrong with them."""
 
 import math
+import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dlpack_bridge.abi import ffi
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance import _probe
 
 _FLAGS = {facts.READ_ONLY: "read-only", facts.IS_COPIED: "is-copied", facts.PADDED: "padded"}
 NULL_STRIDES = "strides is NULL, which is forbidden from version 1.2 unless ndim is 0."
 _INT64_MAX = 2**63 - 1
-_HANDLE_DEVICES = (4, 7, 8, 15)
+# The structs, for the module of that name: cffi and its parser would take longer to load.
+_TENSOR, _VERSIONED_HEAD = "PiiiBBHPPQ", "IIPPQ"
 
 
 @dataclass(frozen=True)
@@ -91,38 +92,40 @@ def newest_capsule(producer: Any) -> Any:
         return producer.__dlpack__()
 
 
+def _unpack(layout: str, address: int) -> tuple[int, ...]:
+    return struct.unpack(layout, _probe.memory_at(address, struct.calcsize(layout)))
+
+
 def read_managed(address: int, name: str = facts.VERSIONED_NAME) -> Inspection:
-    legacy = name == facts.LEGACY_NAME
-    managed = ffi.cast("DLManagedTensor *" if legacy else "DLManagedTensorVersioned *", address)
+    if name == facts.LEGACY_NAME:
+        context, deleter = _unpack(_TENSOR + "PP", address)[-2:]
+        head = Inspection(name, has_deleter=bool(deleter), has_manager_ctx=bool(context))
+        return read_tensor(address, head)
+    major, minor, context, deleter, flags = _unpack(_VERSIONED_HEAD, address)
     head = Inspection(
-        name,
-        version=None if legacy else (managed.version.major, managed.version.minor),
-        flags=0 if legacy else managed.flags,
-        has_deleter=bool(managed.deleter),
-        has_manager_ctx=bool(managed.manager_ctx),
+        name, (major, minor), flags, has_deleter=bool(deleter), has_manager_ctx=bool(context)
     )
-    if head.version and head.version[0] != 1:
-        problem = f"Major version {head.version[0]} is not 1, so the tensor cannot be read."
+    if major != 1:
+        problem = f"Major version {major} is not 1, so the tensor cannot be read."
         return replace(head, problems=(problem,))
-    return read_tensor(managed.dl_tensor, head)
+    return read_tensor(address + struct.calcsize(_VERSIONED_HEAD), head)
 
 
-def read_tensor(tensor: Any, head: Inspection) -> Inspection:
-    def array(pointer: Any) -> tuple[int, ...] | None:
-        readable = pointer and 0 <= tensor.ndim <= facts.MAX_READABLE_NDIM
-        return tuple(pointer[0 : tensor.ndim]) if readable else None
-
+def read_tensor(address: int, head: Inspection) -> Inspection:
+    data, kind, number, ndim, code, bits, lanes, shape, strides, offset = _unpack(_TENSOR, address)
+    is_readable = 0 <= ndim <= facts.MAX_READABLE_NDIM
     seen = replace(
         head,
-        data=facts.address_of(tensor.data),
-        device=(tensor.device.device_type, tensor.device.device_id),
-        ndim=tensor.ndim,
-        dtype=(tensor.dtype.code, tensor.dtype.bits, tensor.dtype.lanes),
-        shape=array(tensor.shape),
-        strides=array(tensor.strides),
-        byte_offset=tensor.byte_offset,
+        data=data,
+        device=(kind, number),
+        ndim=ndim,
+        dtype=(code, bits, lanes),
+        shape=_unpack(f"{ndim}q", shape) if shape and is_readable else None,
+        strides=_unpack(f"{ndim}q", strides) if strides and is_readable else None,
+        byte_offset=offset,
     )
-    return replace(seen, problems=(*_label_problems(seen), *_layout_problems(seen)))
+    problems = (*_label_problems(seen), *_layout_problems(seen))
+    return replace(seen, problems=problems) if problems else seen
 
 
 def _label_problems(seen: Inspection) -> Iterator[str]:
@@ -157,23 +160,29 @@ def _layout_problems(seen: Inspection) -> Iterator[str]:
     if any(extent < 0 for extent in shape):
         yield f"Shape {shape} has a negative extent."
         return
-    if not (count := math.prod(shape)):
-        return
-    _, bits, lanes = seen.dtype
-    width = (max(bits, 8) if seen.flags & facts.PADDED else bits) * lanes
-    low, high = facts.reach(shape, seen.strides or facts.row_major(shape))
-    low, high = low * width // 8, -(-(high + 1) * width // 8)
-    first = seen.data + seen.byte_offset
-    if not seen.data:
+    yield from _size_problems(seen, shape, facts.element_bits(seen.dtype, seen.flags))
+
+
+def _size_problems(seen: Inspection, shape: tuple[int, ...], width: int) -> Iterator[str]:
+    assert seen.device
+
+    def overflows(elements: int) -> bool:
+        """A packed type is counted in bits."""
+        return elements * (width if width % 8 else max(width // 8, 1)) > _INT64_MAX
+
+    count = math.prod(shape)
+    behind, ahead = facts.reach(shape, seen.strides or facts.row_major(shape))
+    low, high = (behind * width // 8, -(-(ahead + 1) * width // 8)) if count else (0, 0)
+    if count and not seen.data:
         yield f"data is NULL although there are {count} elements."
-    if max(count, count * width // 8) > _INT64_MAX:
+    is_address = seen.device[0] in facts.ADDRESSED_DEVICES
+    first = seen.data * is_address + seen.byte_offset
+    # An empty tensor must have row-major strides too, so its other axes count.
+    if overflows(math.prod(filter(None, shape))):
         yield f"The size of shape {shape} overflows 64 bits."
-    elif high - low > _INT64_MAX:
+    elif overflows(max(-behind, ahead + 1)) or max(ahead - behind + 1, high - low) > _INT64_MAX:
         yield f"Strides {seen.strides} span more bytes than 64 bits can count."
-    elif seen.device[0] in _HANDLE_DEVICES:
-        if seen.byte_offset + low < 0 or seen.byte_offset + high > _INT64_MAX:
-            yield f"With byte_offset {seen.byte_offset} the elements lie outside any buffer."
-    elif seen.data and (first + low < 0 or first + high > 2**64):
+    elif is_address and seen.data and (first + low < 0 or first + high >= 2**64):
         yield f"With byte_offset {seen.byte_offset} the elements wrap around the address space."
-    elif seen.byte_offset + high > _INT64_MAX:
+    elif seen.byte_offset + high > _INT64_MAX or (not is_address and first + low < 0):
         yield f"With byte_offset {seen.byte_offset} the elements lie outside any buffer."

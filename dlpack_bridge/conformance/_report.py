@@ -3,13 +3,28 @@
 import json
 from collections import Counter
 from dataclasses import asdict, dataclass
+from typing import Literal, NamedTuple, TypeAlias
 from xml.etree import ElementTree
 
+from dlpack_bridge._harness.text import printable
+from dlpack_bridge.conformance._coverage import Exercised
+from dlpack_bridge.conformance._opening import opening
 from dlpack_bridge.conformance._rule import LEVELS, Level, Rule
-from dlpack_bridge.conformance._sandbox import Status
-from dlpack_bridge.conformance._text import printable
 
 _INCOMPLETE = "Incomplete: the run was stopped before its last rule."
+
+Status: TypeAlias = Literal["pass", "skip", "fail", "crash", "hang"]
+
+
+class Verdict(NamedTuple):
+    """On one case. "inapplicable" is a skip that holds for the whole rule."""
+
+    status: Status | Literal["inapplicable"]
+    message: str
+
+    @property
+    def is_broken(self) -> bool:
+        return self.status in ("fail", "crash", "hang")
 
 
 @dataclass(frozen=True)
@@ -21,6 +36,8 @@ class Result:
         messages: what went wrong in each failing case, or why the rule was skipped.
         reproduction: Python source that repeats the first failure.
         known: whether the rule is listed as a known failure.
+        passed: how many cases passed.
+        skipped: each reason for which cases were skipped, and how many were.
     """
 
     rule: Rule
@@ -29,6 +46,8 @@ class Result:
     reproduction: str = ""
     known: bool = False
     seconds: float = 0.0
+    passed: int = 0
+    skipped: tuple[tuple[str, int], ...] = ()
 
     @property
     def broken(self) -> bool:
@@ -50,20 +69,30 @@ class Result:
 
 @dataclass(frozen=True)
 class Report:
-    """The results of one run on one library. It is not `complete` if the run was stopped early."""
+    """The results of one run on one library.
+
+    Attributes:
+        complete: False if the run was stopped early.
+        exercised: the valid tensors that got through, for each way that any did.
+    """
 
     library: str
     version: str
     seed: int
     results: tuple[Result, ...]
     complete: bool = True
+    exercised: tuple[Exercised, ...] = ()
 
     def failures(self, level: Level = "must") -> tuple[Result, ...]:
         """The results that fail a run at this level. Known failures are left out."""
         return tuple(result for result in self.results if result.fails(level))
 
+    def _opening(self) -> str:
+        skips = [(r.rule.id, r.status == "skip", r.skipped) for r in self.results]
+        return printable(opening(f"{self.library} {self.version}".rstrip(), self.exercised, skips))
+
     def __str__(self) -> str:
-        parts = [str(result) for result in self.failures("advice")]
+        parts = [self._opening(), *map(str, self.failures("advice"))]
         lines = [f"{self.library} {self.version}".rstrip() + f", seed {self.seed}"]
         for level in LEVELS:
             counts = Counter(
@@ -100,6 +129,7 @@ class Report:
         if not self.complete:  # or a CI server would take the rules that ran for all of them
             case = ElementTree.SubElement(suite, "testcase", classname="run", name="complete")
             ElementTree.SubElement(case, "error", message=_INCOMPLETE)
+        ElementTree.SubElement(suite, "system-out").text = self._opening()
         for attribute, tag in (
             ("tests", "testcase"),
             ("failures", "failure"),

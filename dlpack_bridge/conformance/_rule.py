@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar
 
+from dlpack_bridge._harness.text import describe
+
 Level: TypeAlias = Literal["must", "should", "advice"]
 Case: TypeAlias = Mapping[str, Any]
 Check: TypeAlias = Callable[..., None]
@@ -13,11 +15,12 @@ T = TypeVar("T")
 LEVELS: tuple[Level, ...] = ("must", "should", "advice")
 HEADER, PYTHON_SPEC, ARRAY_API = "dlpack.h", "DLPack Python specification", "array API standard"
 OURS = "dlpack_bridge"
+_BUGS = (NameError, AttributeError, ImportError, RecursionError)
 
 
 @dataclass(frozen=True)
 class Rule:
-    """One requirement on a producer, a consumer or a C exchange table.
+    """One requirement on a producer, a consumer, a C exchange table, a run or an adapter.
 
     Attributes:
         id: stable, such as "consumer.byte-offset".
@@ -44,6 +47,12 @@ class Procedure:
     samples: bool = False
     # The process must also get through the interpreter's shutdown afterwards.
     shutdown: bool = False
+    # It is about the Python protocol, which the suite speaks for a library that has none.
+    python: bool = False
+    # The library makes the array itself, from one of NumPy's.
+    made: bool = False
+    # Where a dtype that fails in the ordinary layout too is held against the library.
+    dtypes_rule: str | None = None
 
 
 PROCEDURES: dict[str, Procedure] = {}
@@ -74,8 +83,23 @@ class Violation(AssertionError):
     """The library broke the rule."""
 
 
+class Bug(Violation):
+    """The library raised what only a mistake in its own code raises."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(f"raised {describe(error)}, which is a bug and no refusal")
+
+
+class WrongRefusal(Violation):
+    """The library declined what it has no right to."""
+
+
 class Skipped(Exception):
     """The case does not apply to the library."""
+
+
+class Inapplicable(Skipped):
+    """No case of the rule applies to the library."""
 
 
 class Refused(Skipped):
@@ -85,11 +109,6 @@ class Refused(Skipped):
         # Only the type and text are kept: a traceback would keep capsules and arrays alive.
         self.kind, self.error = type(error), describe(error)
         super().__init__(f"refused with {self.error}")
-
-
-def describe(error: BaseException) -> str:
-    first_line = next(iter(str(error).strip().splitlines()), "")
-    return f"{type(error).__name__}: {first_line[:200]}"
 
 
 def expect(condition: object, otherwise: str) -> None:
@@ -102,20 +121,38 @@ def only_if(condition: object, otherwise: str) -> None:
         raise Skipped(otherwise)
 
 
-def attempt(function: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
-    """Call into the library, turning its exception into Refused."""
+def _call(
+    bugs: tuple[type[Exception], ...], function: Callable[..., T], *arguments: Any, **keywords: Any
+) -> T:
+    verdict: Exception
     try:
         return function(*arguments, **keywords)
     except (Violation, Skipped):
         raise
     except SystemError as error:
-        raise Violation(f"misused the C API: {describe(error)}") from None
+        verdict = Violation(f"misused the C API: {describe(error)}")
     except Exception as error:
-        refusal = Refused(error)
+        verdict = Bug(error) if isinstance(error, bugs) else Refused(error)
     try:
-        raise refusal
+        raise verdict
     finally:
-        del refusal, arguments
+        del verdict, arguments
+
+
+def attempt(function: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
+    """Call into the library with valid input, turning its exception into Refused or Bug."""
+    return _call(_BUGS, function, *arguments, **keywords)
+
+
+def attempt_invalid(function: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
+    """Likewise with invalid input, which may be refused with anything."""
+    return _call((), function, *arguments, **keywords)
+
+
+def attempt_with_capsule(function: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
+    """Likewise with a bare capsule, which the standard refuses with AttributeError."""
+    bugs = tuple(kind for kind in _BUGS if kind is not AttributeError)
+    return _call(bugs, function, *arguments, **keywords)
 
 
 def insist(function: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
@@ -123,7 +160,7 @@ def insist(function: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
     try:
         return attempt(function, *arguments, **keywords)
     except Refused as refusal:
-        raise Violation(str(refusal)) from None
+        raise WrongRefusal(str(refusal)) from None
 
 
 def refusal_of(function: Callable[..., object], *arguments: Any, **keywords: Any) -> type | None:

@@ -1,35 +1,42 @@
-"""Runs rules on a target: fixed cases one by one, and random ones with shrinking."""
+"""Runs rules on a target in a sandbox, and makes a result of each rule's verdicts."""
 
 import importlib.util
-import math
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from random import Random
 
-from dlpack_bridge.conformance._report import Report, Result
+from dlpack_bridge._harness.channel import StartError
+from dlpack_bridge._harness.sandbox import Death, Forking, Sandbox
+from dlpack_bridge.conformance import _facts as facts
+from dlpack_bridge.conformance._coverage import Entry, summarise
+from dlpack_bridge.conformance._opening import merged
+from dlpack_bridge.conformance._report import Report, Result, Verdict
 from dlpack_bridge.conformance._rule import Case, Procedure, Rule
-from dlpack_bridge.conformance._rules import PROCEDURES, rules
-from dlpack_bridge.conformance._sandbox import Sandbox, Verdict
+from dlpack_bridge.conformance._rules import EXERCISED, PROCEDURES, rules
 
 EXAMPLES, TIMEOUT, MEMORY = 100, 10.0, 4096
-_SHRINK_SECONDS = 5.0
+_MOST_BROKEN = 8  # cases of one rule; each costs a process
+_EASIEST = ("dtypes", "ranks", "unwrap")
 
 
-def select(patterns: Iterable[str]) -> list[Rule]:
+def select(patterns: Iterable[str], among: Sequence[Rule] = rules()) -> list[Rule]:
     patterns = [patterns] if isinstance(patterns, str) else list(patterns)
     for pattern in patterns:
-        if not any(fnmatchcase(rule.id, pattern) for rule in rules()):
-            raise ValueError(f"no rule matches {pattern!r}; ids look like 'consumer.byte-offset'")
-    return [rule for rule in rules() if any(fnmatchcase(rule.id, p) for p in patterns)]
+        if not any(fnmatchcase(rule.id, pattern) for rule in among):
+            raise ValueError(f"no rule matches {pattern!r}; ids look like {among[1].id!r}")
+    return [rule for rule in among if any(fnmatchcase(rule.id, p) for p in patterns)]
 
 
 def read_known_failures(path: str | os.PathLike[str] | None) -> frozenset[str]:
     lines = [] if path is None else Path(path).read_text(encoding="utf-8-sig").splitlines()
     ids = frozenset(filter(None, (line.partition("#")[0].strip() for line in lines)))
+    if EXERCISED.id in ids:
+        raise ValueError(f"{path} lists {EXERCISED.id!r}, which no run may fail")
     if unknown := sorted(ids - PROCEDURES.keys()):
         raise ValueError(f"{path} lists {unknown[0]!r}, which is no rule's id")
     return ids
@@ -40,7 +47,7 @@ class Runner:
 
     def __init__(
         self,
-        target: str,
+        target: str | os.PathLike[str],
         *,
         seed: int = 0,
         examples: int = EXAMPLES,
@@ -48,155 +55,140 @@ class Runner:
         memory: int = MEMORY,
         fork: bool = True,
         known_failures: str | os.PathLike[str] | None = None,
+        among: Sequence[Rule] = rules(),
     ) -> None:
         for name, value in ("examples", examples), ("timeout", timeout), ("memory", memory):
             if not 0 < value < 10**6:
                 raise ValueError(f"{name} is {value}; it must be above 0 and below a million")
-        self.seed, self.examples = seed, examples
-        self.known = read_known_failures(known_failures)
-        self.sandbox = Sandbox(target, timeout=timeout, memory=memory << 20, fork=fork)
+        self._target = target if isinstance(target, str) else os.path.abspath(target)
+        self._seed, self._examples, self._timeout, self._memory = seed, examples, timeout, memory
+        self._known, self._among = read_known_failures(known_failures), among
+        self._journal: list[Entry] = []
+        self._dtype_is_broken: dict[tuple[str, object], bool] = {}
+        self._sandbox = self._start("always" if fork else "never")
+        self._name, self._version, self._samples, self._dtypes = self._sandbox.greeting
 
     def close(self) -> None:
-        self.sandbox.close()
+        self._sandbox.close()
 
     def reports(self, chosen: Sequence[Rule]) -> Iterator[Report]:
         """The report so far: before the first rule, and after each."""
-        name, version = self.sandbox.name, self.sandbox.version
-        results: tuple[Result, ...] = ()
-        yield Report(name, version, self.seed, results, complete=not chosen)
+        yield (report := Report(self._name, self._version, self._seed, (), complete=not chosen))
         for rule in chosen:
-            results += (self.run(rule),)
-            yield Report(name, version, self.seed, results, complete=len(results) == len(chosen))
+            recorded = len(self._journal)
+            results = (*report.results, self.run(rule))
+            report = replace(report, results=results, complete=len(results) == len(chosen))
+            if len(self._journal) > recorded:
+                report = replace(report, exercised=summarise(self._journal))
+            yield report
 
     def run(self, rule: Rule) -> Result:
-        start, procedure = time.perf_counter(), PROCEDURES[rule.id]
+        start = time.perf_counter()
+        result = self._exercised() if rule == EXERCISED else self._result(PROCEDURES[rule.id])
+        self._sandbox.end_worker()
+        seconds = round(time.perf_counter() - start, 3)
+        return replace(result, known=rule.id in self._known, seconds=seconds)
+
+    def _start(self, fork: Forking) -> Sandbox:
+        arguments = self._target, self._memory << 20
+        try:
+            return Sandbox(f"{__package__}._session", arguments, timeout=self._timeout, fork=fork)
+        except StartError as error:
+            raise ValueError(f"cannot load {self._target}: {error}") from None
+
+    def _exercised(self) -> Result:
+        """The rules that would show it may not have been chosen, or may run in another process."""
+        for rule in self._among:
+            if not self._journal and rule.id.partition(".")[2] in _EASIEST:
+                self.run(rule)
+        if self._journal:
+            return Result(EXERCISED, "pass", passed=1)
+        return Result(EXERCISED, "fail", ("no valid tensor was imported or exported rightly",))
+
+    def _result(self, procedure: Procedure) -> Result:
+        rule = procedure.rule
         verdicts = self._search(procedure) if procedure.strategy else self._each(procedure)
-        self.sandbox.end_worker()
-        known, seconds = rule.id in self.known, round(time.perf_counter() - start, 3)
-        broken = [(case, verdict) for case, verdict in verdicts if _is_broken(verdict)]
+        passed = sum(verdict.status == "pass" for _, verdict in verdicts)
+        broken = [(case, verdict) for case, verdict in verdicts if verdict.is_broken]
+        skips = Counter(v.message for _, v in verdicts if v.status in ("skip", "inapplicable"))
+        result = Result(rule, "pass", passed=passed, skipped=merged(skips.items()))
         if broken:
-            messages = tuple(
+            messages = [
                 f"{_keywords(case)}: {message}" if case else message
                 for case, (_, message) in broken
-            )
+            ]
+            if len(broken) == _MOST_BROKEN:
+                messages.append(f"the rule was stopped after {_MOST_BROKEN} failing cases")
             case, (status, _) = broken[0]
-            call = ", ".join(
-                filter(None, [f"{self.sandbox.target!r}, {rule.id!r}", _keywords(case)])
-            )
+            assert status != "inapplicable"
+            call = ", ".join(filter(None, [f"{self._target!r}, {rule.id!r}", _keywords(case)]))
             source = f"from dlpack_bridge.conformance import replay\nreplay({call})"
-            return Result(rule, status, messages, source, known, seconds)
-        if any(status == "pass" for _, (status, _) in verdicts):
-            return Result(rule, "pass", (), "", known, seconds)
-        reason = verdicts[0][1][1] if verdicts else "the library lists no samples"
-        return Result(rule, "skip", (reason,), "", known, seconds)
+            return replace(result, status=status, messages=tuple(messages), reproduction=source)
+        if passed:
+            return result
+        return replace(result, status="skip", messages=tuple(why for why, _ in result.skipped))
+
+    def _cases(self, procedure: Procedure) -> Sequence[Case]:
+        if procedure.samples:
+            return [{"sample": name} for name in self._samples]
+        if not procedure.made:
+            return procedure.cases
+        # `from_numpy` is not surprised with a type that NumPy itself lacks.
+        given = {None, *facts.STANDARD_DTYPES, *facts.EXTENDED_DTYPES.keys() & self._dtypes}
+        return [case for case in procedure.cases if case.get("dtype") in given]
 
     def _each(self, procedure: Procedure) -> list[tuple[Case, Verdict]]:
-        samples: list[Case] = [{"sample": name} for name in self.sandbox.samples]
-        verdicts = []
-        for case in samples if procedure.samples else procedure.cases:
-            verdict = self.sandbox.run(procedure.rule.id, case, shutdown=procedure.shutdown)
-            if procedure.shutdown and self.sandbox.fork and verdict[0] in ("crash", "hang"):
-                verdict = self._unforked(procedure, case)
-            verdicts.append((case, verdict))
-            if verdict[0] == "hang":
+        verdicts, deaths = [], 0
+        for case in self._cases(procedure):
+            verdicts.append((case, verdict := self._judge(procedure, case)))
+            deaths += verdict.is_broken
+            if verdict.status in ("hang", "inapplicable") or deaths == _MOST_BROKEN:
                 break
-        return verdicts
-
-    def _unforked(self, procedure: Procedure, case: Case) -> Verdict:
-        """A fork has lost the library's threads, which may be all that upset its shutdown."""
-        old = self.sandbox
-        with closing(
-            Sandbox(old.target, timeout=old.timeout, memory=old.memory, fork=False)
-        ) as new:
-            return new.run(procedure.rule.id, case, shutdown=True)
+        return verdicts or [({}, Verdict("skip", "the library is described without samples"))]
 
     def _search(self, procedure: Procedure) -> list[tuple[Case, Verdict]]:
-        """Hypothesis runs here and each example in the worker, so that crashes shrink too."""
         if importlib.util.find_spec("hypothesis") is None:
-            return [({}, ("skip", "needs Hypothesis: pip install hypothesis"))]
-        import hypothesis
+            return [({}, Verdict("skip", "needs Hypothesis: pip install hypothesis"))]
+        from dlpack_bridge.conformance._search import search
 
-        from dlpack_bridge.conformance import strategies
+        def judge(case: Case) -> Verdict:
+            return self._judge(procedure, case)
 
-        tried: dict[str, tuple[Case, Verdict]] = {}
-        deadline = math.inf
+        return search(str(procedure.strategy), judge, self._examples, self._seed)
 
-        def fails(case: Case) -> bool:
-            nonlocal deadline
-            if repr(case) not in tried:
-                if time.monotonic() > deadline:
-                    return False
-                verdict = self.sandbox.run(procedure.rule.id, case)
-                tried[repr(case)] = case, verdict
-                if _is_broken(verdict):
-                    allowed = 0 if verdict[0] == "hang" else _SHRINK_SECONDS
-                    deadline = min(deadline, time.monotonic() + allowed)
-            return _is_broken(tried[repr(case)][1])
+    def _judge(self, procedure: Procedure, case: Case) -> Verdict:
+        """A rule about layouts is not broken by a dtype that fails in any layout."""
+        if not (procedure.dtypes_rule and "dtype" in case and len(case) > 1):
+            return self._ask(procedure, case)
+        dtype = case["dtype"] if isinstance(case["dtype"], str) else facts.dtype_name(case["dtype"])
+        key = procedure.dtypes_rule, dtype
+        if not self._dtype_is_broken.get(key):
+            verdict = self._ask(procedure, case)
+            if verdict.is_broken and key not in self._dtype_is_broken:
+                self._dtype_is_broken[key] = self._ask(procedure, {"dtype": dtype}).is_broken
+            if not self._dtype_is_broken.get(key):
+                return verdict
+        return Verdict("skip", f"its dtype already breaks {procedure.dtypes_rule}")
 
-        settings = hypothesis.settings(
-            max_examples=self.examples,
-            database=None,
-            deadline=None,
-            derandomize=False,
-            phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
-            verbosity=hypothesis.Verbosity.quiet,
-        )
-        strategy = getattr(strategies, str(procedure.strategy))()
+    def _ask(self, procedure: Procedure, case: Case, sandbox: Sandbox | None = None) -> Verdict:
+        sandbox = sandbox or self._sandbox
         try:
-            smallest = hypothesis.find(strategy, fails, settings=settings, random=Random(self.seed))
-        except hypothesis.errors.NoSuchExample:
-            return list(tried.values())
-        return [tried[repr(smallest)]]
-
-
-def _is_broken(verdict: Verdict) -> bool:
-    return verdict[0] not in ("pass", "skip")
+            status, message, journal = sandbox.ask(procedure.rule.id, dict(case))
+            if procedure.shutdown and status == "pass":
+                sandbox.shut_down()
+        except Death as death:
+            if procedure.shutdown and sandbox.forks:
+                # A fork has lost the library's threads, which may be all that upset its shutdown.
+                with closing(self._start("never")) as unforked:
+                    return self._ask(procedure, case, unforked)
+            if death.excuse:  # A hang takes too long to try the rule's other cases.
+                return Verdict("skip" if death.kind == "crash" else "inapplicable", death.excuse)
+            return Verdict(death.kind, str(death))
+        self._journal += journal
+        if status == "fail":
+            sandbox.end_worker()
+        return Verdict(status, message)
 
 
 def _keywords(case: Case) -> str:
     return ", ".join(f"{name}={value!r}" for name, value in case.items())
-
-
-def check(
-    target: str,
-    /,
-    *,
-    only: Iterable[str] = ("*",),
-    seed: int = 0,
-    examples: int = EXAMPLES,
-    timeout: float = TIMEOUT,
-    memory: int = MEMORY,
-    fork: bool = True,
-    known_failures: str | os.PathLike[str] | None = None,
-    progress: Callable[[Result], object] | None = None,
-) -> Report:
-    """Run the rules on a library, in child processes.
-
-    Args:
-        target: a known name such as "torch", or "module:object" for a `Library`.
-        only: rule ids or shell-style patterns.
-        seed, examples: the seed and the number of cases of each random rule.
-        timeout: seconds after which a case counts as hung.
-        memory: MiB that the child may allocate after importing the library (Linux only).
-        fork: False for a library that cannot be forked after its import. Crashes then cost more.
-        known_failures: a file with one rule id a line; `#` starts a comment.
-        progress: called with each result as it comes.
-
-    Raises:
-        ValueError: the target cannot be loaded, or an argument is wrong.
-    """
-    chosen = select(only)
-    runner = Runner(
-        target,
-        seed=seed,
-        examples=examples,
-        timeout=timeout,
-        memory=memory,
-        fork=fork,
-        known_failures=known_failures,
-    )
-    with closing(runner):
-        for report in runner.reports(chosen):
-            if progress and report.results:
-                progress(report.results[-1])
-    return report

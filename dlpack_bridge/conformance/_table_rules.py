@@ -1,43 +1,47 @@
 """Rules for a library's own C exchange table, `__dlpack_c_exchange_api__`."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from dlpack_bridge.abi import ffi
+from dlpack_bridge.conformance import _cases as cases
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance import _probe
 from dlpack_bridge.conformance._exports import (
-    LAYOUTS,
-    REVERSED,
     Owned,
     expect_no_leak,
     expect_same,
-    first_address,
     make,
     sound,
     values_of,
 )
-from dlpack_bridge.conformance._imports import Peer, expect_released, expect_values
+from dlpack_bridge.conformance._handover import Route, follow, make_like
+from dlpack_bridge.conformance._imports import Peer, expect_released
 from dlpack_bridge.conformance._library import Library
+from dlpack_bridge.conformance._pointers import address_of
 from dlpack_bridge.conformance._reader import Inspection, read_tensor
 from dlpack_bridge.conformance._rule import (
     HEADER,
     OURS,
-    Refused,
+    Inapplicable,
     attempt,
+    attempt_invalid,
     each,
     expect,
     only_if,
     refusal_of,
     rule,
 )
+from dlpack_bridge.conformance._values import first_address
 
 _ATTRIBUTE = "__dlpack_c_exchange_api__"
 _ALLOCATE, _EXPORT, _IMPORT, _BORROW, _STREAM = facts.SLOTS
-_CASES = (*each(shape=[(2, 3), (), (0, 3)], dtype=["int16"]), *LAYOUTS, *REVERSED)
+_CASES = (*each(dtype=facts.DTYPES), *cases.EVERYTHING)
 
 
 def _table_of(array: Any) -> Any:
-    only_if(hasattr(array, _ATTRIBUTE), "the library has no table")
+    if not hasattr(array, _ATTRIBUTE):
+        raise Inapplicable("the library's arrays have no C exchange table")
     expect(hasattr(type(array), _ATTRIBUTE), "the table is on the instance, not on the type")
     capsule = getattr(type(array), _ATTRIBUTE)
     name, address = _probe.open_capsule(capsule) or (None, 0)
@@ -53,48 +57,51 @@ def _table_of(array: Any) -> Any:
 
 
 def _slot(array: Any, name: str) -> int:
-    address = facts.address_of(getattr(_table_of(array), name))
-    only_if(address, f"{name} is NULL")
+    address = address_of(getattr(_table_of(array), name))
+    if not address:
+        raise Inapplicable(f"the table's {name} is NULL")
     return address
 
 
-def _settle(status: int, error: BaseException | None) -> None:
+def _raise(error: BaseException) -> None:
+    raise error
+
+
+def _settle(status: int, error: BaseException | None, is_valid: bool = True) -> None:
     expect(status in (0, -1), f"a slot returned {status}, not 0 or -1")
     expect((status == -1) == (error is not None), f"a slot returned {status} and raised {error!r}")
     if isinstance(error, Exception):
-        raise Refused(error)
+        (attempt if is_valid else attempt_invalid)(_raise, error)
 
 
-def _call(array: Any, name: str, source: int, out: Any) -> Any:
-    _settle(*_probe.call_slot(_slot(array, name), source, facts.address_of(out)))
+def _call(array: Any, name: str, source: int, out: Any, is_valid: bool = True) -> Any:
+    _settle(*_probe.call_slot(_slot(array, name), source, address_of(out)), is_valid)
     return out
 
 
 def _export(array: Any) -> Owned:
     managed = _call(array, _EXPORT, id(array), ffi.new("void **"))[0]
     expect(managed, "the slot returned 0 and no tensor")
-    return Owned(facts.address_of(managed))
+    return Owned(address_of(managed))
 
 
 def _import(library: Library, peer: Peer) -> Any:
     array, out = make(library), ffi.new("void **")
     _slot(array, _IMPORT)
-    _call(array, _IMPORT, peer._export(peer.version), out)
+    _call(array, _IMPORT, peer._export(peer.version), out, not peer.seen().problems)
     expect(out[0], "the slot returned 0 and no object")
-    return _probe.steal_object(facts.address_of(out[0]))
+    return _probe.steal_object(address_of(out[0]))
 
 
-def _exports_its_values(library: Library, array: Any) -> None:
+def _owned(array: Any) -> Iterator[Inspection]:
     owned = _export(array)
-    expect_same(owned.seen, attempt(values_of, library, array))
+    yield owned.seen
     owned.delete()
 
 
-def _lends_its_values(library: Library, array: Any) -> None:
-    _slot(array, _BORROW)
-    values = attempt(values_of, library, array)
+def _borrowed(array: Any) -> Iterator[Inspection]:
     tensor = _call(array, _BORROW, id(array), ffi.new("DLTensor *"))
-    expect_same(sound(read_tensor(tensor, Inspection(None))), values)
+    yield sound(read_tensor(address_of(tensor), Inspection(None)))
 
 
 @rule("table.header", "must", HEADER)
@@ -105,25 +112,26 @@ def _header(library: Library) -> None:
     expect(not missing, f"required slots are NULL: {', '.join(missing)}")
 
 
-@rule("table.export", "must", HEADER, *_CASES)
-def _export_rule(library: Library, **layout: Any) -> None:
+@rule("table.export", "must", HEADER, *_CASES, made=True)
+def _export_rule(library: Library, **case: Any) -> None:
     """`managed_tensor_from_py_object_no_sync` gives the array's values, or -1 and an exception."""
-    _exports_its_values(library, make(library, **layout))
+    follow(library, Route(make_like, _owned, is_import=False), case)
 
 
-@rule("table.borrow", "must", HEADER, *_CASES)
-def _borrow(library: Library, **layout: Any) -> None:
+@rule("table.borrow", "must", HEADER, *_CASES, made=True)
+def _borrow(library: Library, **case: Any) -> None:
     """`dltensor_from_py_object_no_sync` gives the array's values, or -1 and an exception."""
-    _lends_its_values(library, make(library, **layout))
+    follow(library, Route(make_like, _borrowed, is_import=False), case)
 
 
 @rule("table.samples", "must", HEADER, samples=True)
 def _samples(library: Library, sample: str) -> None:
     """The table gives the library's special arrays their own values, or refuses them."""
     array = library.samples[sample]()
-    _exports_its_values(library, array)
-    if getattr(_table_of(array), _BORROW):
-        _lends_its_values(library, array)
+    for exits in (_owned, _borrowed) if getattr(_table_of(array), _BORROW) else (_owned,):
+        values = attempt_invalid(values_of, library, array)
+        for seen in exits(array):
+            expect_same(seen, values)
 
 
 @rule("table.export-frees", "must", HEADER)
@@ -138,12 +146,19 @@ def _export_frees(library: Library) -> None:
     expect_no_leak(library, cycle)
 
 
-@rule("table.import", "must", HEADER, {}, {"strides": (1, 2)}, {"byte_offset": 256})
-def _import_rule(library: Library, **spec: Any) -> None:
+@rule("table.import", "must", HEADER, *_CASES, *cases.OFFSETS, *cases.FAR_OFFSETS)
+def _import_rule(library: Library, **case: Any) -> None:
     """`managed_tensor_to_py_object_no_sync` keeps the values and calls the deleter once."""
-    peer = Peer(**spec)
-    expect_values(library, _import(library, peer), peer)
-    expect_released(peer)
+    taken = []
+
+    def enter(library: Library, peer: Peer) -> Any:
+        array = _import(library, peer)
+        taken.append(peer)
+        return array
+
+    follow(library, Route(enter, _owned, is_import=True), case)
+    for peer in taken:
+        expect_released(peer)
 
 
 @rule("table.import-error", "must", HEADER)
@@ -174,7 +189,7 @@ def _allocate(library: Library, **spec: Any) -> Owned:
     expect(len(errors) == (status != 0), f"returned {status} after {len(errors)} SetError calls")
     _settle(status, RuntimeError(errors[0].decode(errors="replace")) if errors else None)
     expect(out[0], "the slot returned 0 and no tensor")
-    return Owned(facts.address_of(out[0]))
+    return Owned(address_of(out[0]))
 
 
 @rule("table.allocate", "must", HEADER, *each(shape=[(2, 3), (), (0, 3)], dtype=[(0, 32, 1)]))
@@ -200,4 +215,4 @@ def _allocate_error(library: Library, **spec: Any) -> None:
 def _stream(library: Library) -> None:
     """`current_work_stream` for the CPU returns 0, or -1 with a Python exception set."""
     slot, out = _slot(make(library), _STREAM), ffi.new("void **")
-    _settle(*_probe.call_stream_slot(slot, *facts.CPU, facts.address_of(out)))
+    _settle(*_probe.call_stream_slot(slot, *facts.CPU, address_of(out)))

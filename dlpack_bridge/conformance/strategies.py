@@ -12,8 +12,9 @@ from typing import Any
 from hypothesis import strategies as st
 
 from dlpack_bridge.conformance import _facts as facts
+from dlpack_bridge.conformance._geometry import placed
 
-__all__ = ["dtypes", "layouts", "malformed_tensors", "tensors"]
+__all__ = ["dtypes", "large_layouts", "large_tensors", "layouts", "malformed_tensors", "tensors"]
 
 _Spec = dict[str, Any]
 
@@ -48,23 +49,21 @@ def _tensors(
     draw: st.DrawFn,
     layouts: st.SearchStrategy[_Spec],
     dtypes: st.SearchStrategy[tuple[int, int, int]],
+    far_offsets: bool = False,
 ) -> _Spec:
     layout, dtype = draw(layouts), draw(dtypes)
     size = -(-dtype[1] * dtype[2] // 8)
-    low, high = facts.reach(layout["shape"], layout["strides"])
-    shift = -(low * size // 256) * 256
     offset = size * draw(st.sampled_from([0, 0, 1, 64]))
+    if far_offsets:
+        offset += draw(st.sampled_from([0, 0, 0, 2**16, 2**31, 2**32]))
     chosen = {
         "dtype": dtype,
         "version": draw(st.sampled_from([(1, 3), "legacy", (1, 0), facts.NEWEST])),
         "byte_offset": offset,
-        "data_shift": shift,
-        "nbytes": max(4096, shift + offset + (high + 1) * size),
-        "fill": "bool" if dtype[0] == 6 else "pattern",
     }
-    defaults = ((2, 32, 1), (1, 3), 0, 0, 4096, "pattern")
-    pairs = zip(chosen.items(), defaults, strict=True)
-    return layout | {name: value for (name, value), default in pairs if value != default}
+    defaults = {"dtype": (2, 32, 1), "version": (1, 3), "byte_offset": 0}
+    spec = placed(layout | chosen)
+    return {name: value for name, value in spec.items() if value != defaults.get(name)}
 
 
 def tensors(
@@ -74,6 +73,51 @@ def tensors(
 ) -> st.SearchStrategy[_Spec]:
     """Valid host tensors of any version and offset, each inside its buffer."""
     return _tensors(layouts, dtypes)
+
+
+def _near(*powers: int) -> st.SearchStrategy[int]:
+    return st.builds(lambda power, off: 2**power + off, st.sampled_from(powers), st.integers(-1, 9))
+
+
+@st.composite
+def _large_layouts(draw: st.DrawFn) -> _Spec:
+    ndim = draw(st.integers(1, 4) | st.integers(5, 12) | st.integers(13, facts.MAX_NDIM))
+    axes = draw(st.lists(st.integers(0, ndim - 1), min_size=1, max_size=5, unique=True))
+    shape, gaps = [1] * ndim, {}
+    for axis in axes:
+        shape[axis] = draw(st.integers(2, 3))
+    # Only one thing is large at a time, which keeps the span below 2**36 elements.
+    large = draw(st.sampled_from(["rank", "axis", "count", "stride"]))
+    if large == "axis":
+        shape[axes[0]] = draw(_near(7, 8, 15, 16))
+    if large == "count":
+        shape = [extent if axis in axes[:2] else 1 for axis, extent in enumerate(shape)]
+        shape[axes[0]] = draw(_near(31, 32))
+    if large == "stride":
+        gaps[axes[0]] = draw(_near(7, 8, 15, 16, 31, 32))
+    order = sorted(draw(st.permutations(range(ndim))), key=lambda axis: axis not in gaps)
+    strides, step = [0] * ndim, 1
+    for axis in reversed(order):
+        factor = draw(st.sampled_from([1, 1, 1, 1, 2, -1, 0])) if shape[axis] > 1 else 1
+        strides[axis] = gaps[axis] * (factor or 1) if axis in gaps else step * factor
+        step *= shape[axis] * max(abs(factor), 1)
+    return {"shape": tuple(shape), "strides": tuple(strides)}
+
+
+def large_layouts() -> st.SearchStrategy[_Spec]:
+    """As `layouts`, with up to 64 axes, or one extent or stride of up to about 2**32."""
+    return _large_layouts()
+
+
+def large_tensors(
+    *,
+    dtypes: st.SearchStrategy[tuple[int, int, int]] = dtypes(),  # noqa: B008
+) -> st.SearchStrategy[_Spec]:
+    """Valid host tensors of `large_layouts`, with offsets of up to 2**32 too.
+
+    Their buffers are `sparse`, and some have billions of elements: do not copy one whole.
+    """
+    return _tensors(_large_layouts(), dtypes, far_offsets=True)
 
 
 def _with(**fields: st.SearchStrategy[Any]) -> st.SearchStrategy[_Spec]:

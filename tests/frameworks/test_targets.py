@@ -166,7 +166,12 @@ def test_the_most_dimensions(name):
 
 @pytest.mark.parametrize(
     ("name", "shape", "strides"),
-    [("warp", (2**31,), (0,)), ("warp", (2,), (2**29,)), ("mlx", (2**31,), (0,))],
+    [
+        ("warp", (2**31,), (0,)),
+        ("warp", (2,), (2**29,)),
+        ("warp", (2**31, 0), (1, 1)),
+        ("mlx", (2**31,), (0,)),
+    ],
 )
 def test_sizes_past_32_bits_are_refused(name, shape, strides):
     framework(name)

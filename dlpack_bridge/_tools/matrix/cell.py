@@ -2,6 +2,7 @@
 
 import ctypes
 import warnings
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -43,6 +44,17 @@ class Verdict(NamedTuple):
 
 def _summary(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"[:200]
+
+
+def serve(*names: str) -> tuple[object, Callable[..., object]]:
+    """A sandbox's child starts here. It greets with the versions, and the imports that failed."""
+    versions, failures = {}, {}
+    for name in names:
+        try:
+            versions[name] = FRAMEWORKS[name].load()
+        except Exception as error:
+            failures[name] = f"{type(error).__name__}: {error}"
+    return (versions, failures), lambda route, *cell: tuple(judge(Cell(*cell), route))
 
 
 def judge(cell: Cell, route: Route) -> Verdict:

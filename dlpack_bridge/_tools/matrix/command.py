@@ -4,8 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from dlpack_bridge.conformance._console import Console, check_destinations
-from dlpack_bridge.conformance._text import printable
+from dlpack_bridge._harness.console import Console, check_destinations
+from dlpack_bridge._harness.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

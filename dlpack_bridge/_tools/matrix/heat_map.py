@@ -2,9 +2,9 @@
 
 from html import escape
 
+from dlpack_bridge._harness.text import printable
 from dlpack_bridge._tools.matrix.cell import Route
 from dlpack_bridge._tools.matrix.report import INCOMPLETE, SEVERITIES, TITLES, Report, score
-from dlpack_bridge.conformance._text import printable
 
 _INK = "#737d87"
 # Fill and text. The fills differ in lightness as well as hue, for colour-blind readers.

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from dlpack_bridge._harness.text import printable
 from dlpack_bridge._tools.matrix.cell import NOT_COUNTED, OUTCOMES, RIGHT, Cell, Route, Verdict
-from dlpack_bridge.conformance._text import printable
 
 INCOMPLETE = "Incomplete: the run was stopped before its last cell."
 TITLES: dict[Route, str] = {"direct": "Direct from_dlpack", "bridge": "dlpack_bridge.convert"}

@@ -3,19 +3,17 @@
 import contextlib
 import importlib.util
 import itertools
-import json
-import os
-import sys
-import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import IO, Any
+from typing import Any
 
+from dlpack_bridge._harness.channel import StartError
+from dlpack_bridge._harness.sandbox import Death, Sandbox
 from dlpack_bridge._tools.matrix.cell import Cell, Route, Verdict
 from dlpack_bridge._tools.matrix.frameworks import FRAMEWORKS
 from dlpack_bridge._tools.matrix.grid import DTYPES, LAYOUTS, is_available
 from dlpack_bridge._tools.matrix.report import Report
-from dlpack_bridge.conformance._children import ending, start, stop
 
+_HANG_SECONDS = 30
 _ENVIRONMENT = {
     # No thread may start on import, or the worker cannot fork.
     "OMP_NUM_THREADS": "1",
@@ -30,50 +28,25 @@ _ENVIRONMENT = {
 }
 
 
-class _Worker:
-    def __init__(self, names: Sequence[str], log: IO[bytes]) -> None:
-        self._names, self._log = names, log
-        self._start()
+def _start(names: Sequence[str]) -> Sandbox:
+    """The frameworks are imported once and never run, so that a worker can be forked safely."""
+    try:
+        return Sandbox(
+            f"{__package__}.cell",
+            names,
+            timeout=_HANG_SECONDS,
+            fork="alone",
+            environment=_ENVIRONMENT,
+        )
+    except StartError as error:
+        raise OSError(f"importing the frameworks failed: {error}") from None
 
-    def _start(self) -> None:
-        path = os.pathsep.join(map(os.path.abspath, sys.path))
-        environment = _ENVIRONMENT | {"PYTHONPATH": path}
-        self._process = start(f"{__package__}.worker", self._names, environment, self._log)
-        try:
-            kind, *details = self._receive()
-            if kind != "ready":
-                self._log.seek(0)
-                output = self._log.read()[-2000:].decode(errors="replace")
-                raise OSError(f"importing the frameworks failed ({ending(details[0])}):\n{output}")
-        except BaseException:
-            self.close()
-            raise
-        self.versions, self.failures = details
 
-    def _receive(self) -> list[Any]:
-        assert self._process.stdout
-        for line in self._process.stdout:
-            if line.startswith('["'):  # start-up hooks may print before the worker runs
-                return list(json.loads(line))
-        return ["died", self._process.wait()]
-
-    def judge(self, route: Route, cells: Sequence[Cell]) -> Iterator[Verdict]:
-        asked = False
-        for at in range(len(cells)):
-            if not asked:
-                if self._process.returncode is not None:
-                    self.close()
-                    self._start()
-                with contextlib.suppress(OSError):  # a dead process is reported by the next message
-                    print(json.dumps([route, cells[at:]]), file=self._process.stdin, flush=True)
-            kind, *details = self._receive()
-            asked = kind == "verdict"
-            yield Verdict(*details) if asked else Verdict("crash", ending(details[0]))
-
-    def close(self) -> None:
-        stop(self._process)
-        assert self._process.stdout
-        self._process.stdout.close()
+def _judge(sandbox: Sandbox, route: Route, cell: Cell) -> Verdict:
+    try:
+        return Verdict(*sandbox.ask(route, *cell))
+    except Death as death:
+        return Verdict("crash", death.ending)
 
 
 def _choose(kind: str, chosen: Collection[str] | None, known: Collection[str]) -> list[str]:
@@ -112,22 +85,23 @@ def fill(
         names = [name for name in names if importlib.util.find_spec(name)]
 
     progress(0, 0, f"importing {', '.join(names)}")
-    with tempfile.TemporaryFile() as log, contextlib.closing(_Worker(names, log)) as worker:
-        for name, failure in worker.failures.items() if frameworks else ():
+    with contextlib.closing(_start(names)) as sandbox:
+        versions, failures = sandbox.greeting
+        for name, failure in failures.items() if frameworks else ():
             raise ValueError(f"cannot import {name}: {failure}")
-        report.versions, report.unimportable = worker.versions, worker.failures
+        report.versions, report.unimportable = versions, failures
         # The bridge goes first, in a process that no direct call can have damaged.
-        batches = [
-            (route, [cell for cell in _cells(source, target, layouts, dtypes) if keep(route, cell)])
+        chosen = [
+            (route, cell)
             for route in sorted(report.verdicts)
             for target in report.versions
             for source in report.versions
+            for cell in _cells(source, target, layouts, dtypes)
+            if keep(route, cell)
         ]
-        done, total = itertools.count(1), sum(len(cells) for _, cells in batches)
-        for route, cells in batches:
-            for cell, verdict in zip(cells, worker.judge(route, cells), strict=True):
-                report.verdicts[route][cell] = verdict
-                progress(next(done), total, f"{route}: {cell.source} to {cell.target}")
+        for done, (route, cell) in enumerate(chosen, 1):
+            report.verdicts[route][cell] = _judge(sandbox, route, cell)
+            progress(done, len(chosen), f"{route}: {cell.source} to {cell.target}")
         report.complete = True
 
 

@@ -12,5 +12,10 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def describe(error: BaseException) -> str:
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    return f"{type(error).__name__}: {first_line[:200]}"
+
+
 def markdown_cell(text: str) -> str:
     return _MARKDOWN.sub(r"\\\g<0>", printable(text).replace("\n", r"\n"))

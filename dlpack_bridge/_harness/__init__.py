@@ -1,0 +1,1 @@
+"""What both commands stand on: a process sandbox, and a console that can be stopped."""

@@ -1,0 +1,125 @@
+"""The two calls that run rules: on a library, and on an adapter."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from types import ModuleType
+
+import dlpack_bridge as db
+from dlpack_bridge.conformance._report import Report, Result
+from dlpack_bridge.conformance._rule import Rule
+from dlpack_bridge.conformance._rules import rules_for
+from dlpack_bridge.conformance._runner import EXAMPLES, MEMORY, TIMEOUT, Runner, select
+from dlpack_bridge.conformance._targets import adapter_target
+
+
+def _finish(
+    runner: Runner, chosen: Sequence[Rule], progress: Callable[[Result], object] | None
+) -> Report:
+    with closing(runner):
+        for report in runner.reports(chosen):
+            if progress and report.results:
+                progress(report.results[-1])
+    return report
+
+
+def check(
+    target: str | os.PathLike[str],
+    /,
+    *,
+    only: Iterable[str] = ("*",),
+    seed: int = 0,
+    examples: int = EXAMPLES,
+    timeout: float = TIMEOUT,
+    memory: int = MEMORY,
+    fork: bool = True,
+    known_failures: str | os.PathLike[str] | None = None,
+    progress: Callable[[Result], object] | None = None,
+) -> Report:
+    """Run the rules on a library, in child processes.
+
+    Args:
+        target: a known name such as "torch", "module:object" for a `Library`, or the path of a
+            shared object that exports the functions of `dlpack_bridge/conformance.h`.
+        only: rule ids or shell-style patterns.
+        seed, examples: the seed and the number of cases of each random rule.
+        timeout: seconds after which a case counts as hung.
+        memory: MiB that the child may allocate after importing the library (Linux only).
+        fork: False for a library that cannot be forked after its import. Crashes then cost more.
+        known_failures: a file with one rule id a line; `#` starts a comment.
+        progress: called with each result as it comes.
+
+    Raises:
+        ValueError: the target cannot be loaded, or an argument is wrong.
+    """
+    chosen = select(only)
+    runner = Runner(
+        target,
+        seed=seed,
+        examples=examples,
+        timeout=timeout,
+        memory=memory,
+        fork=fork,
+        known_failures=known_failures,
+    )
+    return _finish(runner, chosen, progress)
+
+
+def _name_of(adapter: object) -> str:
+    """By which a child process finds it."""
+    if isinstance(adapter, str):
+        return adapter
+    if isinstance(adapter, ModuleType):
+        return f"{adapter.__name__}:"
+    kind = adapter if isinstance(adapter, type) else type(adapter)
+    if not issubclass(kind, db.Adapter):
+        raise TypeError(f"expected an Adapter, its class or its name, found {adapter!r}")
+    if adapter is kind:
+        homes = [(kind.__module__, kind.__qualname__)]
+    else:  # Its attributes may differ from those of its class.
+        modules = [(name, getattr(m, "__dict__", {})) for name, m in [*sys.modules.items()]]
+        homes = [(m, key) for m, names in modules for key, v in [*names.items()] if v is adapter]
+        homes += [(kind.__module__, kind.__qualname__)] * (not vars(adapter))
+    for module, name in homes:
+        if module != "__main__" and "<" not in name:
+            return f"{module}:{name}"
+    raise ValueError(
+        f"the rules run in another process, which cannot import this {kind.__name__}; "
+        "define it at the top level of a module other than the main script"
+    )
+
+
+def check_adapter(
+    adapter: str | db.Adapter | type[db.Adapter] | ModuleType,
+    /,
+    *,
+    library: str | None = None,
+    only: Iterable[str] = ("*",),
+    timeout: float = TIMEOUT,
+    memory: int = MEMORY,
+    fork: bool = True,
+    known_failures: str | os.PathLike[str] | None = None,
+    progress: Callable[[Result], object] | None = None,
+) -> Report:
+    """Test what an adapter claims against its framework, in child processes.
+
+    Args:
+        adapter: an `Adapter` or its class from a module that can be imported, "module:object" for
+            one, the name of a built-in or installed one, or an array-API module that has none.
+        library: "module:object" for a `Library`, whose `to_numpy` reads the results and whose
+            `from_numpy` and `samples` give arrays to `unwrap`.
+
+    The other arguments and the errors are those of `check`.
+    """
+    among = rules_for("adapter")
+    chosen, target = select(only, among), adapter_target(_name_of(adapter), library)
+    runner = Runner(
+        target,
+        timeout=timeout,
+        memory=memory,
+        fork=fork,
+        known_failures=known_failures,
+        among=among,
+    )
+    return _finish(runner, chosen, progress)

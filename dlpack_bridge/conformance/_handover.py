@@ -1,0 +1,221 @@
+"""Follows one valid tensor into a library and out again, and compares it at each step."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, NamedTuple
+
+from dlpack_bridge._harness.channel import excusing
+from dlpack_bridge.conformance import _coverage as coverage
+from dlpack_bridge.conformance import _facts as facts
+from dlpack_bridge.conformance import _memory as memory
+from dlpack_bridge.conformance._cases import of_rank
+from dlpack_bridge.conformance._exports import (
+    NUMPY_RANKS,
+    adopt,
+    array_over,
+    copy_of,
+    exports_of,
+    values_of,
+)
+from dlpack_bridge.conformance._geometry import Spec, miniature, placed, shape_and_strides, width_of
+from dlpack_bridge.conformance._imports import Peer, take
+from dlpack_bridge.conformance._library import Library, completed, disclaims, lifted
+from dlpack_bridge.conformance._reader import Inspection
+from dlpack_bridge.conformance._rule import (
+    Case,
+    Refused,
+    Skipped,
+    WrongRefusal,
+    attempt,
+    attempt_invalid,
+    expect,
+    only_if,
+)
+from dlpack_bridge.conformance._values import (
+    Values,
+    expect_equal,
+    first_address,
+    is_small,
+    of_tensor,
+    remembering,
+    span_of,
+)
+
+_VAST_BYTES = 2**30
+_CONVERTED = "from_numpy changed the type or the rank, and to_numpy cannot show how"
+
+
+class Route(NamedTuple):
+    """A way in, and the exports of what it made. Each of those lives until the next is taken."""
+
+    enter: Callable[[Library, Peer], Any]
+    exits: Callable[[Any], Iterator[Inspection]]
+    is_import: bool  # If not, the library makes an array of its own, and may cast or reshape it.
+    copy: Callable[[Any], Iterator[Inspection]] | None = None
+
+
+def make_like(library: Library, peer: Peer) -> Any:
+    return adopt(library, array_over(peer))
+
+
+IMPORT = Route(take, exports_of, True, copy_of)
+EXPORT = Route(make_like, exports_of, False, copy_of)
+
+
+class _Copies(NamedTuple):
+    """Which steps would copy a tensor that is too large for that."""
+
+    entry: bool = False
+    oracle: bool = False
+    exits: bool = False
+
+
+def follow(library: Library, route: Route, case: Case) -> None:
+    """Pass if the values survive, or if the library refuses what it declares it does not hold."""
+    if "rank" in case:
+        rest = {name: value for name, value in case.items() if name not in ("rank", "permuted")}
+        case = {**of_rank(case["rank"], case.get("permuted", False)), **rest}
+    else:
+        case = lifted(library, case)
+    spec = placed(completed(library, case))
+    try:
+        _follow(library, route, spec)
+    except Refused:
+        if not disclaims(library, spec):
+            raise
+
+
+def _follow(library: Library, route: Route, spec: Spec) -> None:
+    is_vast = math.prod(spec["shape"] or ()) * width_of(spec) >= 8 * _VAST_BYTES
+    is_far = (nbytes := spec.get("nbytes", 0)) >= _VAST_BYTES
+    copies = _rehearse(library, route, miniature(spec), is_vast) if is_vast or is_far else None
+    with memory.room_to_map(nbytes) if is_vast or is_far else nullcontext():
+        try:
+            peer = Peer(**spec)
+        except MemoryError:
+            raise Skipped("this system cannot map so much untouched memory") from None
+        with _copying(bool(copies and copies.entry)):
+            array = route.enter(library, peer)
+        compare(library, route, peer, array, copies)
+
+
+def compare(
+    library: Library, route: Route, peer: Peer, array: Any, copies: _Copies | None = None
+) -> None:
+    """Check what a library made of the peer's tensor: by its oracle, and by its exports."""
+    truth, copies = remembering(of_tensor(given := peer.seen())), copies or _Copies()
+    was_read, exports = False, []
+    verb = "after the import, exported" if route.is_import else "exported"
+    try:
+        with _copying(copies.oracle):
+            held = _read(library, array, truth, route.is_import)
+            if route.is_import:
+                expect_equal(held, truth, "imported")
+            else:
+                truth = _as_made(held, truth)
+        was_read = True
+    except Skipped:
+        if not (route.is_import or copies.oracle):
+            raise
+    try:
+        with _copying(copies.exits):
+            for seen in route.exits(array):
+                only_if(route.is_import or was_read or _is_unconverted(seen, truth), _CONVERTED)
+                _expect_export(seen, truth, peer, verb)
+                exports.append(seen)
+            if route.copy and is_small(truth) and not peer.spec.get("sparse"):
+                for seen in route.copy(array):
+                    _expect_export(seen, truth, peer, f"with copy=True, {verb}")
+    except Skipped as reason:
+        if not route.is_import:
+            raise
+        if not was_read:
+            raise Skipped(f"neither to_numpy nor an export can show it: {reason}") from None
+    if route.is_import:
+        coverage.record(coverage.IMPORTED, given)
+    if exports:
+        way = coverage.EXPORTED_AGAIN if route.is_import else coverage.EXPORTED
+        coverage.record(way, exports[0])
+
+
+def _read(library: Library, array: Any, truth: Values, is_import: bool) -> Values:
+    too_many = len(truth.shape) > NUMPY_RANKS and library._has_python
+    only_if(not too_many, f"this NumPy holds only {NUMPY_RANKS} dimensions")
+    if truth.name not in facts.STANDARD_DTYPES:
+        only_if(truth.name in facts.EXTENDED_DTYPES, f"NumPy has no {truth.name}")
+        held = attempt_invalid(values_of, library, array)
+        # Libraries show such a type as integers of its width, or as wider floats.
+        code, bits, _ = facts.DTYPES.get(held.scalar, (0, 0, 0))
+        only_if(code > 1 and bits == facts.DTYPES[truth.name][1], f"NumPy has no {truth.name}")
+        return held
+    try:
+        return attempt(values_of, library, array)
+    except Refused as refusal:
+        if is_import and not issubclass(refusal.kind, MemoryError):
+            raise WrongRefusal(f"imported it, but to_numpy raised {refusal.error}") from None
+        raise
+
+
+def _as_made(held: Values, given: Values) -> Values:
+    """`from_numpy` may cast, or change the rank. Any other change is damage."""
+    if held.scalar != given.scalar:
+        return held
+    if len(held.shape) == len(given.shape):
+        expect_equal(held, given, "from_numpy made")
+        return given
+    if is_small(given):
+        expect(held.read(None) == given.read(None), "from_numpy made wrong values")
+    return held
+
+
+def _is_unconverted(seen: Inspection, given: Values) -> bool:
+    return (of_tensor(seen).scalar, seen.ndim) == (given.scalar, len(given.shape))
+
+
+def _expect_export(seen: Inspection, truth: Values, peer: Peer, verb: str) -> None:
+    found = of_tensor(seen)
+    detail = f" (strides {seen.strides})" if len(found.shape) < 9 else ""
+    start, end = peer.address, peer.address + len(peer.memory)
+    if start <= seen.data < end and 0 not in found.shape and found.shape == truth.shape:
+        low, high = span_of(seen)
+        expect(start <= low and high <= end, f"{verb} wrong values, outside the buffer{detail}")
+    expect_equal(found, truth, verb, detail)
+
+
+def _has_gaps(seen: Inspection) -> bool:
+    shape, strides = shape_and_strides(vars(seen))
+    stepping = [(n, abs(stride)) for n, stride in zip(shape, strides, strict=True) if stride]
+    return math.prod(n for n, _ in stepping) <= sum((n - 1) * stride for n, stride in stepping)
+
+
+def _rehearse(library: Library, route: Route, spec: Spec, is_vast: bool) -> _Copies:
+    """Learn from a small tensor of the same kind where the library copies."""
+    peer, oracle, exports = Peer(**spec), True, []
+    start = first_address(peer.seen())
+    with suppress(Skipped):
+        array = route.enter(library, peer)
+        with suppress(Skipped):
+            oracle = attempt_invalid(values_of, library, array).address != start
+        exports = [*route.exits(array)]
+    exits = not exports or any(first_address(seen) != start for seen in exports)
+    if is_vast or not memory.can_cap():
+        return _Copies(oracle and exits, oracle, exits)
+    # A few elements that lie far apart are cheap to copy, unless the gaps are copied too.
+    copies_gaps = exits and any(map(_has_gaps, exports))
+    return _Copies(copies_gaps, copies_gaps, copies_gaps)
+
+
+@contextmanager
+def _copying(copies: bool) -> Iterator[None]:
+    """The step is still tried, under the cap: a library that cuts the size short gets through."""
+    if not copies:
+        yield
+        return
+    reason = "the library or its to_numpy would copy a tensor that is too large for that"
+    only_if(memory.can_cap(), reason)
+    try:
+        with excusing(reason):
+            yield
+    except (WrongRefusal, MemoryError):
+        raise Skipped(reason) from None
