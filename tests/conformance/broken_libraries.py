@@ -158,6 +158,21 @@ def cached(self, **keywords):
 IGNORE_STRIDES = edit(strides=lambda t: list(row_major([t.shape[i] for i in range(t.ndim)])))
 RANK_1 = edit(shape=lambda t: [0 if t.ndim else 1], strides=[1], ndim=1)
 UNSIGNED = edit(dtype=lambda t: (t.dtype.code or 1, t.dtype.bits, t.dtype.lanes))
+
+
+def extents(tensor):
+    return list(tensor.shape[0 : tensor.ndim]) if tensor.ndim else []
+
+
+def cut(field, bits):
+    return edit(**{field: lambda t: [getattr(t, field)[i] % 2**bits for i in range(t.ndim)]})
+
+
+def slip(*_, **__):
+    raise NameError("a slip")
+
+
+SHORT_PAST_RANK_20 = edit(shape=lambda t: [min(n, 2) if t.ndim > 20 else n for n in extents(t)])
 NO_OP = callback("void(void *)", lambda _: None)
 NEGATED = replace(SOUND, samples={"negated": lambda: TYPE(db.from_dlpack(np.ones(3)), -np.ones(3))})
 UNSWAPPED = replace(
@@ -167,6 +182,13 @@ UNSWAPPED = replace(
 # Rule to the library that breaks it, and words that the finding must contain ("|" is "or").
 PRODUCERS = {
     "capsule": (library(__dlpack__=cached), "same capsule"),
+    "declared": (replace(refusing(lambda t, _: t.ndim > 2), ranks=(0, 3)), "is declared"),
+    "ranks": (then(SHORT_PAST_RANK_20), "rank=21"),
+    "long-axes": (then(cut("shape", 16)), "(65542,) as (6,)"),
+    "large-counts": (then(cut("shape", 32)), "(4294967302,) as (6,)"),
+    "far-strides": (then(cut("strides", 32)), "wrong values"),
+    "any-large": (then(cut("shape", 8)), "exported shape"),
+    "errors": (exporting(lambda t, k: slip() if k.get("copy") else t.__dlpack__(**k)), "NameError"),
     "device": (library(__dlpack_device__=lambda _: (1, 1)), "says (1, 1)"),
     "keywords": (refusing(lambda _, keywords: "copy" in keywords, TypeError), "copy=None"),
     "keyword-only": (library(__dlpack__=lambda self, _: self.tensor.__dlpack__()), "positional"),
@@ -326,6 +348,16 @@ def hang(_):
 
 CONSUMERS = {
     "plain": (importing(lambda _: refuse()), "refused"),
+    "declared": (replace(declining(lambda seen: seen.dtype[1] == 8), dtypes=["int32", "int8"]),
+                 "{'dtype': 'int8'} is declared"),
+    "versions": (when(lambda seen: seen.flags, lambda _: np.ones(1)), "flags=1"),
+    "far-offset": (misreading(edit(byte_offset=lambda t: t.byte_offset % 2**32)), "wrong values"),
+    "ranks": (misreading(SHORT_PAST_RANK_20), "rank=21"),
+    "long-axes": (misreading(cut("shape", 16)), "(65542,) as (6,)"),
+    "large-counts": (misreading(cut("shape", 32)), "(4294967302,) as (6,)"),
+    "far-strides": (misreading(cut("strides", 32)), "wrong values"),
+    "any-large": (misreading(cut("shape", 8)), "imported shape"),
+    "errors": (when(lambda seen: seen.data % 4, slip), "data_shift=1: raised NameError"),
     "asks-version": (importing(lambda x: db.from_dlpack(x.__dlpack__())), "legacy struct"),
     "legacy": (importing(lambda x: db.from_dlpack(ask(x))), "max_version"),
     "minor-version": (declining(lambda seen: seen.version > (1, 4)), "(1, 99)"),
@@ -454,6 +486,7 @@ BROKEN = {
     for role, entries in [("producer", PRODUCERS), ("consumer", CONSUMERS), ("table", TABLES)]
     for name, entry in entries.items()
 }
+BROKEN["run.exercised"] = replace(CONSUMERS["plain"][0], from_numpy=None), "no valid tensor"
 
 
 def target(rule):
@@ -463,6 +496,7 @@ def target(rule):
 globals().update({target(rule).partition(":")[2]: entry[0] for rule, entry in BROKEN.items()})
 
 # For the runner's own tests.
+DECLARING = replace(SOUND, ranks=(0, 64), dtypes=["float32", "bool"], layouts="any")
 HANGS = when(lambda seen: seen.byte_offset, hang)
 GREEDY = importing(lambda x: [np.ones(1 << 30, np.uint8), db.from_dlpack(x)][1])
 NOISY = importing(lambda x: [print("('pass', '')", flush=True), os._exit(7)])

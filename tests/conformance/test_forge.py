@@ -1,6 +1,9 @@
 """The forge and the reader, with NumPy's importer and exporter as the oracle."""
 
 import gc
+import mmap
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -50,6 +53,20 @@ def test_the_destructor_keeps_a_pending_exception(deleter):
     with pytest.raises(ZeroDivisionError):
         _ = [forged.capsule(), 1 / 0]
     assert forged.deleter_calls == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_sparse_buffer_costs_only_the_pages_of_its_elements():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    before = resident()
+    forged = Forged(version="legacy", shape=(3,), strides=(2**33,), nbytes=2**37, sparse=True)
+    values = np.from_dlpack(forged)
+    assert (len({*values.tolist()} - {0}), forged.memory[4:4096].any()) == (3, False)
+    assert resident() - before < 2**24
+    with pytest.raises(ValueError, match="must lie inside its 4096 bytes"):
+        Forged(shape=(3,), strides=(-1,), sparse=True)
 
 
 def test_bad_keywords_are_named():

@@ -4,10 +4,13 @@ A fault is expected only in the release in which it was seen.
 """
 
 import importlib.util
+from pathlib import Path
 
 import pytest
 
 from dlpack_bridge.conformance import check
+from tests.conformance import confirm
+from tests.support import need
 
 FAULTS = {
     ("numpy", "2.4."): {"consumer.bad-shape": "SIGSEGV", "consumer.long-chain": "SIGSEGV"},
@@ -45,7 +48,13 @@ FAULTS = {
         "consumer.null-context": "ran 0 times",
         "producer.device": "None",
     },
-    ("pyarrow", "27."): {"consumer.legacy": "refused", "producer.inexpressible": "spacing=5"},
+    ("pyarrow", "27."): {
+        "consumer.legacy": "refused",
+        "producer.inexpressible": "spacing=5",
+        "producer.strides": "with copy=True",
+    },
+    ("array_api_strict", "2."): {"consumer.bad-shape": "SIGSEGV"},
+    ("drjit", "1.5."): {"consumer.major-version": "accepted major version 2"},
     ("tvm_ffi", "0.1.16"): {
         "consumer.major-version": "accepted major version 2",
         "consumer.table-version": "major version is not 1",
@@ -76,3 +85,43 @@ def test_known_faults_are_found(name, release):
         assert results[rule].broken, results[rule]
         assert any(words in message for message in results[rule].messages), results[rule]
     assert [results[rule].status for rule in SOUND] == ["pass"] * len(SOUND)
+
+
+def statuses(target, *only):
+    return {result.rule.id: result.status for result in check(target, only=only).results}
+
+
+def test_nanoarrow_is_not_blamed_for_refusing_matrices():
+    need("nanoarrow")
+    rules = "producer.capsule", "consumer.plain", "*.declared", "*.ranks", "consumer.deletes-once"
+    assert {*statuses("nanoarrow", *rules).values()} == {"pass"}
+
+
+def test_nanobind_meets_the_versioned_struct_that_it_asks_for_second():
+    need("nanobind")
+    importlib.import_module("tests.conformance.with_nanobind")
+    found = statuses("tests.conformance.with_nanobind:library", "*or-version", "consumer.read-only")
+    assert [*found.values()] == ["pass", "fail", "pass"]
+
+
+def test_a_library_that_copies_the_gaps_is_not_blamed_for_the_cap():
+    """MLX crashes when it cannot allocate them, and is right when it can."""
+    need("mlx.core")
+    (result,) = check("mlx", only="consumer.far-strides").results
+    assert (result.status, result.passed > 10) == ("pass", True)
+    assert any("too large" in reason for reason, _ in result.skipped)
+
+
+def test_each_broken_must_of_the_scoreboard_has_a_script_that_shows_it():
+    page = (Path(__file__).parents[2] / "docs/scoreboard.md").read_text(encoding="utf-8")
+    rows = [line.strip("| ").split(" | ") for line in page.splitlines()]
+    names = next(row[2:] for row in rows if row[:2] == ["rule", "level"])
+    broken = {
+        (name, row[0].strip("`"))
+        for row in rows
+        if row[0].startswith("`") and row[1:2] == ["must"]
+        for name, cell in zip(names, row[2:], strict=True)
+        if cell.startswith("**")
+    }
+    assert broken == confirm.confirmed()
+    assert {"nanobind", "array_api_strict", "drjit", "nanoarrow"} < {*names}

@@ -21,11 +21,11 @@ def test_dlpack_bridge_passes_every_rule_at_every_level():
 
 
 def test_the_library_without_its_faults_passes():
-    assert not_passed(check(broken.target("SOUND"), examples=20)) == {}
+    assert not_passed(check(broken.target("DECLARING"), examples=20)) == {}
 
 
 def test_every_rule_has_a_broken_library():
-    assert list(broken.BROKEN) == [rule.id for rule in rules()]
+    assert sorted(broken.BROKEN) == sorted(rule.id for rule in rules())
 
 
 @pytest.mark.parametrize("rule", broken.BROKEN)

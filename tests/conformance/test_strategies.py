@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import find, given, settings
+from hypothesis import Phase, find, given, settings
 
 from dlpack_bridge.conformance import Forged, inspect, strategies
 
@@ -41,6 +41,38 @@ def test_a_malformed_tensor_has_a_problem(spec):
 def test_layouts_reach_each_kind(kind):
     patient = settings(quick, max_examples=3000)
     assert kind(**find(strategies.layouts(), lambda layout: kind(**layout), settings=patient))
+
+
+@settings(quick, max_examples=100)
+@given(strategies.large_tensors())
+def test_a_large_tensor_lies_inside_its_buffer_and_its_corners_differ_from_zero(spec):
+    forged = Forged(**spec | {"version": "legacy"})
+    assert inspect(Forged(**spec)).problems == ()
+    array = np.from_dlpack(forged)
+    offset = forged.data + forged.byte_offset - forged.address
+    inside = np.ndarray(array.shape, array.dtype, forged.memory, offset, array.strides)
+    assert array.dtype == bool or inside[(0,) * array.ndim] and inside[(-1,) * array.ndim]
+
+
+def strides_in_use(spec):
+    return [s for n, s in zip(spec["shape"], spec["strides"], strict=True) if n > 1] or [0]
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        lambda spec: len(spec["shape"]) > 32,
+        lambda spec: 2**16 < max(spec["shape"]) < 2**17,
+        lambda spec: max(spec["shape"]) > 2**32,
+        lambda spec: 2**31 < max(strides_in_use(spec)) < 2**32,
+        lambda spec: min(strides_in_use(spec)) < -(2**32),
+        lambda spec: spec.get("byte_offset", 0) >= 2**32 and spec.get("dtype") == (5, 128, 1),
+    ],
+    ids=["rank", "axis", "count", "stride", "negative", "offset"],
+)
+def test_large_tensors_reach_each_kind(kind):
+    patient = settings(quick, max_examples=3000, phases=[Phase.generate])
+    assert kind(find(strategies.large_tensors(), kind, settings=patient))
 
 
 def test_extended_dtypes_come_only_on_request():
