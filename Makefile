@@ -5,7 +5,7 @@ SOURCES := setup.py $(shell find dlpack_bridge include -name '*.[ch]')
 # The demo's own environment also sees the system's packages, and so a PyTorch that is there.
 DEMO_ENV := $(if $(wildcard .venv/.ready),.venv,.venv-demo)
 
-.PHONY: demo quick test bench gpu
+.PHONY: demo quick test bench mutants scoreboard gpu
 
 demo: $(DEMO_ENV)/.built
 	$(DEMO_ENV)/bin/python examples/demo.py $(if $(IMAGE),"$(IMAGE)")
@@ -20,6 +20,12 @@ bench: .venv/.built
 	.venv/bin/python -m pip install --quiet --requirement bench/requirements.txt
 	status=0; for name in exchange casts functions kernels pairs relayout storage 'gpu --stand-in'; do \
 		.venv/bin/python -m bench.$$name || status=1; done; exit $$status
+
+mutants: .venv/.built
+	.venv/bin/python -m tests.conformance.mutants
+
+scoreboard: .venv/.built
+	.venv/bin/python -m dlpack_bridge.conformance._pages docs tests.conformance.with_nanobind:library
 
 gpu:
 	@$(PYTHON) bench/gpu_report.py

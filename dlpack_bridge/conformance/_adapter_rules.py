@@ -44,6 +44,8 @@ def _deliver(library: Any, peer: Peer) -> Any:
         return attempt(db.convert, peer, library.to)
     except Refused as refusal:
         only_if(not issubclass(refusal.kind, MemoryError), "its copy would be too large")
+        is_full = issubclass(refusal.kind, db.DeviceError) and peer.spec.get("sparse")
+        only_if(not is_full, "the device has no room for it")
         raise WrongRefusal(f"it is claimed, but convert raised {refusal.error}") from None
 
 

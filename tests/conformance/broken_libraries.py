@@ -348,8 +348,10 @@ def hang(_):
 
 CONSUMERS = {
     "plain": (importing(lambda _: refuse()), "refused"),
-    "declared": (replace(declining(lambda seen: seen.dtype[1] == 8), dtypes=["int32", "int8"]),
-                 "{'dtype': 'int8'} is declared"),
+    "declared": (
+        replace(declining(lambda seen: seen.dtype[1] == 8), dtypes=["int32", "int8"]),
+        "{'dtype': 'int8'} is declared",
+    ),
     "versions": (when(lambda seen: seen.flags, lambda _: np.ones(1)), "flags=1"),
     "far-offset": (misreading(edit(byte_offset=lambda t: t.byte_offset % 2**32)), "wrong values"),
     "ranks": (misreading(SHORT_PAST_RANK_20), "rank=21"),

@@ -51,7 +51,7 @@ def test_a_large_tensor_lies_inside_its_buffer_and_its_corners_differ_from_zero(
     array = np.from_dlpack(forged)
     offset = forged.data + forged.byte_offset - forged.address
     inside = np.ndarray(array.shape, array.dtype, forged.memory, offset, array.strides)
-    assert array.dtype == bool or inside[(0,) * array.ndim] and inside[(-1,) * array.ndim]
+    assert array.dtype == bool or (inside[(0,) * array.ndim] and inside[(-1,) * array.ndim])
 
 
 def strides_in_use(spec):

@@ -138,7 +138,9 @@ FLATTENS = replace(
 NOTHING = only(lambda values: False)
 
 
-@pytest.mark.parametrize(("name", "rank", "dtype"), [("VECTORS", 1, "int64"), ("IMAGES", 4, "bool")])
+@pytest.mark.parametrize(
+    ("name", "rank", "dtype"), [("VECTORS", 1, "int64"), ("IMAGES", 4, "bool")]
+)
 def test_a_declared_limit_passes_and_the_rules_still_apply(name, rank, dtype):
     report = check(target(name), examples=10)
     assert report.failures() == ()
@@ -191,7 +193,9 @@ def test_the_report_opens_with_what_was_exercised_and_skipped():
     assert (imported.largest_offset, again.tensors) == (2**32 + 256, imported.tensors)
     assert exported.layouts == ("row-major",)  # as its from_numpy copies
     text = str(report)
-    assert text.startswith("toy\nExercised, with the right values:\n  imported: 45 tensors of rank 2")
+    assert text.startswith(
+        "toy\nExercised, with the right values:\n  imported: 45 tensors of rank 2"
+    )
     assert "Rules that were skipped:\n  refused with BufferError: the toy has no such dtype" in text
     assert "  the library's arrays have no C exchange table\n    table.header\n" in text
     assert "     60  refused with BufferError: the toy has no such dtype or device\n" in text
