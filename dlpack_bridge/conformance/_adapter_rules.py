@@ -11,7 +11,7 @@ from dlpack_bridge.conformance import _cases as cases
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance._adapted import Adapted
 from dlpack_bridge.conformance._exports import expect_same, make, opened, values_of
-from dlpack_bridge.conformance._handover import Route, compare, follow, make_like
+from dlpack_bridge.conformance._handover import Route, compare, follow, make_like, ran_out_of_memory
 from dlpack_bridge.conformance._imports import COPIES, Peer, expect_released, shares
 from dlpack_bridge.conformance._reader import Inspection, newest_capsule
 from dlpack_bridge.conformance._rule import (
@@ -43,9 +43,7 @@ def _deliver(library: Any, peer: Peer) -> Any:
     try:
         return attempt(db.convert, peer, library.to)
     except Refused as refusal:
-        only_if(not issubclass(refusal.kind, MemoryError), "its copy would be too large")
-        is_full = issubclass(refusal.kind, db.DeviceError) and peer.spec.get("sparse")
-        only_if(not is_full, "the device has no room for it")
+        only_if(not ran_out_of_memory(refusal, peer), "its copy would be too large")
         raise WrongRefusal(f"it is claimed, but convert raised {refusal.error}") from None
 
 

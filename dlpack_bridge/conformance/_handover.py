@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
+import dlpack_bridge as db
 from dlpack_bridge._harness.channel import excusing
 from dlpack_bridge.conformance import _coverage as coverage
 from dlpack_bridge.conformance import _facts as facts
@@ -109,7 +110,7 @@ def compare(
     verb = "after the import, exported" if route.is_import else "exported"
     try:
         with _copying(copies.oracle):
-            held = _read(library, array, truth, route.is_import)
+            held = _read(library, array, truth, peer, route.is_import)
             if route.is_import:
                 expect_equal(held, truth, "imported")
             else:
@@ -139,7 +140,13 @@ def compare(
         coverage.record(way, exports[0])
 
 
-def _read(library: Library, array: Any, truth: Values, is_import: bool) -> Values:
+def ran_out_of_memory(refusal: Refused, peer: Peer) -> bool:
+    """With a small tensor, a MemoryError comes from a size that was worked out wrongly."""
+    is_large = peer.spec.get("sparse") or not is_small(of_tensor(peer.seen()))
+    return bool(is_large) and issubclass(refusal.kind, MemoryError | db.DeviceError)
+
+
+def _read(library: Library, array: Any, truth: Values, peer: Peer, is_import: bool) -> Values:
     too_many = len(truth.shape) > NUMPY_RANKS and library._has_python
     only_if(not too_many, f"this NumPy holds only {NUMPY_RANKS} dimensions")
     if truth.name not in facts.STANDARD_DTYPES:
@@ -152,7 +159,7 @@ def _read(library: Library, array: Any, truth: Values, is_import: bool) -> Value
     try:
         return attempt(values_of, library, array)
     except Refused as refusal:
-        if is_import and not issubclass(refusal.kind, MemoryError):
+        if is_import and not ran_out_of_memory(refusal, peer):
             raise WrongRefusal(f"imported it, but to_numpy raised {refusal.error}") from None
         raise
 

@@ -225,6 +225,12 @@ def paddle_ignores_byte_offset(paddle):
     return ignores_offsets(lambda producer: paddle.from_dlpack(producer).numpy())
 
 
+@finding("paddle", "consumer.negative-strides")
+def paddle_takes_a_negative_stride_and_cannot_read_it(paddle):
+    tensor = paddle.from_dlpack(np.arange(9.0)[::-1])
+    return raised(tensor.numpy) is MemoryError
+
+
 @finding("paddle", "table.import")
 def paddles_table_ignores_byte_offset(paddle):
     return table_import(paddle.Tensor, Producer(major=1, offset=256)).tolist() != [*range(8)]

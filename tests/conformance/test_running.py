@@ -38,7 +38,7 @@ def test_the_run_goes_on_after_a_crash(fork):
     only = ["consumer.plain", "consumer.negative-strides", "consumer.empty", "consumer.shutdown"]
     report = check(target("consumer.negative-strides"), only=only, fork=fork)
     assert statuses(report) == ["pass", "crash", "pass", "pass"]
-    assert len(report.results[1].messages) == 2
+    assert sum("SIGABRT" in message for message in report.results[1].messages) > 1
 
 
 @pytest.mark.parametrize("fork", [True, False])

@@ -102,6 +102,19 @@ def test_any_other_exception_is_one(kind):
     assert replay(target(f"{kind.__name__}s"), "consumer.strides", shape=(3,), strides=(2,)) is None
 
 
+def out_of_memory(array):
+    raise MemoryError
+
+
+CANNOT_READ = replace(toy.SOUND, to_numpy=out_of_memory)
+
+
+def test_an_imported_tensor_may_be_too_large_to_read_only_if_it_is_large():
+    assert replay(target("CANNOT_READ"), "consumer.strides", shape=(3,), strides=(2**28,)) is None
+    with pytest.raises(AssertionError, match="imported it, but to_numpy raised MemoryError"):
+        replay(target("CANNOT_READ"), "consumer.strides", shape=(3,), strides=(2,))
+
+
 SLIPS_ON_NULL = faulty("import", SLIPS["raises NameError"], lambda fields: not fields.data)
 
 
@@ -162,7 +175,7 @@ def test_an_undeclared_limit_fails_and_so_does_a_wrong_value_outside_a_declared_
     [
         ({"ranks": 1}, "give (fewest, most)"),
         ({"ranks": (3, 1)}, "give (fewest, most)"),
-        ({"ranks": range(2)}, "give (fewest, most)"),
+        ({"ranks": range(1, 5)}, "give (fewest, most)"),
         ({"dtypes": "float32"}, "give names"),
         ({"dtypes": []}, "give names"),
         ({"dtypes": ["flaot32"]}, "dtypes has 'flaot32'; use any of float32"),
@@ -170,7 +183,7 @@ def test_an_undeclared_limit_fails_and_so_does_a_wrong_value_outside_a_declared_
     ],
 )
 def test_a_wrong_declaration_is_named(declared, message):
-    with pytest.raises(ValueError, match="is|has") as caught:
+    with pytest.raises(ValueError, match=r"is|has") as caught:
         Library(name="", **declared)
     assert message in str(caught.value)
 
