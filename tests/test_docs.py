@@ -13,7 +13,7 @@ import dlpack_bridge as db
 from tests.support import need, run_child
 
 ROOT = Path(__file__).parent.parent
-PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
+PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]
 MODULES = [
     "",
     *(".abi", ".conformance", ".conformance.plugin", ".conformance.strategies", ".devices.cuda"),
@@ -25,6 +25,16 @@ def code_in(page, *, gpu):
     """A page's blocks share a namespace. Those after a <!-- gpu --> line need one."""
     blocks = re.findall(r"(<!-- gpu -->\n)?^```python\n(.*?)^```", page.read_text(), re.M | re.S)
     return "\n".join(code for marked, code in blocks if bool(marked) == gpu)
+
+
+def prose_of(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+
+
+def anchors_in(page):
+    """The names that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize(
@@ -48,8 +58,11 @@ def test_code_blocks_run(code, tmp_path):
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]+))?\)", prose_of(page))
+    for target, anchor in links:
+        path = page.parent / (target or page.name)
+        assert path.exists(), target
+        assert not anchor or anchor in anchors_in(path), f"{target}#{anchor}"
 
 
 def test_docstring_examples(tmp_path, monkeypatch):
@@ -68,7 +81,7 @@ def test_every_public_name_is_documented(suffix):
     if ".integrations" in suffix:
         need(suffix.rpartition(".")[2])
     module = importlib.import_module(f"dlpack_bridge{suffix}")
-    reference = (ROOT / "docs/api.md").read_text()
+    reference = (ROOT / "docs/reference/api.md").read_text()
     for name in module.__all__:
         value = getattr(module, name)
         assert re.search(rf"`[\w.@]*\b{name}\b", reference), name

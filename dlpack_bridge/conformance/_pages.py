@@ -33,7 +33,7 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def rule_list() -> str:
     parts = [
         "# Conformance rules",
-        f"{_GENERATED}.\n[The conformance suite](conformance.md) explains the levels.",
+        f"{_GENERATED}.\n[The conformance suite](../conformance.md) explains the levels.",
     ]
     for role, title in {**_ROLES, "adapter": "Adapters"}.items():
         chosen = [rule for rule in rules_for(role) if rule.id.startswith(role)]

@@ -1,4 +1,4 @@
-"""Test cases in a safetensors file. docs/integrations.md specifies the format."""
+"""Test cases in a safetensors file. docs/reference/formats.md specifies the format."""
 
 import json
 import os

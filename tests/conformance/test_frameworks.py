@@ -113,7 +113,7 @@ def test_a_library_that_copies_the_gaps_is_not_blamed_for_the_cap():
 
 
 def test_each_broken_must_of_the_scoreboard_has_a_script_that_shows_it():
-    page = (Path(__file__).parents[2] / "docs/scoreboard.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/scoreboard.md").read_text("utf-8")
     rows = [line.strip("| ").split(" | ") for line in page.splitlines()]
     names = next(row[2:] for row in rows if row[:2] == ["rule", "level"])
     broken = {

@@ -191,7 +191,7 @@ print([r.status for r in check("numpy", only=["consumer.plain", "consumer.any-te
 
 
 def test_the_generated_pages_are_current():
-    docs = Path(__file__).parents[2] / "docs"
+    docs = Path(__file__).parents[2] / "docs/reference"
     assert (docs / "conformance-rules.md").read_text(encoding="utf-8") == _pages.rule_list()
     scoreboard = (docs / "scoreboard.md").read_text(encoding="utf-8")
     assert [rule.id for rule in rules() if f"| `{rule.id}` |" not in scoreboard] == []

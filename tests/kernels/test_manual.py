@@ -1,4 +1,4 @@
-"""The code of docs/kernels.md compiles and does its job, and build systems find the headers."""
+"""The manual's native code compiles and does its job, and build systems find the headers."""
 
 import ctypes
 import re
@@ -14,10 +14,14 @@ from dlpack_bridge.conformance import Forged
 from tests.kernels import building
 from tests.support import need
 
-PAGE = (Path(__file__).parents[2] / "docs/kernels.md").read_text()
+
+def blocks_of(page, language):
+    text = (Path(__file__).parents[2] / page).read_text()
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
+
+
 (IN_CPP,), (IN_C, WITHOUT_PYTHON), (IN_CYTHON,), (IN_CMAKE,) = (
-    re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.M | re.S)
-    for language in ("cpp", "c", "cython", "cmake")
+    blocks_of("docs/kernels.md", language) for language in ("cpp", "c", "cython", "cmake")
 )
 
 
@@ -39,6 +43,18 @@ def test_the_cpp_example(binder, tmp_path, folder):
     assert kernels.axpy_new(2, x, x.numpy().T).equal(2 * x + x.T)
     with pytest.raises(ValueError, match="the shapes differ"):
         kernels.axpy(2, x, x, x[:1])
+
+
+@pytest.mark.parametrize(
+    ("page", "name", "factor"), [("README.md", "twice", []), ("docs/recipes.md", "scale", [2])]
+)
+def test_the_short_kernels(page, name, factor, tmp_path, folder):
+    (code,) = blocks_of(page, "cpp")
+    source = written(tmp_path / "kernels.cpp", code)
+    flags = building.nanobind_runtime(folder)
+    kernels = building.load(building.build(source, tmp_path, *building.WARNINGS, *flags))
+    negated = need("torch").tensor([1 + 2j, 3 + 4j]).conj().imag
+    assert getattr(kernels, name)(negated, *factor).equal(2 * negated)
 
 
 def test_the_c_example(tmp_path):

@@ -37,7 +37,7 @@ EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["option
 @pytest.mark.parametrize(("name", "bound"), BOUNDS.items())
 def test_the_adapter_the_manual_the_extra_and_the_oldest_set_agree(name, bound):
     assert BUILT_IN[name]._oldest == bound
-    manual = (ROOT / "docs/frameworks.md").read_text()
+    manual = (ROOT / "docs/reference/frameworks.md").read_text()
     assert re.search(rf"^\| `{name}` \| {re.escape(bound)} \|", manual, re.MULTILINE)
     if name != "cupy":  # whose package is named after a CUDA version, and needs a GPU
         extra = EXTRAS[name.replace("_", "-")]
