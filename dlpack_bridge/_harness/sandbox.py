@@ -22,6 +22,9 @@ Forking: TypeAlias = Literal["never", "alone", "always"]
 
 _IMPORT_SECONDS = 300
 _CAUSE = re.compile(r"what\(\):.*|Check failed.*|Fatal Python error.*|Assertion.*|\w*Sanitizer: .*")
+# CPython 3.11's parser fails if a finalizer lets a second thread in. So the threads that listen
+# only pass lines on, and those that ask take turns.
+_PARSING = threading.Lock()
 
 
 class Death(Exception):
@@ -114,8 +117,8 @@ class Sandbox:
                 start_new_session=True,
                 creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
-        self._messages: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-        threading.Thread(target=_listen, args=(self._process, self._messages), daemon=True).start()
+        self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
+        threading.Thread(target=_listen, args=(self._process, self._lines), daemon=True).start()
         kind, detail = self._receive(_IMPORT_SECONDS)
         if kind != "ready":
             raise StartError(f"{_ending(detail)}{self._output(0)}" if kind == "exit" else detail)
@@ -130,12 +133,13 @@ class Sandbox:
     def _receive(self, timeout: float) -> tuple[str, Any]:
         while True:
             try:
-                kind, detail = self._messages.get(timeout=timeout)
+                kind, detail = _message_in(self._lines.get(timeout=timeout))
             except queue.Empty:
                 return "hang", "it hangs"
-            if kind != "excuse":
+            if kind == "excuse":
+                self._excuse = detail
+            elif kind != "noise":
                 break
-            self._excuse = detail
         if kind == "gone":
             self._stop()
         if kind in ("gone", "exit"):
@@ -181,11 +185,16 @@ def _ending(code: int) -> str:
     return f"exited with status {code}"
 
 
-def _listen(process: "subprocess.Popen[str]", messages: "queue.SimpleQueue[Any]") -> None:
+def _message_in(line: str) -> tuple[str, Any]:
+    with _PARSING, suppress(SyntaxError, ValueError):
+        if isinstance(message := literal_eval(line), tuple) and len(message) == 2:
+            return message
+    return "noise", line  # Start-up hooks may print before the worker does.
+
+
+def _listen(process: "subprocess.Popen[str]", lines: "queue.SimpleQueue[str]") -> None:
     assert process.stdout
     with process.stdout:
         for line in process.stdout:
-            with suppress(SyntaxError, ValueError):  # Start-up hooks may print before the worker.
-                if isinstance(message := literal_eval(line), tuple) and len(message) == 2:
-                    messages.put(message)
-    messages.put(("gone", process.wait()))
+            lines.put(line)
+    lines.put(ascii(("gone", process.wait())))

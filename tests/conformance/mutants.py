@@ -9,7 +9,7 @@ import argparse
 import functools
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from random import Random
 
 from dlpack_bridge.conformance import check, rules
@@ -247,7 +247,7 @@ def main():
         if broken := first_broken_rule(f"tests.conformance.toy:{sound}"):
             sys.exit(f"the sound library is blamed:\n{broken}")
     missed = 0
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ProcessPoolExecutor() as pool:
         results = pool.map(first_broken_rule, [target(seed, number) for number in range(count)])
         for number, (mutant, result) in enumerate(zip(mutants(seed, count), results, strict=True)):
             missed += not result
