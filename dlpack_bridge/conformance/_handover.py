@@ -125,7 +125,7 @@ def compare(
                 only_if(route.is_import or was_read or _is_unconverted(seen, truth), _CONVERTED)
                 _expect_export(seen, truth, peer, verb)
                 exports.append(seen)
-            if route.copy and is_small(truth) and not peer.spec.get("sparse"):
+            if route.copy and not _is_large(truth, peer):
                 for seen in route.copy(array):
                     _expect_export(seen, truth, peer, f"with copy=True, {verb}")
     except Skipped as reason:
@@ -142,8 +142,13 @@ def compare(
 
 def ran_out_of_memory(refusal: Refused, peer: Peer) -> bool:
     """With a small tensor, a MemoryError comes from a size that was worked out wrongly."""
-    is_large = peer.spec.get("sparse") or not is_small(of_tensor(peer.seen()))
-    return bool(is_large) and issubclass(refusal.kind, MemoryError | db.DeviceError)
+    is_about_memory = issubclass(refusal.kind, MemoryError | db.DeviceError)
+    return is_about_memory and _is_large(of_tensor(peer.seen()), peer)
+
+
+def _is_large(values: Values, peer: Peer) -> bool:
+    """Whether it has many elements, or a few that lie far apart."""
+    return bool(peer.spec.get("sparse")) or not is_small(values)
 
 
 def _read(library: Library, array: Any, truth: Values, peer: Peer, is_import: bool) -> Values:
