@@ -155,13 +155,13 @@ def cached(self, **keywords):
     return self.__dict__.setdefault("capsule", self.tensor.__dlpack__(**keywords))
 
 
-IGNORE_STRIDES = edit(strides=lambda t: list(row_major([t.shape[i] for i in range(t.ndim)])))
-RANK_1 = edit(shape=lambda t: [0 if t.ndim else 1], strides=[1], ndim=1)
-UNSIGNED = edit(dtype=lambda t: (t.dtype.code or 1, t.dtype.bits, t.dtype.lanes))
-
-
 def extents(tensor):
     return list(tensor.shape[0 : tensor.ndim]) if tensor.ndim else []
+
+
+IGNORE_STRIDES = edit(strides=lambda t: list(row_major(extents(t))))
+RANK_1 = edit(shape=lambda t: [0 if t.ndim else 1], strides=[1], ndim=1)
+UNSIGNED = edit(dtype=lambda t: (t.dtype.code or 1, t.dtype.bits, t.dtype.lanes))
 
 
 def cut(field, bits):

@@ -9,15 +9,20 @@ from dlpack_bridge.conformance import Forged, inspect, strategies
 quick = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 
 
-@quick
-@given(strategies.tensors(layouts=strategies.layouts(max_ndim=5, max_extent=5)))
-def test_a_valid_tensor_lies_inside_its_buffer(spec):
+def views_of_valid(spec):
+    """What NumPy imports, and the same layout over the forged buffer."""
     forged = Forged(**spec | {"version": "legacy"})
     assert inspect(Forged(**spec)).problems == ()
     array = np.from_dlpack(forged)
-    # This constructor refuses a layout that leaves the buffer.
     offset = forged.data + forged.byte_offset - forged.address
-    inside = np.ndarray(array.shape, array.dtype, forged.memory, offset, array.strides)
+    # This constructor refuses a layout that leaves the buffer.
+    return array, np.ndarray(array.shape, array.dtype, forged.memory, offset, array.strides)
+
+
+@quick
+@given(strategies.tensors(layouts=strategies.layouts(max_ndim=5, max_extent=5)))
+def test_a_valid_tensor_lies_inside_its_buffer(spec):
+    array, inside = views_of_valid(spec)
     assert inside.tobytes() == array.tobytes()
 
 
@@ -46,11 +51,7 @@ def test_layouts_reach_each_kind(kind):
 @settings(quick, max_examples=100)
 @given(strategies.large_tensors())
 def test_a_large_tensor_lies_inside_its_buffer_and_its_corners_differ_from_zero(spec):
-    forged = Forged(**spec | {"version": "legacy"})
-    assert inspect(Forged(**spec)).problems == ()
-    array = np.from_dlpack(forged)
-    offset = forged.data + forged.byte_offset - forged.address
-    inside = np.ndarray(array.shape, array.dtype, forged.memory, offset, array.strides)
+    array, inside = views_of_valid(spec)
     assert array.dtype == bool or (inside[(0,) * array.ndim] and inside[(-1,) * array.ndim])
 
 
