@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import dlpack_bridge
 
-pytest.register_assert_rewrite("tests.agreement")
+pytest.register_assert_rewrite("tests.exchange.agreement")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]

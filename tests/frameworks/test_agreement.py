@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dlpack_bridge as db
-from tests import agreement
+from tests.exchange import agreement
 from tests.frameworks.natives import OTHERS, framework
 from tests.support import need
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import dlpack_bridge as db
 from dlpack_bridge import _core
-from tests.test_relayout import NOISE, views
+from tests.layouts import NOISE, views
 
 BITS = {"int1": 1, "int2": 2, "int4": 4, "float6_e2m3fn": 6, "int4x3": 12}
 ENCODINGS = [(False, False), (False, True), (True, False)]  # whether each side is padded

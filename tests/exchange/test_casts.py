@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dlpack_bridge as db
-from tests import arithmetic
-from tests.arithmetic import FLOATS, INTEGERS, PARTS, REFUSED, SCALE
+from tests.exchange import arithmetic
+from tests.exchange.arithmetic import FLOATS, INTEGERS, PARTS, REFUSED, SCALE
 from tests.support import aligned, element_strides, need, read_only
 
 NAMES = [*INTEGERS, *FLOATS, *PARTS]

@@ -7,23 +7,11 @@ import pickle
 import numpy as np
 import pytest
 from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import dlpack_bridge as db
 from dlpack_bridge.conformance import Forged
+from tests.layouts import geometries
 from tests.support import need
-
-
-@st.composite
-def geometries(draw, least_stride=-24):
-    shape = draw(st.lists(st.sampled_from([0, *[1, 2, 2, 3, 4] * 4]), max_size=5))
-    strides, step = [0] * len(shape), 1
-    for axis in draw(st.permutations(range(len(shape)))):
-        strides[axis], step = step, step * max(shape[axis], 1)
-    # Start dense and spoil some axes, so that both answers are common.
-    for axis in draw(st.sets(st.sampled_from(range(len(shape))))) if shape else ():
-        strides[axis] = draw(st.integers(least_stride, 24))
-    return tuple(shape), tuple(strides)
 
 
 def offsets(shape, strides, order=None):

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 import dlpack_bridge as db
 from dlpack_bridge.conformance import Forged
+from tests.layouts import DTYPES, geometries, strided
 from tests.support import aligned, element_strides, read_only, run_child
-from tests.test_export import DTYPES, strided
-from tests.test_layout import geometries
 
 
 @settings(max_examples=500)

@@ -195,7 +195,8 @@ def test_bad_arguments_are_not_assertion_errors():
             assert_close(IMAGE, IMAGE, atol=bad)
 
 
-def test_nothing_optional_is_needed(path):
+def test_nothing_optional_is_needed(tmp_path):
+    path = tmp_path / "tensors.safetensors"
     code = f"""
         import pickle, sys
         sys.modules["ml_dtypes"] = sys.modules["safetensors"] = None

@@ -13,7 +13,17 @@ import numpy as np
 import pytest
 
 import dlpack_bridge as db
-from tests.trees import Box, Frozen, Named, Pair, Queue, Starred, came_from, converted, tensor
+from tests.trees.samples import (
+    Box,
+    Frozen,
+    Named,
+    Pair,
+    Queue,
+    Starred,
+    came_from,
+    converted,
+    tensor,
+)
 
 pytestmark = pytest.mark.filterwarnings("error")
 

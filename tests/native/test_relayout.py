@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 import dlpack_bridge as db
 from dlpack_bridge import _core
 from dlpack_bridge._native.cpu_quota import quota_in_cpus
+from tests.layouts import NOISE, views
 from tests.support import run_child
 
 DTYPES = {1: np.uint8, 2: np.float16, 4: np.float32, 8: np.float64, 16: np.complex128}
 GUARD = 192
-NOISE = np.random.default_rng(0).integers(0, 256, 1_000_003, dtype=np.uint8)
 LEVELS = _core.simd_levels()
 
 every_itemsize = pytest.mark.parametrize("itemsize", DTYPES)
@@ -208,22 +208,6 @@ def test_short_axes_innermost(itemsize, shape, axes):
 def test_high_ranks():
     check((2,) * 16, 4, np.transpose)
     check((3,) * 9 + (1,) * 23, 2, np.transpose)
-
-
-@st.composite
-def views(draw, shape):
-    """The shape of an array, and a function that cuts a view of `shape` out of it."""
-    order = draw(st.permutations(range(len(shape))))
-    steps = [draw(st.sampled_from([1, 1, 1, 1, -1, -1, 2, -3])) for _ in shape]
-    spans = [extent * abs(step) for extent, step in zip(shape, steps, strict=True)]
-    margins = [draw(st.sampled_from([0, 0, 0, 1, 5])) for _ in shape]
-
-    def cut(array):
-        array = array.transpose(np.argsort(order))
-        array = array[tuple(slice(margin, None) for margin in margins)]
-        return array[tuple(slice(None, None, step) for step in steps)]
-
-    return tuple(spans[axis] + margins[axis] for axis in order), cut
 
 
 extents = st.integers(1, 4) | st.integers(0, 40) | st.integers(60, 300)

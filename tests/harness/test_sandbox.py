@@ -1,7 +1,5 @@
 """The process sandbox that `check` and `matrix` share."""
 
-from pathlib import Path
-
 from tests.support import run_child
 
 
@@ -12,12 +10,10 @@ def serve():
 def test_answers_are_read_while_threads_switch_inside_the_parser():
     """Some releases of CPython fail a parse that a finalizer interrupts for another thread's."""
     code = f"""
-        import gc, sys, time
+        import gc, time
         from concurrent.futures import ThreadPoolExecutor
         from contextlib import closing
         from dlpack_bridge._harness.sandbox import Sandbox
-
-        sys.path.append({str(Path(__file__).parent.parent)!r})
 
         def nested(depth):
             return [(depth,)] * 20 if depth == 0 else [nested(depth - 1)]

@@ -6,7 +6,7 @@ import pytest
 import dlpack_bridge as db
 from dlpack_bridge._adapters import jax as jax_adapter
 from dlpack_bridge.conformance import Forged, inspect
-from tests import agreement
+from tests.exchange import agreement
 from tests.frameworks.natives import dtype_or_skip, jax_with_permuted_arrays
 from tests.support import aligned, element_strides, need, read_only, run_child, since
 

@@ -12,9 +12,10 @@ import pytest
 from dlpack_bridge._adapters.registry import BUILT_IN
 from dlpack_bridge._tools.cli import main
 from dlpack_bridge._tools.matrix import runner
-from dlpack_bridge._tools.matrix.cell import RIGHT, Cell
+from dlpack_bridge._tools.matrix.cell import RIGHT, Cell, Verdict
 from dlpack_bridge._tools.matrix.frameworks import FRAMEWORKS
 from dlpack_bridge._tools.matrix.grid import DTYPES, LAYOUTS
+from dlpack_bridge._tools.matrix.report import Report
 from tests.support import need
 
 
@@ -183,6 +184,22 @@ def test_a_framework_that_cannot_be_imported(sabotage, capsys):
     assert "left out: pyarrow (ModuleNotFoundError" in capsys.readouterr().out
     assert main(["matrix", "numpy", "pyarrow", "-q"]) == 2
     assert "cannot import pyarrow" in capsys.readouterr().err
+
+
+def test_both_routes_count_the_same_cells():
+    outcomes = {
+        "float32": ("shared", "shared"),
+        "int8": ("refused", "copied"),
+        "int64": ("recast", "unsupported"),  # no call could deliver it
+        "bool": ("copied", "unsupported"),  # the direct call shows that one could
+    }
+    report = Report.empty(("direct", "bridge"))
+    for dtype, pair in outcomes.items():
+        for route, outcome in zip(report.verdicts, pair, strict=True):
+            report.verdicts[route][Cell("numpy", "jax", "contiguous", dtype)] = Verdict(outcome)
+    direct, bridge = (report.score(route, cells) for route, cells in report.verdicts.items())
+    assert (direct.right, direct.counted, direct.worst.label) == (2, 3, "silently wrong")
+    assert (bridge.right, bridge.counted) == (2, 3)
 
 
 def test_the_command_writes_a_table_json_and_a_heat_map(tmp_path, capsys):

@@ -11,7 +11,15 @@ import pytest
 
 import dlpack_bridge as db
 from dlpack_bridge.conformance import Forged, inspect
-from tests.agreement import Adapted, Box, Boxed, Failing, Producer, TableFirst, register_adapters
+from tests.exchange.agreement import (
+    Adapted,
+    Box,
+    Boxed,
+    Failing,
+    Producer,
+    TableFirst,
+    register_adapters,
+)
 from tests.support import aligned, read_only, run_child
 
 IS_COPIED = 2

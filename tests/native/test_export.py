@@ -11,17 +11,10 @@ from hypothesis import strategies as st
 
 import dlpack_bridge as db
 from dlpack_bridge.conformance import Forged, inspect
+from tests.layouts import DTYPES, geometries, strided
 from tests.support import element_strides, need, read_only
-from tests.test_layout import geometries
 
 VERSIONED = {"max_version": (1, 3)}
-DTYPES = ["bool", "uint8", "int16", "float16", "float32", "int64", "complex64", "complex128"]
-
-
-def strided(geometry, dtype):
-    memory = (np.arange(4096) % (2 if dtype == "bool" else 251)).astype(dtype)
-    steps = [stride * memory.itemsize for stride in geometry[1]]
-    return np.ndarray(geometry[0], dtype, memory, 400 * memory.itemsize, steps)
 
 
 @settings(max_examples=500)

@@ -117,7 +117,8 @@ def test_any_cpu_device_pickles_as_cpu(step, protocol):
     assert np.array_equal(pickle.loads(second), memory[::step][:3])
 
 
-def test_an_array_on_the_second_cpu_device_of_jax_pickles_and_saves(path):
+def test_an_array_on_the_second_cpu_device_of_jax_pickles_and_saves(tmp_path):
+    path = tmp_path / "tensors.safetensors"
     need("jax")
     code = f"""
         import pickle, jax

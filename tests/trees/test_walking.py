@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dlpack_bridge as db
-from tests.trees import (
+from tests.trees.samples import (
     SWAPPED,
     Box,
     Frozen,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests import agreement
+from tests.exchange import agreement
 
 
 @pytest.mark.parametrize("holds", agreement.PROPERTIES, ids=lambda holds: holds.__name__)
