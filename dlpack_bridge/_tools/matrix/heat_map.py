@@ -4,7 +4,7 @@ from html import escape
 
 from dlpack_bridge._harness.text import printable
 from dlpack_bridge._tools.matrix.cell import Route
-from dlpack_bridge._tools.matrix.report import INCOMPLETE, SEVERITIES, TITLES, Report, score
+from dlpack_bridge._tools.matrix.report import INCOMPLETE, SEVERITIES, TITLES, Report
 
 _INK = "#737d87"
 # Fill and text. The fills differ in lightness as well as hue, for colour-blind readers.
@@ -34,7 +34,7 @@ def _box(x: int, y: int, width: int, height: int, fill: str) -> str:
 
 
 def _panel(report: Report, route: Route, left: int) -> list[str]:
-    pairs, total = report.by_pair(route), score(report.totals(route))
+    pairs, total = report.scores_by_pair(route), report.score(route, report.verdicts[route])
     summary = f"{total.percent}% right: {total.right:,} of {total.counted:,} hand-offs"
     parts = [
         _text(left, 20, TITLES[route], 'font-size="17" font-weight="bold"'),
@@ -45,7 +45,7 @@ def _panel(report: Report, route: Route, left: int) -> list[str]:
         turn = f'transform="translate({x + _WIDTH // 2} {_TOP - 7}) rotate(-50)"'
         parts.append(_text(0, 0, target, turn))
         for row, source in enumerate(report.versions):
-            y, pair = _TOP + row * _HEIGHT, score(pairs[source, target])
+            y, pair = _TOP + row * _HEIGHT, pairs[source, target]
             fill, ink = _COLOURS[pair.worst] if pair.counted else ("none", _INK)
             style = f'fill="{ink}" text-anchor="middle"'
             parts.append(_box(x, y, _WIDTH - 2, _HEIGHT - 2, fill))

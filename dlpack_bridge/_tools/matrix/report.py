@@ -1,7 +1,8 @@
 """The grid's verdicts, summed up as a table and written out as JSON."""
 
+import itertools
 import json
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -39,15 +40,6 @@ class Score(NamedTuple):
         return str(100 * self.right // self.counted) if self.counted else "n/a"
 
 
-def score(outcomes: Counter[str]) -> Score:
-    met = [each for each in SEVERITIES if any(outcomes[name] for name in each.outcomes)]
-    return Score(
-        sum(outcomes[name] for name in RIGHT),
-        outcomes.total() - sum(outcomes[name] for name in NOT_COUNTED),
-        met[-1] if met else SEVERITIES[0],
-    )
-
-
 @dataclass
 class Report:
     versions: dict[str, str]
@@ -62,11 +54,26 @@ class Report:
     def totals(self, route: Route) -> Counter[str]:
         return Counter(verdict.outcome for verdict in self.verdicts[route].values())
 
-    def by_pair(self, route: Route) -> dict[tuple[str, str], Counter[str]]:
-        pairs: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-        for cell, verdict in self.verdicts[route].items():
-            pairs[cell.source, cell.target][verdict.outcome] += 1
-        return pairs
+    def score(self, route: Route, cells: Iterable[Cell]) -> Score:
+        """Every route counts the same cells. The worst is that of all, counted or not."""
+        outcomes = {cell: self.verdicts[route][cell].outcome for cell in cells}
+        counted = [outcome for cell, outcome in outcomes.items() if self._can_arrive(cell)]
+        seen = set(outcomes.values())
+        met = [severity for severity in SEVERITIES if seen.intersection(severity.outcomes)]
+        right = sum(outcome in RIGHT for outcome in counted)
+        return Score(right, len(counted), met[-1] if met else SEVERITIES[0])
+
+    def scores_by_pair(self, route: Route) -> dict[tuple[str, str], Score]:
+        pairs: dict[tuple[str, str], list[Cell]] = {
+            pair: [] for pair in itertools.product(self.versions, self.versions)
+        }
+        for cell in self.verdicts[route]:
+            pairs[cell.source, cell.target].append(cell)
+        return {pair: self.score(route, cells) for pair, cells in pairs.items()}
+
+    def _can_arrive(self, cell: Cell) -> bool:
+        outcomes = {each[cell].outcome for each in self.verdicts.values() if cell in each}
+        return outcomes.isdisjoint(NOT_COUNTED) or not outcomes.isdisjoint(RIGHT)
 
     def failures(self) -> dict[Cell, Verdict]:
         """Where the bridge breaks its promise."""
@@ -115,10 +122,10 @@ class Report:
         return printable("\n".join(lines))
 
     def _table(self, route: Route) -> list[str]:
-        pairs = self.by_pair(route)
+        pairs = self.scores_by_pair(route)
         lines = [" " * 12 + "".join(f"{name[:7]:>7} " for name in self.versions)]
         for source in self.versions:
-            scores = (score(pairs[source, target]) for target in self.versions)
+            scores = (pairs[source, target] for target in self.versions)
             lines.append(f"{source:12}" + "".join(f"{s.percent:>7}{s.worst.mark}" for s in scores))
         return [line.rstrip() for line in lines]
 
