@@ -10,7 +10,8 @@ import dlpack_bridge as db
 from dlpack_bridge.conformance import _cases as cases
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance._adapted import Adapted
-from dlpack_bridge.conformance._exports import expect_same, make, opened, values_of
+from dlpack_bridge.conformance._arrays import make, values_of
+from dlpack_bridge.conformance._exports import expect_same, opened
 from dlpack_bridge.conformance._handover import Route, compare, follow, make_like, ran_out_of_memory
 from dlpack_bridge.conformance._imports import COPIES, Peer, expect_released, shares
 from dlpack_bridge.conformance._reader import Inspection, newest_capsule

@@ -10,8 +10,9 @@ from typing import Any
 from dlpack_bridge.conformance import _cases as cases
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance import _probe
+from dlpack_bridge.conformance._arrays import values_of
 from dlpack_bridge.conformance._declared import CLAIMS, expect_claim
-from dlpack_bridge.conformance._exports import eventually, export, opened, values_of
+from dlpack_bridge.conformance._exports import export, opened
 from dlpack_bridge.conformance._handover import IMPORT, compare, follow
 from dlpack_bridge.conformance._imports import (
     COPIES,
@@ -23,6 +24,7 @@ from dlpack_bridge.conformance._imports import (
     take,
     take_invalid,
 )
+from dlpack_bridge.conformance._leaks import eventually
 from dlpack_bridge.conformance._library import Library
 from dlpack_bridge.conformance._rule import (
     ARRAY_API,

@@ -10,15 +10,9 @@ from dlpack_bridge._harness.channel import excusing
 from dlpack_bridge.conformance import _coverage as coverage
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance import _memory as memory
+from dlpack_bridge.conformance._arrays import NUMPY_RANKS, adopt, array_over, values_of
 from dlpack_bridge.conformance._cases import of_rank
-from dlpack_bridge.conformance._exports import (
-    NUMPY_RANKS,
-    adopt,
-    array_over,
-    copy_of,
-    exports_of,
-    values_of,
-)
+from dlpack_bridge.conformance._exports import copy_of, exports_of
 from dlpack_bridge.conformance._geometry import Spec, miniature, placed, shape_and_strides, width_of
 from dlpack_bridge.conformance._imports import Peer, take
 from dlpack_bridge.conformance._library import Library, completed, disclaims, lifted

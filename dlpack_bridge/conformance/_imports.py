@@ -4,9 +4,10 @@ from typing import Any, Self
 
 from dlpack_bridge.abi import ffi
 from dlpack_bridge.conformance import _facts as facts
-from dlpack_bridge.conformance._exports import eventually, values_of
+from dlpack_bridge.conformance._arrays import values_of
 from dlpack_bridge.conformance._forge import Forged
 from dlpack_bridge.conformance._geometry import placed
+from dlpack_bridge.conformance._leaks import eventually
 from dlpack_bridge.conformance._library import Library, completed, lifted
 from dlpack_bridge.conformance._pointers import address_of
 from dlpack_bridge.conformance._reader import Inspection, read_tensor

@@ -10,26 +10,28 @@ from typing import Any
 from dlpack_bridge.conformance import _cases as cases
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance import _probe
+from dlpack_bridge.conformance._arrays import (
+    adopt,
+    array_over,
+    inexpressible_array,
+    make,
+    source_array,
+    values_of,
+)
 from dlpack_bridge.conformance._declared import CLAIMS, expect_claim
 from dlpack_bridge.conformance._exports import (
     STRUCTS,
     Owned,
-    adopt,
-    array_over,
     copy_of,
-    expect_no_leak,
     expect_same,
     export,
     exports_of,
-    inexpressible_array,
     lies_in,
-    make,
     opened,
-    source_array,
-    values_of,
 )
 from dlpack_bridge.conformance._handover import EXPORT, compare, follow
 from dlpack_bridge.conformance._imports import Peer
+from dlpack_bridge.conformance._leaks import expect_no_leak
 from dlpack_bridge.conformance._library import Library, ordinary_shape
 from dlpack_bridge.conformance._reader import NULL_STRIDES, Inspection
 from dlpack_bridge.conformance._rule import (

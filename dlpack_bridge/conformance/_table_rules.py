@@ -7,16 +7,11 @@ from dlpack_bridge.abi import ffi
 from dlpack_bridge.conformance import _cases as cases
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance import _probe
-from dlpack_bridge.conformance._exports import (
-    Owned,
-    expect_no_leak,
-    expect_same,
-    make,
-    sound,
-    values_of,
-)
+from dlpack_bridge.conformance._arrays import make, values_of
+from dlpack_bridge.conformance._exports import Owned, expect_same, sound
 from dlpack_bridge.conformance._handover import Route, follow, make_like
 from dlpack_bridge.conformance._imports import Peer, expect_released
+from dlpack_bridge.conformance._leaks import expect_no_leak
 from dlpack_bridge.conformance._library import Library
 from dlpack_bridge.conformance._pointers import address_of
 from dlpack_bridge.conformance._reader import Inspection, read_tensor

@@ -1,0 +1,70 @@
+"""NumPy arrays over forged memory, and the arrays that a library makes of them."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from dlpack_bridge.conformance import _facts as facts
+from dlpack_bridge.conformance._forge import Forged
+from dlpack_bridge.conformance._geometry import placed
+from dlpack_bridge.conformance._library import Library, completed, lifted, ordinary_shape
+from dlpack_bridge.conformance._rule import Inapplicable, Refused, Skipped, attempt, only_if
+from dlpack_bridge.conformance._values import Values, of_array
+
+Array: TypeAlias = npt.NDArray[Any]
+
+NUMPY_RANKS = 32 if np.__version__.startswith("1.") else 64
+
+
+def _numpy_dtype(name: str) -> np.dtype[Any]:
+    if name in facts.STANDARD_DTYPES:
+        return np.dtype(name)
+    only_if(name in facts.EXTENDED_DTYPES, "NumPy has no packed types to give to from_numpy")
+    try:
+        scalar: type[np.generic] = getattr(importlib.import_module("ml_dtypes"), name)
+    except (ImportError, AttributeError):
+        raise Skipped("NumPy needs a recent ml_dtypes for this type") from None
+    return np.dtype(scalar)
+
+
+def array_over(forged: Forged) -> Array:
+    """The forged tensor as a NumPy array, whose `base` is the forged memory."""
+    shape, dtype = forged.shape or (), _numpy_dtype(str(facts.dtype_name(forged.dtype)))
+    only_if(len(shape) <= NUMPY_RANKS, f"this NumPy holds only {NUMPY_RANKS} dimensions")
+    steps = [step * dtype.itemsize for step in forged.strides or facts.row_major(shape)]
+    start = forged.data + forged.byte_offset - forged.address
+    return np.ndarray(shape, dtype, forged.memory, start, steps)
+
+
+def source_array(library: Library, **case: Any) -> Array:
+    """By default, the library's ordinary tensor."""
+    spec = completed(library, lifted(library, case))
+    return array_over(Forged(**placed({**spec, "sparse": False})))
+
+
+def inexpressible_array(library: Library, dtype: str = "float32", spacing: int = 0) -> Array:
+    """One that DLPack cannot describe. `spacing` is the bytes from one element to the next."""
+    shape = ordinary_shape(library, 1, 4)
+    steps = [step * (spacing or np.dtype(dtype).itemsize) for step in facts.row_major(shape)]
+    return np.ndarray(shape, dtype, Forged().memory, 0, steps)
+
+
+def adopt(library: Library, source: Array, call: Callable[..., Any] = attempt) -> Any:
+    if library.from_numpy is None:
+        raise Inapplicable("the library is described without from_numpy")
+    try:
+        return call(library.from_numpy, source)
+    except Refused as refusal:
+        refusal.args = (f"from_numpy {refusal}",)
+        raise
+
+
+def make(library: Library, **case: Any) -> Any:
+    return adopt(library, source_array(library, **case))
+
+
+def values_of(library: Library, array: Any) -> Values:
+    return of_array(library.to_numpy(array))
