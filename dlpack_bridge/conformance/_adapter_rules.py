@@ -30,7 +30,15 @@ from dlpack_bridge.conformance._rule import (
 )
 from dlpack_bridge.conformance._values import first_address
 
-_SOME_LAYOUTS: list[Case] = [{}, *cases.LAYOUTS[:4], cases.LAYOUTS[6], cases.REVERSED[0]]
+_SOME_LAYOUTS: list[Case] = [
+    {},
+    cases.TRANSPOSED,
+    cases.STEPPED,
+    cases.CROPPED,
+    cases.BROADCAST,
+    cases.STEPPED_VECTOR,
+    cases.REVERSED[0],
+]
 
 
 def _plan(library: Adapted, peer: Peer) -> db.Plan:
@@ -112,7 +120,7 @@ def _overwrite(array: Any, ndim: int) -> None:
         array *= 0
 
 
-@rule("adapter.read-only", "must", OURS, {}, cases.LAYOUTS[0])
+@rule("adapter.read-only", "must", OURS, {}, cases.TRANSPOSED)
 def _read_only(library: Adapted, **case: Any) -> None:
     """As `immutable` or `honours_read_only` claims, no write reaches read-only memory."""
     peer = Peer.valid(library, flags=facts.READ_ONLY, **case)

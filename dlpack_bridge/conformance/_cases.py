@@ -42,20 +42,25 @@ def of_rank(rank: int, permuted: bool = False) -> Case:
     return {"shape": tuple(shape), "strides": strides}
 
 
-LAYOUTS = _layouts(
-    ((3, 5), (1, 3)),
-    ((3, 5), (12, 2)),
-    ((3, 5), (8, 1)),
-    ((3, 5), (0, 1)),
-    ((3, 5), (1, 0)),
-    ((3, 5), (1, 1)),
-    ((9,), (2,)),
-    ((9,), (0,)),
-    ((1,), (3,)),
-    ((4, 1), (1, 4)),
-    ((3, 3, 3), (3, 1, 9)),
-    ((2, 3, 4, 5), (60, 1, 15, 3)),
-)
+TRANSPOSED: Case = {"shape": (3, 5), "strides": (1, 3)}
+STEPPED: Case = {"shape": (3, 5), "strides": (12, 2)}
+CROPPED: Case = {"shape": (3, 5), "strides": (8, 1)}
+BROADCAST: Case = {"shape": (3, 5), "strides": (0, 1)}
+STEPPED_VECTOR: Case = {"shape": (9,), "strides": (2,)}
+LAYOUTS = [
+    TRANSPOSED,
+    STEPPED,
+    CROPPED,
+    BROADCAST,
+    {"shape": (3, 5), "strides": (1, 0)},
+    {"shape": (3, 5), "strides": (1, 1)},
+    STEPPED_VECTOR,
+    {"shape": (9,), "strides": (0,)},
+    {"shape": (1,), "strides": (3,)},
+    {"shape": (4, 1), "strides": (1, 4)},
+    {"shape": (3, 3, 3), "strides": (3, 1, 9)},
+    {"shape": (2, 3, 4, 5), "strides": (60, 1, 15, 3)},
+]
 REVERSED = _layouts(((9,), (-1,)), ((3, 5), (-5, 1)), ((3, 5), (1, -6)))
 
 
@@ -110,6 +115,8 @@ OFFSETS = for_each_dtype(lambda dtype: each(byte_offset=[256, -(-facts.DTYPES[dt
 FAR_OFFSETS = for_each_dtype(each(byte_offset=[2**16 + 256, 2**31 + 256, 2**32 + 256]))
 # For the rules about ownership, where a library may take another path for each of these.
 VARIED: list[Case] = [
-    *(LAYOUTS[0], LAYOUTS[6], {"shape": ()}, {"shape": (1,) * 8 + (6,)}, {"shape": (2**16 + 6,)}),
+    TRANSPOSED,
+    STEPPED_VECTOR,
+    *each(shape=[(), (1,) * 8 + (6,), (2**16 + 6,)]),
     *each(dtype=["bool", "float64"]),
 ]

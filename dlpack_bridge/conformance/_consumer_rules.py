@@ -46,7 +46,10 @@ from dlpack_bridge.conformance._values import first_address
 
 _BOTH: tuple[Case, ...] = ({"version": "legacy"}, {})
 _VARIED = (*cases.VARIED, {"flags": facts.READ_ONLY}, {"byte_offset": 256})
-_EXOTIC = ({"device": (9, 0)}, {"dtype": (3, 64, 1)}, {"dtype": (15, 6, 1), "shape": (8,)})
+# Valid tensors that most libraries refuse.
+_UNSERVED: Case = {"device": facts.UNSERVED}
+_OPAQUE: Case = {"dtype": (3, 64, 1)}
+_FLOAT6: Case = {"dtype": (15, 6, 1), "shape": (8,)}
 
 
 @rule("consumer.plain", "must", ARRAY_API)
@@ -126,7 +129,8 @@ _VALID: list[tuple[str, Level, str, list[Case]]] = [
          {"dtype": (17, 4, 1), "shape": (8,), "flags": facts.PADDED, "fill": "bool"}]),
     ("lanes", "must", "A tensor of a vector type", _vectors((2, 32, 2), (0, 8, 4), (1, 8, 257))),
     ("versions", "must", "A tensor of any minor version, read-only or copied,",
-        [{**case, **layout} for case in _VERSIONS for layout in ({}, *cases.LAYOUTS[:7:6])]),
+        [{**case, **layout} for case in _VERSIONS
+         for layout in ({}, cases.TRANSPOSED, cases.STEPPED_VECTOR)]),
     ("strides", "must", "A transposed, sliced, broadcast or overlapping tensor", cases.STRIDED),
     ("negative-strides", "must", "A tensor with a negative stride", cases.NEGATIVE),
     ("null-strides", "must", "A tensor from before version 1.2 with NULL strides",
@@ -162,7 +166,7 @@ for _id, _strategy, _text in [
     rule(f"consumer.{_id}", "must", HEADER, text=_text, **_how)(_as_drawn)
 
 
-@rule("consumer.errors", "must", OURS, *_EXOTIC[:2], *each(data_shift=[16, 1]),
+@rule("consumer.errors", "must", OURS, _UNSERVED, _OPAQUE, *each(data_shift=[16, 1]),
       *each(via=["old", "unasked", "capsule"]), *each(copy=[True, False, None]))  # fmt: skip
 def _errors(library: Library, via: str = "protocol", **case: Any) -> None:
     """However a valid tensor is offered, it raises no NameError, AttributeError or their kin."""
@@ -175,9 +179,10 @@ def _errors(library: Library, via: str = "protocol", **case: Any) -> None:
 def _device(library: Library) -> None:
     """Memory of a device that the consumer cannot use is refused, or stays on that device."""
     with suppress(Refused):
-        array = take(library, Peer.valid(library, device=(9, 0)))
-        device = getattr(array, "__dlpack_device__", lambda: (9, 0))()
-        expect(tuple(device) == (9, 0), f"took memory of device (9, 0) for that of {device}")
+        array = take(library, Peer.valid(library, device=facts.UNSERVED))
+        device = getattr(array, "__dlpack_device__", lambda: facts.UNSERVED)()
+        wrong = f"took memory of device {facts.UNSERVED} for that of {device}"
+        expect(tuple(device) == facts.UNSERVED, wrong)
 
 
 @rule("consumer.producer-error", "should", ARRAY_API, python=True)
@@ -196,7 +201,8 @@ def _not_a_producer(library: Library) -> None:
 
 @rule("consumer.copy", "must", ARRAY_API, *each(copy=[True, False], via=["protocol", "old"]),
       *({"copy": copy, "via": "protocol", **layout} for copy in (True, False)
-        for layout in cases.LAYOUTS[:7:3]), python=True)  # fmt: skip
+        for layout in (cases.TRANSPOSED, cases.BROADCAST, cases.STEPPED_VECTOR)),
+      python=True)  # fmt: skip
 def _copy(library: Library, copy: bool, via: str, **layout: Any) -> None:
     """`copy=True` gives private memory and `copy=False` shared memory, or they are refused."""
     peer = Peer.valid(library, **layout)
@@ -283,7 +289,7 @@ def _null_context(library: Library, **spec: Any) -> None:
     _deletes_once(library, manager_ctx=False, **spec)
 
 
-@rule("consumer.refusal-deletes", "must", PYTHON_SPEC, *_EXOTIC, *cases.VARIED)
+@rule("consumer.refusal-deletes", "must", PYTHON_SPEC, _UNSERVED, _OPAQUE, _FLOAT6, *cases.VARIED)
 def _refusal_deletes(library: Library, **spec: Any) -> None:
     """After a refusal the deleter still runs once, from the consumer or from the capsule."""
     is_refused(library, peer := Peer.valid(library, **spec))
@@ -351,7 +357,7 @@ def _own_shape(library: Library) -> None:
     expect(values_of(library, array).shape == peer.shape, "the array's shape followed the struct's")
 
 
-@rule("consumer.pending-exception", "advice", OURS, {}, *_EXOTIC[1:], {"version": (2, 0)},
+@rule("consumer.pending-exception", "advice", OURS, {}, _OPAQUE, _FLOAT6, {"version": (2, 0)},
       python=True)  # fmt: skip
 def _pending_exception(library: Library, **spec: Any) -> None:
     """A pending exception, or a refusal's own, survives a deleter that clears it."""
@@ -362,7 +368,7 @@ def _pending_exception(library: Library, **spec: Any) -> None:
         expect(_probe.clear_while_raising([take(library, peer)]), "lost the pending exception")
 
 
-@rule("consumer.releases-producer", "advice", OURS, {}, {"dtype": (3, 64, 1)}, python=True)
+@rule("consumer.releases-producer", "advice", OURS, {}, _OPAQUE, python=True)
 def _releases_producer(library: Library, **spec: Any) -> None:
     """No reference to the producer outlives the array or the refusal."""
     peer = Peer.valid(library, **spec)
@@ -421,7 +427,7 @@ def _through_table(library: Library, producer: type[Peer]) -> None:
     expect_released(peer)
 
 
-@rule("consumer.table", "must", HEADER, {}, {"missing": facts.SLOTS[3:4]})
+@rule("consumer.table", "must", HEADER, {}, {"missing": facts.OPTIONAL_SLOTS})
 def _table(library: Library, **table: Any) -> None:
     """An import through the C exchange table owns its tensor and needs no optional slot."""
     _needs_table(library)

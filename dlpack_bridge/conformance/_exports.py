@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from dlpack_bridge.abi import ffi
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance import _probe
-from dlpack_bridge.conformance._pointers import address_of, static_name
+from dlpack_bridge.conformance._pointers import address_of, managed_at, static_name
 from dlpack_bridge.conformance._reader import (
     NULL_STRIDES,
     Inspection,
@@ -34,14 +33,19 @@ if TYPE_CHECKING:
 STRUCTS = ("legacy", "versioned")
 
 
+def exporter_of(array: Any) -> Any:
+    only_if(hasattr(array, "__dlpack__"), "the array has no __dlpack__")
+    return array.__dlpack__
+
+
 def export(array: Any, struct: str = "newest", **keywords: Any) -> Any:
     """Ask for a "legacy" or "versioned" capsule, or the "newest" that the producer has."""
-    only_if(hasattr(array, "__dlpack__"), "the array has no __dlpack__")
+    exporter = exporter_of(array)
     if struct == "newest":
         return attempt(newest_capsule, array)
     if struct == "versioned":
         keywords["max_version"] = facts.NEWEST
-    return attempt(array.__dlpack__, **keywords)
+    return attempt(exporter, **keywords)
 
 
 def exports_of(array: Any) -> Iterator[Inspection]:
@@ -85,8 +89,7 @@ class Owned:
 
     def __init__(self, address: int, name: str = facts.VERSIONED_NAME) -> None:
         self.address, self.seen = address, sound(read_managed(address, name))
-        struct = "DLManagedTensor *" if name == facts.LEGACY_NAME else "DLManagedTensorVersioned *"
-        self._deleter = address_of(ffi.cast(struct, address).deleter)
+        self._deleter = address_of(managed_at(address, name != facts.LEGACY_NAME).deleter)
 
     @classmethod
     def consume(cls, capsule: Any) -> "Owned":

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 NEWEST = (1, 4)
 CPU = (1, 0)
+# A hardware simulator's buffer: a defined device that no array library serves.
+UNSERVED = (9, 0)
 READ_ONLY, IS_COPIED, PADDED = 1, 2, 4
 LEGACY_NAME, VERSIONED_NAME, TABLE_NAME = "dltensor", "dltensor_versioned", "dlpack_exchange_api"
 MAX_NDIM = 64
@@ -17,6 +19,7 @@ SLOTS = (
     "dltensor_from_py_object_no_sync",
     "current_work_stream",
 )
+OPTIONAL_SLOTS = ("dltensor_from_py_object_no_sync",)
 
 DEVICES = {
     1: "cpu", 2: "cuda", 3: "cuda_host", 4: "opencl", 7: "vulkan", 8: "metal", 9: "vpi",

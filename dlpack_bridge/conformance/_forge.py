@@ -13,7 +13,7 @@ from dlpack_bridge.abi import ffi
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance import _probe
 from dlpack_bridge.conformance._geometry import landmarks
-from dlpack_bridge.conformance._pointers import address_of, static_name
+from dlpack_bridge.conformance._pointers import address_of, managed_at, static_name
 
 _CHOICES = {
     "version": ("legacy",),
@@ -179,10 +179,8 @@ class Forged:
 
     def _export(self, version: tuple[int, ...] | None) -> int:
         address = self._block.export(version is not None, self._words())
-        if version is None:
-            managed = ffi.cast("DLManagedTensor *", address)
-        else:
-            managed = ffi.cast("DLManagedTensorVersioned *", address)
+        managed = managed_at(address, version is not None)
+        if version is not None:
             managed.version, managed.flags = version, self.flags
         self._describe(managed.dl_tensor, ffi.cast("int64_t *", managed + 1))
         managed.manager_ctx = managed if self._manager_ctx else ffi.NULL

@@ -2,14 +2,13 @@
 
 from typing import Any, Self
 
-from dlpack_bridge.abi import ffi
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance._arrays import values_of
 from dlpack_bridge.conformance._forge import Forged
 from dlpack_bridge.conformance._geometry import placed
 from dlpack_bridge.conformance._leaks import eventually
 from dlpack_bridge.conformance._library import Library, completed, lifted
-from dlpack_bridge.conformance._pointers import address_of
+from dlpack_bridge.conformance._pointers import address_of, managed_at
 from dlpack_bridge.conformance._reader import Inspection, read_tensor
 from dlpack_bridge.conformance._rule import (
     Inapplicable,
@@ -63,8 +62,8 @@ class Peer(Forged):
 
     def _export(self, version: tuple[int, ...] | None) -> int:
         address = super()._export(version)
-        struct = "DLManagedTensor *" if version is None else "DLManagedTensorVersioned *"
-        self.last_export, self.gave_versioned = ffi.cast(struct, address), version is not None
+        self.gave_versioned = version is not None
+        self.last_export = managed_at(address, self.gave_versioned)
         self.exports += 1
         return address
 

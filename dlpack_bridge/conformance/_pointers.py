@@ -1,4 +1,4 @@
-"""Addresses for the probe, which takes them as integers."""
+"""Between cffi's pointers and the integers that the probe takes and gives."""
 
 from functools import cache
 from typing import Any
@@ -9,6 +9,10 @@ from dlpack_bridge.conformance import _probe
 
 def address_of(pointer: Any) -> int:
     return int(ffi.cast("uintptr_t", pointer))
+
+
+def managed_at(address: int, is_versioned: bool) -> Any:
+    return ffi.cast("DLManagedTensorVersioned *" if is_versioned else "DLManagedTensor *", address)
 
 
 @cache

@@ -25,6 +25,7 @@ from dlpack_bridge.conformance._exports import (
     copy_of,
     expect_same,
     export,
+    exporter_of,
     exports_of,
     lies_in,
     opened,
@@ -54,18 +55,15 @@ from dlpack_bridge.conformance._values import elements, first_address, of_array
 _BOTH = each(struct=STRUCTS)
 _STEPPED = each(struct=STRUCTS, stepped=[True])
 _INEXPRESSIBLE = ({"dtype": ">f4"}, {"spacing": 5}, {"dtype": "datetime64[s]"})
-# A hardware simulator's buffer: a defined device that no array library serves.
-_UNSERVED = (9, 0)
 
 
-def _method(array: Any) -> Any:
-    only_if(hasattr(array, "__dlpack__"), "the array has no __dlpack__")
-    return array.__dlpack__
+def _expect_buffer_error(refusal: Refused) -> None:
+    expect(issubclass(refusal.kind, BufferError), f"raised {refusal.error}, not BufferError")
 
 
 def _needs_keyword(array: Any, **keyword: Any) -> None:
     """Skip a producer from before the keyword existed, which consumers know by its TypeError."""
-    kind = refusal_of(_method(array), **dict.fromkeys(keyword))
+    kind = refusal_of(exporter_of(array), **dict.fromkeys(keyword))
     only_if(kind is not TypeError, f"__dlpack__ does not take {', '.join(keyword)}")
 
 
@@ -101,14 +99,14 @@ def _device(library: Library) -> None:
 def _keywords(library: Library, keyword: str) -> None:
     """`__dlpack__` takes `stream`, `max_version`, `dl_device` and `copy`, each of them None."""
     keywords: dict[str, Any] = {keyword: None}
-    kind = refusal_of(_method(make(library)), **keywords)
+    kind = refusal_of(exporter_of(make(library)), **keywords)
     expect(kind is None or issubclass(kind, BufferError), f"{keyword}=None raised {kind}")
 
 
 @rule("producer.keyword-only", "should", ARRAY_API, python=True)
 def _keyword_only(library: Library) -> None:
     """`__dlpack__` takes no positional argument."""
-    expect(refusal_of(_method(make(library)), None), "accepted a positional argument")
+    expect(refusal_of(exporter_of(make(library)), None), "accepted a positional argument")
 
 
 @rule("producer.legacy", "must", ARRAY_API, {}, {"max_version": (0, 8)}, python=True)
@@ -120,7 +118,7 @@ def _legacy(library: Library, **keywords: Any) -> None:
     try:
         seen = opened(export(array, "legacy", **keywords))
     except Refused as refusal:
-        expect(issubclass(refusal.kind, BufferError), f"raised {refusal.error}, not BufferError")
+        _expect_buffer_error(refusal)
         raise
     expect(seen.version is None, f"gave version {seen.version} to a legacy consumer")
 
@@ -135,7 +133,7 @@ def _legacy(library: Library, **keywords: Any) -> None:
 def _versioned(library: Library, max_version: tuple[int, int]) -> None:
     """A consumer that knows major version 1 is given the versioned struct."""
     call = insist if max_version[0] == 1 else attempt
-    seen = opened(call(_method(make(library)), max_version=max_version))
+    seen = opened(call(exporter_of(make(library)), max_version=max_version))
     expect(seen.version, f"gave the legacy struct for max_version={max_version}")
 
 
@@ -212,7 +210,7 @@ def _refusal_type(library: Library, **case: Any) -> None:
     try:
         export(array)
     except Refused as refusal:
-        expect(issubclass(refusal.kind, BufferError), f"raised {refusal.error}, not BufferError")
+        _expect_buffer_error(refusal)
 
 
 @rule("producer.null-strides", "must", HEADER, *each(shape=[(4,), (2, 3), (0, 3), (0,)]))
@@ -276,11 +274,11 @@ def _device_request(library: Library, struct: str) -> None:
     array = make(library)
     _needs_keyword(array, dl_device=None)
     try:
-        device = opened(export(array, struct, dl_device=_UNSERVED)).device
+        device = opened(export(array, struct, dl_device=facts.UNSERVED)).device
     except Refused as refusal:
-        expect(issubclass(refusal.kind, BufferError), f"raised {refusal.error}, not BufferError")
+        _expect_buffer_error(refusal)
     else:
-        expect(device == _UNSERVED, f"asked for device {_UNSERVED}, gave {device}")
+        expect(device == facts.UNSERVED, f"asked for device {facts.UNSERVED}, gave {device}")
 
 
 @rule("producer.cpu-stream", "advice", OURS, python=True)

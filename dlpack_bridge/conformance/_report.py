@@ -87,13 +87,16 @@ class Report:
         """The results that fail a run at this level. Known failures are left out."""
         return tuple(result for result in self.results if result.fails(level))
 
+    def _title(self) -> str:
+        return f"{self.library} {self.version}".rstrip()
+
     def _opening(self) -> str:
         skips = [(r.rule.id, r.status == "skip", r.skipped) for r in self.results]
-        return printable(opening(f"{self.library} {self.version}".rstrip(), self.exercised, skips))
+        return printable(opening(self._title(), self.exercised, skips))
 
     def __str__(self) -> str:
         parts = [self._opening(), *map(str, self.failures("advice"))]
-        lines = [f"{self.library} {self.version}".rstrip() + f", seed {self.seed}"]
+        lines = [f"{self._title()}, seed {self.seed}"]
         for level in LEVELS:
             counts = Counter(
                 ("known" if r.known else "broken") if r.broken else r.status

@@ -32,6 +32,7 @@ from dlpack_bridge.conformance._values import first_address
 _ATTRIBUTE = "__dlpack_c_exchange_api__"
 _ALLOCATE, _EXPORT, _IMPORT, _BORROW, _STREAM = facts.SLOTS
 _CASES = (*each(dtype=facts.DTYPES), *cases.EVERYTHING)
+_UNDEFINED_DTYPE = (200, 32, 1)
 
 
 def _table_of(array: Any) -> Any:
@@ -103,7 +104,8 @@ def _borrowed(array: Any) -> Iterator[Inspection]:
 def _header(library: Library) -> None:
     """The table is a `dlpack_exchange_api` capsule on the type, with its four required slots."""
     table = _table_of(make(library))
-    missing = [slot for slot in facts.SLOTS if slot != _BORROW and not getattr(table, slot)]
+    required = [slot for slot in facts.SLOTS if slot not in facts.OPTIONAL_SLOTS]
+    missing = [slot for slot in required if not getattr(table, slot)]
     expect(not missing, f"required slots are NULL: {', '.join(missing)}")
 
 
@@ -159,13 +161,14 @@ def _import_rule(library: Library, **case: Any) -> None:
 @rule("table.import-error", "must", HEADER)
 def _import_error(library: Library) -> None:
     """A failed import returns -1 with a Python exception set."""
-    only_if(refusal_of(_import, library, Peer(dtype=(200, 32, 1))), "the import did not fail")
+    only_if(refusal_of(_import, library, Peer(dtype=_UNDEFINED_DTYPE)), "the import did not fail")
 
 
 @rule("table.import-refusal", "advice", OURS)
 def _import_refusal(library: Library) -> None:
     """A failed import calls the deleter, since the caller has given the tensor away."""
-    only_if(refusal_of(_import, library, peer := Peer(dtype=(200, 32, 1))), "it did not fail")
+    peer = Peer(dtype=_UNDEFINED_DTYPE)
+    only_if(refusal_of(_import, library, peer), "it did not fail")
     expect_released(peer)
 
 
@@ -200,7 +203,9 @@ def _allocate_rule(library: Library, shape: tuple[int, ...], dtype: tuple[int, .
     owned.delete()
 
 
-@rule("table.allocate-error", "must", HEADER, {"device": (9, 0)}, {"dtype": (200, 32, 1)})
+@rule(
+    "table.allocate-error", "must", HEADER, {"device": facts.UNSERVED}, {"dtype": _UNDEFINED_DTYPE}
+)
 def _allocate_error(library: Library, **spec: Any) -> None:
     """A failed allocation returns -1 and calls `SetError` once."""
     only_if(refusal_of(_allocate, library, **spec), "the allocation did not fail")
