@@ -13,7 +13,7 @@ class StartError(ValueError):
 
 
 def take_over_streams() -> TextIO:
-    """Keep what a library prints or reads out of the conversation. Returns the parent's side."""
+    """Keep a library off the pipes to the parent. Returns the stream of the parent's requests."""
     global _to_parent
     from_parent, _to_parent = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -22,7 +22,7 @@ def take_over_streams() -> TextIO:
 
 
 def send(kind: str, detail: object) -> None:
-    """Outside a sandbox, nobody listens."""
+    """Send a message to the parent. Outside a sandbox this does nothing."""
     if _to_parent:
         print(ascii((kind, detail)), file=_to_parent, flush=True)
 

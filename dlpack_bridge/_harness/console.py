@@ -77,7 +77,7 @@ class Console:
             self._interruptibly(function)
 
     def check(self) -> None:
-        """To be called at each step of the work."""
+        """Call this at each step of the work, to end it if the command has been stopped."""
         if self.stopped:
             raise KeyboardInterrupt
 
@@ -89,7 +89,7 @@ class Console:
             stream.write((text + end).encode(encoding, "backslashreplace").decode(encoding))
             stream.flush()
         except OSError as error:
-            # Or the interpreter would try to flush it again on exit, and complain.
+            # Otherwise the interpreter would try to flush it again on exit, and complain.
             with open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), stream.fileno())
             if error.errno not in _CLOSED:

@@ -97,7 +97,7 @@ class Sandbox:
         kind, detail = self._receive(timeout)
         if kind == "hang":
             self._kill()
-            raise Death("hang", f"no answer in {self._timeout:g} seconds", "", self._excuse)
+            raise Death("hang", f"no answer in {timeout:g} seconds", "", self._excuse)
         if kind == "exit" and (detail or message != ("shutdown",)):
             output = self._output(logged, or_last=detail >= 0)
             raise Death("crash", _ending(detail), output, self._excuse)

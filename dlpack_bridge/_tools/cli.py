@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 
 import dlpack_bridge
 
-_INTERRUPTED = 130
+_INTERRUPTED = 130  # as in the console, which may not be imported yet when this is needed
 
 
 @contextlib.contextmanager
 def _holding_back_interrupts() -> Iterator[list[int]]:
-    """An import that is cut short can fail with any error.
+    """Note a Ctrl-C instead of raising it, since an interrupted import can fail with any error.
 
     Blocking the signal would not do, as one of NumPy's threads would take it.
     """

@@ -16,7 +16,7 @@ from dlpack_bridge.conformance._rule import Inapplicable
 
 @dataclass(frozen=True, kw_only=True)
 class Adapted(Library):
-    named: Any  # the adapter's name, or the module that has none
+    named: Any  # the adapter's name, or an array-API module that has no adapter
     adapter: db.Adapter | None  # if it was given as an object
 
     @functools.cached_property
@@ -49,7 +49,7 @@ def _known_by_type(x: Any) -> Library | None:
 
 
 def _view(x: Any, adapter: db.Adapter | None) -> Any:
-    """The values by the most direct way that there is, and through the adapter only at the last."""
+    """Read the values without the adapter if that is possible, since it is what is tested."""
     if known := _known_by_type(x):
         return known.to_numpy(x)
     if hasattr(x, "__array__") or hasattr(x, "__array_interface__"):
@@ -60,7 +60,7 @@ def _view(x: Any, adapter: db.Adapter | None) -> Any:
 
 
 def adapted(found: Any, library: Library | None) -> Adapted:
-    """`found` is the name of an adapter, an adapter, or a module that has none."""
+    """`found` is the name of an adapter, an adapter, or an array-API module without one."""
     adapter = found if isinstance(found, db.Adapter) else None
     if adapter:
         db.register(adapter)

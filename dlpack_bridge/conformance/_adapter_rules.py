@@ -1,4 +1,4 @@
-"""Rules for an adapter. What it claims is what `explain` does not refuse, so that must arrive."""
+"""Rules for an adapter. It claims each tensor that `explain` does not refuse, which must arrive."""
 
 import gc
 import warnings
@@ -68,8 +68,8 @@ def _arrives(library: Adapted, **case: Any) -> None:
     follow(library, _DELIVERY, case)
 
 
-def _short_of_scans(chosen: list[Case]) -> list[Case]:
-    """Some targets have every bool looked at."""
+def _without_bools(chosen: list[Case]) -> list[Case]:
+    """For some targets the bridge reads every bool, which takes too long at these sizes."""
     return [case for case in chosen if case.get("dtype") != "bool"]
 
 
@@ -81,7 +81,7 @@ for _id, _text, _cases in [
     ("alignment", "each alignment", cases.for_each_dtype(
         each(shape=[(6, 8), (48,)], data_shift=[1, 2, 4, 8, 16, 32, 64, 128]))),
     ("sizes", "a long axis, a far stride or a far offset",
-        [*cases.LONG, *_short_of_scans([*cases.VAST, *cases.FAR]), *cases.FAR_OFFSETS]),
+        [*cases.LONG, *_without_bools([*cases.VAST, *cases.FAR]), *cases.FAR_OFFSETS]),
 ]:  # fmt: skip
     _text = f"A tensor of {_text} that the adapter claims arrives and leaves with its values."
     rule(f"adapter.{_id}", "must", OURS, *_cases, text=_text, dtypes_rule="adapter.dtypes")(
@@ -112,7 +112,7 @@ def _lifetime(library: Adapted, **case: Any) -> None:
 
 
 def _overwrite(array: Any, ndim: int) -> None:
-    """In each way that the array allows."""
+    """Write zeros to the array, in each way that it allows."""
     for index in ..., (0,) * ndim:
         with suppress(Exception):
             array[index] = 0

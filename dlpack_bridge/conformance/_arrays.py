@@ -40,13 +40,13 @@ def array_over(forged: Forged) -> Array:
 
 
 def source_array(library: Library, **case: Any) -> Array:
-    """By default, the library's ordinary tensor."""
+    """The array of a case. What the case leaves open is as in the library's ordinary tensor."""
     spec = completed(library, lifted(library, case))
     return array_over(Forged(**placed({**spec, "sparse": False})))
 
 
 def inexpressible_array(library: Library, dtype: str = "float32", spacing: int = 0) -> Array:
-    """One that DLPack cannot describe. `spacing` is the bytes from one element to the next."""
+    """An array that DLPack cannot describe. `spacing` is the step between elements, in bytes."""
     shape = ordinary_shape(library, 1, 4)
     steps = [step * (spacing or np.dtype(dtype).itemsize) for step in facts.row_major(shape)]
     return np.ndarray(shape, dtype, Forged().memory, 0, steps)

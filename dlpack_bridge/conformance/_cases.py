@@ -21,7 +21,7 @@ def _past(power: int, dtype: str) -> int:
 
 
 def for_each_dtype(cases: Sequence[Case] | Callable[[str], Sequence[Case]]) -> list[Case]:
-    """float32 is every library's ordinary dtype unless it declares others, so it is not named."""
+    """The cases in every dtype. float32 is left unnamed, which gives a library's ordinary one."""
     return [
         case if dtype == "float32" else {**case, "dtype": dtype}
         for dtype in facts.DTYPES
@@ -93,7 +93,7 @@ LONG = [
     *_layouts(((262, 3), (1, 262)), ((2**16 + 6, 2), (1, 2**16 + 6)), ((2**16 + 6,), (2,))),
     *each(shape=[(2, 2**16 + 6), (2**16 + 6, 2), (7, 6, 5, 3), (101, 67, 11), (2**24 + 6,)]),
     *_layouts(((1031, 1033), (1, 1031))),
-    # These reach a library that copies, too.
+    # These are empty, so even a library that copies can hold their long axes.
     *each(shape=[(2**31 + 6, 0), (0, 2**32 + 6)]),
 ]
 VAST = [

@@ -67,7 +67,7 @@ def check(
 
 
 def _name_of(adapter: object) -> str:
-    """By which a child process finds it."""
+    """The name by which a child process can import the adapter."""
     if isinstance(adapter, str):
         return adapter
     if isinstance(adapter, ModuleType):
@@ -77,10 +77,11 @@ def _name_of(adapter: object) -> str:
         raise TypeError(f"expected an Adapter, its class or its name, found {adapter!r}")
     if adapter is kind:
         homes = [(kind.__module__, kind.__qualname__)]
-    else:  # Its attributes may differ from those of its class.
+    else:  # An instance may differ from its class, so look for a variable that holds it.
         modules = [(name, getattr(m, "__dict__", {})) for name, m in [*sys.modules.items()]]
         homes = [(m, key) for m, names in modules for key, v in [*names.items()] if v is adapter]
-        homes += [(kind.__module__, kind.__qualname__)] * (not vars(adapter))
+        if not vars(adapter):  # A new instance would be the same.
+            homes.append((kind.__module__, kind.__qualname__))
     for module, name in homes:
         if module != "__main__" and "<" not in name:
             return f"{module}:{name}"

@@ -108,6 +108,7 @@ def _right_or_refused(library: Library, **case: Any) -> None:
 
 
 def _as_drawn(library: Library, **spec: Any) -> None:
+    # A drawn tensor leaves float32 unnamed, which may not be the library's ordinary dtype.
     follow(library, IMPORT, {"dtype": "float32", **spec})
 
 

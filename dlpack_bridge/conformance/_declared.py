@@ -7,7 +7,15 @@ from dlpack_bridge.conformance._cases import LAYOUTS, REVERSED
 from dlpack_bridge.conformance._geometry import kind_of
 from dlpack_bridge.conformance._handover import Route, follow
 from dlpack_bridge.conformance._library import Library, declared_kinds
-from dlpack_bridge.conformance._rule import Case, Refused, Skipped, Violation, each, only_if
+from dlpack_bridge.conformance._rule import (
+    Case,
+    Inapplicable,
+    Refused,
+    Skipped,
+    Violation,
+    each,
+    only_if,
+)
 
 CLAIMS = each(claim=["ranks", "dtypes", "layouts"])
 
@@ -32,6 +40,7 @@ def expect_claim(library: Library, route: Route, claim: str) -> None:
             follow(library, route, case)
         except Refused as refusal:
             raise Violation(f"{dict(case)} is declared, but was {refusal}") from None
-        except Skipped as reason:
-            if type(reason) is not Skipped:
-                raise
+        except Inapplicable:
+            raise
+        except Skipped:
+            continue  # The suite cannot try this case, which is no fault of the library's.

@@ -49,7 +49,7 @@ def export(array: Any, struct: str = "newest", **keywords: Any) -> Any:
 
 
 def exports_of(array: Any) -> Iterator[Inspection]:
-    """In each struct that the array gives. Raises Refused if it gives none."""
+    """An export in each struct that the array gives. Raises Refused if it gives none."""
     capsules = []
     for struct in STRUCTS:
         with suppress(Refused):
@@ -59,7 +59,7 @@ def exports_of(array: Any) -> Iterator[Inspection]:
 
 
 def copy_of(array: Any) -> Iterator[Inspection]:
-    """Nothing, if the array refuses."""
+    """The export with `copy=True`, or nothing if the array refuses that."""
     with suppress(Refused):
         capsule = export(array, "versioned", copy=True)
         yield opened(capsule)

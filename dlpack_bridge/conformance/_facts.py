@@ -9,7 +9,7 @@ UNSERVED = (9, 0)
 READ_ONLY, IS_COPIED, PADDED = 1, 2, 4
 LEGACY_NAME, VERSIONED_NAME, TABLE_NAME = "dltensor", "dltensor_versioned", "dlpack_exchange_api"
 MAX_NDIM = 64
-# No array carries its length, so a larger ndim is taken for garbage and the shape is left unread.
+# Only ndim says how long `shape` is. A larger one is taken for garbage, and the shape is not read.
 MAX_READABLE_NDIM = 128
 
 SLOTS = (
@@ -27,7 +27,7 @@ DEVICES = {
     16: "hexagon", 17: "maia", 18: "trn", 19: "tpu", 20: "tpu_host", 21: "ascend",
 }  # fmt: skip
 
-# On the others, `data` may be a handle.
+# The device types on which `data` is an address. On the others it may be a handle.
 ADDRESSED_DEVICES = (1, 2, 3, 10, 11, 13, 14, 20)
 
 _FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")

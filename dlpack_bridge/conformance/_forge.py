@@ -159,7 +159,7 @@ class Forged:
         starts = first + landmarks(shape) @ np.array(strides, np.int64) * width
         places = (np.concatenate([starts, starts + width - 1]) if width % 8 else starts) // 8
         places = (places[:, None] + np.arange(max(width // 8, 1))).ravel()
-        # What is misread is zero, so the first element and most others must not be.
+        # A read from the wrong place finds zero, so the first element and most others are not zero.
         is_bool = fill == "bool"
         self.memory[places] = np.arange(len(places)) % 3 != 1 if is_bool else _filling(len(places))
 
@@ -213,7 +213,7 @@ _remembered_noise = functools.cache(_noise)
 
 
 def _filling(nbytes: int, fill: str = "pattern") -> npt.NDArray[np.uint8]:
-    """Each is the start of every longer one."""
+    """A buffer's contents. A shorter filling is the start of a longer one, so it is cut from it."""
     if nbytes > 2**23:
         return _noise(nbytes, fill)
     return _remembered_noise(1 << (nbytes - 1).bit_length(), fill)[:nbytes]

@@ -51,7 +51,7 @@ def kind_of(shape: Sequence[int], strides: Sequence[int]) -> str:
 
 
 def placed(spec: Mapping[str, Any]) -> Spec:
-    """With what it takes for a valid tensor to lie inside its buffer, and no default."""
+    """Add the keywords that put a valid tensor inside its buffer, unless the defaults do."""
     width, (low, high) = width_of(spec), facts.reach(*shape_and_strides(spec))
     shift = spec.get("data_shift", -(low * width // 8 // 256) * 256)
     nbytes = shift + spec.get("byte_offset", 0) + -(-(high + 1) * width // 8)
@@ -80,13 +80,16 @@ def miniature(spec: Mapping[str, Any]) -> Spec:
 
 
 def indices_of(shape: Sequence[int], positions: Indices) -> Indices:
-    """From positions in row-major order. NumPy's own function takes too few axes."""
+    """The indices of positions in row-major order. `np.unravel_index` takes too few axes."""
     steps, extents = np.array(facts.row_major(shape), np.int64), np.array(shape, np.int64)
     return positions[:, None] // steps % extents
 
 
 def landmarks(shape: Sequence[int]) -> Indices:
-    """Every element or, of many, the ends of each axis, those around powers of two, and others."""
+    """The elements that stand for a tensor: all of a small one.
+
+    Of a large one: the ends of each axis, those around powers of two, and some spread between.
+    """
     if (count := math.prod(shape)) <= _FEW_ELEMENTS:
         return indices_of(shape, np.arange(count, dtype=np.int64))
     positions = {*range(8), *range(count - 8, count)}

@@ -42,7 +42,10 @@ _CONVERTED = "from_numpy changed the type or the rank, and to_numpy cannot show 
 
 
 class Route(NamedTuple):
-    """A way in, and the exports of what it made. Each of those lives until the next is taken."""
+    """How a tensor gets into a library, and the ways in which the resulting array is exported.
+
+    The memory of an export is valid only until the next export is taken from the iterator.
+    """
 
     enter: Callable[[Library, Peer], Any]
     exits: Callable[[Any], Iterator[Inspection]]
@@ -135,7 +138,7 @@ def compare(
 
 
 def ran_out_of_memory(refusal: Refused, peer: Peer) -> bool:
-    """With a small tensor, a MemoryError comes from a size that was worked out wrongly."""
+    """Only a large tensor excuses a MemoryError. With a small one, a size was miscalculated."""
     is_about_memory = issubclass(refusal.kind, MemoryError | db.DeviceError)
     return is_about_memory and _is_large(of_tensor(peer.seen()), peer)
 
@@ -214,7 +217,10 @@ def _rehearse(library: Library, route: Route, spec: Spec, is_vast: bool) -> _Cop
 
 @contextmanager
 def _copying(copies: bool) -> Iterator[None]:
-    """The step is still tried, under the cap: a library that cuts the size short gets through."""
+    """Run a step that would copy too much under the cap, and skip the case if memory runs out.
+
+    It is still tried, since a library that cuts the size short succeeds, and is then caught.
+    """
     if not copies:
         yield
         return

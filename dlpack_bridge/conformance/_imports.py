@@ -1,4 +1,4 @@
-"""Tools for the rules: producers to import from, and checks on what a consumer made of them."""
+"""The producers that the rules import from, and checks on what a consumer made of them."""
 
 from typing import Any, Self
 
@@ -34,7 +34,7 @@ class Peer(Forged):
 
     @classmethod
     def valid(cls, library: Library, **case: Any) -> Self:
-        """By default, with the library's ordinary tensor."""
+        """What the case leaves open is as in the library's ordinary tensor."""
         return cls(**placed(completed(library, lifted(library, case))))
 
     @classmethod

@@ -141,7 +141,7 @@ def _drjit(dr: Any) -> dict[str, Any]:
     types = {name: getattr(dr.scalar, f"TensorX{suffix}") for name, suffix in suffixes.items()}
 
     def from_dlpack(x: Any) -> Any:
-        """It imports through the constructor of one dtype's tensors."""
+        """Dr.Jit imports through the constructor of the tensor class for the dtype."""
         dtype = inspect(x).dtype
         return types.get(facts.dtype_name(dtype or (0, 0, 0)) or "", types["float32"])(x)
 
@@ -157,7 +157,7 @@ def _drjit(dr: Any) -> dict[str, Any]:
 
 
 def _nanoarrow(na: Any) -> dict[str, Any]:
-    """A buffer imports, and its view exports."""
+    """In nanoarrow only a buffer can import, and only a buffer's view can export."""
 
     def from_numpy(source: Any) -> Any:
         if source.ndim != 1:
@@ -181,7 +181,7 @@ def _opencl(cl: Any) -> dict[str, Any]:
     queue = functools.cache(lambda: cl.CommandQueue(cl.create_some_context(interactive=False)))
 
     def to_numpy(x: Any) -> Any:
-        """Its own `get` takes no view."""
+        """PyOpenCL's own `get` refuses a strided view."""
         memory = np.empty(x.base_data.size if x.size else x.offset, np.uint8)
         if x.size:
             cl.enqueue_copy(x.queue, memory, x.base_data, wait_for=x.events)
@@ -209,7 +209,7 @@ KNOWN: dict[str, tuple[str, Callable[[Any], dict[str, Any]]]] = {
 }
 
 
-# These serve only as the oracle of their adapter.
+# The further libraries cannot be checked by name. They serve as the oracles of their adapters.
 ORACLES = KNOWN | {
     "cupy": ("cupy", lambda cupy: {"from_numpy": cupy.asarray, "to_numpy": cupy.asnumpy}),
     "opencl": ("pyopencl", _opencl),

@@ -37,7 +37,7 @@ def expect_no_leak(
     """Run `cycle`, which exports an array and lets it go, on many arrays of 2 MiB."""
     count, size = 32, 2 << 20
     shape = ordinary_shape(library, 1024, size // 1024 // source_array(library).itemsize)
-    strides = tuple(step * (1 + stepped) for step in facts.row_major(shape))
+    strides = tuple(2 * step if stepped else step for step in facts.row_major(shape))
 
     def once() -> "weakref.ref[Any] | None":
         source = source_array(library, shape=shape, strides=strides)

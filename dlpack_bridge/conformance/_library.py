@@ -107,7 +107,7 @@ def completed(library: Library, case: Mapping[str, Any]) -> Spec:
 
 
 def lifted(library: Library, case: Mapping[str, Any]) -> Spec:
-    """With leading axes of length 1, if the library holds no tensor of so few dimensions."""
+    """Add leading axes of length 1, if the library holds no tensor of so few dimensions."""
     shape, strides = case.get("shape"), case.get("strides")
     if not shape or (missing := (library.ranks or (0, 0))[0] - len(shape)) <= 0:
         return {**case}

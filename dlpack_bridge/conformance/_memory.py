@@ -24,7 +24,7 @@ def resident() -> int | None:
 
 
 def allocated() -> int:
-    """In bytes, without the suite's own sparse buffers."""
+    """The bytes that the process has allocated, without the suite's own sparse buffers."""
     return (_statistic(_DATA) or 0) - _probe.mapped_bytes()
 
 
@@ -43,13 +43,13 @@ def _limit(nbytes: int | None = None) -> int | None:
 
 
 def cap(nbytes: int) -> None:
-    """Hold `allocated()` to this."""
+    """Let `allocated()` grow no further than `nbytes`."""
     _limit(nbytes)
 
 
 @contextmanager
 def room_to_map(nbytes: int) -> Iterator[None]:
-    """A sparse buffer of this size can be made, and little else."""
+    """Cap the memory so that a sparse buffer of this size can be made, but not copied."""
     former = _limit(allocated() + nbytes + _ROOM)
     try:
         yield
@@ -59,7 +59,7 @@ def room_to_map(nbytes: int) -> Iterator[None]:
 
 @functools.cache
 def can_cap() -> bool:
-    """Some sandboxes for Linux take the limit and ignore it."""
+    """Whether the cap works. Some sandboxes for Linux accept the limit and ignore it."""
     if sys.platform != "linux":
         return False
     with room_to_map(0):

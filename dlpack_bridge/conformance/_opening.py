@@ -58,11 +58,13 @@ def opening(
     for rule, is_whole, reasons in skips:
         if is_whole:
             whole.setdefault(reasons[0][0] if reasons else "no reason given", []).append(rule)
-    lines += ["Rules that were skipped:"] * bool(whole)
+    if whole:
+        lines.append("Rules that were skipped:")
     for reason, rules in whole.items():
         lines += [f"  {reason}", _filled(", ".join(rules), 4)]
     partial = merged(each for _, is_whole, reasons in skips if not is_whole for each in reasons)
-    lines += ["Cases that were skipped in the other rules:"] * bool(partial)
+    if partial:
+        lines.append("Cases that were skipped in the other rules:")
     lines += [f"  {count:>5,}  {reason}" for reason, count in partial[:_MOST_REASONS]]
     if rest := partial[_MOST_REASONS:]:
         total, reasons_left = sum(count for _, count in rest), _counted(len(rest), "other reason")

@@ -12,7 +12,7 @@ from dlpack_bridge.conformance import _probe
 _FLAGS = {facts.READ_ONLY: "read-only", facts.IS_COPIED: "is-copied", facts.PADDED: "padded"}
 NULL_STRIDES = "strides is NULL, which is forbidden from version 1.2 unless ndim is 0."
 _INT64_MAX = 2**63 - 1
-# The structs, for the module of that name: cffi and its parser would take longer to load.
+# Formats for `struct`. Reading through cffi would make the first `inspect` slow to load.
 _TENSOR, _VERSIONED_HEAD = "PiiiBBHPPQ", "IIPPQ"
 
 
@@ -176,8 +176,8 @@ def _size_problems(seen: Inspection, shape: tuple[int, ...], width: int) -> Iter
     if count and not seen.data:
         yield f"data is NULL although there are {count} elements."
     is_address = seen.device[0] in facts.ADDRESSED_DEVICES
-    first = seen.data * is_address + seen.byte_offset
-    # An empty tensor must have row-major strides too, so its other axes count.
+    first = (seen.data if is_address else 0) + seen.byte_offset
+    # Even an empty shape must have row-major strides that fit, so its other axes count.
     if overflows(math.prod(filter(None, shape))):
         yield f"The size of shape {shape} overflows 64 bits."
     elif overflows(max(-behind, ahead + 1)) or max(ahead - behind + 1, high - low) > _INT64_MAX:

@@ -17,7 +17,7 @@ Status: TypeAlias = Literal["pass", "skip", "fail", "crash", "hang"]
 
 
 class Verdict(NamedTuple):
-    """On one case. "inapplicable" is a skip that holds for the whole rule."""
+    """The outcome of one case. "inapplicable" is a skip that holds for the whole rule."""
 
     status: Status | Literal["inapplicable"]
     message: str
@@ -129,7 +129,7 @@ class Report:
                 tag = "failure" if result.fails(level) else "skipped"
                 detail = ElementTree.SubElement(case, tag, message=printable(result.messages[0]))
                 detail.text = str(result)
-        if not self.complete:  # or a CI server would take the rules that ran for all of them
+        if not self.complete:  # Otherwise a CI server would take the run for a whole one.
             case = ElementTree.SubElement(suite, "testcase", classname="run", name="complete")
             ElementTree.SubElement(case, "error", message=_INCOMPLETE)
         ElementTree.SubElement(suite, "system-out").text = self._opening()

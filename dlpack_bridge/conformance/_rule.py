@@ -47,11 +47,11 @@ class Procedure:
     samples: bool = False
     # The process must also get through the interpreter's shutdown afterwards.
     shutdown: bool = False
-    # It is about the Python protocol, which the suite speaks for a library that has none.
+    # The rule is about the Python protocol, so it is skipped for a library without Python.
     python: bool = False
     # The library makes the array itself, from one of NumPy's.
     made: bool = False
-    # Where a dtype that fails in the ordinary layout too is held against the library.
+    # The rule that is blamed instead, for a dtype that fails even in the ordinary layout.
     dtypes_rule: str | None = None
 
 
@@ -136,7 +136,7 @@ def _call(
     try:
         raise verdict
     finally:
-        del verdict, arguments
+        del verdict, arguments  # The traceback holds this frame, and must not keep them alive.
 
 
 def attempt(function: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
@@ -145,12 +145,12 @@ def attempt(function: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
 
 
 def attempt_invalid(function: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
-    """Likewise with invalid input, which may be refused with anything."""
+    """As `attempt`, with invalid input, which may be refused with any exception."""
     return _call((), function, *arguments, **keywords)
 
 
 def attempt_with_capsule(function: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
-    """Likewise with a bare capsule, which the standard refuses with AttributeError."""
+    """As `attempt`, with a bare capsule, which the standard refuses with AttributeError."""
     bugs = tuple(kind for kind in _BUGS if kind is not AttributeError)
     return _call(bugs, function, *arguments, **keywords)
 

@@ -1,5 +1,6 @@
 """Runs rules on a target in a sandbox, and makes a result of each rule's verdicts."""
 
+import functools
 import importlib.util
 import os
 import time
@@ -21,7 +22,7 @@ from dlpack_bridge.conformance._rules import EXERCISED, PROCEDURES, rules
 
 EXAMPLES, TIMEOUT, MEMORY = 100, 10.0, 4096
 _MOST_BROKEN = 8  # cases of one rule; each costs a process
-_EASIEST = ("dtypes", "ranks", "unwrap")
+_EASIEST = ("dtypes", "ranks", "unwrap")  # the rules most likely to get some tensor through
 
 
 def select(patterns: Iterable[str], among: Sequence[Rule] = rules()) -> list[Rule]:
@@ -97,7 +98,7 @@ class Runner:
             raise ValueError(f"cannot load {self._target}: {error}") from None
 
     def _exercised(self) -> Result:
-        """The rules that would show it may not have been chosen, or may run in another process."""
+        """If no tensor has got through, try the easiest rules: this runner may not have run any."""
         for rule in self._among:
             if not self._journal and rule.id.partition(".")[2] in _EASIEST:
                 self.run(rule)
@@ -133,16 +134,16 @@ class Runner:
             return [{"sample": name} for name in self._samples]
         if not procedure.made:
             return procedure.cases
-        # `from_numpy` is not surprised with a type that NumPy itself lacks.
+        # `from_numpy` is given a type that NumPy itself lacks only if the library declares it.
         given = {None, *facts.STANDARD_DTYPES, *facts.EXTENDED_DTYPES.keys() & self._dtypes}
         return [case for case in procedure.cases if case.get("dtype") in given]
 
     def _each(self, procedure: Procedure) -> list[tuple[Case, Verdict]]:
-        verdicts, deaths = [], 0
+        verdicts, broken = [], 0
         for case in self._cases(procedure):
             verdicts.append((case, verdict := self._judge(procedure, case)))
-            deaths += verdict.is_broken
-            if verdict.status in ("hang", "inapplicable") or deaths == _MOST_BROKEN:
+            broken += verdict.is_broken
+            if verdict.status in ("hang", "inapplicable") or broken == _MOST_BROKEN:
                 break
         return verdicts or [({}, Verdict("skip", "the library is described without samples"))]
 
@@ -151,9 +152,7 @@ class Runner:
             return [({}, Verdict("skip", "needs Hypothesis: pip install hypothesis"))]
         from dlpack_bridge.conformance._search import search
 
-        def judge(case: Case) -> Verdict:
-            return self._judge(procedure, case)
-
+        judge = functools.partial(self._judge, procedure)
         return search(str(procedure.strategy), judge, self._examples, self._seed)
 
     def _judge(self, procedure: Procedure, case: Case) -> Verdict:
@@ -181,7 +180,7 @@ class Runner:
                 # A fork has lost the library's threads, which may be all that upset its shutdown.
                 with closing(self._start("never")) as unforked:
                     return self._ask(procedure, case, unforked)
-            if death.excuse:  # A hang takes too long to try the rule's other cases.
+            if death.excuse:  # After a hang, the rule's other cases would take too long.
                 return Verdict("skip" if death.kind == "crash" else "inapplicable", death.excuse)
             return Verdict(death.kind, str(death))
         self._journal += journal

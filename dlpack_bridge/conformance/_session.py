@@ -34,7 +34,7 @@ def _verdict(library: Library, rule: str, case: dict[str, Any]) -> tuple[str, st
 def serve(target: str, allowance: int) -> tuple[object, Callable[..., object]]:
     library = load(target)
     if isinstance(library, Adapted) or {*(library.dtypes or ())} - {*STANDARD_DTYPES}:
-        with suppress(ImportError):  # It is slow to load, and each worker would.
+        with suppress(ImportError):  # It is slow to load, so load it before the workers fork.
             importlib.import_module("ml_dtypes")
     ceiling = memory.allocated() + allowance
 

@@ -36,6 +36,8 @@ const char *dlb_suite_read(void *, int64_t, const int64_t *, void *);
 void dlb_suite_free(void *);
 """)
 _SUFFIXES = {facts.VERSIONED_NAME: "", facts.LEGACY_NAME: "_legacy"}
+# cffi closes a library that is dropped, and an export's deleter may still be in it.
+_loaded: list[Any] = []
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,20 +49,20 @@ def _text(pointer: Any) -> str:
     return str(_ffi.string(pointer).decode(errors="replace")) if pointer else ""
 
 
-def _settle(message: Any) -> None:
+def _raise_if_refused(message: Any) -> None:
     if message:
         raise BufferError(_text(message))
 
 
 def _result(function: Any, argument: Any) -> Any:
     out = _ffi.new("void **")
-    _settle(function(argument, out))
+    _raise_if_refused(function(argument, out))
     expect(out[0], "a function reported success and gave NULL")
     return out[0]
 
 
 def _functions(library: Any, job: str) -> dict[str, Any]:
-    """By the name of the capsule that each is for."""
+    """The library's functions for a job, by the name of the capsule that each is for."""
     names = {name: f"dlb_suite_{job}{suffix}" for name, suffix in _SUFFIXES.items()}
     return {name: getattr(library, each) for name, each in names.items() if hasattr(library, each)}
 
@@ -70,7 +72,7 @@ class _Array:
         self.library, self.handle = library, _ffi.gc(handle, library.dlb_suite_free)
 
     def values(self) -> Values:
-        """They are read only on demand, as there may be billions."""
+        """The elements are not read until they are asked for, as there may be billions."""
         dtype, ndim = _ffi.new("DLDataType *"), _ffi.new("int32_t *")
         extents = _ffi.new("int64_t[]", facts.MAX_READABLE_NDIM)
         self.library.dlb_suite_describe(self.handle, dtype, ndim, extents)
@@ -162,7 +164,3 @@ def load_shared_object(path: Path) -> Library:
         dtypes=_text(about.dtypes).split() or None,
         layouts=layouts,
     )
-
-
-# cffi closes a library that is dropped, and an export's deleter may still be in it.
-_loaded: list[Any] = []

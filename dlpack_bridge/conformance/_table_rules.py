@@ -63,7 +63,7 @@ def _raise(error: BaseException) -> None:
     raise error
 
 
-def _settle(status: int, error: BaseException | None, is_valid: bool = True) -> None:
+def _judge_status(status: int, error: BaseException | None, is_valid: bool = True) -> None:
     expect(status in (0, -1), f"a slot returned {status}, not 0 or -1")
     expect((status == -1) == (error is not None), f"a slot returned {status} and raised {error!r}")
     if isinstance(error, Exception):
@@ -71,7 +71,7 @@ def _settle(status: int, error: BaseException | None, is_valid: bool = True) -> 
 
 
 def _call(array: Any, name: str, source: int, out: Any, is_valid: bool = True) -> Any:
-    _settle(*_probe.call_slot(_slot(array, name), source, address_of(out)), is_valid)
+    _judge_status(*_probe.call_slot(_slot(array, name), source, address_of(out)), is_valid)
     return out
 
 
@@ -83,7 +83,7 @@ def _export(array: Any) -> Owned:
 
 def _import(library: Library, peer: Peer) -> Any:
     array, out = make(library), ffi.new("void **")
-    _slot(array, _IMPORT)
+    _slot(array, _IMPORT)  # Skip before the export below, which nothing else would free.
     _call(array, _IMPORT, peer._export(peer.version), out, not peer.seen().problems)
     expect(out[0], "the slot returned 0 and no object")
     return _probe.steal_object(address_of(out[0]))
@@ -174,7 +174,7 @@ def _import_refusal(library: Library) -> None:
 
 def _allocate(library: Library, **spec: Any) -> Owned:
     array, errors = make(library), []
-    _slot(array, _ALLOCATE)
+    _slot(array, _ALLOCATE)  # Skips the rule if the slot is NULL.
 
     def set_error(_: Any, kind: Any, message: Any) -> None:
         errors.append(b": ".join(ffi.string(text) for text in (kind, message) if text))
@@ -185,7 +185,7 @@ def _allocate(library: Library, **spec: Any) -> Owned:
     callback = ffi.callback("void(void *, const char *, const char *)", set_error)
     status = getattr(_table_of(array), _ALLOCATE)(prototype._plain, out, ffi.NULL, callback)
     expect(len(errors) == (status != 0), f"returned {status} after {len(errors)} SetError calls")
-    _settle(status, RuntimeError(errors[0].decode(errors="replace")) if errors else None)
+    _judge_status(status, RuntimeError(errors[0].decode(errors="replace")) if errors else None)
     expect(out[0], "the slot returned 0 and no tensor")
     return Owned(address_of(out[0]))
 
@@ -215,4 +215,4 @@ def _allocate_error(library: Library, **spec: Any) -> None:
 def _stream(library: Library) -> None:
     """`current_work_stream` for the CPU returns 0, or -1 with a Python exception set."""
     slot, out = _slot(make(library), _STREAM), ffi.new("void **")
-    _settle(*_probe.call_stream_slot(slot, *facts.CPU, address_of(out)))
+    _judge_status(*_probe.call_stream_slot(slot, *facts.CPU, address_of(out)))

@@ -35,7 +35,7 @@ def of_array(values: Any) -> Values:
     if isinstance(values, Values):
         return values
     array: npt.NDArray[Any] = np.asarray(values)
-    plain = array.squeeze()  # NumPy indexes by fewer axes than it holds
+    plain = array.squeeze()  # NumPy can hold more axes than it can index with arrays
 
     def read(indices: Indices | None) -> bytes:
         chosen = plain
@@ -83,7 +83,7 @@ def _read_tensor(seen: Inspection, indices: Indices | None) -> bytes:
 
 
 def of_tensor(seen: Inspection) -> Values:
-    """Of a tensor that has no problems. Its memory must stay alive while they are read."""
+    """The values of a sound tensor, whose memory must stay alive while they are read."""
     assert seen.dtype
     only_if(seen.device and seen.device[0] == facts.CPU[0], "the export is not in host memory")
     code, bits, lanes = seen.dtype
@@ -100,7 +100,7 @@ def is_small(values: Values) -> bool:
 
 
 def remembering(values: Values) -> Values:
-    """For the values that several others are compared with, always at the same indices."""
+    """Values that are read only once. Every reader must ask for the same indices."""
     known: list[bytes] = []
 
     def read(indices: Indices | None) -> bytes:

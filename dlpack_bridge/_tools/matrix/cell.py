@@ -118,7 +118,7 @@ def _against_plan(verdict: Verdict, x: Any, to: str, expected: Array) -> Verdict
         with warnings.catch_warnings():
             warnings.simplefilter("error", db.BridgeWarning)
             db.convert(x, to, copy=False)
-    except db.BridgeWarning:  # it shares against its advice, which is to copy
+    except db.BridgeWarning:  # it shared, but warned that it would rather copy
         without_copy = "copy"
     except db.BridgeError as refusal:
         without_copy = "copy" if isinstance(refusal, db.CopyRequiredError) else "refuse"

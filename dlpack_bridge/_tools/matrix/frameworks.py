@@ -40,7 +40,7 @@ def _runs_forwards(layout: Layout) -> bool:
 
 
 def _is_fresh(layout: Layout) -> bool:
-    """As a framework's own allocations are."""
+    """Whether it is laid out as a framework's own new allocations are."""
     return layout.is_plain and layout.is_row_major and not (layout.offset or layout.skew)
 
 
@@ -116,7 +116,7 @@ class Torch(Framework):
     def use(self, x: Any) -> Any:
         if x.dtype == self.api.bool:
             return x | x
-        if x.dtype == self.api.complex128:  # its arithmetic survives misalignment; this does not
+        if x.dtype == self.api.complex128:  # misalignment crashes `where`, but not arithmetic
             return self.api.where(x == x, x, x * 1)
         return (self._numeric(x) * 1).view(x.dtype)
 
@@ -249,7 +249,7 @@ class Mlx(Framework):
         return int(np.asarray(x.view(mx.uint16) if x.dtype == mx.bfloat16 else x).ctypes.data)
 
     def overwrite(self, x: Any) -> None:
-        self._zero_by_pointer(x, x.itemsize)  # as a NumPy view of it may
+        self._zero_by_pointer(x, x.itemsize)  # as a write through a NumPy view of it would
 
 
 class Paddle(Framework):

@@ -90,7 +90,7 @@ def is_available(dtype: str) -> bool:
 
 @functools.cache
 def _values(name: str) -> Array:
-    """They use the whole width of the type, and survive a multiplication by one."""
+    """Values that use the whole width of the type, and survive a multiplication by one."""
     dtype, random, count = numpy_dtype(name), np.random.default_rng(0), 128
     if name == "bool":
         return np.asarray(np.arange(count) % 3 != 1)

@@ -55,11 +55,11 @@ class Framework:
         raise NotImplementedError
 
     def duplicate(self, x: Any) -> Any:
-        """A copy of its own making. Some faults show only in a kernel that runs on one."""
+        """The framework's own copy. Some faults show only in a kernel that runs on one."""
         return self.use(x)
 
     def address(self, x: Any) -> int:
-        """Of the first element."""
+        """The address of the first element."""
         return int(x.data_ptr())
 
     def overwrite(self, x: Any) -> None:
@@ -71,7 +71,7 @@ class Framework:
 
 
 def pack(values: Array, bits: int) -> Array:
-    """One value to a byte becomes several, the first in the lowest bits."""
+    """Pack sub-byte values that each have a byte, with the first in the lowest bits."""
     fields = np.unpackbits(values.reshape(-1, 1), axis=1, count=bits, bitorder="little")
     return np.packbits(fields, bitorder="little")
 
@@ -93,8 +93,8 @@ def forge(sample: Sample, *, byte_offset: bool = False) -> Forged:
         dtype=facts.DTYPES[sample.dtype],
         shape=layout.shape,
         strides=layout.strides,
-        byte_offset=start * byte_offset,
-        data_shift=start * (not byte_offset),
+        byte_offset=start if byte_offset else 0,
+        data_shift=0 if byte_offset else start,
         nbytes=len(memory),
     )
     forged.memory[:] = memory

@@ -87,13 +87,14 @@ def fill(
     progress(0, 0, f"importing {', '.join(names)}")
     with contextlib.closing(_start(names)) as sandbox:
         versions, failures = sandbox.greeting
-        for name, failure in failures.items() if frameworks else ():
+        if frameworks and failures:
+            name, failure = next(iter(failures.items()))
             raise ValueError(f"cannot import {name}: {failure}")
         report.versions, report.unimportable = versions, failures
         # The bridge goes first, in a process that no direct call can have damaged.
         chosen = [
             (route, cell)
-            for route in sorted(report.verdicts)
+            for route in sorted(report.verdicts, key=lambda route: route != "bridge")
             for target in report.versions
             for source in report.versions
             for cell in _cells(source, target, layouts, dtypes)
