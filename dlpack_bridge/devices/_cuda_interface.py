@@ -11,7 +11,7 @@ from dlpack_bridge._model.errors import DTypeError, InvalidTensorError, StreamEr
 from dlpack_bridge._model.views import view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices import _cuda_driver as cuda_driver
-from dlpack_bridge.devices._base import check_numbered_stream
+from dlpack_bridge.devices._base import NO_SYNC, check_numbered_stream
 from dlpack_bridge.devices._cuda import CudaBackend, finished, pending_of, ready_on
 from dlpack_bridge.devices._cuda_driver import driver
 from dlpack_bridge.devices._request import Request, Streams
@@ -31,20 +31,20 @@ def import_cuda_interface(x: object, interface: Any, owner: Streams, request: Re
     if isinstance(interface, Mapping) and not isinstance(interface.get("data"), tuple):
         raise InvalidTensorError(f"data is {interface.get('data')!r}; it must be (address, flag)")
     tensor = import_interface(x, interface, Device(CUDA, 0))
-    pending = interface.get("stream")
+    backend, stream = CudaBackend(), interface.get("stream")
     try:
-        check_numbered_stream(pending, tensor.device, reserved=(-1, 0))
+        check_numbered_stream(stream, tensor.device, reserved=(NO_SYNC, 0))
+        backend.check_stream(stream, tensor.device)  # the driver would follow a false handle
     except StreamError as error:
         raise InvalidTensorError(f"the CUDA array interface is malformed: {error}") from None
     if tensor.size:
         tensor = view(tensor, device=_device_holding(tensor.data_ptr))
     # Before version 3 the interface says nothing about streams.
-    if pending is None and interface.get("version") == 3:
+    if stream is None and interface.get("version") == 3:
         tensor = finished(tensor, owner)
     else:
-        tensor = ready_on(tensor, pending, owner)
+        tensor = ready_on(tensor, stream, owner)
     if request.consumer is None:  # otherwise its delivery orders it
-        backend = CudaBackend()
         backend.order(tensor, backend.stream_for(tensor.device, request), default=False)
     return tensor
 

@@ -352,7 +352,10 @@ def test_the_cuda_array_interface_both_ways(cuda):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"stream": 0}, {"mask": 1}, {"data": b"x"}, {"strides": (5, 5)}, {"typestr": ">f4"}],
+    [
+        *({"stream": stream} for stream in (-1, 0, 3, "1")),
+        *({"mask": 1}, {"data": b"x"}, {"strides": (5, 5)}, {"typestr": ">f4"}),
+    ],
 )
 def test_bad_cuda_array_interfaces(cuda, fields):
     with pytest.raises(db.BridgeError):
