@@ -55,20 +55,22 @@ class OpenCL(Adapter):
         strides = element_strides(x.shape, x.strides, x.dtype.itemsize)
         if strides is None:
             raise LayoutError(f"byte strides {x.strides} are not multiples of {x.dtype.itemsize}")
-        events = list(x.events)
-        if x.queue is not None:  # a kernel launched by hand leaves no event on the array
-            events.append(cl.enqueue_marker(x.queue))
-            x.queue.flush()
+        queue, events = x.queue, list(x.events)
+        if queue is not None:  # a kernel launched by hand leaves no event on the array
+            events.append(cl.enqueue_marker(queue))
+            queue.flush()
+        elif buffer is None:  # an empty array has no buffer from which to learn its context later
+            queue = cl.CommandQueue(x.context)
         tensor = _native.from_fields(
             0 if buffer is None else buffer.int_ptr,
             x.offset,
             x.shape,
             strides,
             dtype,
-            backend.device_of(x.context.devices[0] if x.queue is None else x.queue.device),
+            backend.device_of(x.context.devices[0] if queue is None else queue.device),
             LINEAR | READ_ONLY * bool(buffer is not None and buffer.flags & cl.mem_flags.READ_ONLY),
             x,
-            backend.Memory(buffer, x.queue, events),
+            backend.Memory(buffer, queue, events),
         )
         backend.check_within(tensor, buffer)
         return tensor

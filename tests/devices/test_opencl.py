@@ -81,6 +81,13 @@ def test_buffers_and_empty_arrays(queue):
     assert db.convert(empty, "numpy", device="cpu").shape == (0, 3)
 
 
+def test_an_empty_array_needs_no_queue(queue):
+    empty = cl_array.Array(queue.context, (0, 3), "f")
+    for keywords in {}, {"copy": True}, {"dtype": "int8"}:
+        result = db.convert(empty, "opencl", **keywords)
+        assert (result.shape, result.context) == ((0, 3), queue.context)
+
+
 def test_pending_events_are_respected(queue, fill):
     array, other = cl_array.zeros(queue, (2, 3), "f"), cl.CommandQueue(queue.context)
     queue.finish()
