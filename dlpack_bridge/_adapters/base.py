@@ -79,7 +79,7 @@ class Adapter:
     @once
     def framework(self) -> Any:
         """The framework's module, imported on first use."""
-        module = self.module or self.name
+        module = module_name(self)
         try:
             return load_framework(module)
         except ImportError as error:
@@ -211,8 +211,12 @@ class Adapter:
         return None if is_default else method
 
 
+def module_name(adapter: Adapter) -> str:
+    return adapter.module or adapter.name
+
+
 def package_names(adapter: Adapter) -> Collection[str]:
-    return adapter.packages or ((adapter.module or adapter.name).partition(".")[0],)
+    return adapter.packages or (module_name(adapter).partition(".")[0],)
 
 
 def kernels_of(

@@ -26,7 +26,7 @@ from dlpack_bridge._adapters import (
     warp,
 )
 from dlpack_bridge._adapters.array_api import ArrayApiAdapter
-from dlpack_bridge._adapters.base import Adapter, package_names, validate
+from dlpack_bridge._adapters.base import Adapter, module_name, package_names, validate
 from dlpack_bridge._loading import load_framework, loading
 from dlpack_bridge.devices._request import Streams
 
@@ -97,7 +97,7 @@ def is_current(adapter: Adapter) -> bool:
 
 def loaded_frameworks() -> list[Streams]:
     adapters = [*_adapters(installed=bool(_installed.cache_info().currsize))][::-1]
-    return [each._streams_record for each in adapters if (each.module or each.name) in sys.modules]
+    return [each._streams_record for each in adapters if module_name(each) in sys.modules]
 
 
 def for_type(cls: type) -> Adapter | None:
@@ -134,9 +134,9 @@ def _is_named(adapter: Adapter, to: object) -> bool:
 
 
 def _fronted_by(namespace: Any) -> Adapter | None:
-    """Under any other name, it is known by having the framework's own importer."""
+    """The built-in adapter whose framework's own `from_dlpack` the namespace offers."""
     for adapter in _adapters(installed=False):
-        module = sys.modules.get("jax.numpy" if adapter.name == "jax" else adapter.name)
+        module = sys.modules.get("jax.numpy" if adapter.name == "jax" else module_name(adapter))
         own = getattr(module, "from_dlpack", None)
         if own is namespace.from_dlpack and adapter.name in BUILT_IN and adapter._is_target:
             return adapter

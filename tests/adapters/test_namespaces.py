@@ -25,10 +25,13 @@ def test_a_namespace_fronts_its_framework(vendor, name, kind):
     assert (result.tolist(), result.dtype) == ([2, 1, 0], namespace.int8)
 
 
-def test_a_namespace_under_any_name_is_known_by_its_importer():
+@pytest.mark.parametrize("module", ["torch", "jax.numpy", "mlx.core"])
+def test_a_namespace_under_any_name_is_known_by_its_importer(module):
+    if not hasattr(need(module), "from_dlpack"):
+        pytest.skip(f"this {module} has no from_dlpack")
     for namespace in types.ModuleType("xp"), types.SimpleNamespace():
-        namespace.from_dlpack = torch.from_dlpack
-        assert db.explain(REVERSED, namespace) == db.explain(REVERSED, "torch")
+        namespace.from_dlpack = need(module).from_dlpack
+        assert db.explain(REVERSED, namespace) == db.explain(REVERSED, module)
 
 
 def test_the_standard_alone():
