@@ -14,7 +14,7 @@ class ArrayApiAdapter(Adapter):
     """Keeps every cautious default, and checks what comes back."""
 
     _is_trusted = False
-    _if_wrap_copies = None  # its user has nothing to declare it on
+    _if_wrap_copies = None  # there is no adapter on which its user could set wrap_copies
 
     def __init__(self, module: Any) -> None:
         self.name = getattr(module, "__name__", type(module).__name__)

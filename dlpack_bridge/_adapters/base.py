@@ -113,7 +113,8 @@ class Adapter:
 
     _is_target = True
     _oldest = "0"  # the oldest release that is supported. It never rises.
-    _is_trusted: bool | None = None  # by default, if it is built in
+    _is_trusted: bool | None = None  # whether `wrap` goes unchecked; None trusts the built-in ones
+    # The advice in the warning that `wrap` was found to copy. With None there is no warning.
     _if_wrap_copies: str | None = "its adapter should set wrap_copies = True"
 
     def _as_source(self, cls: type) -> Source:

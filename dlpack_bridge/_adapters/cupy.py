@@ -87,7 +87,7 @@ class CuPy(Adapter):
 
     def current_stream(self, device: Device) -> int | None:
         handle: int = self.framework.cuda.get_current_stream(device.id).ptr
-        return handle or int(device.type != ROCM)
+        return handle or (0 if device.type == ROCM else 1)  # DLPack's numbers for the default
 
     @contextlib.contextmanager
     def _on_stream(self, stream: int, device: Device) -> Iterator[None]:

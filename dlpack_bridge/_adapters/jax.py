@@ -37,7 +37,7 @@ _COPIES_PERMUTED_WRONGLY = [((0, 8), (0, 8, 1)), ((0, 10), (0, 11, 2))]  # from,
 
 
 def _plainly_strided(tensor: Tensor) -> Tensor:
-    """A release that takes no permuted tensor sees one in unused strides too."""
+    """A release that takes only row-major tensors also checks the strides of axes of extent 1."""
     return view(tensor, geometry=(tensor.shape, None)) if 1 in tensor.shape else tensor
 
 
@@ -63,7 +63,10 @@ def _assembled(like: Any, shards: list[Any]) -> Any:
 
 
 def _uncommitted(wrap: Callable[[Tensor], Any], tensor: Tensor) -> Any:
-    """As from `jnp.asarray`, so that it goes with arrays on any device. A permuted one cannot."""
+    """Like a result of `jnp.asarray`, it can then be combined with arrays on any device.
+
+    A permuted array stays committed, for the reason that `_assembled` gives.
+    """
     x = wrap(tensor)
     if not _native.matches_dim_order((tensor.shape, tensor.strides), range(tensor.ndim)):
         return x
@@ -92,7 +95,7 @@ class Jax(Adapter):
 
     def _as_source(self, cls: type) -> Source:
         operations = Operations(
-            lambda x: self._is_tracer(x) or not x.is_deleted(),
+            carries=lambda x: self._is_tracer(x) or not x.is_deleted(),
             is_plain=self._is_plain,
             detach=self.framework.lax.stop_gradient,
             device_of=self._device_of,
@@ -161,14 +164,14 @@ class Jax(Adapter):
         return None if self._is_tracer(x) else x.sharding
 
     def _device_as_target(self, x: Any) -> object:
-        """A result need not have the shape that a sharding is for, and goes with it uncommitted."""
+        """None for a sharded array, as the sharding may not fit the shape of a result."""
         if self._is_tracer(x) or len(devices := x.sharding.device_set) > 1:
             return None
         (device,) = devices
         return _UNCOMMITTED if not x._committed and device is self._cpus[0] else device
 
     def _values(self, x: Any) -> object:
-        if self._is_tracer(x):  # under grad it has them, and under jit it has not
+        if self._is_tracer(x):  # it has values under grad, but not under jit
             find = getattr(x, "to_concrete_value", lambda: getattr(x.aval, "val", None))
             x = find()
         is_spread = isinstance(x, self.framework.Array) and len(x.devices()) > 1
@@ -247,19 +250,16 @@ class Jax(Adapter):
     def _as_target(self) -> Target:
         lacked = (_SUB_BYTE | _FLOAT8) - self._dlpack_dtypes
         held = frozenset(dtype for dtype in lacked if hasattr(self.framework.numpy, str(dtype)))
-        target = (
-            super()
-            ._as_target()
-            ._replace(
-                wrap=self._import,
-                dtypes=self._dlpack_dtypes,
-                detour=Detour(held, self._put, copied=_SUB_BYTE),
-                withholds=self._would_narrow,
-                check_support=self._supports,
-                adds_bool_bytes=True,
-                sharing_hazard="jax may read it after a call has returned, so do not change it "
-                "until the results are ready, or pass copy=True",
-            )
+        target = super()._as_target()
+        target = target._replace(
+            wrap=self._import,
+            dtypes=self._dlpack_dtypes,
+            detour=Detour(held, self._put, copied=_SUB_BYTE),
+            withholds=self._would_narrow,
+            check_support=self._supports,
+            adds_bool_bytes=True,
+            sharing_hazard="jax may read it after a call has returned, so do not change it "
+            "until the results are ready, or pass copy=True",
         )
         if not self._takes_permuted():
             return target._replace(
@@ -300,7 +300,7 @@ class Jax(Adapter):
 
     @once
     def _gpus(self) -> dict[tuple[int, int], Any]:
-        """Those whose DLPack device is plain from their name."""
+        """JAX's CUDA devices, by their DLPack device."""
         named = ((known_device(own), own) for own in self.framework.local_devices())
         return {device: own for device, own in named if device and device.type == CUDA}
 
@@ -334,7 +334,7 @@ class Jax(Adapter):
 
     def _put(self, tensor: Tensor, stream: object) -> Any:
         array, cpu = _native.to_ndarray(tensor), self._cpus.get(tensor.device.id, self._cpus[0])
-        # It shares whole bytes. Packing is asynchronous, and the source may change once we return.
+        # JAX packs sub-byte values asynchronously, and the source may change once we return.
         return self.framework.device_put(array, cpu).block_until_ready()
 
     def _on_devices(self) -> Streams:

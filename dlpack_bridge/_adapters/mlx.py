@@ -43,7 +43,7 @@ class Mlx(Adapter):
         bfloat16 = Guard(lambda x: x.dtype == self.framework.bfloat16, self._as_bits, ON_FAILURE)
         # It cannot be asked whether a transform follows an array, so all are treated as if one did.
         operations = Operations(
-            lambda x: True,
+            carries=lambda x: True,
             copy=self._copy,
             detach=self.framework.stop_gradient,
             cast=self._cast,
@@ -66,7 +66,7 @@ class Mlx(Adapter):
     def _in_order(self, x: Any, order: Sequence[int], *, copy: bool) -> Any:
         mx = self.framework
         x = x.transpose(order) if order else x
-        if copy:  # none of its calls promises one, but this is exact, and every transform has it
+        if copy:  # MLX has no call that promises one; this is exact, and works in every transform
             flip = mx.logical_not if x.dtype == mx.bool_ else mx.negative
             x = flip(flip(x))
         x = mx.contiguous(x)
@@ -86,7 +86,7 @@ class Mlx(Adapter):
         return x.astype(own, stream=mx.cpu if is_wide else None)
 
     def _target_on(self, device: object) -> tuple[Target, Device | None]:
-        """Its arrays are on none of its devices, and all of those can read them."""
+        """MLX has unified memory, so each of its devices stands for the host."""
         is_own = isinstance(device, self.framework.Device | self.framework.DeviceType)
         return super()._target_on("cpu" if is_own else device)
 
@@ -111,7 +111,7 @@ class Mlx(Adapter):
         return function(*inputs)
 
     def _rebind(self, x: Any, values: Tensor) -> None:
-        """Its copies, and results that are not computed yet, share the buffer."""
+        """A write to its memory would also change its copies, and results not yet computed."""
         x[slice(None) if x.ndim else None] = _native.convert(values, "mlx")
 
     def _as_bits(self, x: Any) -> Tensor:
@@ -119,19 +119,15 @@ class Mlx(Adapter):
         return view(_native.from_dlpack(x.view(self.framework.uint16)), dtype=DType("bfloat16"))
 
     def _as_target(self) -> Target:
-        target = (
-            super()
-            ._as_target()
-            ._replace(
-                layouts="gapless",  # it would copy the gaps too, and keep them
-                # from_dlpack would narrow it.
-                detour=Detour(
-                    dtype_set("float64"), lambda tensor, stream: self._wrap_array(tensor)
-                ),
-                adds_bool_bytes=True,
-                copies=True,
-                copying_type=self.framework.array,
-            )
+        # from_dlpack would narrow it.
+        float64 = Detour(dtype_set("float64"), lambda tensor, stream: self._wrap_array(tensor))
+        target = super()._as_target()
+        target = target._replace(
+            layouts="gapless",  # it would copy the gaps too, and keep them
+            detour=float64,
+            adds_bool_bytes=True,
+            copies=True,
+            copying_type=self.framework.array,
         )
         if hasattr(self.framework, "from_dlpack"):
             return target

@@ -29,7 +29,8 @@ def _as_read_only_array(scalar: Any) -> object:
 
 def _is_masked(cls: type) -> bool:
     homes = {"numpy.ma": "MaskedArray", "astropy.utils.masked": "Masked"}
-    return any(issubclass(cls, getattr(sys.modules.get(home), homes[home], ())) for home in homes)
+    bases = (getattr(sys.modules.get(module), name, ()) for module, name in homes.items())
+    return issubclass(cls, tuple(bases))
 
 
 def _hides_values(array: Any) -> bool:

@@ -76,9 +76,8 @@ class OpenCL(Adapter):
         return tensor
 
     def _as_source(self, cls: type) -> Source:
-        return (
-            super()._as_source(cls)._replace(stream_as_target=lambda x: getattr(x, "queue", None))
-        )
+        source = super()._as_source(cls)
+        return source._replace(stream_as_target=lambda x: getattr(x, "queue", None))
 
     def _on_devices(self) -> Streams:
         return Streams(device_of=_device_of_queue)

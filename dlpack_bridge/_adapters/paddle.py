@@ -72,7 +72,7 @@ class Paddle(Adapter):
         return Source(
             (gradient_guard(base.stop_gradient, base.detach, unless=True), has_memory),
             operations=Operations(
-                lambda x: not x.stop_gradient,
+                carries=lambda x: not x.stop_gradient,
                 copy=lambda x: x.clone(),
                 detach=base.detach,
                 device_of=lambda x: x.place,
@@ -90,7 +90,7 @@ class Paddle(Adapter):
         )
 
     def _as_target(self) -> Target:
-        # Its kernels crash on less.
+        # Its kernels crash on a complex128 that is less aligned.
         return super()._as_target()._replace(alignments={"complex128": 16}, adds_bool_bytes=True)
 
     def _target_on(self, device: object) -> tuple[Target, Device | None]:

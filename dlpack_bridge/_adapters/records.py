@@ -30,10 +30,10 @@ class Guard(NamedTuple):
 
     test: object  # a callable, a C attribute's descriptor, or None for one that is always true
     remedy: Callable[[Any], object]  # gives a source that describes it truly, or raises
-    when: int = AFTER  # the export; BEFORE if that would crash
-    unless: bool = False  # it is a false answer that objects
+    when: int = AFTER  # AFTER the export, BEFORE one that would crash, or only ON_FAILURE
+    unless: bool = False  # the remedy is applied on a false answer instead
     dtypes: tuple[DType, ...] | None = None  # after an export, ask only for these
-    below_address: int = 0  # likewise, only when the data lies lower
+    below_address: int = 0  # after an export, ask only if the data lies below this
     carried: int = 0  # what the export would drop, if that is the objection
     detach: Callable[[Any], object] | None = None  # the remedy for a caller that may drop it
 
@@ -69,7 +69,7 @@ class Recording(NamedTuple):
     """What a framework records beside its tensors, such as a tape or a trace."""
 
     signs: tuple[Sign, ...] = ()
-    carried_by: Callable[[Any], int] = lambda x: 0  # GRADIENT and TRACE
+    carried_by: Callable[[Any], int] = lambda x: 0  # a set of the bits GRADIENT and TRACE
     fix: str = ""  # what to pass to cut a gradient on purpose
 
 
@@ -98,7 +98,7 @@ class Relayout(NamedTuple):
     strides: tuple[int, ...]
     align: int
     is_view: bool
-    make: Callable[[], Any]  # ours, in the framework's base type, which carries nothing
+    make: Callable[[], Any]  # makes it our way, as a plain tensor that carries nothing
 
 
 class Operations(NamedTuple):
@@ -106,9 +106,11 @@ class Operations(NamedTuple):
 
     # Whether `convert` to its own framework must use these.
     carries: Callable[[Any], object] | None = None
-    is_plain: Callable[[Any], bool] = lambda x: False  # only if nothing has to change
-    holds_text: Callable[[Any], bool] = lambda x: False  # likewise, once its import has failed
-    keep: Callable[[Any], Any] = lambda x: x
+    # Whether it carries nothing after all, so that it may be imported if it has to change.
+    is_plain: Callable[[Any], bool] = lambda x: False
+    # Whether it holds strings, and so is served by these although its import has failed.
+    holds_text: Callable[[Any], bool] = lambda x: False
+    keep: Callable[[Any], Any] = lambda x: x  # the result when nothing has to change
     copy: Callable[[Any], Any] = lambda x: x.copy()
     detach: Callable[[Any], Any] | None = None
     device_of: Callable[[Any], object] = lambda x: "cpu"  # None if it is on none yet
@@ -118,10 +120,11 @@ class Operations(NamedTuple):
     extremes: Callable[[Any], object] | None = None  # a tensor of its least and greatest value
     relayout: Callable[[Any, Relayout], Any] = lambda x, change: change.make()
     describe: Callable[[Any], Description | None] = lambda x: None
-    # For what is described or traced, if it has strides. None: only a forbidden copy would do.
+    # Lays out a tensor that is not imported. It returns None if that needs a forbidden copy.
     arrange: Callable[[Any, Wanted], Any] | None = None
     assemble: Callable[[Any, list[Any]], Any] | None = None  # a tensor like this, of these parts
-    # For one that cannot be asked what it records: makes a gradient of the results raise the error.
+    # For a framework that cannot be asked what it records. Given inputs, results and an error, it
+    # returns results that raise the error if they are differentiated.
     bar_gradient: (
         Callable[[Sequence[Any], Sequence[Any], Callable[[], Exception]], list[Any]] | None
     ) = None
@@ -130,8 +133,8 @@ class Operations(NamedTuple):
 class Storage(NamedTuple):
     """The owner of a tensor's memory, which must be held, and may be resized under it."""
 
-    owner: object = None  # a question to the tensor
-    address: object = None  # and one to the owner, whose length is then its size in bytes
+    owner: object = None  # gets the owner from the tensor
+    address: object = None  # gets the address from the owner, whose `len` is its size in bytes
 
 
 class Source(NamedTuple):
@@ -148,13 +151,14 @@ class Source(NamedTuple):
     rebind: Callable[[Any, Tensor], None] | None = None
     read_only: bool = False  # although its export does not say so
     table: object = None  # a C exchange table, which is tried before `__dlpack__`
-    export: Callable[[Any], object] | None = None  # likewise; it gives a capsule or a Tensor
-    lends_buffer: bool = False  # likewise the buffer protocol
+    export: Callable[[Any], object] | None = None  # also tried first; gives a capsule or a Tensor
+    lends_buffer: bool = False  # the buffer protocol is also tried first
     storage: Storage = Storage()
     exports_eagerly: bool = False  # it may be asked for a capsule before its device is known
     takes_version: bool = True  # its `__dlpack__` takes `max_version`
     takes_copy: bool = True  # its `__dlpack__` might copy unless it is told not to
-    # As the target of `convert`. If `is_usual` is None or holds, it stands for `usual_device`.
+    # The rest is for a tensor that is the target of `convert`. It stands for `usual_device` if
+    # `is_usual` is None or answers true, and otherwise `device_as_target` is asked.
     usual_device: object = None
     is_usual: object = None  # a question to the tensor
     device_as_target: Callable[[Any], object] | None = None  # by default, that of its import
@@ -184,7 +188,8 @@ class Target(NamedTuple):
     takes_vectors: bool = False  # any number of lanes
     detour: Detour = Detour()
     layouts: str = "any"
-    misreads_permuted: str | None = None  # when it does so; it is then given row-major copies
+    # How it gets permuted tensors wrong, if it does. It is then given row-major copies.
+    misreads_permuted: str | None = None
     adds_bool_bytes: bool = False  # so a True whose byte is not 1 gives wrong numbers
     fills_outputs: bool = False  # it is often given memory that holds nothing yet, to write to
     sharing_hazard: str | None = None  # for `explain` to name, if it shares writable memory
@@ -197,9 +202,10 @@ class Target(NamedTuple):
     check: Callable[[Tensor], None] | None = None  # of the tensor that will be delivered
     # Raises for a device or a detour that is not to be had. It is also given the stream.
     check_support: Callable[[Tensor, object], None] = lambda tensor, stream: None
-    copies: bool = False  # all that it imports
-    copying_type: type | None = None  # its tensor type then, which need not be imported
-    was_copied: Callable[[Tensor], bool] = lambda tensor: False  # such a one, though it said not
+    copies: bool = False  # it copies all that it imports
+    copying_type: type | None = None  # if so, its own tensor type, which is passed on as it is
+    # Whether it was seen to copy a tensor like this one, although `copies` is false.
+    was_copied: Callable[[Tensor], bool] = lambda tensor: False
     moves_itself: bool = False  # `wrap` takes host memory to the device that was asked for
     empty: Callable[[Tensor, object], Any] | None = None  # its allocator, for an outline and device
     frozen_type: type | None = None  # its tensor type, if one's description never changes

@@ -96,15 +96,17 @@ def is_current(adapter: Adapter) -> bool:
 
 
 def loaded_frameworks() -> list[Streams]:
-    adapters = [*_adapters(installed=bool(_installed.cache_info().currsize))][::-1]
+    """Those that are imported, the earliest adapter first. This never scans for entry points."""
+    is_scanned = bool(_installed.cache_info().currsize)
+    adapters = [*_adapters(installed=is_scanned)][::-1]
     return [each._streams_record for each in adapters if module_name(each) in sys.modules]
 
 
 def for_type(cls: type) -> Adapter | None:
     packages = {str(base.__module__).partition(".")[0] for base in cls.__mro__}
-    for installed in (
-        (False, True) if packages != {"builtins"} and cls is not _native.Tensor else ()
-    ):
+    if packages == {"builtins"} or cls is _native.Tensor:  # not worth a scan for entry points
+        return None
+    for installed in False, True:
         for adapter in _adapters(installed=installed):
             if packages.intersection(package_names(adapter)):
                 with adapter._blaming_old_release():

@@ -70,12 +70,13 @@ class TensorFlow(Adapter):
         # Exporting a string or a resource handle aborts the process.
         exported = {self.framework.as_dtype(name).as_datatype_enum for name in self.dtypes}
         other_dtype = Guard(lambda x: x._datatype_enum() not in exported, self._as_array, BEFORE)
+        to_dlpack = self.framework.experimental.dlpack.to_dlpack
         return Source(
             (other_dtype,),
             unwrap=None if cls.__name__ == "EagerTensor" else self._as_eager,
             recording=self._recording,
             operations=Operations(
-                self._is_dense,
+                carries=self._is_dense,  # a tape may be watching any tensor
                 is_plain=self._is_plain,
                 holds_text=lambda x: self._is_dense(x) and x.dtype.name == "string",
                 keep=_value_of,
@@ -91,9 +92,7 @@ class TensorFlow(Adapter):
             is_usual=lambda x: getattr(x, "device", "").endswith("CPU:0"),
             device_as_target=self._device_of,
             read_only=True,
-            export=None
-            if hasattr(cls, "__dlpack__")
-            else self.framework.experimental.dlpack.to_dlpack,
+            export=None if hasattr(cls, "__dlpack__") else to_dlpack,
             exports_eagerly=True,
             takes_version=False,
             takes_copy=False,
@@ -121,7 +120,6 @@ class TensorFlow(Adapter):
         return Recording(signs, recorded, "tf.stop_gradient(tensor)")
 
     def _is_dense(self, x: Any) -> bool:
-        """A tape may be watching any tensor."""
         return isinstance(x, self.framework.Tensor | self.framework.Variable) or _is_weak(x)
 
     def _is_plain(self, x: Any) -> bool:
@@ -177,7 +175,7 @@ class TensorFlow(Adapter):
             raise DTypeError(f"tensorflow cannot export {dtype}")
         if ":CPU:" not in x.backing_device:
             raise DTypeError(f"{_HOST_ONLY.format(dtype)}; pass tensor.numpy()")
-        # With no axis, NumPy would be given a copy.
+        # NumPy would be given a copy of a tensor of rank 0, so it is flattened first.
         with tf.init_scope(), tf.device(x.backing_device):
             return np.asarray(tf.reshape(x, [-1])).reshape(x.shape)
 
@@ -205,7 +203,7 @@ class TensorFlow(Adapter):
             raise DTypeError(f"tensorflow {self.framework.__version__} has no {dtype}")
         if not tensor._on_host:
             raise DTypeError(f'{_HOST_ONLY.format(dtype)}; pass device="cpu"')
-        to_numpy(dtype)
+        to_numpy(dtype)  # raises if ml_dtypes lacks it
 
     def _importer(self) -> Callable[[Any], Any]:
         public: Callable[[Any], Any] = self.framework.experimental.dlpack.from_dlpack

@@ -85,7 +85,7 @@ def _has_unused_strides(x: Any) -> bool:
 
 
 def _import_again(x: Any) -> Tensor:
-    """For a remedy. What the tensor carries is left to the import that is under way."""
+    """An import from within a remedy. The outer import reports what the tensor carries."""
     tensor: Tensor = _native.need_of_convert("torch").import_source(x)
     return tensor
 
@@ -134,20 +134,26 @@ class Torch(Adapter):
             gradient_guard(
                 plainly(base.requires_grad), base.detach, is_recording=torch.is_grad_enabled
             ),
-            Guard(self._why_no_memory, self._refuse, BEFORE if may_only_wrap else ON_FAILURE),
-            Guard(plainly(_storage_is_gone), self._refuse, below_address=_LARGEST_OFFSET),
+            Guard(
+                self._why_no_memory, self._zeros_or_refusal, BEFORE if may_only_wrap else ON_FAILURE
+            ),
+        ]
+        if not exports_itself:  # a subclass's own export need not come from its storage
+            is_freed = plainly(_storage_is_gone)
+            guards.append(Guard(is_freed, self._zeros_or_refusal, below_address=_LARGEST_OFFSET))
+        guards += [
             Guard(plainly(base.is_neg), _resolved),
             Guard(plainly(base.is_conj), _resolved, dtypes=_COMPLEX),
             Guard(plainly(lambda x: x.dtype not in exported), self._as_bytes, dtypes=_BYTES),
         ]
-        if exports_itself:  # its own storage may have no part in that
-            del guards[2]
-        elif not self._keeps_strides:
+        if not (exports_itself or self._keeps_strides):
             guards.append(Guard(plainly(_has_unused_strides), _with_own_strides))
         is_plain = not (intercepts or may_only_wrap)
         table = own_table(base) if is_plain else None
         if is_plain and not table:
             guards.insert(0, self._beside_a_transform)
+        # An export holds only the tensor, and `x.data = other` would free the storage under it.
+        storage = Storage(plainly(base.untyped_storage), torch._C.StorageBase.data_ptr)
         return Source(
             tuple(guards),
             recording=self._own.RECORDING,
@@ -156,10 +162,7 @@ class Torch(Adapter):
             will_write=torch._C._increment_version,
             table=table,
             export=torch.utils.dlpack.to_dlpack if is_plain and not table else None,
-            # An export holds only the tensor, and `x.data = other` would free the storage under it.
-            storage=Storage()
-            if exports_itself
-            else Storage(plainly(base.untyped_storage), torch._C.StorageBase.data_ptr),
+            storage=Storage() if exports_itself else storage,
             exports_eagerly=not exports_itself,
             takes_version=exports_itself or self._has_versions,
             takes_copy=False,
@@ -235,7 +238,8 @@ class Torch(Adapter):
             raise DTypeError(f"torch cannot export {x.dtype}; view it as uint8")
         return view(_import_again(x.view(self.framework.uint8)), dtype=dtype)
 
-    def _refuse(self, x: Any) -> object:
+    def _zeros_or_refusal(self, x: Any) -> object:
+        """The remedy for a tensor with no memory. Only a lazy tensor of zeros can be imported."""
         if x._is_zerotensor() and not x.is_meta and type(x) is self.framework.Tensor:
             reason, zeros = "torch has not written out its zeros", self.framework.zeros
             return _deferred(x, reason, lambda: zeros(x.shape, dtype=x.dtype, device=x.device))
@@ -314,7 +318,7 @@ class Torch(Adapter):
         if device.type not in _GPUS or device.id >= self._gpu_count:
             return None
         handle: int = self.framework._C._cuda_getCurrentRawStream(device.id)
-        return handle or int(device.type != ROCM)
+        return handle or (0 if device.type == ROCM else 1)  # DLPack's numbers for the default
 
     def _on_stream(self, stream: int, device: Device) -> Any:
         cuda = self.framework.cuda

@@ -123,7 +123,7 @@ def arranged(x: Any, wanted: Wanted, *, for_any_strides: bool = False) -> Any:
 
 
 def _keeping_gradient(x: Any) -> Any:
-    """The function may turn grad mode on again, and then finds its argument in the graph."""
+    """Even under `no_grad`, since the decorated function may turn grad mode on again."""
     is_cut = x.requires_grad and not torch.is_grad_enabled()
     return torch.enable_grad() if is_cut else contextlib.nullcontext()
 
@@ -217,7 +217,7 @@ RECORDING = Recording(
     "tensor.detach()",
 )
 OPERATIONS = Operations(
-    _carries,
+    carries=_carries,
     copy=lambda x: x.clone(),
     detach=lambda x: x.detach(),
     device_of=lambda x: x.device,

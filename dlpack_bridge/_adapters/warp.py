@@ -51,7 +51,7 @@ class Warp(Adapter):
                 Guard(None, _exportable, ON_FAILURE),
             ),
             operations=Operations(
-                has_gradient,
+                carries=has_gradient,
                 copy=self.framework.clone,
                 detach=self._detach,
                 device_of=attrgetter("device"),
@@ -97,13 +97,17 @@ class Warp(Adapter):
 
     def _as_target(self) -> Target:
         self.framework.init()
-        target = super()._as_target()._replace(adds_bool_bytes=True, fills_outputs=True)
+        target = super()._as_target()
         return target._replace(
-            delivery=_native.DELIVER_TENSOR, wrap=self._wrap, check_support=self._supports
+            delivery=_native.DELIVER_TENSOR,
+            wrap=self._wrap,
+            check_support=self._supports,
+            adds_bool_bytes=True,
+            fills_outputs=True,
         )
 
     def _wrap(self, tensor: Tensor) -> Any:
-        # It allocates an empty array anew, as much as the strides would reach.
+        # For an empty array, Warp allocates as much memory as the strides would reach.
         if not tensor.size:
             steps = tensor._byte_strides
             if min(steps) < 0 or max(steps) * max(*tensor.shape, 1) > _INT32_MAX:

@@ -29,7 +29,7 @@ def _imported(result: object) -> Tensor | None:
 
 
 class WrapCheck:
-    """It checks the first result for each kind of host tensor, and every one that was a copy."""
+    """Checks the results for each kind of host tensor until one of them has passed."""
 
     def __init__(self, name: str, advice: str | None) -> None:
         self._name, self._advice = name, advice
@@ -76,5 +76,6 @@ class WrapCheck:
     def _is_elsewhere(made: Tensor, given: Tensor, result: object) -> bool:
         if not given.size or made.is_copy or is_outline(made) or made.data_ptr == given.data_ptr:
             return False
-        again = _imported(result)  # it may be the way out that copies
+        # If a second import gives another address, it is the export that copies, and not `wrap`.
+        again = _imported(result)
         return again is not None and again.data_ptr == made.data_ptr
