@@ -101,7 +101,7 @@ def _as_array(buffer: memoryview) -> "np.ndarray[Any, Any]":
 
 
 def dtype_of_buffer(buffer: memoryview) -> DType | None:
-    """That of every buffer of this format; None if such buffers need `import_array`."""
+    """The dtype of every buffer of this format; None if such buffers need `import_array`."""
     array = _as_array(buffer)
     is_plain = array.dtype.isnative and array.shape == buffer.shape
     return from_numpy(array.dtype) if is_plain else None

@@ -50,7 +50,7 @@ def _check_numbers(source: DType, target: DType) -> None:
 
 
 def check_castable(source: DType, target: DType, tensor: Tensor | None = None) -> None:
-    """Raise for what the dtypes alone rule out. `tensor` may have a value to show for it."""
+    """Raise for what the dtypes alone rule out. The message quotes a value of `tensor`."""
     _check_numbers(source, target)
     if ranges.is_complex(source) and not ranges.is_complex(target):
         raise DTypeError(
@@ -129,7 +129,7 @@ def index_at(position: int, shape: Sequence[int], order: Sequence[int]) -> Index
 
 @functools.cache
 def _raw_type(bits: int) -> DType:
-    """Of the same width. NumPy may lack the dtype itself."""
+    """A dtype of that width which NumPy has, to stand in for one that it may lack."""
     return DType("complex128" if bits == 128 else f"uint{max(bits, 8)}")
 
 
@@ -152,7 +152,7 @@ def _reordered(shape: Index, strides: Index, order: Index) -> tuple[Index, Index
 
 
 def _blocks(tensor: Tensor, order: Index) -> Iterator[tuple[int, Array]]:
-    """Flat runs of its elements, with the axes in `order`, each after the count of those before."""
+    """Flat runs of its elements, with the axes in `order`, each with the position of its start."""
     if not tensor.size:
         return
     if (geometry := _reordered(tensor.shape, tensor.strides, order)) is None:

@@ -95,10 +95,9 @@ def from_object(device: object) -> str | None:
 def current_id(device: object) -> int:
     """For a device that has no number. To PyTorch that means its current GPU."""
     torch = sys.modules.get("torch")
-    is_open = torch and isinstance(device, torch.device) and device.type == "cuda"
-    return (
-        int(torch.cuda.current_device()) if torch and is_open and torch.cuda.is_initialized() else 0
-    )
+    if torch and isinstance(device, torch.device) and device.type == "cuda":
+        return int(torch.cuda.current_device()) if torch.cuda.is_initialized() else 0
+    return 0
 
 
 _canonical: dict[tuple[type, object], object] = {}

@@ -49,7 +49,10 @@ def row_major(shape: Sequence[int]) -> tuple[int, ...]:
 def slabs(
     shape: Sequence[int], strides: Sequence[int], limit: int, offset: int = 0
 ) -> Iterator[tuple[Sequence[int], int]]:
-    """In row-major order, the last extents and the offset of parts of up to `limit` elements."""
+    """Split a layout into parts of up to `limit` elements, in row-major order.
+
+    Each part is given as its shape, which covers only the last axes, and its offset in elements.
+    """
     inner = math.prod(shape[1:])
     if inner > limit:
         for index in range(shape[0]):

@@ -16,7 +16,7 @@ def at_rank(pattern: Pattern, rank: int) -> Pattern:
 
 
 def at_one_length(**given: Pattern | None) -> dict[str, Pattern]:
-    """Those that are given, which describe one tensor, as patterns of equal length."""
+    """The patterns that are not None, brought to one length, as they describe the same tensor."""
     patterns = {name: pattern for name, pattern in given.items() if pattern is not None}
     for name, pattern in patterns.items():
         if pattern.count(...) > 1:

@@ -34,8 +34,8 @@ class Range(NamedTuple):
     least: Fraction
     most: Fraction
     is_float: bool = False
-    slack: Fraction = Fraction(0)  # how far beyond a bound a value still comes back to it
-    keeps_tie: bool = True  # whether one that is just so far does
+    slack: Fraction = Fraction(0)  # how far beyond a bound a value is still rounded to it
+    keeps_tie: bool = True  # whether a value exactly that far beyond is too
     has_infinity: bool = False
     has_nan: bool = False
 
@@ -50,7 +50,7 @@ class Limits(NamedTuple):
     only_bounds: bool
 
     def misfits(self, values: Any) -> Any:
-        """A mask."""
+        """A mask of the values that do not fit."""
         if self.only_bounds:
             return (values != self.low) & (values != self.high)
         if self.nan:

@@ -28,7 +28,7 @@ def _computed(x: Any) -> object:
 
 
 def is_chunked(x: Any) -> bool:
-    """As arrays on disk and task graphs are, which have no values until they are read."""
+    """Whether it is an array on disk or a task graph, which has no values until it is read."""
     return hasattr(type(x), "chunks") or hasattr(type(x), "__dask_graph__")
 
 
@@ -45,6 +45,8 @@ def _if_lent(x: Any) -> Any:
 
 def _is_ours_alone(held: list[Any]) -> bool:
     """Whether nothing but this list leads to its array's memory. That saves asking again."""
+    # How many references Python itself holds varies, so each array in the chain of bases is
+    # compared with one that is held in the same way and known to have no other.
     fresh = [np.empty(1)[:]]
     links: tuple[Any, Any] = held[0], fresh[0]
     while isinstance(links[0], np.ndarray) and sys.getrefcount(links[0]) == sys.getrefcount(

@@ -12,6 +12,7 @@ from dlpack_bridge import _native
 from dlpack_bridge._model.device import CPU
 from dlpack_bridge._model.dtype import DType, to_numpy
 from dlpack_bridge._model.errors import BridgeError, DTypeError, InvalidTensorError
+from dlpack_bridge._model.layout import row_major
 from dlpack_bridge._model.views import READ_ONLY, defer, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge._sources.reading import Reading, unread
@@ -165,20 +166,14 @@ def _tensor_of(column: _Column, chunks: list[_Span]) -> Tensor:
         chunks = [chunk.child(0, size) for chunk in chunks]
     refuse_nulls(sum(chunk.nulls() for chunk in chunks))
     chunks = [chunk for chunk in chunks if chunk.length]
-    shape, strides = (
-        [stored[axis] for axis in order],
-        _native.canonical_strides(stored, range(len(stored))),
-    )
+    shape, strides = [stored[axis] for axis in order], row_major(stored)
     geometry = shape, [strides[axis] for axis in order]
     if not chunks:
-        return view(
-            _native.from_dlpack(np.empty(0, to_numpy(dtype))), geometry=geometry, add=READ_ONLY
-        )
-    parts = (
-        []
-        if dtype == "bool"
-        else [chunk.buffer(1, chunk.start, chunk.length, dtype) for chunk in chunks]
-    )
+        empty = _native.from_dlpack(np.empty(0, to_numpy(dtype)))
+        return view(empty, geometry=geometry, add=READ_ONLY)
+    parts = []  # booleans are packed into bits, which no tensor can describe
+    if dtype != "bool":
+        parts = [chunk.buffer(1, chunk.start, chunk.length, dtype) for chunk in chunks]
     if len(parts) == 1:
         return view(parts[0], geometry=geometry)
 

@@ -40,9 +40,8 @@ def _labelled(x: Any, reading: Reading) -> object:
     inner = getattr(variable, "_data", None)
     if not str(type(inner).__module__).startswith("xarray.") and inner is not None:
         return inner
-    if _is_a(column := getattr(inner, "array", None), "pandas", "Index") or _is_a(
-        column, "pandas.api.extensions", "ExtensionArray"
-    ):
+    column = getattr(inner, "array", None)
+    if _is_a(column, "pandas", "Index") or _is_a(column, "pandas.api.extensions", "ExtensionArray"):
         return column
     return arrays.read(x, reading, is_lazy=not getattr(variable, "_in_memory", False))
 

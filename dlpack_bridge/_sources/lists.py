@@ -27,7 +27,10 @@ def _is_scalar_type(cls: type) -> bool:
 
 
 def _first_item(x: Any) -> tuple[list[int], Any]:
-    """With the shape that leads to it. A small list that repeats its rows may stand for many."""
+    """The shape along the first items, and the innermost of them.
+
+    It limits the depth and the size, since a small list may hold itself or repeat its rows.
+    """
     shape: list[int] = []
     while isinstance(x, SEQUENCES):
         if len(shape) == _native.DLB_MAX_NDIM:
@@ -44,7 +47,7 @@ def _index(position: int, shape: Sequence[int]) -> Index:
 
 
 def read(x: Any, reading: Reading) -> Tensor:
-    _first_item(x)
+    _first_item(x)  # for its limits, before the list is flattened
     reason = f"a Python {type(x).__name__} has no memory to share"
     shape: list[int] = []
     items, kinds = [x], {type(x)}
@@ -117,17 +120,15 @@ def _item_by_item(items: Any, shape: Sequence[int], dtype: DType | None) -> Any:
     has_complex = any(isinstance(item, complex | np.complexfloating) for item in items)
     casting.check_castable(DType("complex128" if has_complex else "float64"), dtype)
     is_whole = ranges.is_integer(dtype)
-    kind = np.complex128 if has_complex else np.float64
-    array = np.empty(
-        len(items), (np.uint64 if dtype == "uint64" else np.int64) if is_whole else kind
-    )
+    if is_whole:
+        widest = "uint64" if dtype == "uint64" else "int64"
+    else:
+        widest = "complex128" if has_complex else "float64"
+    array, takes = np.empty(len(items), widest), ranges.range_of(dtype) if is_whole else None
     for at, item in enumerate(items):
         try:
             value = int(item) if is_whole else item
-            if (
-                is_whole
-                and not ranges.range_of(dtype).least <= value <= ranges.range_of(dtype).most
-            ):
+            if takes and not takes.least <= value <= takes.most:
                 raise OverflowError
             array[at] = value
         except (OverflowError, ValueError):

@@ -47,11 +47,10 @@ def _may_round(source: DType, common: DType) -> bool:
 
 def _check_exact(source: Tensor, result: Tensor, place: Callable[[Index], Index]) -> None:
     given, made = _native.to_ndarray(source), _native.to_ndarray(result).real
+    # The largest integer is rounded up to this, and a cast back may saturate and hide that.
+    beyond = 2.0 ** (source.dtype.bits - (given.dtype.kind != "u"))
     with np.errstate(invalid="ignore"):
-        # The largest integer may come back from just beyond itself.
-        differs = (made.astype(given.dtype) != given) | (
-            made >= 2.0 ** (source.dtype.bits - 1) * (1 + (given.dtype.kind == "u"))
-        )
+        differs = (made.astype(given.dtype) != given) | (made >= beyond)
     if differs.any():
         index = tuple(map(int, np.unravel_index(differs.argmax(), source.shape)))
         raise inexact(int(given[index]), place(index), result.dtype)

@@ -108,7 +108,7 @@ class _Tuple(_List):
 
 
 class _NamedTuple(_Tuple):
-    """One that holds nothing but its items."""
+    """A named tuple that holds nothing but its items."""
 
     __slots__ = ()
 

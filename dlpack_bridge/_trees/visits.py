@@ -24,8 +24,8 @@ class Visit:
         self.is_lenient = is_lenient  # it is, or lies in, a container that is not basic
         self.pairs = node.pairs()  # those that are yet to be seen
         self.children = node.children.copy()  # with the results so far
-        self.has_tensor = False  # one that was converted, at any depth
-        self.has_refusal = False  # one that would be an error if this visit were not lenient
+        self.has_tensor = False  # a tensor in it was converted, at any depth
+        self.has_refusal = False  # it has a refusal that would be an error were it not lenient
         self.waits_for: tuple[()] | list[tuple[Any, int]] = ()  # unbuilt children: key and id
         self.result = UNBUILT
 

@@ -29,7 +29,7 @@ def check_numbered_stream(stream: object, device: Device, reserved: Sequence[int
 
 
 def _is_leaving(device: Device, request: Request) -> bool:
-    """If so, the request's stream belongs to the device that the tensor is going to."""
+    """Whether it goes to another accelerator, to which the request's stream then belongs."""
     target = request.device
     return bool(target and target not in (CPU, device) and not is_relabelling(device, target))
 

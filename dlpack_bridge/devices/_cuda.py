@@ -63,8 +63,9 @@ class CudaBackend(Backend):
     ) -> Passage:
         """How the call orders a tensor. `may_be_kept` is for a consumer that gets the `Tensor`."""
         consumer, given = request.consumer, self.stream_given(device, request)
-        # Who waits if nobody names a stream. The legacy one does not order a framework's own.
-        if consumer is UNKNOWN:  # a bare capsule, which DLPack promises there
+        # Who waits if nobody names a stream. For most frameworks that is the host, since their
+        # own streams do not wait for the legacy one.
+        if consumer is UNKNOWN:  # DLPack promises that a bare capsule is ready on the legacy stream
             unnamed = _native.UNNAMED_IS_LEGACY
         elif consumer and consumer.orders_imports:
             unnamed = _native.UNNAMED_IS_LEFT
@@ -214,7 +215,7 @@ def _transfer(
     if not source.nbytes:
         return
     cuda = driver()
-    gpu_for(device_id).refuse_during_capture(stream, "copy between host and device")
+    gpu_for(device_id).refuse_during_capture(stream, "copy memory")
     with cuda.current(device_id, stream):
         cuda.call(function, to.data_ptr, source.data_ptr, source.nbytes, stream)
         if wait:

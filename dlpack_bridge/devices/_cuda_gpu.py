@@ -40,7 +40,7 @@ class Gpu(_native.Gpu):
             raise DeviceError(f"cannot {what} while stream {stream:#x} is capturing a CUDA graph")
 
     def before_allocating(self, stream: int, what: str) -> None:
-        """No capture allows an allocation beside it, so those that were seen have ended."""
+        """A program may not allocate during a capture, so the captures we have seen are over."""
         self.refuse_during_capture(stream, what)
         self._suspects.clear()
         self._release_what_is_due()
@@ -58,7 +58,9 @@ class Gpu(_native.Gpu):
             self._release_what_is_due()
 
     def _release_what_is_due(self) -> None:
-        with contextlib.suppress(DeviceError, IndexError):  # a broken context; another thread
+        # A broken context raises DeviceError. IndexError ends the loop, whichever thread emptied
+        # the queue. Dropping a finalizer is what makes its calls.
+        with contextlib.suppress(DeviceError, IndexError):
             if self._put_off and not (self._suspects or self._shows_capture()):
                 while True:
                     self._put_off.popleft()
