@@ -4,12 +4,9 @@ import numpy as np
 import pytest
 
 import dlpack_bridge as db
+from tests.frameworks.calls import received
 from tests.frameworks.natives import OTHERS, assert_holds, framework, make
 from tests.support import need
-
-
-def received(x, *order, **keywords):
-    return db.accepts(x=db.Spec(*order, **keywords))(lambda x: x)(x)
 
 
 @pytest.mark.parametrize("name", OTHERS)

@@ -4,16 +4,13 @@ import numpy as np
 import pytest
 
 import dlpack_bridge as db
+from tests.frameworks.calls import received
 from tests.frameworks.cases import cases
 from tests.frameworks.natives import jax_with_permuted_arrays
 from tests.support import element_strides, need, run_child
 
 pytestmark = pytest.mark.filterwarnings("error::dlpack_bridge.BridgeWarning")
 ROW_MAJOR = ("C", "dense", "rows", None)
-
-
-def passed(x, *order, **terms):
-    return db.accepts(x=db.Spec(*order, **terms))(lambda x: x)(x)
 
 
 def both(case, weights, view=None):
@@ -81,7 +78,9 @@ def test_jax_results_and_gradients(name):
 def test_terms_are_checked_on_a_jax_tracer():
     jax = need("jax")
     x = np.ones((2, 3), "f")
-    assert jax.jit(lambda x: passed(x, dtype="float32", shape=(..., 3), device="cpu"))(x).sum() == 6
+    assert (
+        jax.jit(lambda x: received(x, dtype="float32", shape=(..., 3), device="cpu"))(x).sum() == 6
+    )
     for terms, error in [
         ({"dtype": {"int8", "int16"}}, db.DTypeError),
         ({"shape": (3, None)}, db.LayoutError),
@@ -89,9 +88,9 @@ def test_terms_are_checked_on_a_jax_tracer():
         ({"writable": True}, db.ReadOnlyError),
     ]:
         with pytest.raises(error, match="argument 'x'"):
-            jax.jit(lambda x, terms=terms: passed(x, **terms))(x)
+            jax.jit(lambda x, terms=terms: received(x, **terms))(x)
     with pytest.raises(db.DTypeError, match="key"):
-        jax.jit(lambda key: passed(key, dtype="uint32"))(jax.random.key(0))
+        jax.jit(lambda key: received(key, dtype="uint32"))(jax.random.key(0))
 
 
 def test_jax_keeps_its_placement_and_weak_type():
@@ -99,10 +98,8 @@ def test_jax_keeps_its_placement_and_weak_type():
     code = f"""
         import warnings, jax, jax.numpy as jnp
         from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+        from tests.frameworks.calls import received
         warnings.simplefilter("ignore", db.BridgeWarning)
-
-        def passed(x, *order, **terms):
-            return db.accepts(x=db.Spec(*order, **terms))(lambda x: x)(x)
 
         def place(x):
             return x.sharding, x.weak_type, [shard.index for shard in x.addressable_shards]
@@ -112,17 +109,17 @@ def test_jax_keeps_its_placement_and_weak_type():
         arrays = [jax.device_put(values, NamedSharding(mesh, how)) for how in (P("d"), P())]
         arrays += [jax.device_put(values, second), jnp.asarray(values), jnp.full((4, 6), 2.0)]
         for x in arrays:
-            assert passed(x, dtype="float32", shape=(4, 6), device="cpu") is passed(x, "C") is x
-            copy = passed(x, copy=True)
+            assert received(x, dtype="float32", shape=(4, 6), device="cpu") is received(x, "C") is x
+            copy = received(x, copy=True)
             assert place(copy) == place(x) and copy.committed == x.committed
             assert (copy + 0).tolist() == x.tolist() and not db.overlaps(copy, x)
             if {jax_with_permuted_arrays() != "fails"}:
-                columns = passed(x, "F")
+                columns = received(x, "F")
                 assert place(columns) == place(x) and (columns + 0).tolist() == x.tolist()
                 assert db.from_dlpack(columns.addressable_data(0)).strides[0] == 1
             for terms in {{"shape": (2, 6)}}, {{"dtype": "int8"}}, {{"device": "cuda"}}:
                 try:
-                    passed(x, **terms)
+                    received(x, **terms)
                 except db.BridgeError:
                     print("refused")
     """
@@ -165,7 +162,7 @@ def test_tensorflow_results_and_gradients(name):
 def test_a_tensorflow_column_and_variable_keep_their_gradient(terms):
     tf = need("tensorflow")
     for x in tf.ones((3, 1)), tf.Variable(tf.ones((3, 1))):
-        assert tape(tf, lambda x: passed(x, **terms) * 2 + x, x).numpy().tolist() == [[3]] * 3
+        assert tape(tf, lambda x: received(x, **terms) * 2 + x, x).numpy().tolist() == [[3]] * 3
 
 
 def test_tf_function_checks_terms_and_still_converts_control_flow(caplog):
@@ -217,7 +214,7 @@ def test_mlx_gets_its_order_and_its_checks():
     for case in mlx_cases(3):
         found = np.asarray(case.decorated(lambda x: x)(case.view(mx.array(case.base))))
         case.assert_laid_out(found.shape, element_strides(found))
-    compiled = mx.compile(lambda x: passed(x.T, "C", dtype="float32", shape=(3, 2)))
+    compiled = mx.compile(lambda x: received(x.T, "C", dtype="float32", shape=(3, 2)))
     for start in 0, 6:
         x = mx.arange(start, start + 6.0).reshape(2, 3)
         assert compiled(x).tolist() == x.T.tolist()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dlpack_bridge as db
-from tests.frameworks.test_sources import assert_refused, values
+from tests.frameworks.calls import assert_refused, values
 from tests.support import need
 
 

@@ -123,7 +123,6 @@ def test_strings_come_back_themselves():
 
 @pytest.mark.parametrize("shape", [(2, 3), (2, 1)])
 def test_a_tensor_that_a_transform_does_not_follow_is_imported_inside_it(shape):
-    torch = need("torch")
     constant, weights = torch.ones(shape), torch.ones(shape, requires_grad=True)
 
     def loss(x):

@@ -7,18 +7,9 @@ import numpy as np
 import pytest
 
 import dlpack_bridge as db
+from tests.frameworks.calls import assert_refused, values
 from tests.frameworks.natives import OTHERS, framework, make
 from tests.support import need, run_child
-
-
-def values(x):
-    return db.convert(x, "numpy").tolist()
-
-
-def assert_refused(x, message, error=db.BridgeError):
-    with pytest.raises(error, match=message):
-        db.from_dlpack(x)
-    assert db.explain(x, "numpy").action == "refuse"
 
 
 def test_sources_whose_own_export_crashes():
