@@ -26,6 +26,7 @@ OURS = pytest.mark.parametrize(
 
 @pytest.fixture
 def world(cuda):
+    """It fails a test in which a kernel read wrong values, as `cuda` does one with a race."""
     yield (world := World(cuda, A, B))
     cuda.finish()
     assert world.wrong_values == []

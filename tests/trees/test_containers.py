@@ -28,6 +28,9 @@ from tests.trees.samples import (
 pytestmark = pytest.mark.filterwarnings("error")
 
 
+# Mappings
+
+
 class Proxied(Named):
     def __init__(self, **data):
         self.name, self._data = "n", types.MappingProxyType(data)

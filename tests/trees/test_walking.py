@@ -66,7 +66,7 @@ def test_a_wrong_keyword_is_no_refusal():
         converted(Box(np.ones(1)), copy="yes")
 
 
-# Mappings
+# Leaves
 
 
 def test_what_is_no_tensor_stays():
@@ -116,7 +116,7 @@ def test_a_record_that_is_a_tensor_is_converted_whole():
     ("make", "get", "path"),
     [
         (Box, lambda tree: tree.item, r"obj\.item"),
-        (collections.deque, None, r"obj\[0\]"),
+        (lambda x: collections.deque([x]), lambda tree: tree[0], r"obj\[0\]"),
         (
             lambda x: [Box({"a": (x,)})],
             lambda tree: tree[0].item["a"][0],
@@ -125,12 +125,12 @@ def test_a_record_that_is_a_tensor_is_converted_whole():
     ],
 )
 def test_a_refused_leaf_stays_in_other_containers(make, get, path):
-    given = make(SWAPPED) if get else make([SWAPPED])
+    given = make(SWAPPED)
     with pytest.warns(
         db.BridgeWarning, match=rf"at {path}: this ndarray stays .*byte order"
     ) as seen:
         result = db.convert_tree(given, "numpy", copy=False)
-    assert (get(result) if get else result[0]) is SWAPPED
+    assert get(result) is SWAPPED
     assert [each.filename for each in seen] == [__file__]
 
 
