@@ -1,12 +1,12 @@
-"""The public face of a wrapped function."""
+"""`wrap`, and the checks of its arguments."""
 
 import functools
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from dlpack_bridge._exchange.contracts import Spec
 from dlpack_bridge._functions.wrapped import Wrapped
+from dlpack_bridge._functions.wrapper import Wrapper, entry_to
 
 
 def wrap(
@@ -41,19 +41,11 @@ def wrap(
             f"lambda x: x, not {type(returns).__name__}"
         )
     keywords = {"narrow": narrow, "assume_no_writes": assume_no_writes, "device": device}
-    wrapped = Wrapped(function, framework, inputs, returns, keywords)
-    key = wrapped.key
+    wrapper = Wrapper(entry_to(Wrapped(function, framework, inputs, returns, keywords)))
+    wrapper._made_by = functools.partial(
+        wrap, function, framework, inputs=inputs, returns=returns, **keywords
+    )
+    return functools.update_wrapper(wrapper, function, updated=())
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" not in sys.modules:
-            return wrapped(args, kwargs)
-        if not sys.modules["torch"].compiler.is_dynamo_compiling():
-            return wrapped.hidden_from_dynamo(args, kwargs)
-        from dlpack_bridge._functions.from_dynamo import call_while_compiling
 
-        return call_while_compiling(key, wrapped, args, kwargs)
-
-    # torch.compile allows each code object only a few compilations.
-    call.__code__ = call.__code__.replace()
-    vars(call)["autograph_info__"] = None  # or tf.function would rewrite all that it calls
-    return functools.update_wrapper(call, function, updated=())
+wrap.__module__ = "dlpack_bridge"  # a pickle then has the public path, which outlasts this module
