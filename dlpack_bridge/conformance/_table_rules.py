@@ -19,6 +19,8 @@ from dlpack_bridge.conformance._rule import (
     HEADER,
     OURS,
     Inapplicable,
+    Refused,
+    Skipped,
     attempt,
     attempt_invalid,
     each,
@@ -125,10 +127,16 @@ def _borrow(library: Library, **case: Any) -> None:
 def _samples(library: Library, sample: str) -> None:
     """The table gives the library's special arrays their own values, or refuses them."""
     array = library.samples[sample]()
-    for exits in (_owned, _borrowed) if getattr(_table_of(array), _BORROW) else (_owned,):
-        values = attempt_invalid(values_of, library, array)
-        for seen in exits(array):
-            expect_same(seen, values)
+    slots = (_owned, _borrowed) if getattr(_table_of(array), _BORROW) else (_owned,)
+    values, refusals = attempt_invalid(values_of, library, array), []
+    for exits in slots:
+        try:
+            for seen in exits(array):
+                expect_same(seen, values)
+        except Refused as refusal:  # The other slot may still give wrong values.
+            refusals.append(str(refusal))
+    if refusals:
+        raise Skipped(refusals[0])
 
 
 @rule("table.export-frees", "must", HEADER)

@@ -1,6 +1,7 @@
 """A pass means something: faults fail a run, limits do not, and the report says what it saw."""
 
 import json
+import re
 import sys
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 from dlpack_bridge._tools.cli import main
-from dlpack_bridge.conformance import Library, check, replay
+from dlpack_bridge.conformance import Forged, Library, check, replay
 from tests.conformance import mutants, toy
 from tests.conformance.mutants import FIELDS, SLIPS, WIDTHS, Mutant, first_broken_rule
 
@@ -98,7 +99,7 @@ def test_a_bugs_exception_is_no_refusal(kind):
 
 
 @pytest.mark.parametrize("kind", REFUSALS)
-def test_any_other_exception_is_one(kind):
+def test_any_other_exception_is_a_refusal(kind):
     assert replay(target(f"{kind.__name__}s"), "consumer.strides", shape=(3,), strides=(2,)) is None
 
 
@@ -120,6 +121,24 @@ SLIPS_ON_NULL = faulty("import", SLIPS["raises NameError"], lambda fields: not f
 
 def test_a_malformed_tensor_may_be_refused_with_anything():
     assert replay(target("SLIPS_ON_NULL"), "consumer.null-data", data=None) is None
+
+
+class OnlyLends(Forged.with_table()):
+    def _table_export(self):
+        raise BufferError("it can only be borrowed")
+
+
+LENDS_WRONG_VALUES = Library(
+    name="",
+    from_numpy=np.asarray,
+    to_numpy=lambda _: np.zeros((2, 3), "f"),
+    samples={"lent": OnlyLends},
+)
+
+
+def test_a_refusal_by_one_slot_of_a_table_does_not_hide_wrong_values_from_the_other():
+    with pytest.raises(AssertionError, match="exported wrong values"):
+        replay(target("LENDS_WRONG_VALUES"), "table.samples", sample="lent")
 
 
 def only(holds, **declared):
@@ -183,9 +202,8 @@ def test_an_undeclared_limit_fails_and_so_does_a_wrong_value_outside_a_declared_
     ],
 )
 def test_a_wrong_declaration_is_named(declared, message):
-    with pytest.raises(ValueError, match=r"is|has") as caught:
+    with pytest.raises(ValueError, match=re.escape(message)):
         Library(name="", **declared)
-    assert message in str(caught.value)
 
 
 def test_a_run_in_which_nothing_got_through_does_not_pass(tmp_path, capsys):
