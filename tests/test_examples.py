@@ -19,10 +19,17 @@ def run(script, *arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=240)
 
 
+def output_of(script, *arguments):
+    need("jax")
+    need("torch")
+    done = run(script, *arguments)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
 def test_the_demo(tmp_path):
-    need("jax"), need("torch")
     need("PIL.Image").new("RGBA", (8, 4), (10, 20, 30, 255)).save(tmp_path / "plain.png")
-    output = run("demo.py", tmp_path / "plain.png").stdout
+    output = output_of("demo.py", tmp_path / "plain.png")
     shared, copied = "shared", "copied"
     first = shared if jax_with_permuted_arrays() == "is right" else copied
     hops = [first, shared, shared, copied, shared, shared, copied]
@@ -33,8 +40,7 @@ def test_the_demo(tmp_path):
 
 
 def test_the_c_kernel():
-    need("jax"), need("torch")
-    assert run("kernel.py").stdout.splitlines() == [
+    assert output_of("kernel.py").splitlines() == [
         "numpy [3.0, 12.0]",
         "torch [3.0, 12.0]",
         "jax.numpy [3.0, 12.0]",
@@ -44,15 +50,13 @@ def test_the_c_kernel():
 
 
 def test_a_function_for_any_framework():
-    need("jax"), need("torch")
-    assert run("any_framework.py").stdout.splitlines() == [
+    assert output_of("any_framework.py").splitlines() == [
         f"{dtype} [[-1.0, -1.0], [1.0, 1.0]]" for dtype in ("float64", "torch.float64", "float32")
     ]
 
 
 @pytest.mark.parametrize("script", ["through_a_simulation.py", "module_under_jit.py"])
 def test_training_follows_the_single_framework(script):
-    need("jax"), need("torch")
-    _, bridged, alone = np.loadtxt(run(script).stdout.splitlines(), skiprows=1, unpack=True)
+    _, bridged, alone = np.loadtxt(output_of(script).splitlines(), skiprows=1, unpack=True)
     np.testing.assert_allclose(bridged, alone, rtol=1e-3, atol=2e-6)
     assert bridged[-1] < bridged[0] / 5

@@ -60,7 +60,7 @@ def floats_at(address, count):
 
 
 class Producer:
-    """Of the float32 numbers 0, 1, 2 and so on, unless its struct is changed."""
+    """It exports the float32 numbers 0, 1, 2 and so on, unless its struct is changed."""
 
     def __init__(self, shape=(8,), *, major=None, flags=0, offset=0, **fields):
         KEPT.append(self)

@@ -89,19 +89,19 @@ def crash(fields):
     os.abort()
 
 
+def shorter(fields):
+    return {"shape": [max(n - 1, 0) for n in fields.shape] or [1], "strides": fields.strides or [1]}
+
+
 # These show in nearly any tensor, so a guard decides how hard they are to find.
 SLIPS = {
     "starts one element late": lambda f: {"data": f.data + f.size},
     "reverses the axes": lambda f: axes(f, every(f)[::-1]) if len(f.shape) > 1 else shorter(f),
-    "loses the last index": lambda f: shorter(f),
+    "loses the last index": shorter,
     "crashes": crash,
     **{f"raises {kind.__name__}": raising(kind)
        for kind in (NameError, AttributeError, ImportError, RecursionError, SystemError)},
 }  # fmt: skip
-
-
-def shorter(fields):
-    return {"shape": [max(n - 1, 0) for n in fields.shape] or [1], "strides": fields.strides or [1]}
 
 
 def cut(number, bits, signed):
@@ -220,7 +220,7 @@ class Caught(Exception):
 
 
 def first_broken_rule(target, **options):
-    """Of those that fail a run, or None. It stops there."""
+    """The result of the first must-rule that is broken, or None. The run stops there."""
 
     def stop_if_broken(result):
         if result.fails():
@@ -242,7 +242,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=COUNT)
-    seed, count = vars(parser.parse_args()).values()
+    arguments = parser.parse_args()
+    seed, count = arguments.seed, arguments.count
     for sound in "SOUND", "SOUND_WITH_A_COPYING_ORACLE":
         if broken := first_broken_rule(f"tests.conformance.toy:{sound}"):
             sys.exit(f"the sound library is blamed:\n{broken}")

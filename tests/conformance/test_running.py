@@ -97,13 +97,7 @@ def test_a_broken_must_exits_1_and_is_reported_everywhere(tmp_path, capsys):
     as_json, as_junit = tmp_path / "report.json", tmp_path / "report.xml"
     assert command(OFFSET, *FEW, "--seed", 5, "--json", as_json, "--junit", as_junit) == 1
     printed = capsys.readouterr()
-    assert printed.err.splitlines()[1].split() == [
-        "[",
-        "2/3]",
-        "consumer.byte-offset",
-        "must",
-        "fail",
-    ]
+    assert printed.err.splitlines()[1] == "[ 2/3] consumer.byte-offset            must    fail"
     assert f"replay('{OFFSET}', 'consumer.byte-offset', byte_offset=256)" in printed.out
     assert "toy 1.0, seed 5\n  must:   1 passed, 1 broken, 0 skipped\n" in printed.out
     report = json.loads(as_json.read_text())

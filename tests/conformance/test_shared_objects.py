@@ -84,13 +84,19 @@ def test_a_library_of_the_legacy_struct_alone(build):
 
 
 @pytest.mark.parametrize(
-    ("missing", "ways"), [("import", ["exported"]), ("export", ["imported"]), ("about", None)]
+    ("missing", "ways"),
+    [
+        ("import", ["exported"]),
+        ("export", ["imported"]),
+        ("about", ["imported", "exported after an import", "exported"]),
+    ],
 )
 def test_an_optional_function_may_be_missing(missing, ways, build):
     built = build((f"dlb_suite_{missing}(", "unused("))
     report = check(built, only=["consumer.plain", "producer.capsule"])
     assert report.failures() == ()
-    assert [each.way for each in report.exercised] == ways or report.library == "tiny.so"
+    assert [each.way for each in report.exercised] == ways
+    assert report.library == ("tiny.so" if missing == "about" else "tiny")
 
 
 @pytest.mark.parametrize(

@@ -32,10 +32,7 @@ def cells_of(name):
             yield layout_name, library.make(given), given.array.astype("f")
 
 
-ON_HOST = sorted(set(FRAMEWORKS) - {"cupy"})
-
-
-@pytest.mark.parametrize("name", ON_HOST)
+@pytest.mark.parametrize("name", sorted(FRAMEWORKS))
 def test_every_layout_of_every_framework_as_an_input(door, name):
     library, cells = framework(name), list(cells_of(name))
     assert cells
@@ -46,7 +43,7 @@ def test_every_layout_of_every_framework_as_an_input(door, name):
             np.testing.assert_array_equal(found.astype("f"), expected, layout, strict=True)
 
 
-@pytest.mark.parametrize("name", ON_HOST)
+@pytest.mark.parametrize("name", sorted(FRAMEWORKS))
 def test_every_layout_of_every_framework_as_an_output(door, name):
     library = framework(name)
     for layout, out, values in cells_of(name):

@@ -82,10 +82,7 @@ def test_the_example_without_python(tmp_path, suffix):
     clear, error = ctypes.CDLL(str(built)).clear, ctypes.create_string_buffer(256)
     for flags, status, message in (0, 0, b""), (1, 5, b"found read-only memory, needed writable"):
         image = Forged(flags=flags)
-        assert (
-            clear(ctypes.c_void_p(int(db.abi.ffi.cast("size_t", image._table_export()))), error)
-            == status
-        )
+        assert clear(ctypes.c_void_p(image._table_export()), error) == status
         assert (error.value, image.memory[:24].any()) == (message, bool(status))
 
 

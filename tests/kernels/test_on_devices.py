@@ -60,7 +60,7 @@ def test_empty_uses_the_frameworks_allocator(door, cuda):
     assert cuda.calls() == []
 
 
-def test_or_else_the_drivers(door, cuda):
+def test_empty_uses_the_drivers_allocator_if_the_framework_has_none(door, cuda):
     framework("gpu_arrays", **ITS_OWN)
     result = door.empty_like(gpu_array(shape=(2, 3)))
     assert (tuple(result.shape), tuple(result.device)) == ((2, 3), (CUDA, 0))

@@ -20,7 +20,7 @@ MODULES = [
     *(".integrations", ".integrations.executorch", ".integrations.onnxruntime"),
     ".integrations.torch",
 ]
-COMMANDS = [[], ["check"], ["matrix"]]
+COMMANDS = [[], ["check"], ["config"], ["matrix"]]
 PROTOCOLS = {
     *("__array__", "__call__", "__cuda_array_interface__", "__dlpack__", "__dlpack_device__"),
     *("__dlpack_c_exchange_api__", "__contains__", "__getitem__", "__iter__", "__len__"),

@@ -70,7 +70,8 @@ def test_every_adapter_for_host_memory_is_in_the_grid():
     assert targets - set(FRAMEWORKS) == {"cupy", "opencl"}  # which take no host memory
 
 
-# Each line is the evidence for a limit or a repair in an adapter, and for the oracle's eyesight.
+# Each line is the evidence for a limit or a repair in an adapter, and that the oracle sees
+# such faults: source, target, layout, dtype, then the outcomes directly and through the bridge.
 FACTS = """
     numpy       torch        reversed      float32     crash        copied
     numpy       torch        misaligned    complex128  crash        copied
@@ -116,7 +117,7 @@ FACTS = """
 
 
 @pytest.mark.parametrize("fact", [" ".join(line.split()) for line in FACTS.strip().splitlines()])
-def test_fact(report, fact):
+def test_a_cell_has_its_recorded_outcomes(report, fact):
     *fields, direct, bridge = fact.split()
     cell = Cell(*fields)
     if not {cell.source, cell.target} <= set(report.versions):
@@ -230,6 +231,6 @@ def test_the_command_writes_a_table_json_and_a_heat_map(tmp_path, capsys):
         ("--svg no/such/folder.svg", "give a file in a folder that exists"),
     ],
 )
-def test_a_wrong_call(arguments, message, capsys):
+def test_a_wrong_call_exits_2(arguments, message, capsys):
     assert main(["matrix", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
