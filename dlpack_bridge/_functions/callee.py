@@ -22,7 +22,7 @@ def described(x: Any) -> Description:
 
 
 class Callee:
-    """This one can do nothing more. PyTorch and JAX have their own."""
+    """A framework that can only call the function. PyTorch and JAX each have a subclass."""
 
     has_gradients = False
     xp: Any = None  # its namespace
@@ -81,9 +81,8 @@ class Callee:
     def _is_close(self, found: Any, expected: Any) -> bool:
         if (pair := self.comparable(found, expected)) is None:
             return True
-        if pair[0].shape != pair[1].shape or "int" in str(expected.dtype):
-            return False
-        if "bool" in str(expected.dtype):
+        is_exact = any(kind in str(expected.dtype) for kind in ("int", "bool"))
+        if is_exact or pair[0].shape != pair[1].shape:
             return False
         xp = self.xp
         epsilon = float(xp.finfo(expected.dtype).eps)

@@ -15,7 +15,7 @@ from dlpack_bridge._model.errors import DTypeError, LayoutError, located
 from dlpack_bridge._model.views import READ_ONLY, view
 
 Where: TypeAlias = Callable[[int, bool], str]  # names the argument or the result of an index
-_WORTH_SHARING = 2**14  # elements. Fewer are copied sooner than they are shown to be fresh.
+_WORTH_SHARING = 2**14  # elements. For fewer, a copy is quicker than the test for overlap.
 
 
 class Ways(NamedTuple):
@@ -79,19 +79,18 @@ class Crossing:
         return _native.need_of_convert(to, narrow=narrow, detach=True, **keywords)
 
     def __call__(self, tensors: Tensors, to: object, **keywords: object) -> list[Any]:
-        """Of tensors whose gradient the caller looks after. `keywords` are those of the results."""
+        """The caller looks after the gradient. `keywords` say how the results are converted."""
         inputs = self.converted(tensors, self.ways.detaching)
         return self.answered(self.program(self.constants, inputs), inputs, to, **keywords)
 
     def answered(
         self, results: Tensors, inputs: Tensors, to: object, **keywords: object
     ) -> list[Any]:
-        if not self.program.is_fresh or all(math.prod(x.shape) < _WORTH_SHARING for x in results):
-            return self.converted(results, self.way_back(to, **keywords), is_result=True)
-        # Nobody else has what a compiled function has just made, unless it hands on an input.
-        given = [x for x in (*inputs, *self.constants) if type(x) is type(results[0])]
-        if not any(overlaps(x, other) for x in results for other in given):
-            keywords |= {"copy": None, "assume_no_writes": True}
+        if self.program.is_fresh and any(math.prod(x.shape) >= _WORTH_SHARING for x in results):
+            # Nobody else has what a compiled function has just made, unless it hands on an input.
+            given = [x for x in (*inputs, *self.constants) if type(x) is type(results[0])]
+            if not any(overlaps(x, other) for x in results for other in given):
+                keywords |= {"copy": None, "assume_no_writes": True}
         return self.converted(results, self.way_back(to, **keywords), is_result=True)
 
     def linearise(self, tensors: Tensors, wrt: Indices, to: object, **keywords: object) -> Any:
@@ -119,7 +118,7 @@ class Crossing:
         return found
 
     def check(self, at: int, found: Description, expected: Description) -> None:
-        """That a result is what was inferred, or declared."""
+        """Raises unless the result is what was inferred or declared."""
         if found[:2] == expected[:2]:
             return
         kind = LayoutError if found.shape != expected.shape else DTypeError

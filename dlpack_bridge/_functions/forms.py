@@ -13,14 +13,14 @@ from dlpack_bridge._native import route_of
 from dlpack_bridge._trees import leaves, nodes
 from dlpack_bridge._trees.leaves import ATOMS
 
-_ALWAYS_NUMBERS = ("torch", "jax")  # whose tensors need not be asked what they hold
+_ALWAYS_NUMBERS = ("torch", "jax")  # their tensors never hold text or objects
 NUMBERS = (bool, int, float, complex)
 Form: TypeAlias = "int | Fixed | Branch"
 
 
 class Fixed(NamedTuple):
     value: Any
-    kind: type  # or 1 and 1.0 would be one form
+    kind: type  # without it, 1 and 1.0 would be equal forms
 
 
 class Branch(NamedTuple):
@@ -100,7 +100,7 @@ def rebuilt(form: Any, tensors: Sequence[Any]) -> Any:
 
 
 def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
-    """With each tensor changed. It is the same tree if each is returned as it is."""
+    """The tree with each tensor changed, or the very same tree if `change` changes none."""
     walk = Walk()
     form = walk.form(tree)
     changed = [*map(change, walk.tensors)]
@@ -109,7 +109,7 @@ def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def leaves_of(form: Any, path: str = "") -> Iterator[tuple[str, "int | Fixed"]]:
-    """Each after its path, as Python would write it."""
+    """Each leaf with its path, written as in Python."""
     if type(form) is not Branch:
         yield path, form
         return

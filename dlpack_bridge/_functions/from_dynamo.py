@@ -27,7 +27,7 @@ _last_results: list[Any] = [None]  # compilations take turns
 
 @torch.compiler.assume_constant_result
 def _name_of(obj: object, identity: int = 0) -> str:
-    """Asking for the `identity` makes the compiler watch it."""
+    """Passing `id(obj)` as `identity` makes the compiler recompile for another object."""
     _objects[name := str(id(obj))] = obj
     return name
 
@@ -119,7 +119,7 @@ def _in_graph(key: str, sketch: Any, leaves: Any) -> Any:
 
 @torch.compiler.assume_constant_result
 def _sketch_of_results(key: str) -> Any:
-    """Its leaves are the results of the last call, and then these numbers."""
+    """For the last call: the sketch, and for each leaf (True, its index) or (False, a number)."""
     form, count = _last_results[0]
     stand_ins, leaves = [torch.empty(0) for _ in range(count)], list[Any]()
     sketch = _sketch(forms.rebuilt(form, stand_ins), leaves)
@@ -149,7 +149,7 @@ def _met(key: str, parameter: Any, tree: Any, extents: dict[str, Any]) -> Any:
 
 
 def _owned_by_torch(obj: Any) -> list[bool]:
-    """For each tensor in turn."""
+    """For each tensor of a tree, whether it is PyTorch's."""
     if isinstance(obj, (torch.Tensor, np.ndarray)):
         return [isinstance(obj, torch.Tensor)]
     parts: Any = ()

@@ -23,7 +23,7 @@ _Shaped = jax.core.ShapedArray
 
 
 def records_gradient(tensors: Tensors) -> bool:
-    """Whether it may: a tracer does not say what it is for."""
+    """True of any tracer, since one does not say whether it is for a gradient."""
     return any(isinstance(x, jax.core.Tracer) for x in tensors)
 
 
@@ -32,7 +32,7 @@ def _is_staging() -> bool:
 
 
 def follows(tensors: Tensors) -> bool:
-    """Whether a transform does. Under `jit` one does even if every array has its values."""
+    """Whether a transform follows them. `jit` does even if every array has its values."""
     return records_gradient(tensors) or _is_staging()
 
 
@@ -43,7 +43,7 @@ def _varying(shaped: Any) -> frozenset[Any]:
 
 
 def _shaped(shape: Any, dtype: Any, like: Any) -> Any:
-    """It varies as `like` does."""
+    """An abstract array that varies along the same axes of a `shard_map` as `like`."""
     if not _varying(like):
         return _Shaped(shape, dtype)
     sharding = jax.sharding.NamedSharding(like.sharding.mesh, jax.sharding.PartitionSpec())

@@ -41,7 +41,7 @@ def records_gradient(tensors: Tensors) -> bool:
 
 
 def follows(tensors: Tensors) -> bool:
-    """Whether a gradient, a transform or a trace does."""
+    """Whether a gradient, a transform or a trace follows them."""
     return records_gradient(tensors) or _is_transforming() or _is_traced(tensors)
 
 
@@ -109,13 +109,12 @@ def _refuse_forward_mode(context: Any, *tangents: Any) -> None:
 
 
 class _Differentiated(torch.autograd.Function):  # type: ignore[misc]
-    """Apart from `_Transformed`, as a `setup_context` would double the time of a small call."""
+    """For plain autograd. The `setup_context` of `_Transformed` doubles a small call's time."""
 
     @staticmethod
     def forward(context: Any, crossing: Crossing, *tensors: Any) -> tuple[Any, ...]:
-        if (
-            trace := torch._C._get_tracing_state()
-        ):  # which has this call, and needs none of its parts
+        # `torch.jit.trace` has recorded this call as a whole, and must not record its parts.
+        if trace := torch._C._get_tracing_state():
             torch._C._set_tracing_state(None)
         try:
             return _Differentiated.run(context, crossing, tensors)
@@ -130,7 +129,8 @@ class _Differentiated(torch.autograd.Function):  # type: ignore[misc]
             results = _run(crossing, tensors, protects=True)
             _remember(context, crossing, tensors, results)
         elif crossing.program.is_derivative and not crossing.program.is_pure:
-            results = _run(crossing, tensors)  # which checks its forward pass, as a trace cannot
+            # A plain run checks its results against the forward pass, and a traced one cannot.
+            results = _run(crossing, tensors)
             _remember(context, crossing, tensors, results)
         else:
             results, run = crossing.linearise(tensors, wrt, tensors[0])

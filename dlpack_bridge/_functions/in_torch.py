@@ -53,7 +53,10 @@ def _has_gradient(x: Any) -> bool:
 
 
 def _stops_at_first_order(results: Tensors) -> bool:
-    """`once_differentiable` leaves an error on a path to none of the inputs, where it is missed."""
+    """Looks for the error node of `once_differentiable`.
+
+    Autograd would never run it, because it lies on a path to none of the inputs.
+    """
     pending, seen = [x.grad_fn for x in results], set()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
@@ -119,7 +122,8 @@ class InTorch(Callee):
         self, function: Flat, primals: Tensors, wrt: Indices, *, is_derivative: bool
     ) -> tuple[list[Any], Pull]:
         is_nested = any(map(_has_gradient, primals))
-        if is_derivative:  # a derivative that cannot be differentiated shows it to its cotangents
+        if is_derivative:
+            # `once_differentiable` leaves its error only if the cotangents are followed too.
             inexact = [at for at, x in enumerate(primals) if _is_inexact(x)]
             results, followed = self._run_following(function, primals, inexact)
             followed = [followed[inexact.index(at)] for at in wrt]
@@ -141,9 +145,13 @@ class InTorch(Callee):
                 self._refuse_if_cut(function, primals, wrt)
             gradients = [None] * len(wrt)
             if pairs:
-                keeps_graph = is_nested or any(map(_has_gradient, seeds))
                 gradients = torch.autograd.grad(
-                    outputs, followed, seeds, True, keeps_graph, allow_unused=True
+                    outputs,
+                    followed,
+                    seeds,
+                    retain_graph=True,
+                    create_graph=is_nested or any(map(_has_gradient, seeds)),
+                    allow_unused=True,
                 )
             found = zip(gradients, followed, strict=True)
             return [torch.zeros_like(x) if each is None else each.to_dense() for each, x in found]

@@ -17,7 +17,7 @@ _Parameter = inspect.Parameter
 
 
 def _parameters(function: Any) -> list[_Parameter] | None:
-    """None if it does not say, as many native functions do not."""
+    """None if it has no signature, like many native functions."""
     is_module = any(cls.__module__ == "torch.nn.modules.module" for cls in type(function).__mro__)
     try:
         return [*inspect.signature(function.forward if is_module else function).parameters.values()]
@@ -55,7 +55,7 @@ class Inputs:
         self.writes = any(spec._terms["writable"] for spec in specs)
 
     def _takes_any_keyword(self) -> bool:
-        """Beside `*args`, the name may be that of a positional argument, which would be missed."""
+        """Not if it also takes `*args`: the argument could come by position, and go unchecked."""
         return self._other_keywords is not None and self._rest is None
 
     def name_of(self, key: int | str) -> int | str:
@@ -72,7 +72,7 @@ class Inputs:
         return f"{self.label}() argument {self.name_of(key)!r}"
 
     def meet(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        """Of the callee's tensors. Returns `args`, and changes `kwargs` in place."""
+        """Conforms the callee's tensors. Returns the new `args`, and changes `kwargs` in place."""
         extents: dict[str, Any] = {}
 
         def met(key: int | str, tree: object) -> Any:
@@ -93,7 +93,7 @@ class Inputs:
             yield from ((key, x) for x in _tensors_in(tree))
 
     def prepare_writes(self, args: tuple[Any, ...], kwargs: dict[str, Any], sharing: Need) -> None:
-        """Of the caller's tensors: refuse one that would not see the function's writes."""
+        """Refuses any of the caller's tensors that would not see the function's writes."""
         given = [*self._each(args, kwargs)]
         for at, (key, x) in enumerate(given):
             if (spec := self.spec_of(key)) is None or not spec._terms["writable"]:

@@ -45,7 +45,7 @@ class Program:
         return Pullback(self, count, wrt, given)
 
     def batched(self, axes: tuple[int | None, ...]) -> "Program":
-        """For a pure one. The others are called once for each element."""
+        """Only a pure program has one. Any other is called once for each element."""
         raise NotImplementedError
 
 
@@ -62,7 +62,7 @@ class _Examples(_Results):
 
 
 class Applied(Program):
-    """The function itself, on arguments of one form. Its first run sets that of its results."""
+    """The function itself, on arguments of one form. Its first run sets its results' form."""
 
     is_derivative = False
 

@@ -132,7 +132,7 @@ class Wrapped:
         return self.callee.compiled(applied, key, crossing.constants, given)
 
     def _entered(self, crossing: Crossing, x: Any, index: int, *, copies: bool = False) -> Any:
-        """A tensor whose framework takes no part in what is recorded of this call."""
+        """Converts for the callee a tensor that no gradient or trace of this call follows."""
         route, ways = _native.route_of(x), self.ways
         if route.adapter is not None and route.adapter is ways.plain.adapter:
             asks_more = ways.plain.request.device is not None
@@ -162,7 +162,7 @@ class Wrapped:
         first, callee = given[0], self.ways.plain.adapter
         to = first if isinstance(targets.like(first), targets.Like) else _native.Tensor
         need = crossing.way_back(to)
-        if need.adapter is callee:  # and so the gradient stays
+        if need.adapter is callee:  # it stays in its framework, so it keeps its gradient
             need = _native.need_of_convert(to, narrow=need.keywords.narrow)
         elif need.adapter and need.adapter.immutable and not (callee and callee.immutable):
             need = crossing.way_back(to, copy=True)  # the function may keep one and change it
