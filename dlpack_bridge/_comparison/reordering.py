@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from dlpack_bridge._comparison.tolerance import Array, Tolerance
-from dlpack_bridge._comparison.values import indices_of, mismatches, row_major, values_at
+from dlpack_bridge._comparison.values import as_row_major, indices_of, mismatches, values_at
 from dlpack_bridge._model.layout import Layout, dim_order_of, one_word
 from dlpack_bridge._model.views import view
 from dlpack_bridge._native import Tensor
@@ -62,7 +62,7 @@ def _transpositions(actual: Tensor, shape: tuple[int, ...]) -> Iterator[tuple[Te
 
 
 def _guesses(actual: Tensor, expected: Tensor) -> Iterator[_Guess]:
-    flat_actual, flat_expected = row_major(actual), row_major(expected)
+    flat_actual, flat_expected = as_row_major(actual), as_row_major(expected)
     if actual.shape == expected.shape:
         for misread, meaning in _misreadings("actual", actual, flat_actual):
             yield misread, flat_expected, meaning

@@ -45,13 +45,13 @@ def _as_float(limit: Limit) -> float:
 
 
 def _as_written(limit: Limit) -> Fraction:
-    """3/10 for 0.3, whose float is a little less."""
+    """Its value in decimal: 3/10 for 0.3, although that float is a little less."""
     is_rounded = isinstance(limit, float) and not limit.is_integer()
     return Fraction(repr(limit) if is_rounded else limit)
 
 
 def _distance(actual: Array, expected: Array) -> Array:
-    """Of integers, exactly."""
+    """The exact `|actual - expected|` of two integer arrays."""
     larger, smaller = np.maximum(actual, expected), np.minimum(actual, expected)
     distance: Array = larger.astype(np.uint64) - smaller.astype(np.uint64)
     return distance
@@ -91,7 +91,9 @@ class Tolerance(NamedTuple):
     equal_nan: bool
 
     def __str__(self) -> str:
-        rtol, atol = (in_digits(x) if x % 1 == 0 and x < 2**65 else _short(x) for x in self[:2])
+        rtol, atol = (
+            in_digits(x) if x % 1 == 0 and x < _ABOVE_ANY_DISTANCE else _short(x) for x in self[:2]
+        )
         return f"rtol={rtol}, atol={atol}"
 
     def misses(self, actual: Array, expected: Array) -> Array:
@@ -198,7 +200,10 @@ class Tolerance(NamedTuple):
 
 
 def _exceed(distance: Array, magnitude: Array, rtol: Limit, atol: Limit) -> Array:
-    """Exactly. A distance that equals the bound as written, as 3 does 0.3 * 10, is within it."""
+    """Which distances exceed the bound, in exact arithmetic.
+
+    One that equals the bound as written in decimal, as 3 equals 0.3 * 10, does not exceed it.
+    """
     written, given = (_as_written(rtol), _as_written(atol)), (Fraction(rtol), Fraction(atol))
     left, right = _cross_multiplied(distance, magnitude, *given)
     misses: Array = left > right
@@ -226,5 +231,5 @@ def _short(number: Limit | int | decimal.Decimal) -> str:
 
 
 def in_digits(whole: Limit | int) -> str:
-    """All of them, unless there are too many to read."""
+    """A whole number with all its digits, unless there are too many to read."""
     return str(int(whole)) if -(10**60) < whole < 10**60 else _short(whole)

@@ -6,9 +6,9 @@ import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._comparison.tolerance import Array, Tolerance
-from dlpack_bridge._model import layout as _layout
 from dlpack_bridge._model.dtype import DType, from_fields, to_numpy
 from dlpack_bridge._model.host_copy import row_major_copy
+from dlpack_bridge._model.layout import row_major
 from dlpack_bridge._model.recoding import recode
 from dlpack_bridge._model.views import span_of, view
 from dlpack_bridge._native import Tensor
@@ -16,7 +16,7 @@ from dlpack_bridge._native import Tensor
 _CHUNK = 16 * 1024  # elements whose temporaries stay in the cache
 
 
-def row_major(tensor: Tensor, dtype: DType | None = None) -> Tensor:
+def as_row_major(tensor: Tensor, dtype: DType | None = None) -> Tensor:
     if tensor.layout.is_contiguous and dtype in (None, tensor.dtype):
         return tensor
     return row_major_copy(tensor, dtype, "assert_close compares in row-major order")
@@ -36,7 +36,7 @@ def as_scalars(tensor: Tensor) -> Tensor:
     """One value an element, in whole bytes. The lanes of a vector become a last axis."""
     dtype = tensor.dtype
     if dtype.lanes > 1 and not _is_pair(dtype):
-        vectors = row_major(tensor, value_type(dtype))
+        vectors = as_row_major(tensor, value_type(dtype))
         lane = from_fields(dtype.code, dtype.bits, 1, False)
         tensor = view(vectors, geometry=((*tensor.shape, dtype.lanes), None), dtype=lane)
     scalar = from_fields(dtype.code, dtype.bits, 1, dtype.bits < 8)
@@ -79,7 +79,7 @@ def mismatches(
     actual: Tensor, expected: Tensor, tolerance: Tolerance
 ) -> Iterator[tuple[Array, Array, Array]]:
     """Runs of row-major positions that are not close, with the two values at each."""
-    found, needed = memory_of(row_major(actual)), memory_of(row_major(expected))
+    found, needed = memory_of(as_row_major(actual)), memory_of(as_row_major(expected))
     for start in range(0, actual.size, _CHUNK):
         chunk = slice(start, start + _CHUNK)
         ours, theirs = decode(found[chunk], actual.dtype), decode(needed[chunk], actual.dtype)
@@ -89,7 +89,7 @@ def mismatches(
 
 def indices_of(positions: Array, shape: tuple[int, ...]) -> Array:
     """One row of indices for each row-major position."""
-    steps = np.array(_layout.row_major(shape), np.int64)
+    steps = np.array(row_major(shape), np.int64)
     return positions[:, None] // steps % np.array(shape, np.int64)
 
 
