@@ -14,11 +14,7 @@ from dlpack_bridge._model.dtype import DType, scalar_types
 from dlpack_bridge._model.errors import DTypeError, LayoutError, copy_required, located
 from dlpack_bridge._model.host_copy import copy_on_host
 from dlpack_bridge._native import Tensor, copyto, share_an_element
-from dlpack_bridge.integrations._operands import (
-    check_on_host,
-    element_alignment,
-    host_input,
-)
+from dlpack_bridge.integrations._operands import check_on_host, element_alignment, host_input
 
 __all__ = ["run"]
 
@@ -87,12 +83,17 @@ def _destination(x: object, port: _Port, earlier: dict[str, Tensor]) -> Tensor:
     return tensor
 
 
+def _is_rebound(x: object) -> bool:
+    """Whether a write gives it new memory, as in MLX, instead of changing what it has."""
+    return _native.route_of(x).source.rebind is not None
+
+
 def _why_not_in_place(
     x: object, tensor: Tensor, port: _Port, inputs: dict[str, Tensor]
 ) -> str | None:
     if breach := port.bindable._need.contract.breach(tensor):
         return str(breach)
-    if _native.route_of(x).source.rebind:
+    if _is_rebound(x):
         return "other arrays of its framework may share its memory"
     for name, other in inputs.items():
         if share_an_element(tensor, other):
@@ -102,7 +103,7 @@ def _why_not_in_place(
 
 @functools.cache
 def _in_place() -> Need:
-    """It minds neither read-only memory nor what a destination's bytes are now."""
+    """Makes an `OrtValue` without a copy, even of read-only memory or of unclean bools."""
     return Need(AS_IT_IS.request, ADAPTER._target)
 
 
@@ -127,8 +128,7 @@ def _deliver(
     for name in results.keys() & inputs.keys():
         results[name] = copy_on_host(results[name], reason="the model returned an input itself")
     for name, destination in staged.items():
-        is_rebound = _native.route_of(given[name]).source.rebind is not None
-        copyto(given[name] if is_rebound else destination, results[name])
+        copyto(given[name] if _is_rebound(given[name]) else destination, results[name])
 
 
 def run(
@@ -193,6 +193,6 @@ def run(
     _deliver(results, staged, bound, outputs)
     for name, destination in destinations.items():
         tell_of_write(outputs[name], destination)
-        if _native.route_of(outputs[name]).source.rebind:
+        if _is_rebound(outputs[name]):
             destinations[name] = _native.from_dlpack(outputs[name])
     return results | destinations
