@@ -40,7 +40,11 @@ def wrap(
             "returns is a function from the arguments to examples of the results, such as "
             f"lambda x: x, not {type(returns).__name__}"
         )
-    keywords = {"narrow": narrow, "assume_no_writes": assume_no_writes, "device": device}
+    keywords: dict[str, Any] = {
+        "narrow": narrow,
+        "assume_no_writes": assume_no_writes,
+        "device": device,
+    }
     wrapper = Wrapper(entry_to(Wrapped(function, framework, inputs, returns, keywords)))
     wrapper._made_by = functools.partial(
         wrap, function, framework, inputs=inputs, returns=returns, **keywords

@@ -59,7 +59,7 @@ class Wrapper(functools.partial[Any]):
 
     def __reduce__(self) -> Any:
         name = getattr(self, "__qualname__", "")
-        found = sys.modules.get(self.__module__)
+        found: object = sys.modules.get(self.__module__)
         for part in name.split("."):
             found = getattr(found, part, None)
         if found is self:  # it has taken the name by which the function would be pickled
