@@ -43,8 +43,6 @@ _Dims: TypeAlias = tuple[int, ...]
 _Geometry: TypeAlias = tuple[Sequence[int], Sequence[int]]
 
 Capsule: Final[type]
-DLPACK_MAJOR_VERSION: Final[int]
-DLPACK_MINOR_VERSION: Final[int]
 DLB_MAX_NDIM: Final[int]
 DLB_DTYPE_CODES: Final[int]
 DLB_DEVICE_TYPES: Final[int]
@@ -74,6 +72,9 @@ DELIVER_BARE_CAPSULE: Final[int]
 ASK_BEFORE: Final[int]
 ASK_AFTER: Final[int]
 ASK_ON_FAILURE: Final[int]
+SIGNS_NONE: Final[int]
+SIGNS_QUICK: Final[int]
+SIGNS_ALL: Final[int]
 CARRIED_GRADIENT: Final[int]
 CARRIED_MASK: Final[int]
 CARRIED_TRACE: Final[int]
@@ -267,8 +268,7 @@ class Need:
         leaves: int,
         forbids_copy: bool,
         has_stream: bool,
-        heeds_signs: bool,
-        is_hurried: bool,
+        signs: int,
         ties: bool,
         adapter: Adapter | None,
         own_type: type | None,

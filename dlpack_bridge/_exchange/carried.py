@@ -1,4 +1,4 @@
-"""The warnings for what a framework records of a tensor, and the result is not in."""
+"""Warnings that a gradient or a trace follows a tensor, and will not follow the result."""
 
 from dlpack_bridge._adapters.records import GRADIENT, TRACE
 from dlpack_bridge._exchange.needs import Need
@@ -7,7 +7,7 @@ from dlpack_bridge._native import route_of
 
 
 def losses(x: object, need: Need) -> list[str]:
-    """A sentence for each record that its framework keeps of `x`, and that the result is not in."""
+    """A sentence for each gradient or trace that this call cuts."""
     route = route_of(x)
     recording = route.source.recording
     lost = recording.carried_by(x) & ~need.leaves

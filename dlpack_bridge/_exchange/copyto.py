@@ -1,4 +1,4 @@
-"""Writing one tensor's values into another. C does the two that are ready as they are."""
+"""Writing one tensor's values into another. C does it alone when neither has an obstacle."""
 
 from typing import Any
 

@@ -67,11 +67,8 @@ def empty(
         extents, "C" if isinstance(order, str) and order == "dense" else order
     )
     need = _native.need_of_convert(Tensor if like is None else like, device=device, order=order)
-    kind, target, where = (
-        _dtype_of(like) if dtype is None else DType(dtype),
-        need.target,
-        need.request.device,
-    )
+    kind = _dtype_of(like) if dtype is None else DType(dtype)
+    target, where = need.target, need.request.device
     if target and kind.lanes == 1 and target.lacks(kind):
         kind = value_type(kind)
     outline = outline_of(layout.shape, kind, strides=layout.strides)

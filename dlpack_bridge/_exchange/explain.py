@@ -6,6 +6,7 @@ from dlpack_bridge._exchange import own, targets
 from dlpack_bridge._exchange.carried import losses
 from dlpack_bridge._exchange.needs import Need
 from dlpack_bridge._exchange.plan import copy_reasons, plan
+from dlpack_bridge._exchange.reasons import COPY_WAS_ASKED_FOR
 from dlpack_bridge._model.layout import Order
 from dlpack_bridge._model.public import public
 from dlpack_bridge._native import need_of_convert
@@ -94,7 +95,7 @@ def _of_import(x: object, need: Need) -> Plan:
     cautions = [*dict.fromkeys(step.caution for step in steps if step.caution), *losses(x, need)]
     cautions += [reason for step in steps if step.name == "warn" for reason in step.reasons]
     if reasons or need.request.copy:
-        return Plan("copy", (*(reasons or ["copy=True was passed"]), *cautions))
+        return Plan("copy", (*(reasons or [COPY_WAS_ASKED_FOR]), *cautions))
     if target and target.sharing_hazard and tensor.size and not tensor.readonly:
         cautions.insert(0, target.sharing_hazard)
     return Plan("share", (f"{_name(need)} can use this memory as it is", *cautions))

@@ -39,7 +39,7 @@ class Terms(NamedTuple):
 
 
 class Keywords(NamedTuple):
-    """Those of `convert`."""
+    """The keywords of `convert`."""
 
     device: object = None
     copy: object = None
@@ -57,7 +57,8 @@ class Need(_native.Need):
     """The obstacles that matter to a call, and where its result goes: to `target`, or as a Tensor.
 
     A hazard is an obstacle that the caller insists on, as by `copy=False`, and is warned of.
-    `leaves` is what the source may carry although the result does not.
+    `leaves` is what the source may carry although the result does not. `signs` says which signs
+    of a tape or a trace are looked for.
     """
 
     request: Request
@@ -80,8 +81,7 @@ class Need(_native.Need):
         hazards: int = 0,
         ignored: int = 0,
         leaves: int = 0,
-        heeds_signs: bool = True,
-        is_hurried: bool = False,
+        signs: int = _native.SIGNS_ALL,
         adapter: Adapter | None = None,
         own_type: type | None = None,
     ) -> Self:
@@ -106,8 +106,7 @@ class Need(_native.Need):
             leaves=leaves,
             forbids_copy=request.copy is False,
             has_stream=request.stream is not None,
-            heeds_signs=heeds_signs,
-            is_hurried=is_hurried,
+            signs=signs,
             ties=not request.copy,
             adapter=adapter,
             own_type=own_type,
@@ -138,7 +137,7 @@ class Need(_native.Need):
         return completed_strides(tensor.shape, pattern)
 
     def adopted(self, tensor: Tensor) -> Tensor:
-        """Of a bare capsule. Only the caller can say where that is ready."""
+        """Take over the tensor of a bare capsule, whose stream only the caller can name."""
         backend = backend_for(tensor.device.type)
         return backend.adopt(tensor, backend.stream_given(tensor.device, self.request))
 
@@ -180,7 +179,8 @@ def for_tensor(
     vouched = _native.TENSOR_VOUCHED_OVERLAP * (non_overlapping or dense)
     terms = Terms(vouched=vouched | _native.TENSOR_VOUCHED_DENSE * dense)
     watched = _native.OBSTACLE_OVERLAP * non_overlapping | _native.OBSTACLE_NOT_DENSE * dense
-    return Need(make_request(device, copy, stream), terms=terms, watched=watched, is_hurried=True)
+    request = make_request(device, copy, stream)
+    return Need(request, terms=terms, watched=watched, signs=_native.SIGNS_QUICK)
 
 
 def for_spec(terms: Terms, copy: object, stream: object) -> Need:
@@ -209,7 +209,7 @@ def for_argument(need: Need) -> Need:
 
 AS_IT_IS = Need(make_request(None, None, None))
 # For a caller that only reads the values, and returns nothing that is computed from them.
-READING = Need(AS_IT_IS.request, leaves=GRADIENT | TRACE, heeds_signs=False)
+READING = Need(AS_IT_IS.request, leaves=GRADIENT | TRACE, signs=_native.SIGNS_NONE)
 # For one that only asks where the memory is.
 LOOKING = Need(AS_IT_IS.request, keywords=Keywords(only_looks=True), leaves=_native.CARRIED_ALL)
 

@@ -14,6 +14,7 @@ from dlpack_bridge._exchange import owners, targets
 from dlpack_bridge._exchange.arguments import conform
 from dlpack_bridge._exchange.execute import execute
 from dlpack_bridge._exchange.needs import LOOKING, Need
+from dlpack_bridge._exchange.reasons import COPY_WAS_ASKED_FOR
 from dlpack_bridge._exchange.tracers import wanted_at
 from dlpack_bridge._model import casting, ranges
 from dlpack_bridge._model.device import known_device
@@ -41,7 +42,7 @@ def is_own_text(x: object, need: Need) -> bool:
 
 
 def keep(x: Any, need: Need) -> Any:
-    """None if it must be imported."""
+    """The result, or None if `x` must be imported."""
     planned = plan_own(x, need)
     if planned is None:
         placed = placed_like(x, need)
@@ -66,7 +67,7 @@ def placed_like(x: object, need: Need) -> Need:
 
 
 def plan_own(x: Any, need: Need) -> list[Operation] | None:
-    """None if it must be imported. Raises the refusal, if any."""
+    """The operations, or None if `x` must be imported. Raises the refusal, if any."""
     source, keywords = _native.route_of(x).source, need.keywords
     operations = source.operations
     if keywords.stream is not None:
@@ -97,14 +98,12 @@ def plan_own(x: Any, need: Need) -> list[Operation] | None:
     if reasons and keywords.copy is False:
         raise copy_required(reasons)
     if keywords.copy and not reasons:
-        planned.insert(
-            1 + bool(keywords.detach), Operation(operations.copy, "copy=True was passed")
-        )
+        planned.insert(1 + bool(keywords.detach), Operation(operations.copy, COPY_WAS_ASKED_FOR))
     return planned
 
 
 def _dtype_of(x: Any, need: Need) -> DType | None:
-    """None if no keyword is about it."""
+    """Its dtype, or None if no keyword is about that."""
     if not (need.keywords.dtype or need.keywords.narrow):
         return None
     try:
@@ -153,10 +152,8 @@ def _is_in_place(x: Any, need: Need, operations: Operations) -> bool:
 
 
 def _move(x: Any, need: Need, operations: Operations) -> Operation:
-    move, device = (
-        operations.move,
-        need.keywords.device if _is_foreign(need) else need.request.device,
-    )
+    move = operations.move
+    device = need.keywords.device if _is_foreign(need) else need.request.device
     assert move
     reason = f"the tensor is on {operations.device_of(x)}, and {device} was asked for"
     return Operation(lambda x: move(x, device), reason)

@@ -12,7 +12,7 @@ from dlpack_bridge._model.errors import DTypeError, warn
 from dlpack_bridge._native import Tensor
 
 _ON_HOST = Need(
-    AS_IT_IS.request._replace(device=CPU), leaves=_native.CARRIED_ALL, heeds_signs=False
+    AS_IT_IS.request._replace(device=CPU), leaves=_native.CARRIED_ALL, signs=_native.SIGNS_NONE
 )
 
 
@@ -40,7 +40,7 @@ def shown(x: object, operations: Operations) -> tuple[Any, Tensor] | None:
 
 
 def _extremes_fit(values: Any, source: DType, dtype: DType, operations: Operations) -> bool:
-    """Two numbers may spare the host a download."""
+    """If its least and greatest values fit, the rest need not be downloaded."""
     limits = ranges.limits_of(ranges.part_of(source), ranges.part_of(dtype))
     if not (limits and operations.extremes) or ranges.is_complex(source):
         return False

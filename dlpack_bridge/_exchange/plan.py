@@ -12,7 +12,12 @@ from dlpack_bridge import _native
 from dlpack_bridge._adapters.records import Target
 from dlpack_bridge._exchange import owners, steps
 from dlpack_bridge._exchange.needs import MENDED_BY_COPY, MISARRANGED, Need
-from dlpack_bridge._exchange.reasons import hazard_of_sharing, refuse_source, why_not_shared
+from dlpack_bridge._exchange.reasons import (
+    COPY_WAS_ASKED_FOR,
+    hazard_of_sharing,
+    refuse_source,
+    why_not_shared,
+)
 from dlpack_bridge._model import casting, ranges
 from dlpack_bridge._model.device import CPU, Device, is_host
 from dlpack_bridge._model.dtype import DType, spelled_out
@@ -209,7 +214,7 @@ class _Draft:
         if not found & (MENDED_BY_COPY | _native.OBSTACLE_RANK):
             self.steps += [Step("settle", steps.settle)] * self.is_foreign
             return
-        reasons = why_not_shared(found, tensor, need) or ["copy=True was passed"]
+        reasons = why_not_shared(found, tensor, need) or [COPY_WAS_ASKED_FOR]
         backend, strides = backend_for(tensor.device.type), need.copy_strides(tensor)
         if need.terms.strides:
             check_non_overlapping((tensor.shape, strides), "no copy can have those strides")

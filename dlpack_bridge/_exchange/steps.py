@@ -7,7 +7,7 @@ from dlpack_bridge import _native
 from dlpack_bridge._adapters.records import Detour
 from dlpack_bridge._exchange import owners
 from dlpack_bridge._exchange.needs import MENDED_BY_COPY, MISPLACED, Need
-from dlpack_bridge._exchange.reasons import why_not_shared
+from dlpack_bridge._exchange.reasons import COPY_WAS_ASKED_FOR, why_not_shared
 from dlpack_bridge._model import casting, errors
 from dlpack_bridge._model.device import Device
 from dlpack_bridge._model.dtype import DType
@@ -77,7 +77,7 @@ def copy(strides: Sequence[int] | None, need: Need, tensor: Tensor) -> Tensor:
 def settle(need: Need, tensor: Tensor) -> Tensor:
     """Hold memory that another library made to what the plan foretold of it."""
     if found := need.examine(tensor) & MENDED_BY_COPY & ~need.hazards:
-        reasons = why_not_shared(found, tensor, need) or ["copy=True was passed"]
+        reasons = why_not_shared(found, tensor, need) or [COPY_WAS_ASKED_FOR]
         tensor = copy(need.copy_strides(tensor), need, tensor)
         note_copy(tensor.nbytes, *reasons)
     need.check(tensor)

@@ -28,7 +28,7 @@ class Like(NamedTuple):
 
 
 def usual_like(adapter: Adapter | None, source: Source) -> Like | None:
-    """That of the tensors of one type for which `source.is_usual` holds."""
+    """What a tensor of this type stands for, if `source.is_usual` holds for it."""
     if adapter and not adapter._is_target:
         return Like("numpy", "cpu")
     return Like(adapter, source.usual_device) if source.usual_device else None
@@ -59,7 +59,7 @@ def like(x: Any, imported: Tensor | None = None) -> object:
 
 
 def resolve(to: object) -> tuple[Adapter | None, Like]:
-    """Its adapter, if the result is to be no Tensor. No framework is imported yet."""
+    """The target's adapter, or None if the result is a Tensor. No framework is imported yet."""
     found = to if isinstance(to, Like) else like(to)
     found = found if isinstance(found, Like) else Like(to, None)
     if isinstance(to, np.dtype) or (isinstance(to, type) and issubclass(to, np.generic)):
@@ -81,7 +81,7 @@ def for_convert(to: object, keywords: Keywords, order: Any = None) -> Need:
 
 
 def _kept_dtypes(target: Target | None, keywords: Keywords) -> tuple[DType, ...] | None:
-    """Those that surely need no cast. None is all."""
+    """The dtypes that surely need no cast, or None if no dtype needs one."""
     doubtful: set[DType] = set()
     if keywords.narrow and target:
         doubtful = {dtype for dtype in NARROWER if target.withholds or target.lacks(dtype)}

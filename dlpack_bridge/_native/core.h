@@ -88,8 +88,7 @@ typedef union {
     uint32_t word; /* 0 until known */
     struct {
         uint8_t code, bits, flags;
-        uint8_t
-            shift; /* its size is 1 << shift bytes, and a shift is far cheaper than a division */
+        uint8_t shift; /* its size is 1 << shift bytes, which spares a division */
     };
 } KnownType;
 
@@ -262,12 +261,17 @@ Tensor *tensor_from_fields(PyObject *const *fields, ElementType type, DLDevice d
 Tensor *tensor_from_capsule(PyObject *capsule);
 Py_NO_INLINE Tensor *peek_capsule(PyObject *capsule);
 Tensor *consume_peeked(Tensor *peeked);
+extern const char LEGACY_NAME[], VERSIONED_NAME[];
+extern PyMethodDef adopt_functions[];
+
+/* views.c */
+Tensor *twin_of(const Tensor *base); /* the same fields, holding nothing yet */
+void share_memory(Tensor *view, Tensor *base);
 Py_NO_INLINE Tensor *view_of(Tensor *base);
 Tensor *view_holding(Tensor *base, PyObject *other);
 Tensor *without_copy_flag(Tensor *tensor);
 int check_has_memory(const Tensor *tensor);
-extern const char LEGACY_NAME[], VERSIONED_NAME[];
-extern PyMethodDef adopt_functions[];
+extern PyMethodDef view_functions[];
 
 /* storage.c */
 int check_within_storage(const Tensor *tensor);
@@ -351,6 +355,9 @@ int find_mismatch(const Tensor *destination, const Tensor *source); /* 0 if ther
 /* 1 if the source had to be copied aside first, else 0, or -1 on error. */
 int overwrite(const Tensor *destination, const Tensor *source);
 extern PyMethodDef copy_functions[];
+
+/* settings.c */
+extern PyMethodDef setting_functions[];
 
 /* calls.c */
 PyObject *tensor_dlpack(PyObject *self, PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames);

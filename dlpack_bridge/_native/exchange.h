@@ -44,6 +44,7 @@ enum { ASK_BEFORE, ASK_AFTER, ASK_ON_FAILURE };
 /* What a tensor may carry, and DLPack cannot. */
 enum { CARRIED_GRADIENT = 1, CARRIED_MASK = 2, CARRIED_TRACE = 4, CARRIED_ALL = 7 };
 
+enum { SIGNS_NONE, SIGNS_QUICK, SIGNS_ALL }; /* those that a call looks for */
 typedef struct {
     PyObject *question, *arguments, *usual;
     int is_slow;
@@ -90,7 +91,7 @@ int affirms(const Question *question, PyObject *source);
 int find_objection(const Route *route, unsigned set, PyObject *source, const Tensor *tensor,
                    const Guard **objector);
 /* Whether the framework may be recording what is done with its tensors: 1, 0, or -1 on error. */
-int shows_sign(const Route *route, bool is_hurried);
+int shows_sign(const Route *route, int signs);
 
 /* Sets `bits` in the slot of each of `dtypes`, or in every slot for None. */
 int add_for_dtypes(PyObject *dtypes, uint8_t bits, uint8_t sets[DTYPE_SLOTS]);
@@ -172,7 +173,7 @@ typedef struct {
     unsigned int replayed; /* those for which Python's plan is known: consume, copy, deliver */
     unsigned int vouched;  /* flags that an opaque result is given */
     int leaves;            /* of what the source carries, what it may leave behind */
-    int forbids_copy, has_stream, heeds_signs, is_hurried, ties;
+    int forbids_copy, has_stream, signs, ties;
     PyObject *adapter;  /* the target's, or NULL */
     PyObject *own_type; /* a source of this type is the result */
     uint8_t keeps[DTYPE_SLOTS];

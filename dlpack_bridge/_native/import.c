@@ -468,7 +468,7 @@ Tensor *import_along(Route *route, PyObject *source, Need *need) {
 }
 
 int warn_of_loss(const Route *route, PyObject *source, Need *need) {
-    int shown = route->sign_count && need->heeds_signs ? shows_sign(route, need->is_hurried) : 0;
+    int shown = route->sign_count && need->signs != SIGNS_NONE ? shows_sign(route, need->signs) : 0;
     if (!shown) return 0;
     PyObject *warned = shown > 0 ? call_hook(HOOK_WARN_OF_LOSS, "(OO)", source, need) : NULL;
     Py_XDECREF(warned);

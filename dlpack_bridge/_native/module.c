@@ -29,7 +29,7 @@ static int add_functions(PyObject *module) {
                              cache_functions,      call_functions,      copy_functions,
                              descriptor_functions, export_functions,    geometry_functions,
                              import_functions,     numpy_functions,     opencl_functions,
-                             pointer_functions};
+                             pointer_functions,    setting_functions,   view_functions};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(groups); at++) {
         if (PyModule_AddFunctions(module, groups[at]) < 0) return -1;
     }
@@ -45,7 +45,6 @@ static int add_constants(PyObject *module) {
         const char *name;
         long long value;
     } constants[] = {
-        CONSTANT(DLPACK_MAJOR_VERSION), CONSTANT(DLPACK_MINOR_VERSION),
         CONSTANT(DLB_MAX_NDIM),         CONSTANT(DLB_DTYPE_CODES),
         CONSTANT(DLB_DEVICE_TYPES),     CONSTANT(DLB_ANY),
         CONSTANT(DLB_ANY_STRIDE),       CONSTANT(DLB_ELLIPSIS),
@@ -75,7 +74,8 @@ static int add_constants(PyObject *module) {
         CONSTANT(OBSTACLE_BREACH),      CONSTANT(OBSTACLE_MENDABLE_BREACH),
         CONSTANT(OBSTACLE_CAST),        CONSTANT(OBSTACLE_TRACKED),
         CONSTANT(UNNAMED_IS_LEFT),      CONSTANT(UNNAMED_IS_LEGACY),
-        CONSTANT(UNNAMED_IS_HOST),
+        CONSTANT(UNNAMED_IS_HOST),      CONSTANT(SIGNS_NONE),
+        CONSTANT(SIGNS_QUICK),          CONSTANT(SIGNS_ALL),
     };
     for (size_t at = 0; at < Py_ARRAY_LENGTH(constants); at++) {
         PyObject *value = PyLong_FromLongLong(constants[at].value);

@@ -12,19 +12,17 @@ static int convert_part(PyObject *object, PyTypeObject *type, void *out) {
 static _Atomic int64_t need_count;
 
 static PyObject *need_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    static char *keywords[] = {"target",     "contract",    "device",     "watched",
-                               "replayed",   "vouched",     "leaves",     "forbids_copy",
-                               "has_stream", "heeds_signs", "is_hurried", "ties",
-                               "adapter",    "own_type",    "keeps",      NULL};
+    static char *keywords[] = {"target",  "contract", "device",       "watched",    "replayed",
+                               "vouched", "leaves",   "forbids_copy", "has_stream", "signs",
+                               "ties",    "adapter",  "own_type",     "keeps",      NULL};
     PyObject *target, *contract, *keeps;
     Need *need = new_record(type, args, kwargs);
     if (!need) return NULL;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOO&IIIipppppO&O&O", keywords, &target,
-                                     &contract, convert_device, &need->device, &need->watched,
-                                     &need->replayed, &need->vouched, &need->leaves,
-                                     &need->forbids_copy, &need->has_stream, &need->heeds_signs,
-                                     &need->is_hurried, &need->ties, convert_optional,
-                                     &need->adapter, convert_optional, &need->own_type, &keeps) ||
+    if (!PyArg_ParseTupleAndKeywords(
+            args, kwargs, "OOO&IIIippipO&O&O", keywords, &target, &contract, convert_device,
+            &need->device, &need->watched, &need->replayed, &need->vouched, &need->leaves,
+            &need->forbids_copy, &need->has_stream, &need->signs, &need->ties, convert_optional,
+            &need->adapter, convert_optional, &need->own_type, &keeps) ||
         add_for_dtypes(keeps, 1, need->keeps) < 0 ||
         !convert_part(target, &TargetType, &need->target) ||
         !convert_part(contract, &ContractType, &need->contract)) {
@@ -330,7 +328,7 @@ static PyObject *need_import(PyObject *self, PyObject *source) {
 static int complies(const Need *need, const Route *route, Tensor *imported, PyObject *extents) {
     if (check_for_use(need, imported) < 0) return -1;
     if ((imported->flags & TENSOR_IS_COPY) || examine(need, imported)) return 0;
-    int shown = shows_sign(route, false);
+    int shown = shows_sign(route, SIGNS_ALL);
     if (shown) return shown < 0 ? -1 : 0;
     Tensor *fitted = fit_to_contract(need->contract, imported);
     if (!fitted) return -1;

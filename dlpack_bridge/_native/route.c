@@ -169,9 +169,9 @@ static PyObject *answer_to(const Sign *sign) {
     return PyObject_Vectorcall(question, arguments, (size_t)count, NULL);
 }
 
-int shows_sign(const Route *route, bool is_hurried) {
+int shows_sign(const Route *route, int signs) {
     for (const Sign *sign = route->signs; sign < route->signs + route->sign_count; sign++) {
-        if (sign->is_slow && is_hurried) continue;
+        if (sign->is_slow && signs == SIGNS_QUICK) continue;
         PyObject *answer = answer_to(sign);
         if (!answer) return -1;
         Py_DECREF(answer);
