@@ -146,4 +146,5 @@ def by_interface(x: object, interface: object, owner: Streams, need: Need) -> Te
 def by_cuda_interface(x: object, interface: object, owner: Streams, need: Need) -> Tensor:
     with loading():
         from dlpack_bridge.devices._cuda_interface import import_cuda_interface
-    return import_cuda_interface(x, interface, owner, need.request)
+    # Importing the Tensor orders the call's stream, as for any other CUDA source.
+    return need.import_source(import_cuda_interface(x, interface, owner))

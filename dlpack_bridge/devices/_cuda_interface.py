@@ -14,7 +14,7 @@ from dlpack_bridge.devices import _cuda_driver as cuda_driver
 from dlpack_bridge.devices._base import NO_SYNC, check_numbered_stream
 from dlpack_bridge.devices._cuda import CudaBackend, finished, pending_of, ready_on
 from dlpack_bridge.devices._cuda_driver import driver
-from dlpack_bridge.devices._request import Request, Streams
+from dlpack_bridge.devices._request import Streams
 
 
 def _device_holding(address: int) -> Device:
@@ -27,26 +27,22 @@ def _device_holding(address: int) -> Device:
     )
 
 
-def import_cuda_interface(x: object, interface: Any, owner: Streams, request: Request) -> Tensor:
+def import_cuda_interface(x: object, interface: Any, owner: Streams) -> Tensor:
     if isinstance(interface, Mapping) and not isinstance(interface.get("data"), tuple):
         raise InvalidTensorError(f"data is {interface.get('data')!r}; it must be (address, flag)")
     tensor = import_interface(x, interface, Device(CUDA, 0))
-    backend, stream = CudaBackend(), interface.get("stream")
+    stream = interface.get("stream")
     try:
         check_numbered_stream(stream, tensor.device, reserved=(NO_SYNC, 0))
-        backend.check_stream(stream, tensor.device)  # the driver would follow a false handle
+        CudaBackend().check_stream(stream, tensor.device)  # the driver would follow a false handle
     except StreamError as error:
         raise InvalidTensorError(f"the CUDA array interface is malformed: {error}") from None
     if tensor.size:
         tensor = view(tensor, device=_device_holding(tensor.data_ptr))
     # Before version 3 the interface says nothing about streams.
     if stream is None and interface.get("version") == 3:
-        tensor = finished(tensor, owner)
-    else:
-        tensor = ready_on(tensor, stream, owner)
-    if request.consumer is None:  # otherwise its delivery orders it
-        backend.order(tensor, backend.stream_for(tensor.device, request), default=False)
-    return tensor
+        return finished(tensor, owner)
+    return ready_on(tensor, stream, owner)
 
 
 @functools.cache
