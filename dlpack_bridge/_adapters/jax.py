@@ -132,7 +132,8 @@ class Jax(Adapter):
     def _exportable(self, x: Any) -> object:
         if self._is_tracer(x):
             raise BridgeError(
-                "a traced JAX value has no data; convert it outside jit, grad or vmap"
+                "a traced JAX value has no data; convert it outside jit, grad or vmap, "
+                "or call the other framework through wrap"
             )
         if not isinstance(x.dtype, np.dtype):
             raise DTypeError(f"DLPack has no dtype for {x.dtype}; pass jax.random.key_data(key)")

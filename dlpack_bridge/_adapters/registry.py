@@ -1,5 +1,6 @@
 """Finding the adapter for a target or for a source's type. No framework is imported here."""
 
+import contextlib
 import functools
 import reprlib
 import sys
@@ -28,6 +29,8 @@ from dlpack_bridge._adapters import (
 from dlpack_bridge._adapters.array_api import ArrayApiAdapter
 from dlpack_bridge._adapters.base import Adapter, module_name, package_names, validate
 from dlpack_bridge._loading import load_framework, loading
+from dlpack_bridge._model.device import parse_device
+from dlpack_bridge._model.dtype import DType
 from dlpack_bridge.devices._request import Streams
 
 _ENTRY_POINT_GROUP = "dlpack_bridge.adapters"
@@ -154,6 +157,15 @@ def _for_class(cls: type) -> Adapter:
     raise TypeError(f"{cls.__name__} is no tensor type of a framework that takes tensors")
 
 
+def _likely_fix(to: object) -> str:
+    """For a dtype or a device that was given as the target."""
+    for parse, keyword in (DType, "dtype"), (parse_device, "device"):
+        with contextlib.suppress(TypeError, ValueError, BufferError):
+            parse(to)
+            return f"; pass a {keyword} as {keyword}="
+    return ""
+
+
 def for_target(to: object) -> Adapter:
     """From a name, a namespace or a tensor type."""
     if isinstance(to, type):
@@ -161,7 +173,7 @@ def for_target(to: object) -> Adapter:
     if not isinstance(to, str | ModuleType) and not hasattr(to, "from_dlpack"):
         raise TypeError(
             "the target is a framework's name or its module, a tensor type or a tensor, "
-            f"not {reprlib.repr(to)}"
+            f"not {reprlib.repr(to)}{_likely_fix(to)}"
         )
     for installed in False, True:
         targets = [adapter for adapter in _adapters(installed=installed) if adapter._is_target]
@@ -173,4 +185,6 @@ def for_target(to: object) -> Adapter:
     if hasattr(to, "from_dlpack"):
         return _fronted_by(to) or ArrayApiAdapter(to)
     known = ", ".join(sorted(adapter.name for adapter in targets))
-    raise ValueError(f"unknown target {to!r}; use one of {known}, or a module with from_dlpack")
+    raise ValueError(
+        f"unknown target {to!r}; use one of {known}, or a module with from_dlpack{_likely_fix(to)}"
+    )

@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, Never, TypeVar, cast
 
 from dlpack_bridge._exchange.arguments import mend
 from dlpack_bridge._exchange.contracts import Spec
@@ -131,7 +131,7 @@ def _is_compiling() -> Any:
 vars(_Contract.meet)["autograph_info__"] = None
 
 
-def accepts(**specs: Spec) -> Callable[[Function], Function]:
+def accepts(*unnamed: Never, **specs: Spec) -> Callable[[Function], Function]:
     """Decorate a function so that each named argument meets its `Spec`.
 
     An argument arrives in the caller's own framework type: the same object if it complies, and
@@ -141,6 +141,8 @@ def accepts(**specs: Spec) -> Callable[[Function], Function]:
     >>> @accepts(image=Spec("C", shape=("n", 3)), out=Spec("C", shape=("n",), writable=True))
     ... def brightness(image, out): ...
     """
+    if unnamed:
+        raise TypeError('accepts takes a Spec for each parameter by name: @accepts(x=Spec("C"))')
     for name, spec in specs.items():
         if not isinstance(spec, Spec):
             raise TypeError(f"accepts needs a Spec for {name}, found {spec!r}")

@@ -4,9 +4,8 @@ from typing import Literal, NamedTuple
 
 from dlpack_bridge._exchange import own, targets
 from dlpack_bridge._exchange.carried import losses
-from dlpack_bridge._exchange.needs import Need
+from dlpack_bridge._exchange.needs import COPY_WAS_ASKED_FOR, Need
 from dlpack_bridge._exchange.plan import copy_reasons, plan
-from dlpack_bridge._exchange.reasons import COPY_WAS_ASKED_FOR
 from dlpack_bridge._model.layout import Order
 from dlpack_bridge._model.public import public
 from dlpack_bridge._native import need_of_convert

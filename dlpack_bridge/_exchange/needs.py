@@ -28,6 +28,8 @@ MENDED_BY_COPY = _MENDED_BY_PLAIN_COPY | _native.OBSTACLE_UNCLEAN_BOOLS
 _OF_THE_SOURCE = _native.OBSTACLE_OUTLINE | _native.OBSTACLE_PEEKED | _native.OBSTACLE_OFF_HOST
 _NEVER_MENDED = _native.OBSTACLE_RANK | _native.OBSTACLE_BREACH
 
+COPY_WAS_ASKED_FOR = "copy=True was passed"
+
 
 class Terms(NamedTuple):
     """What a `Spec` asks of the tensor itself."""

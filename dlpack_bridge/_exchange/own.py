@@ -13,8 +13,7 @@ from dlpack_bridge._adapters.records import Operations, Source
 from dlpack_bridge._exchange import owners, targets
 from dlpack_bridge._exchange.arguments import conform
 from dlpack_bridge._exchange.execute import execute
-from dlpack_bridge._exchange.needs import LOOKING, Need
-from dlpack_bridge._exchange.reasons import COPY_WAS_ASKED_FOR
+from dlpack_bridge._exchange.needs import COPY_WAS_ASKED_FOR, LOOKING, Need
 from dlpack_bridge._exchange.tracers import wanted_at
 from dlpack_bridge._model import casting, ranges
 from dlpack_bridge._model.device import known_device

@@ -11,13 +11,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.records import Target
 from dlpack_bridge._exchange import owners, steps
-from dlpack_bridge._exchange.needs import MENDED_BY_COPY, MISARRANGED, Need
-from dlpack_bridge._exchange.reasons import (
-    COPY_WAS_ASKED_FOR,
-    hazard_of_sharing,
-    refuse_source,
-    why_not_shared,
-)
+from dlpack_bridge._exchange.needs import COPY_WAS_ASKED_FOR, MENDED_BY_COPY, MISARRANGED, Need
+from dlpack_bridge._exchange.reasons import hazard_of_sharing, refuse_source, why_not_shared
 from dlpack_bridge._model import casting, ranges
 from dlpack_bridge._model.device import CPU, Device, is_host
 from dlpack_bridge._model.dtype import DType, spelled_out
@@ -94,7 +89,9 @@ def _plan_anew(source: Tensor, need: Need, owner: object) -> "_Draft":
         backend_for(source.device.type).stream_for(source.device, request)
     draft = _Draft(source, need)
     refuse_source(draft.found, source, need)
-    label = target and label_for(request.device or source.device, target.name, target.devices)
+    label = target and label_for(
+        request.device or source.device, target.name, target.devices, was_asked=bool(request.device)
+    )
     draft.realise()
     goal = draft.cast(owner) or request.device
     dtype = _choose_dtype(target, draft)

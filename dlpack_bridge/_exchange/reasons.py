@@ -6,8 +6,6 @@ from dlpack_bridge._model.errors import LayoutError
 from dlpack_bridge._model.layout import check_dense, check_non_overlapping, in_words, one_word
 from dlpack_bridge._native import Tensor
 
-COPY_WAS_ASKED_FOR = "copy=True was passed"
-
 
 def refuse_source(found: int, tensor: Tensor, need: Need) -> None:
     """Raise for what describes the source itself, so that no step may mend it."""

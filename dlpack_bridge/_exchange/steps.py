@@ -6,8 +6,8 @@ from typing import Any
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.records import Detour
 from dlpack_bridge._exchange import owners
-from dlpack_bridge._exchange.needs import MENDED_BY_COPY, MISPLACED, Need
-from dlpack_bridge._exchange.reasons import COPY_WAS_ASKED_FOR, why_not_shared
+from dlpack_bridge._exchange.needs import COPY_WAS_ASKED_FOR, MENDED_BY_COPY, MISPLACED, Need
+from dlpack_bridge._exchange.reasons import why_not_shared
 from dlpack_bridge._model import casting, errors
 from dlpack_bridge._model.device import Device
 from dlpack_bridge._model.dtype import DType

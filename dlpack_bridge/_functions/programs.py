@@ -86,7 +86,14 @@ class Applied(Program):
             args, kwargs = forms.rebuilt(self.form, [*tensors, *constants[::-1]])
         if self._inputs:
             args = self._inputs.meet(args, kwargs)
-        return self._function(*args, **kwargs)
+        try:
+            return self._function(*args, **kwargs)
+        except (TypeError, AttributeError) as error:  # as from a function of another framework
+            error.add_note(
+                f"wrap was told that this function is written for {self.callee.name}, "
+                "and passed it that framework's tensors"
+            )
+            raise
 
     def __call__(self, constants: Tensors, tensors: Tensors) -> list[Any]:
         result = self.whole_result(constants, tensors)

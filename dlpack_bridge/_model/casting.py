@@ -46,7 +46,13 @@ def _check_numbers(source: DType, target: DType) -> None:
     for dtype in map(value_type, (source, target)):
         if dtype.lanes > 1 or str(dtype).startswith("opaque"):
             raise DTypeError(f"cannot cast {source} to {target}, as {dtype} is no single number")
-        to_numpy(ranges.part_of(dtype))
+        try:
+            to_numpy(ranges.part_of(dtype))
+        except DTypeError as error:
+            raise DTypeError(
+                f"NumPy does the cast of {source} to {target}, and {error}; "
+                "or use the framework's own cast"
+            ) from None
 
 
 def check_castable(source: DType, target: DType, tensor: Tensor | None = None) -> None:

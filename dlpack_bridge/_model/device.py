@@ -58,7 +58,10 @@ def parse_device(device: object, *, default_id: int | None = None) -> Device:
         name, colon, number = device_names.from_string(device).partition(":")
         if name not in types_by_name() or (colon and not (number.isascii() and number.isdigit())):
             known = ", ".join(types_by_name())
-            raise ValueError(f"unknown device {device!r}; use NAME or NAME:ID with one of {known}")
+            hint = '; an NVIDIA GPU is "cuda"' if name.lower() == "gpu" else ""
+            raise ValueError(
+                f"unknown device {device!r}; use NAME or NAME:ID with one of {known}{hint}"
+            )
         if not colon:
             implied = device_names.current_id(given) if default_id is None else default_id
             return Device(types_by_name()[name], implied)

@@ -21,6 +21,14 @@ NAMED_ORDERS = {
 }
 
 
+def _likely_fix(order: object) -> str:
+    if isinstance(order, _native.SpecBase):
+        return "; call spec.require(x)"
+    if hasattr(order, "__dlpack__"):
+        return '; the tensor is the first argument, as in require(x, "C")'
+    return "; pass a shape as shape=" if isinstance(order, Sequence) else ""
+
+
 def parse_order(order: object) -> str | tuple[int, ...]:
     if isinstance(order, str):
         if order in NAMED_ORDERS:
@@ -29,7 +37,9 @@ def parse_order(order: object) -> str | tuple[int, ...]:
     try:
         axes = tuple(operator.index(axis) for axis in order)  # type: ignore[attr-defined]
     except TypeError:
-        raise TypeError(f"an order is a name or a sequence of axes, not {order!r}") from None
+        raise TypeError(
+            f"an order is a name or a sequence of axes, not {order!r}{_likely_fix(order)}"
+        ) from None
     if sorted(axes) != list(range(len(axes))):
         raise ValueError(f"dim order {axes} is not a permutation of 0 to {len(axes) - 1}")
     return axes

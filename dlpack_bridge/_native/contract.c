@@ -77,9 +77,27 @@ unsigned contract_obstacles(const Contract *contract, const Tensor *tensor) {
     return breach < DLB_BREACH_STRIDES ? OBSTACLE_BREACH : OBSTACLE_MENDABLE_BREACH;
 }
 
+/* The headers say what is wrong. A caller in Python is also told what to do. */
+static const char *fix_for(dlb_breach breach) {
+    switch (breach) {
+        case DLB_BREACH_DTYPE:
+            return "; a contract never casts, so cast it first";
+        case DLB_BREACH_READ_ONLY:
+            return "; pass a writable tensor (those of JAX and TensorFlow are always read-only)";
+        default:
+            return "";
+    }
+}
+
 dlb_status report_breach(const Contract *contract, const Tensor *tensor, dlb_error *error) {
     dlb_breach found = dlb_find_breach(&tensor->view, tensor->flags, &contract->terms);
-    return dlb_report_breach_(&tensor->view, tensor->flags, &contract->terms, found, error);
+    dlb_status status =
+        dlb_report_breach_(&tensor->view, tensor->flags, &contract->terms, found, error);
+    const char *fix = fix_for(found);
+    if (status && strlen(error->message) + strlen(fix) < sizeof error->message) {
+        strcat(error->message, fix);
+    }
+    return status;
 }
 
 /* False if the terms leave all strides open; if only some, those are the tensor's own. The tensor's

@@ -1,6 +1,9 @@
 """Which reader a source gets. Its library is never imported here."""
 
+import dataclasses
 import sys
+from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -60,5 +63,15 @@ def stand_in(x: Any, reading: Reading) -> object:
         return lists.read(x, reading)
     raise NotATensorError(
         "expected a DLPack producer or capsule, a buffer, an array, a table, a list or a number, "
-        f"found {type(x).__name__}"
+        f"found {type(x).__name__}{_likely_fix(x)}"
     )
+
+
+def _likely_fix(x: object) -> str:
+    if isinstance(x, str | ModuleType):
+        return '; the tensor is the first argument, as in convert(x, "numpy")'
+    if isinstance(x, Mapping) or dataclasses.is_dataclass(x):
+        return "; convert_tree converts the tensors in a container"
+    if hasattr(type(x), "state_dict"):
+        return "; convert_tree converts the tensors in its state_dict()"
+    return ""

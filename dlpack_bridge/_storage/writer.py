@@ -157,6 +157,8 @@ def save(
     >>> save("weights.safetensors", {"w": numpy.ones((2, 3), order="F")})
     """
     check_byte_order()
+    if isinstance(tensors, str | os.PathLike):
+        raise TypeError('the path comes first, and then named tensors: save(path, {"name": x})')
     path, checked_metadata = os.fsdecode(path), _checked_metadata(metadata)
     plain = _is_plain(order)
     imported, recipe_for = _import_all(tensors, plain), plain_recipe if plain else exact_recipe

@@ -20,7 +20,9 @@ from dlpack_bridge.devices._backends import backend_for
 from dlpack_bridge.devices._request import Request, is_relabelling
 
 
-def label_for(device: Device, framework: str, device_types: Collection[int]) -> Device:
+def label_for(
+    device: Device, framework: str, device_types: Collection[int], *, was_asked: bool
+) -> Device:
     """How a framework that takes those types must be shown `device`. Raises if it needs a move."""
     if (CPU_TYPE if is_host(device.type) else device.type) in device_types:
         return device
@@ -31,7 +33,8 @@ def label_for(device: Device, framework: str, device_types: Collection[int]) -> 
         fix = 'device="cpu"'
     else:
         fix = "its queue as stream=" if OPENCL in device_types else 'device="cuda:0"'
-    raise DeviceError(f"{framework} takes memory on {known}, not {device}; pass {fix} to move it")
+    fix += " instead" if was_asked else " to move it"
+    raise DeviceError(f"{framework} takes memory on {known}, not {device}; pass {fix}")
 
 
 def plan_move(

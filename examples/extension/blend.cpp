@@ -1,4 +1,4 @@
-// A complete extension. Install this folder with pip, then run try_it.py.
+// A complete extension. docs/kernels.md says how to install it; then run try_it.py.
 #include <dlpack_bridge/nanobind.hpp>
 
 namespace nb = nanobind;

@@ -1,4 +1,4 @@
-"""Call the extension with NumPy, PyTorch and JAX tensors, after `pip install` of this folder."""
+"""Call the extension with NumPy, PyTorch and JAX tensors, once it is installed."""
 
 import blend
 import jax.numpy as jnp

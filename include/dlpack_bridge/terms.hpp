@@ -165,7 +165,7 @@ constexpr dlb_contract make_contract() {
 template <class T, class... Terms>
 inline constexpr dlb_contract contract_of = make_contract<T, Terms...>();
 
-/* What a binder's signature shows, such as "Tensor[float32, shape=(*, 3), order='C', writable]". */
+/* What a binder's signature shows, such as "Tensor[dtype=float32, shape=(*, 3), device='cpu']". */
 struct signature {
     char text[96 + 21 * DLB_MAX_NDIM] = {};
     std::size_t length = 0;

@@ -62,9 +62,10 @@ class view {
     DLB_ANYWHERE_ int64_t shape(int axis) const {
         return axes_.shape[axis];
     }
+    /* In elements. */
     DLB_ANYWHERE_ int64_t stride(int axis) const {
         return axes_.strides[axis];
-    } /* in elements */
+    }
 
     /* One index for each axis. As with a pointer, they are not checked. */
     template <class... Indices, class Element = T>
