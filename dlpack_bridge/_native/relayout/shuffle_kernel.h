@@ -19,9 +19,9 @@ TARGET ALWAYS_INLINE void shuffle_tile(const relayout_plan *plan, relayout_tile 
         pickers[i] = make_picker(shuffle->picks[i]);
     }
     prefetcher ahead = prefetcher_for(plan, next, last_cell / CELLS + 1);
-    // The widest vectors wait on memory even where a tile is too plain to have its lines listed.
-    const bool fetch_ahead = WIDTH == MAX_WIDTH && plan->footprint >= RELAYOUT_PREFETCH_BYTES &&
-                             plan->prefetch_count == 0;
+    // This kernel waits on memory even where a tile is too plain to have its lines listed.
+    const bool fetch_ahead =
+        plan->footprint >= RELAYOUT_PREFETCH_BYTES && plan->prefetch_count == 0;
     const uintptr_t distance = (uintptr_t)plan->cells[smaller(CELLS_AHEAD, last_cell)].src;
     for (int64_t cell = 0; cell <= last_cell; cell += CELLS) {
         const relayout_offset first = plan->cells[cell],
