@@ -264,12 +264,15 @@ class Jax(Adapter):
         )
         if not self._takes_permuted():
             return target._replace(
-                layouts="contiguous", wrap=lambda x: self._import(_plainly_strided(x))
+                layouts="contiguous",
+                misreads_own=True,
+                wrap=lambda x: self._import(_plainly_strided(x)),
             )
         if any(first <= self._release < mended for first, mended in _COPIES_PERMUTED_WRONGLY):
             return target._replace(
                 misreads_permuted="this jax scrambles an array that is not row-major when it "
-                "copies it, as device_put may; 0.11.2 does not"
+                "copies it, as device_put may; 0.11.2 does not",
+                misreads_own=True,
             )
         return target
 

@@ -190,6 +190,7 @@ class Target(NamedTuple):
     layouts: str = "any"
     # How it gets permuted tensors wrong, if it does. It is then given row-major copies.
     misreads_permuted: str | None = None
+    misreads_own: bool = False  # even a tensor of its own may be in a layout that it gets wrong
     adds_bool_bytes: bool = False  # so a True whose byte is not 1 gives wrong numbers
     fills_outputs: bool = False  # it is often given memory that holds nothing yet, to write to
     sharing_hazard: str | None = None  # for `explain` to name, if it shares writable memory

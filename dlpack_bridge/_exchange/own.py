@@ -125,8 +125,7 @@ def _nbytes(x: Any) -> int:
 
 def _is_misread(x: Any, need: Need) -> bool:
     """Some releases hold a permuted tensor that they would not take, and get it wrong."""
-    target = need.target
-    if not (target and (target.misreads_permuted or target.layouts == "contiguous")):
+    if not (need.target and need.target.misreads_own):
         return False
     if not _native.route_of(x).source.operations.is_plain(x) or x.ndim < 2:
         return False

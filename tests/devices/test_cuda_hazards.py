@@ -161,10 +161,11 @@ def test_a_callback_of_xla_is_ordered_both_ways(cuda, world, promise):
     """XLA works on B, the function's framework on A, and the function itself ends on a third."""
     need("jax")
     from dlpack_bridge._adapters.records import Description
+    from dlpack_bridge._functions.arguments import Arguments
     from dlpack_bridge._functions.callbacks import Callback
+    from dlpack_bridge._functions.callee import Callee
     from dlpack_bridge._functions.crossing import Crossing, Ways
     from dlpack_bridge._functions.programs import Applied
-    from dlpack_bridge._functions.wrapped import Arguments, Callee
 
     def buffer_of(array):
         return types.SimpleNamespace(
