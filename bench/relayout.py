@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 
 import dlpack_bridge as db
-from bench import _specialists
+from bench import _plot, _specialists
 from bench._layouts import Layout, draw_layouts
 from bench._timing import Targets, best_seconds, machine
 from dlpack_bridge import _core
@@ -184,12 +184,14 @@ def time_layouts(layouts: list[Layout]) -> list[Times]:
     ]
 
 
-def report_random(seed: int) -> None:
+def report_random(seed: int, plot: str | None) -> None:
     layouts = draw_layouts(seed, 100)
     table = print_table(
         f"seed {seed}, one thread (s: stepped, b: broadcast)",
         zip(layouts, time_layouts(layouts), strict=True),
     )
+    if plot:
+        _plot.speed_ups(layouts, list(map(speed_up, table)), plot)
     worst = min(map(speed_up, table))
     judge(
         f"seed {seed}",
@@ -311,6 +313,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--level", choices=levels, default=levels[-1], help="the kernels to use")
     parser.add_argument("--seed", type=int, default=0, help="of the 100 random layouts")
+    parser.add_argument("--plot", metavar="FILE", help="where to draw those layouts, as an SVG")
     parser.add_argument(
         "--quick", action="store_true", help="only the tables with targets on one thread"
     )
@@ -327,7 +330,7 @@ def main() -> None:
     report_common()
     report_awkward()
     report_packed()
-    report_random(options.seed)
+    report_random(options.seed, options.plot)
     if not options.quick:
         if cores > 1:
             report_threads(cores, options.seed)
