@@ -59,7 +59,7 @@ static bool try_seams(relayout_plan *plan) {
 void relayout_try_streaming(relayout_plan *plan) {
     const int64_t bytes = plan->item_count * plan->item;
     const int64_t staged = (whole_lines(bytes) + CACHE_LINE) * (CACHE_LINE / plan->item);
-    if (plan->footprint < 2 * RELAYOUT_PREFETCH_BYTES) return;
+    if (plan->footprint < RELAYOUT_STREAM_LINES_BYTES) return;
     // With a broadcast there is little reading for the writes to compete with.
     if (plan->footprint < 2 * plan->nbytes) return;
     if (bytes < 2 * CACHE_LINE || staged > STAGE_BYTES) return;

@@ -44,14 +44,17 @@
 #define UNROLLED
 #endif
 
-// Footprints from which a copy prefetches, and writes past the cache. The fuzzer lowers them, and
-// the size of a tile, to reach the paths of large copies with small tensors.
+// Footprints from which a copy prefetches, from which a transpose writes whole lines past the
+// cache, and from which other writes may bypass it too. The fuzzer lowers them, and the size of a
+// tile, to reach the paths of large copies with small tensors.
 #ifndef RELAYOUT_SMALL_THRESHOLDS
-#define RELAYOUT_PREFETCH_BYTES (8 << 20)
+#define RELAYOUT_PREFETCH_BYTES (4 << 20)
+#define RELAYOUT_STREAM_LINES_BYTES (16 << 20)
 #define RELAYOUT_STREAM_BYTES (24 << 20)
 #define RELAYOUT_TILE_BYTES (48 << 10)
 #else
 #define RELAYOUT_PREFETCH_BYTES (4 << 10)
+#define RELAYOUT_STREAM_LINES_BYTES (8 << 10)
 #define RELAYOUT_STREAM_BYTES (12 << 10)
 #define RELAYOUT_TILE_BYTES (8 << 10)
 #endif

@@ -140,6 +140,8 @@ static bool try_permuting(relayout_plan *plan, const relayout_simd *simd, int de
         return false;
     int order[DLB_RELAYOUT_MAX_NDIM];
     relayout_source_order(plan, order);
+    // Nearly every one of the widest stores straddles two lines, which so few items do not repay.
+    if (simd->width == MAX_WIDTH && 4 * plan->item >= MAX_WIDTH) simd = simd->narrower;
     // A choice rests on estimates. Where its tables cannot be built, narrower vectors may fit.
     for (; simd != NULL; simd = simd->narrower) {
         const relayout_choice transpose =

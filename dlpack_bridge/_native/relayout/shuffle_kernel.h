@@ -22,17 +22,20 @@ TARGET ALWAYS_INLINE void shuffle_tile(const relayout_plan *plan, relayout_tile 
     // This kernel waits on memory even where a tile is too plain to have its lines listed.
     const bool fetch_ahead =
         plan->footprint >= RELAYOUT_PREFETCH_BYTES && plan->prefetch_count == 0;
-    const uintptr_t distance = (uintptr_t)plan->cells[smaller(CELLS_AHEAD, last_cell)].src;
+    const relayout_offset distance = plan->cells[smaller(CELLS_AHEAD, last_cell)];
     for (int64_t cell = 0; cell <= last_cell; cell += CELLS) {
         const relayout_offset first = plan->cells[cell],
                               last = plan->cells[smaller(cell + CELLS - 1, last_cell)];
         vector loaded[SHUFFLE_MAX_VECTORS];
         prefetch_share(&ahead);
         UNROLLED for (int i = 0; i < inputs; i++) {
-            if (fetch_ahead) prefetch_line((uintptr_t)(from[i] + first.src) + distance);
+            if (fetch_ahead)
+                prefetch_line((uintptr_t)(from[i] + first.src) + (uintptr_t)distance.src);
             loaded[i] = load_cells(from[i] + first.src, from[i] + last.src);
         }
         UNROLLED for (int i = 0; i < outputs; i++) {
+            if (fetch_ahead)
+                prefetch_line((uintptr_t)(to[i] + first.dst) + (uintptr_t)distance.dst);
             store_cells(to[i] + first.dst, to[i] + last.dst, pick(&pickers[i], loaded, inputs));
         }
     }
