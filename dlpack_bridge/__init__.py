@@ -28,7 +28,7 @@ from dlpack_bridge._native import (
     to_dlpack,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Adapter",

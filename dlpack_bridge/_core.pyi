@@ -60,6 +60,7 @@ TENSOR_VOUCHED_OVERLAP: Final[int]
 TENSOR_VOUCHED_DENSE: Final[int]
 TENSOR_OUTLINE: Final[int]
 TENSOR_PEEKED: Final[int]
+TENSOR_IMMUTABLE: Final[int]
 LAYOUTS_ANY: Final[int]
 LAYOUTS_NON_NEGATIVE: Final[int]
 LAYOUTS_GAPLESS: Final[int]
@@ -72,9 +73,6 @@ DELIVER_BARE_CAPSULE: Final[int]
 ASK_BEFORE: Final[int]
 ASK_AFTER: Final[int]
 ASK_ON_FAILURE: Final[int]
-SIGNS_NONE: Final[int]
-SIGNS_QUICK: Final[int]
-SIGNS_ALL: Final[int]
 CARRIED_GRADIENT: Final[int]
 CARRIED_MASK: Final[int]
 CARRIED_TRACE: Final[int]
@@ -99,6 +97,7 @@ OBSTACLE_ALIGNMENT: Final[int]
 OBSTACLE_PERMUTED: Final[int]
 OBSTACLE_UNCLEAN_BOOLS: Final[int]
 OBSTACLE_CAST: Final[int]
+OBSTACLE_MUTABLE: Final[int]
 OBSTACLE_TRACKED: Final[int]
 OBSTACLE_BREACH: Final[int]
 OBSTACLE_MENDABLE_BREACH: Final[int]
@@ -195,7 +194,6 @@ class Route:
         storage: object,
         storage_address: object,
         carries: Callable[[Any], object] | None,
-        written: Callable[[Any, Tensor], None] | None,
         will_write: Callable[[tuple[Any]], object] | None,
         like: object,
         is_usual: object,
@@ -205,7 +203,10 @@ class Route:
         exports_eagerly: bool,
         takes_version: bool,
         takes_copy: bool,
-        read_only: bool,
+        flags: int,
+        is_proxy: bool,
+        adds_bool_bytes: bool,
+        may_export_elsewhere: bool,
         is_target: bool,
         rebinds: bool,
         unwrap_copies: bool,
@@ -250,7 +251,7 @@ class Contract:
         writable: bool,
         named_axes: tuple[tuple[int, str], ...],
         names_repeat: bool,
-        always_aligned: bool,
+        naturally_aligned: bool,
     ) -> Self: ...
     def breach(self, tensor: Tensor, /) -> Any: ...
 
@@ -268,7 +269,7 @@ class Need:
         leaves: int,
         forbids_copy: bool,
         has_stream: bool,
-        signs: int,
+        stays_own: bool,
         ties: bool,
         adapter: Adapter | None,
         own_type: type | None,
@@ -285,7 +286,9 @@ class Need:
     def exchange(self, x: object, /) -> Any: ...
     def exchange_once(self, x: object, tied: dict[Any, Any], /) -> Any: ...
     def bind_names(self, tensor: Tensor, extents: dict[str, int], /) -> None: ...
-    def conform(self, x: object, extents: dict[str, int], /) -> Any: ...
+    def conform(
+        self, x: object, extents: dict[str, int], imports: list[Tensor] | None, /
+    ) -> Any: ...
     def import_source(self, x: object, /) -> Tensor: ...
     def examine(self, tensor: Tensor, /) -> int: ...
     def copy_strides(self, tensor: Tensor, /) -> _Dims: ...
@@ -479,6 +482,11 @@ def bit_union(block: npt.NDArray[Any], mask: int, addend: int, /) -> int: ...
 def clean_bools(tensor: Tensor, /) -> None: ...
 def share_an_element(a: Tensor, b: Tensor, /) -> bool: ...
 def is_exclusive(written: Tensor, other: Tensor, /) -> bool: ...
+def any_spans_meet(tensors: list[Tensor], others: list[Tensor], /) -> bool: ...
+def describe_torch_storage(
+    cls: type, freeze: Callable[[Any], None], words: _Dims | None, deleters: _Dims, /
+) -> None: ...
+def hold_bytes(tensor: Tensor, /) -> None: ...
 def set_threads(count: int, quota: int, /) -> None: ...
 def threads() -> int: ...
 def simd_levels() -> list[str]: ...

@@ -51,7 +51,6 @@ reduce: Callable[[Tensor, SupportsIndex], tuple[Any, ...]] = _pickling.reduce
 as_array: Callable[[Tensor, Any, bool | None], Any] = export.as_array
 item: Callable[[Tensor], Any] = values.item
 to_list: Callable[[Tensor], Any] = values.to_list
-truth: Callable[[Tensor], bool] = values.truth
 as_number: Callable[[Tensor, type], Any] = values.as_number
 compare: Callable[[Tensor, object, int], Any] = values.compare
 cuda_array_interface: Callable[[Tensor], dict[str, Any]] = export.cuda_array_interface
@@ -165,7 +164,7 @@ arrived_as_copy: Callable[[Tensor, object, Need], Tensor] = sources.arrived_as_c
 export_failed: Callable[[object, Adapter, Exception], Any] = sources.export_failed
 
 # For a source that carries more than its values.
-warn_of_loss: Callable[[object, Need], None] = carried.warn_of_loss
+refuse_loss: Callable[[object, Need], None] = carried.refuse_loss
 keep_own: Callable[[object, Need], Any] = own.keep
 keep_refused: Callable[[object, Need], Any] = own.keep_refused
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.records import Source, Target
 from dlpack_bridge._adapters.releases import Release, parse_release
+from dlpack_bridge._adapters.third_party import source_for
 from dlpack_bridge._adapters.wrap_check import WrapCheck
 from dlpack_bridge._loading import load_framework, once
 from dlpack_bridge._model.device import CPU_TYPE, Device, parse_device, types_by_name
@@ -31,11 +32,6 @@ def dtype_set(*names: str, padded: bool | None = None) -> frozenset[DType]:
     return frozenset(DType(name, padded=padded) for name in names)
 
 
-def own_table(cls: type) -> object:
-    """A subclass may change what its tensors mean, so an inherited table is not used."""
-    return vars(cls).get("__dlpack_c_exchange_api__")
-
-
 @public
 class Adapter:
     """One framework, as a source and as a target. Subclass it and pass it to `register`.
@@ -54,7 +50,7 @@ class Adapter:
     """The top-level packages that define its tensor types. By default, that of `module`."""
 
     immutable: bool = False
-    """Its tensors never change, so they import as read-only and may share read-only memory."""
+    """Its tensors never change: they import as read-only, and what can change is copied for it."""
     honours_read_only: bool = False
     """It refuses writes to memory that is flagged read-only, which takes a versioned capsule."""
     dtypes: Collection[str | DType] = STANDARD
@@ -118,12 +114,12 @@ class Adapter:
     _if_wrap_copies: str | None = "its adapter should set wrap_copies = True"
 
     def _as_source(self, cls: type) -> Source:
-        return Source(
-            unwrap=self._if_overridden(self.unwrap),
+        source = source_for(cls, self._if_overridden(self.unwrap))
+        return source._replace(
             unwrap_copies=self.unwrap_copies,
-            read_only=self.immutable,
+            immutable=self.immutable,
             # A table checks nothing, and only a built-in adapter has guards that do.
-            table=None if hasattr(cls, "__dlpack__") else own_table(cls),
+            table=None if hasattr(cls, "__dlpack__") else source.table,
         )
 
     def _as_target(self) -> Target:
@@ -148,7 +144,7 @@ class Adapter:
             ranks=self.ranks,
             devices=frozenset([CPU_TYPE, *(types_by_name()[name] for name in self.devices)]),
             orders_itself=self.takes == "tensor",
-            promised_protection=self.honours_read_only,
+            immutable=self.immutable and not self.wrap_copies,
             check=self._if_overridden(self.check),
             copies=self.wrap_copies,
         )
@@ -229,7 +225,8 @@ def kernels_of(
 
     def run(tensor: Tensor, stream: int) -> Tensor:
         with on_stream(stream, tensor.device) if on_stream else nullcontext():
-            return _native.from_dlpack(flatten(adapter._target[1].deliver(tensor)), stream=stream)
+            flat = flatten(adapter._target[1].deliver(tensor))
+            return _native.convert(flat, Tensor, stream=stream, detach=True)
 
     def can_read(tensor: Tensor) -> bool:
         target, compiled = adapter._target

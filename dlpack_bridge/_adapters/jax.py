@@ -109,7 +109,7 @@ class Jax(Adapter):
         )
         source = Source(
             operations=operations,
-            read_only=True,
+            immutable=True,
             takes_copy=False,
             device_as_target=self._device_as_target,
             forgets_device=True,
@@ -258,9 +258,9 @@ class Jax(Adapter):
             detour=Detour(held, self._put, copied=_SUB_BYTE),
             withholds=self._would_narrow,
             check_support=self._supports,
-            adds_bool_bytes=True,
-            sharing_hazard="jax may read it after a call has returned, so do not change it "
-            "until the results are ready, or pass copy=True",
+            unclean_bools="copy",
+            prefers_row_major=True,
+            donates=True,
         )
         if not self._takes_permuted():
             return target._replace(

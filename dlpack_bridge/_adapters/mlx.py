@@ -1,5 +1,6 @@
 """MLX, which copies whatever it imports."""
 
+import ctypes
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,16 +8,20 @@ from typing import Any
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import REAL, Adapter, dtype_set
 from dlpack_bridge._adapters.records import (
+    GRADIENT,
     ON_FAILURE,
     Description,
     Detour,
     Guard,
     Operations,
+    Recording,
     Relayout,
+    Sign,
     Source,
     Target,
     Wanted,
 )
+from dlpack_bridge._loading import once
 from dlpack_bridge._model.device import Device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, LayoutError
@@ -25,6 +30,15 @@ from dlpack_bridge._model.views import view
 from dlpack_bridge._native import Tensor
 
 _MAX_EXTENT = 2**31 - 1
+_IS_TRACER = "_ZNK3mlx4core5array9is_tracerEv"  # mlx::core::array::is_tracer() const
+
+
+def _address_of_array(x: Any) -> ctypes.c_void_p:
+    """A nanobind object starts with the offset of the C++ object inside it."""
+    offset = ctypes.c_int32.from_address(id(x) + object.__basicsize__).value
+    if not object.__basicsize__ < offset < type(x).__basicsize__:
+        raise ValueError("the array lies elsewhere")
+    return ctypes.c_void_p(id(x) + offset)
 
 
 class Mlx(Adapter):
@@ -41,9 +55,8 @@ class Mlx(Adapter):
 
     def _as_source(self, cls: type) -> Source:
         bfloat16 = Guard(lambda x: x.dtype == self.framework.bfloat16, self._as_bits, ON_FAILURE)
-        # It cannot be asked whether a transform follows an array, so all are treated as if one did.
         operations = Operations(
-            carries=lambda x: True,
+            carries=lambda x: True,  # an import would only cost it a copy
             copy=self._copy,
             detach=self.framework.stop_gradient,
             cast=self._cast,
@@ -54,7 +67,11 @@ class Mlx(Adapter):
         )
         return Source(
             (bfloat16,),
+            # In 0.31 an export holds only the Python object, and `x[0] = 1` frees its old memory.
+            unwrap=self.framework.array.__copy__,
+            recording=Recording((self._in_transform,), self._carried_by),
             operations=operations,
+            read_only=True,  # its copies and its pending results share the memory
             rebind=self._rebind,
             exports_eagerly=True,
             takes_version=False,
@@ -62,6 +79,45 @@ class Mlx(Adapter):
             usual_device="cpu",
             device_as_target=lambda x: "cpu",
         )
+
+    def _carried_by(self, x: Any) -> int:
+        mx = self.framework
+        if not mx.issubdtype(x.dtype, mx.inexact):
+            return 0
+        try:
+            mx.async_eval(mx.stop_gradient(x))
+        except ValueError:  # which it raises only if a transform follows the array
+            return GRADIENT
+        return 0
+
+    @once
+    def _in_transform(self) -> Sign:
+        """`_carried_by` takes 30 times as long as an import, so it is asked only in a transform.
+
+        MLX has no call that tells. But an array that one transform has left behind counts as a
+        tracer whenever another is under way, and its C++ library answers that quickly.
+        """
+        mx, left = self.framework, []
+
+        def leave_one(x: Any) -> Any:
+            left.append(-x)
+            return x
+
+        def ask(x: Any) -> Any:
+            answers.append(is_tracer(array))
+            return x
+
+        answers: list[bool] = []
+        try:
+            is_tracer = ctypes.PyDLL(mx.__file__)[_IS_TRACER]
+            is_tracer.restype = ctypes.c_bool
+            mx.grad(leave_one)(mx.array(0.0))
+            self._tracer = left[0]
+            array = _address_of_array(self._tracer)
+            mx.grad(ask)(mx.array(0.0))
+        except (AttributeError, OSError, ValueError):
+            pass
+        return Sign(is_tracer, False, (array,)) if answers == [True] else Sign(bool, None)
 
     def _in_order(self, x: Any, order: Sequence[int], *, copy: bool) -> Any:
         mx = self.framework
@@ -74,7 +130,7 @@ class Mlx(Adapter):
 
     def _copy(self, x: Any) -> Any:
         try:
-            order = _native.from_dlpack(x).layout.dim_order
+            order = _native.convert(x, Tensor, detach=True).layout.dim_order
         except BridgeError:  # it is being traced
             order = ()
         return self._in_order(x, order, copy=True)
@@ -125,7 +181,7 @@ class Mlx(Adapter):
         target = target._replace(
             layouts="gapless",  # it would copy the gaps too, and keep them
             detour=float64,
-            adds_bool_bytes=True,
+            unclean_bools="copy",
             copies=True,
             copying_type=self.framework.array,
         )

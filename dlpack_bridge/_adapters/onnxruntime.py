@@ -87,7 +87,7 @@ class OnnxRuntime(Adapter):
         )
 
     def _as_target(self) -> Target:
-        target = super()._as_target()._replace(adds_bool_bytes=True, fills_outputs=True)
+        target = super()._as_target()._replace(unclean_bools="refuse")
         if not hasattr(self._inner, "from_dlpack"):
             return target._replace(
                 delivery=_native.DELIVER_TENSOR,

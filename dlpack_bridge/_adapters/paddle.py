@@ -41,13 +41,6 @@ def _refuse(x: Any) -> object:
     raise BridgeError("this paddle tensor has no data: it was cleared or never initialised")
 
 
-def _note_write(x: Any, written: Tensor) -> None:
-    _native.clean_bools(written)
-    # Views of one allocation count their writes together, so a part alone would raise false alarms.
-    if written.nbytes == x._holder_size():
-        x._bump_inplace_version()
-
-
 class Paddle(Adapter):
     name = "paddle"
     requirement = "paddlepaddle"
@@ -69,8 +62,14 @@ class Paddle(Adapter):
         base = self.framework.Tensor
         # The table checks nothing, and crashes on a tensor that was cleared.
         has_memory = Guard(base._is_dense_tensor_hold_allocation, _refuse, BEFORE, unless=True)
+        gradient = gradient_guard(
+            base.stop_gradient,
+            base.detach,
+            unless=True,
+            is_recording=self.framework.is_grad_enabled,
+        )
         return Source(
-            (gradient_guard(base.stop_gradient, base.detach, unless=True), has_memory),
+            (gradient, has_memory),
             operations=Operations(
                 carries=lambda x: not x.stop_gradient,
                 copy=lambda x: x.clone(),
@@ -83,15 +82,28 @@ class Paddle(Adapter):
             usual_device="cpu",
             is_usual=lambda x: x.place.is_cpu_place(),
             device_as_target=lambda x: x.place,
-            written=_note_write,
+            adds_bool_bytes=True,
             will_write=lambda tensors: tensors[0]._bump_inplace_version(),
             table=getattr(base, "__dlpack_c_exchange_api__", None) if cls is base else None,
             takes_copy=False,
         )
 
     def _as_target(self) -> Target:
-        # Its kernels crash on a complex128 that is less aligned.
-        return super()._as_target()._replace(alignments={"complex128": 16}, adds_bool_bytes=True)
+        target = super()._as_target()
+        return target._replace(
+            alignments={"complex128": 16},  # its kernels crash on less
+            unclean_bools="copy",
+            check_support=self._supports,
+        )
+
+    def _supports(self, tensor: Tensor, stream: object) -> None:
+        if not tensor._on_host and tensor.device.id >= self._gpu_count:
+            raise DeviceError(f"this Paddle sees {self._gpu_count} GPUs, so not {tensor.device}")
+
+    @once
+    def _gpu_count(self) -> int:
+        paddle = self.framework
+        return int(paddle.device.cuda.device_count()) if paddle.is_compiled_with_cuda() else 0
 
     def _target_on(self, device: object) -> tuple[Target, Device | None]:
         return super()._target_on("cuda" if isinstance(device, str) and device == "gpu" else device)

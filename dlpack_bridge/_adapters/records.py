@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from dlpack_bridge import _native
 from dlpack_bridge._model.dtype import DType, spelled_out
@@ -12,6 +12,7 @@ from dlpack_bridge._native import Tensor
 
 BEFORE, AFTER, ON_FAILURE = _native.ASK_BEFORE, _native.ASK_AFTER, _native.ASK_ON_FAILURE
 GRADIENT, MASK, TRACE = _native.CARRIED_GRADIENT, _native.CARRIED_MASK, _native.CARRIED_TRACE
+DETACH = "detach=True to convert, as in convert(x, db.Tensor, detach=True)"
 LAYOUTS = {
     "any": _native.LAYOUTS_ANY,
     "non_negative": _native.LAYOUTS_NON_NEGATIVE,
@@ -47,7 +48,7 @@ def gradient_guard(
     is_recording: Callable[[], bool] = lambda: True,
 ) -> Guard:
     def remedy(x: Any) -> object:
-        return refuse_gradient(f"{fix}, or detach=True to convert") if is_recording() else detach(x)
+        return refuse_gradient(f"{fix}, or {DETACH}") if is_recording() else detach(x)
 
     return Guard(test, remedy, unless=unless, carried=GRADIENT, detach=detach)
 
@@ -62,7 +63,6 @@ class Sign(NamedTuple):
     question: Callable[..., object] | dict[str, object]  # a dict is asked for a key
     usual: object  # compared by identity
     arguments: tuple[object, ...] = ()
-    is_slow: bool = False  # too slow for `from_dlpack`, which does little else
 
 
 class Recording(NamedTuple):
@@ -70,7 +70,6 @@ class Recording(NamedTuple):
 
     signs: tuple[Sign, ...] = ()
     carried_by: Callable[[Any], int] = lambda x: 0  # a set of the bits GRADIENT and TRACE
-    fix: str = ""  # what to pass to cut a gradient on purpose
 
 
 class Description(NamedTuple):
@@ -123,8 +122,8 @@ class Operations(NamedTuple):
     # Lays out a tensor that is not imported. It returns None if that needs a forbidden copy.
     arrange: Callable[[Any, Wanted], Any] | None = None
     assemble: Callable[[Any, list[Any]], Any] | None = None  # a tensor like this, of these parts
-    # For a framework that cannot be asked what it records. Given inputs, results and an error, it
-    # returns results that raise the error if they are differentiated.
+    # For a framework that cannot say whether a gradient was stopped. Given inputs, results and an
+    # error, it returns results that raise the error if they are differentiated.
     bar_gradient: (
         Callable[[Sequence[Any], Sequence[Any], Callable[[], Exception]], list[Any]] | None
     ) = None
@@ -135,6 +134,7 @@ class Storage(NamedTuple):
 
     owner: object = None  # gets the owner from the tensor
     address: object = None  # gets the address from the owner, whose `len` is its size in bytes
+    may_export_elsewhere: bool = False  # the type's own export need not come from that owner
 
 
 class Source(NamedTuple):
@@ -143,13 +143,15 @@ class Source(NamedTuple):
     guards: tuple[Guard, ...] = ()
     unwrap: Callable[[Any], object] | None = None  # gives the source to import in its place
     unwrap_copies: bool = False
+    is_proxy: bool = False  # it stands for what `unwrap` gives, even in that tensor's framework
     recording: Recording = Recording()
     operations: Operations = Operations()
-    written: Callable[[Any, Tensor], None] | None = None  # is told of a write to all of it
-    will_write: Callable[[tuple[Any]], object] | None = None  # is told that a kernel may write
+    will_write: Callable[[tuple[Any]], object] | None = None  # tells autograd of a write
+    adds_bool_bytes: bool = False  # so what is written to it must have only the bytes 0 and 1
     # Gives it a Tensor's values, where other tensors would see a write to its memory.
     rebind: Callable[[Any, Tensor], None] | None = None
     read_only: bool = False  # although its export does not say so
+    immutable: bool = False  # nobody can write to it, so it is read-only too
     table: object = None  # a C exchange table, which is tried before `__dlpack__`
     export: Callable[[Any], object] | None = None  # also tried first; gives a capsule or a Tensor
     lends_buffer: bool = False  # the buffer protocol is also tried first
@@ -188,18 +190,20 @@ class Target(NamedTuple):
     takes_vectors: bool = False  # any number of lanes
     detour: Detour = Detour()
     layouts: str = "any"
-    # How it gets permuted tensors wrong, if it does. It is then given row-major copies.
+    immutable: bool = False  # it shares memory, and relies on that never changing
+    prefers_row_major: bool = False  # it gets a permuted tensor only if the caller asks for one
+    # How it gets permuted tensors wrong, if it does. It then never gets one.
     misreads_permuted: str | None = None
     misreads_own: bool = False  # even a tensor of its own may be in a layout that it gets wrong
-    adds_bool_bytes: bool = False  # so a True whose byte is not 1 gives wrong numbers
-    fills_outputs: bool = False  # it is often given memory that holds nothing yet, to write to
-    sharing_hazard: str | None = None  # for `explain` to name, if it shares writable memory
+    # What to do with a True whose byte is not 1, which some add up. "refuse" is for a framework
+    # that is often given `np.empty` to write to, where a copy would lose those writes.
+    unclean_bools: Literal["share", "copy", "refuse"] = "share"
+    donates: bool = False  # a call may use up a tensor, so two leaves of a tree are never one
     alignment: int = 1
     alignments: Mapping[str, int] = {}  # dtypes that need more than `alignment`
     ranks: tuple[int, int] = (0, _native.DLB_MAX_NDIM)
     devices: frozenset[int] = frozenset(range(_native.DLB_DEVICE_TYPES))  # their types
     orders_itself: bool = False  # it asks the Tensor to order its own stream
-    promised_protection: bool = False  # so `copy=False` shares read-only memory, with a warning
     check: Callable[[Tensor], None] | None = None  # of the tensor that will be delivered
     # Raises for a device or a detour that is not to be had. It is also given the stream.
     check_support: Callable[[Tensor, object], None] = lambda tensor, stream: None

@@ -13,6 +13,7 @@ from dlpack_bridge import _native
 from dlpack_bridge._adapters import (
     cupy,
     jax,
+    keras,
     mlx,
     numpy,
     onnxruntime,
@@ -37,8 +38,8 @@ _ENTRY_POINT_GROUP = "dlpack_bridge.adapters"
 BUILT_IN: dict[str, Adapter] = {
     module.ADAPTER.name: module.ADAPTER
     for module in (
-        *(cupy, jax, mlx, numpy, onnxruntime, opencl, paddle, pandas, pillow, pyarrow),
-        *(tensorflow, torch, tvm_ffi, warp),
+        *(cupy, jax, keras, mlx, numpy, onnxruntime, opencl, paddle, pandas, pillow),
+        *(pyarrow, tensorflow, torch, tvm_ffi, warp),
     )
 }
 _SHORT_NAMES = {

@@ -91,7 +91,7 @@ class TensorFlow(Adapter):
             usual_device="cpu",
             is_usual=lambda x: getattr(x, "device", "").endswith("CPU:0"),
             device_as_target=self._device_of,
-            read_only=True,
+            immutable=True,
             export=None if hasattr(cls, "__dlpack__") else to_dlpack,
             exports_eagerly=True,
             takes_version=False,
@@ -117,7 +117,7 @@ class TensorFlow(Adapter):
             return GRADIENT * bool(tapes.TFE_Py_TapeSetPossibleGradientTypes([_strong(x)]))
 
         signs = (Sign(tapes.TFE_Py_TapeSetIsEmpty, True),)
-        return Recording(signs, recorded, "tf.stop_gradient(tensor)")
+        return Recording(signs, recorded)
 
     def _is_dense(self, x: Any) -> bool:
         return isinstance(x, self.framework.Tensor | self.framework.Variable) or _is_weak(x)
@@ -185,8 +185,7 @@ class TensorFlow(Adapter):
             wrap=self._importer(),
             unprotected="the memory is read-only, and a tf.Variable made from it would write "
             "through it (assume_no_writes=True shares it anyway)",
-            promised_protection=True,
-            adds_bool_bytes=True,
+            unclean_bools="copy",
             detour=Detour(_THROUGH_NUMPY, self._wrap_array, copied=_THROUGH_NUMPY),
             check_support=self._supports,
             frozen_type=self.framework.__internal__.EagerTensor,
@@ -195,8 +194,16 @@ class TensorFlow(Adapter):
     def _on_devices(self) -> Streams:
         return Streams(orders_exports=False)
 
+    @once
+    def _gpu_count(self) -> int:
+        return len(self.framework.config.list_logical_devices("GPU"))
+
     def _supports(self, tensor: Tensor, stream: object) -> None:
         dtype = tensor.dtype
+        if not tensor._on_host and tensor.device.id >= self._gpu_count:
+            raise DeviceError(
+                f"this TensorFlow sees {self._gpu_count} GPUs, so not {tensor.device}"
+            )
         if dtype not in _THROUGH_NUMPY:
             return
         if not hasattr(self.framework.dtypes.experimental, str(dtype)):

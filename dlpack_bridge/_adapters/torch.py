@@ -6,14 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 from dlpack_bridge import _native
-from dlpack_bridge._adapters.base import (
-    FLOAT8_COMMON,
-    STANDARD,
-    Adapter,
-    dtype_set,
-    kernels_of,
-    own_table,
-)
+from dlpack_bridge._adapters.base import FLOAT8_COMMON, STANDARD, Adapter, dtype_set, kernels_of
 from dlpack_bridge._adapters.records import (
     BEFORE,
     GRADIENT,
@@ -27,6 +20,7 @@ from dlpack_bridge._adapters.records import (
     gradient_guard,
 )
 from dlpack_bridge._adapters.releases import importable, probe, succeeds
+from dlpack_bridge._adapters.third_party import own_table
 from dlpack_bridge._loading import load, once
 from dlpack_bridge._model.device import (
     CPU,
@@ -75,7 +69,7 @@ def _resolved(x: Any) -> Tensor:
     return _deferred(
         x,
         f"torch has a pending {'negation' if x.is_neg() else 'conjugation'} of it",
-        lambda: x.resolve_conj().resolve_neg(),
+        lambda: _import_again(x.resolve_conj().resolve_neg()),
         lambda: [x._neg_view() if x.is_neg() else x.conj()],
     )
 
@@ -84,9 +78,9 @@ def _has_unused_strides(x: Any) -> bool:
     return any(n < 2 and stride != 1 for n, stride in zip(x.shape, x.stride(), strict=True))
 
 
-def _import_again(x: Any) -> Tensor:
-    """An import from within a remedy. The outer import reports what the tensor carries."""
-    tensor: Tensor = _native.need_of_convert("torch").import_source(x)
+def _import_again(x: Any, *, detach: bool = True) -> Tensor:
+    """An import from within a remedy. The outer import answers for what the tensor carries."""
+    tensor: Tensor = _native.need_of_convert("torch", detach=detach).import_source(x)
     return tensor
 
 
@@ -113,7 +107,7 @@ class Torch(Adapter):
 
     @once
     def _own(self) -> Any:
-        self.framework  # noqa: B018 - the module needs it loaded
+        load("dlpack_bridge._adapters.torch_storage").describe_to_extension(self.framework)
         return load("dlpack_bridge._adapters.torch_operations")
 
     def _as_source(self, cls: Any) -> Source:
@@ -152,17 +146,17 @@ class Torch(Adapter):
         table = own_table(base) if is_plain else None
         if is_plain and not table:
             guards.insert(0, self._beside_a_transform)
-        # An export holds only the tensor, and `x.data = other` would free the storage under it.
-        storage = Storage(plainly(base.untyped_storage), torch._C.StorageBase.data_ptr)
+        storage = Storage(
+            plainly(base.untyped_storage), torch._C.StorageBase.data_ptr, exports_itself
+        )
         return Source(
             tuple(guards),
             recording=self._own.RECORDING,
             operations=self._own.OPERATIONS,
-            written=None if exports_itself else self._own.note_write,
             will_write=torch._C._increment_version,
             table=table,
             export=torch.utils.dlpack.to_dlpack if is_plain and not table else None,
-            storage=Storage() if exports_itself else storage,
+            storage=storage,
             exports_eagerly=not exports_itself,
             takes_version=exports_itself or self._has_versions,
             takes_copy=False,
@@ -178,7 +172,7 @@ class Torch(Adapter):
 
         def remedy(x: Any, *, detach: bool = False) -> Tensor:
             with own.outside_transforms():
-                return _import_again(x.detach() if detach else x)
+                return _import_again(x.detach() if detach else x, detach=detach)
 
         detached = partial(remedy, detach=True)
         return Guard(own.is_beside_transform, remedy, ON_FAILURE, carried=GRADIENT, detach=detached)

@@ -30,12 +30,33 @@ _DEVICE_TYPES = {CUDA: "cuda", ROCM: "cuda", METAL: "mps", ONEAPI: "xpu"}
 _unhooked = torch._C.DisableTorchFunctionSubclass
 
 
-def _recorded(x: Any) -> int:
-    found = 0
-    if _forward_ad._current_level >= 0 and x.layout is torch.strided:
-        with _unhooked():
-            found = GRADIENT * (_forward_ad.unpack_dual(x).tangent is not None)
-    return found | TRACE * (torch._C._is_tracing() or is_making_fx())
+def _is_dual(x: Any) -> bool:
+    if _forward_ad._current_level < 0 or x.layout is not torch.strided:
+        return False
+    with _unhooked():
+        return _forward_ad.unpack_dual(x).tangent is not None
+
+
+def _recorded(x: Any) -> bool:
+    """Whether PyTorch would record an operation on it, other than by its plain autograd."""
+    return bool(_is_dual(x) or torch._C._is_tracing() or is_making_fx())
+
+
+def _is_traced(x: Any) -> bool:
+    """Whether a trace will compute it anew. Any other tensor is a constant of that trace."""
+    if is_making_fx():
+        proxies = sys.modules["torch.fx.experimental.proxy_tensor"]
+        return bool(proxies.has_proxy_slot(x, proxies.get_proxy_mode().tracer))
+    if not torch._C._is_tracing():
+        return False
+    try:
+        return bool(torch._C._get_value_trace(x).node().kind() != "prim::Constant")
+    except RuntimeError:  # the trace has not met it, and cannot take it in as a constant
+        return False
+
+
+def _carried_by(x: Any) -> int:
+    return (GRADIENT if _is_dual(x) else 0) | (TRACE if _is_traced(x) else 0)
 
 
 def is_making_fx() -> bool:
@@ -201,20 +222,13 @@ def _values(x: Any) -> Any:
     return torch.empty(0, dtype=x.dtype, device="cpu") if x.is_meta else x
 
 
-def note_write(x: Any, written: Tensor) -> None:
-    """Views of one storage share a count of writes, so a part alone would raise false alarms."""
-    if written.nbytes == x.untyped_storage().nbytes():
-        torch.autograd.graph.increment_version(x)
-
-
 RECORDING = Recording(
     (
         Sign(vars(_forward_ad), -1, ("_current_level",)),
-        Sign(torch._C._is_tracing, False, is_slow=True),
+        Sign(torch._C._is_tracing, False),
         Sign(vars(_modes), False, ("_is_in_torch_dispatch_mode",)),  # make_fx turns one on
     ),
-    _recorded,
-    "tensor.detach()",
+    _carried_by,
 )
 OPERATIONS = Operations(
     carries=_carries,

@@ -60,6 +60,7 @@ class Warp(Adapter):
             usual_device="cpu",
             is_usual=lambda x: x.device is None or x.device.is_cpu,
             device_as_target=attrgetter("device"),
+            adds_bool_bytes=True,
             exports_eagerly=True,
             takes_version=False,
             takes_copy=False,
@@ -102,8 +103,7 @@ class Warp(Adapter):
             delivery=_native.DELIVER_TENSOR,
             wrap=self._wrap,
             check_support=self._supports,
-            adds_bool_bytes=True,
-            fills_outputs=True,
+            unclean_bools="refuse",
         )
 
     def _wrap(self, tensor: Tensor) -> Any:

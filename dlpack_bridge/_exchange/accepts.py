@@ -6,11 +6,13 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, Never, TypeVar, cast
 
-from dlpack_bridge._exchange.arguments import mend
+from dlpack_bridge._exchange.arguments import apart_from, mend
 from dlpack_bridge._exchange.contracts import Spec
-from dlpack_bridge._exchange.overlap import check_exclusive
+from dlpack_bridge._exchange.copyto import tell_of_write
+from dlpack_bridge._exchange.overlap import check_exclusive, memory_if_any
 from dlpack_bridge._exchange.tracers import frozen, meet_described
 from dlpack_bridge._model.errors import located
+from dlpack_bridge._native import any_spans_meet
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -37,6 +39,16 @@ def _parameters(signature: inspect.Signature, specs: dict[str, Spec]) -> list[_P
     ]
 
 
+def _with_argument(
+    args: tuple[Any, ...], kwargs: dict[str, Any], name: str, position: int, x: object
+) -> tuple[Any, ...]:
+    """Returns the positional arguments, and changes `kwargs` in place."""
+    if position < len(args):
+        return (*args[:position], x, *args[position + 1 :])
+    kwargs[name] = x
+    return args
+
+
 class _Contract:
     """What a decorated function asks of its arguments. `names` are its positional parameters."""
 
@@ -44,9 +56,17 @@ class _Contract:
         self._label, self._names, self._parameters = label, names, parameters
         self._exclusive = [each for each in parameters if each.spec._terms["exclusive"]]
         self._checks: list[tuple[Any, ...]] = [
-            (name, sys.maxsize if at is None else at, *rest, spec, spec._need_of_argument.conform)
+            (
+                name,
+                sys.maxsize if at is None else at,
+                *rest,
+                spec,
+                spec._need_of_argument.conform,
+                spec._need.terms.writable,
+            )
             for name, at, *rest, spec in parameters
         ]
+        self._writes = any(each.spec._need.terms.writable for each in parameters)
         self._frozen = {each.name: frozen(each.spec) for each in parameters}
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -63,25 +83,49 @@ class _Contract:
             self._check_exclusive(args, kwargs)
         extents: dict[str, Any] = {}
         count = len(args)
-        for name, position, by_keyword, optional, spec, conform in self._checks:
+        written: list[Any] = []
+        # The memory of the inputs and of the written arguments, if there are any of those.
+        imports: tuple[Any, Any] = ([], []) if self._writes else (None, None)
+        for name, position, by_keyword, optional, spec, conform, writes in self._checks:
             if position < count:
                 x = args[position]
             elif by_keyword and name in kwargs:
                 x = kwargs[name]
             else:
                 continue
+            if x is None and optional:
+                continue
             try:
-                if (x is None and optional) or (answer := conform(x, extents)) is x:
-                    continue
-                x = mend(x, answer, spec, extents)
+                if (answer := conform(x, extents, imports[writes])) is not x:
+                    x = mend(x, answer, spec, extents)
+                    args = _with_argument(args, kwargs, name, position, x)
+                    if self._writes and answer is None:
+                        imports[writes].extend(memory_if_any(x))
             except Exception as error:
                 located(error, self._where(name))
                 vars(error)["ag_pass_through"] = True  # or tf.function would change its type
                 raise
-            if position < count:
-                args = (*args[:position], x, *args[position + 1 :])
-            else:
-                kwargs[name] = x
+            if writes:
+                written.append(x)
+        if written:
+            if any_spans_meet(*imports):
+                args = self._with_inputs_apart(args, kwargs, written)
+            for x in written:
+                tell_of_write(x)
+        return args
+
+    def _with_inputs_apart(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Any]
+    ) -> tuple[Any, ...]:
+        for name, position, by_keyword, _, spec, *_ in self._checks:
+            if position < len(args) or (by_keyword and name in kwargs):
+                x = args[position] if position < len(args) else kwargs[name]
+                try:
+                    x = apart_from(written, x, spec)
+                except Exception as error:
+                    located(error, self._where(name))
+                    raise
+                args = _with_argument(args, kwargs, name, position, x)
         return args
 
     def _meet_while_compiling(
@@ -136,7 +180,7 @@ def accepts(*unnamed: Never, **specs: Spec) -> Callable[[Function], Function]:
 
     An argument arrives in the caller's own framework type: the same object if it complies, and
     otherwise a view or copy with its class, gradient, trace and placement. Named extents must agree
-    across arguments.
+    across arguments. An input that partly overlaps a writable argument is copied first.
 
     >>> @accepts(image=Spec("C", shape=("n", 3)), out=Spec("C", shape=("n",), writable=True))
     ... def brightness(image, out): ...

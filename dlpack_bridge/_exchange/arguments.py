@@ -1,17 +1,17 @@
 """One argument under its contract, in its own framework and with all that it carries."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from dlpack_bridge import _native
-from dlpack_bridge._adapters.base import Adapter
 from dlpack_bridge._adapters.records import TRACE, Description, Relayout, Source, Wanted
 from dlpack_bridge._exchange.contracts import Spec
 from dlpack_bridge._exchange.execute import run
-from dlpack_bridge._exchange.needs import Keywords, Need
+from dlpack_bridge._exchange.overlap import partly_overlap
 from dlpack_bridge._exchange.plan import copy_reasons, plan
-from dlpack_bridge._exchange.targets import for_target
+from dlpack_bridge._exchange.targets import behind_proxy
 from dlpack_bridge._exchange.tracers import frozen, meet_described, wanted_at
-from dlpack_bridge._model.errors import LayoutError
+from dlpack_bridge._model.errors import LayoutError, copy_required
 from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._model.views import is_outline
 from dlpack_bridge._native import Tensor
@@ -21,15 +21,28 @@ _BREACHES = _native.OBSTACLE_BREACH | _native.OBSTACLE_MENDABLE_BREACH
 
 def conform(x: Any, spec: Spec, extents: dict[str, Any]) -> Any:
     """`x` under the contract, in its own framework's type. `extents` collects the named ones."""
-    answer = spec._need_of_argument.conform(x, extents)
+    answer = spec._need_of_argument.conform(x, extents, None)
     return x if answer is x else mend(x, answer, spec, extents)
+
+
+def apart_from(written: Iterable[object], x: Any, spec: Spec) -> Any:
+    """An input that has met its `spec`, or a copy if a write to one of `written` would spoil it."""
+    if spec._terms["writable"] or not any(partly_overlap(each, x) for each in written):
+        return x
+    if spec._terms["copy"] is False:
+        raise copy_required(["it shares memory with an argument that is written"])
+    return conform(x, spec._with(copy=True), {})
 
 
 def mend(x: Any, imported: Tensor | None, spec: Spec, extents: dict[str, Any]) -> Any:
     """Goes on from `Need.conform`, where that has not passed `x` as it is."""
     route, need = _native.route_of(x), spec._need_of_argument
-    if route.adapter is None or not route.adapter._is_target:
-        return imported
+    if route.source.is_proxy:
+        return conform(behind_proxy(x), spec, extents)
+    if route.adapter is None or not route.adapter._is_target:  # it arrives as a Tensor
+        tensor = spec._need.exchange(x)
+        need.bind_names(tensor, extents)
+        return tensor
     source = route.source
     if imported is None or is_outline(imported):
         if description := source.operations.describe(x):
@@ -37,7 +50,6 @@ def mend(x: Any, imported: Tensor | None, spec: Spec, extents: dict[str, Any]) -
         imported = need.import_source(x)  # which says why it failed
     steps = plan(imported, need)
     need.bind_names(imported, extents)
-    run([step for step in steps if step.name == "warn"], imported, need)
     is_view = not (reasons := copy_reasons(steps))
     if source.operations.arrange and source.recording.carried_by(x) & TRACE:
         if need.request.copy is False:
@@ -54,8 +66,8 @@ def mend(x: Any, imported: Tensor | None, spec: Spec, extents: dict[str, Any]) -
 
     def make() -> Any:
         reasons.clear()  # the steps report their own
-        tensor = run([step for step in steps if step.name != "warn"], imported, need)
-        return _way_back(adapter, need.request.stream).exchange(tensor)
+        tensor, stream = run(steps, imported, need), need.request.stream
+        return _native.convert(tensor, adapter.name, stream=stream, assume_no_writes=True)
 
     change = Relayout(strides, need.copy_alignment(imported), is_view, make)
     result = source.operations.relayout(x, change)
@@ -65,17 +77,9 @@ def mend(x: Any, imported: Tensor | None, spec: Spec, extents: dict[str, Any]) -
     if is_view and imported.size and held.data_ptr != imported.data_ptr:
         return x  # only unused strides differ, and the framework could only copy such a view
     if need.examine(held) & _BREACHES:
-        raise LayoutError(
-            f"{adapter.name} cannot hold what is needed: in its copy, {need.contract.breach(held)}"
-        )
+        cause = adapter._target[0].misreads_permuted or f"in its copy, {need.contract.breach(held)}"
+        raise LayoutError(f"{adapter.name} cannot hold what is needed: {cause}")
     return result
-
-
-def _way_back(adapter: Adapter, stream: object) -> Need:
-    if adapter._target[0].misreads_permuted:
-        return for_target(adapter, Keywords(stream=stream, assume_no_writes=True, keeps_order=True))
-    need: Need = _native.need_of_convert(adapter.name, stream=stream, assume_no_writes=True)
-    return need
 
 
 def _mend_described(
@@ -93,4 +97,5 @@ def _mend_described(
             return operations.arrange(x, wanted)
         return operations.copy(x) if wanted.copy else x
 
-    return meet_described(x, description, source.read_only, arrange, frozen(spec), extents)
+    read_only = source.immutable or (source.read_only and not source.rebind)
+    return meet_described(x, description, read_only, arrange, frozen(spec), extents)

@@ -96,7 +96,7 @@ class Spec(_native.SpecBase):
     (3, 1)
     """
 
-    _always_aligned = False  # naturally, for any dtype and on any device
+    _reads_elements = False  # so they must be aligned. Naming a dtype says the same.
 
     def __init__(
         self,
@@ -156,7 +156,7 @@ class Spec(_native.SpecBase):
             writable=bool(writable),
             named_axes=named_axes,
             names_repeat=len({name for _, name in named_axes}) < len(named_axes),
-            always_aligned=self._always_aligned,
+            naturally_aligned=bool(dtypes) or self._reads_elements,
         )
         vouched = _native.TENSOR_VOUCHED_OVERLAP * bool(writable)
         vouched |= LINEAR * (parsed is not None or strides is not None)

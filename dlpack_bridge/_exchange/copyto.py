@@ -5,7 +5,7 @@ from typing import Any
 from dlpack_bridge import _native
 from dlpack_bridge._exchange.contracts import Spec
 from dlpack_bridge._exchange.execute import execute, run
-from dlpack_bridge._exchange.needs import AS_IT_IS
+from dlpack_bridge._exchange.needs import AS_IT_IS, Need
 from dlpack_bridge._exchange.plan import plan
 from dlpack_bridge._model.dtype import spelled_out
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError, LayoutError, located
@@ -13,7 +13,8 @@ from dlpack_bridge._model.host_copy import copy_on_host
 from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._native import Tensor
 
-DESTINATION = Spec(writable=True)._need
+_WRITABLE = Spec(writable=True)._need
+DESTINATION = Need(_WRITABLE.request, terms=_WRITABLE.terms, stays_own=True)
 
 
 def plan_and_copy(x: Any, destination: Tensor, source: Tensor) -> None:
@@ -39,18 +40,23 @@ def plan_and_copy(x: Any, destination: Tensor, source: Tensor) -> None:
                 f"found source shape {source.shape}, needed shape {destination.shape}"
             )
     destination, source = run(to_destination, destination, DESTINATION), execute(source, AS_IT_IS)
-    if (rebind := _native.route_of(x).source.rebind) is None:
+    known = _native.route_of(x).source
+    if known.rebind is None:
         if _native.copy_into(destination, source):
             note_copy(source.nbytes, "the source of copyto may overlap its destination")
         note_copy(source.nbytes, "copyto was called")
-        tell_of_write(x, destination)
+        if known.adds_bool_bytes:
+            _native.clean_bools(destination)
+        tell_of_write(x)
     elif source.strides == destination.strides:
-        rebind(x, source)
+        known.rebind(x, source)
     else:
         strides = _native.nearest_dense_strides(destination)
-        rebind(x, copy_on_host(source, strides, reason="copyto keeps its destination's order"))
+        ordered = copy_on_host(source, strides, reason="copyto keeps its destination's order")
+        known.rebind(x, ordered)
 
 
-def tell_of_write(x: Any, destination: Tensor) -> None:
-    if written := _native.route_of(x).source.written:
-        written(x, destination)
+def tell_of_write(x: object) -> None:
+    """So that a backward pass which needs the old values fails."""
+    if will_write := _native.route_of(x).source.will_write:
+        will_write((x,))

@@ -16,7 +16,7 @@ from dlpack_bridge._model.casting import value_type
 from dlpack_bridge._model.device import is_host
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.layout import Layout, Order
-from dlpack_bridge._model.views import outline_of, span_of
+from dlpack_bridge._model.views import IMMUTABLE, outline_of, span_of, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
 
@@ -102,4 +102,6 @@ def _from_the_host(outline: Tensor, need: Need) -> Any:
     tensor = _native.allocate(outline.shape, outline.strides, dtype, need.copy_alignment(outline))
     if tensor.size and (dtype == "bool" or dtype.padded):  # not every byte is one of their values
         np.asarray(span_of(tensor)).fill(0)
+    if need.target and need.target.immutable:  # nobody else has it, so it needs no copy
+        tensor = view(tensor, add=IMMUTABLE)
     return need.exchange(tensor)

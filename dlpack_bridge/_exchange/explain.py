@@ -3,7 +3,6 @@
 from typing import Literal, NamedTuple
 
 from dlpack_bridge._exchange import own, targets
-from dlpack_bridge._exchange.carried import losses
 from dlpack_bridge._exchange.needs import COPY_WAS_ASKED_FOR, Need
 from dlpack_bridge._exchange.plan import copy_reasons, plan
 from dlpack_bridge._model.layout import Order
@@ -56,6 +55,7 @@ def explain(
         order=order,
         detach=detach,
     )
+    x = targets.behind_proxy(x)
     try:
         if type(x) is need.own_type or own.is_own(x, need) or own.is_own_text(x, need):
             if (operations := own.plan_own(x, need)) is not None:
@@ -91,10 +91,7 @@ def _of_import(x: object, need: Need) -> Plan:
         reasons = [f"{target.name} has copied such a tensor before"]
         if need.request.copy is False:
             raise need.copy_forbidden(reasons)
-    cautions = [*dict.fromkeys(step.caution for step in steps if step.caution), *losses(x, need)]
-    cautions += [reason for step in steps if step.name == "warn" for reason in step.reasons]
+    cautions = [*dict.fromkeys(step.caution for step in steps if step.caution)]
     if reasons or need.request.copy:
         return Plan("copy", (*(reasons or [COPY_WAS_ASKED_FOR]), *cautions))
-    if target and target.sharing_hazard and tensor.size and not tensor.readonly:
-        cautions.insert(0, target.sharing_hazard)
     return Plan("share", (f"{_name(need)} can use this memory as it is", *cautions))

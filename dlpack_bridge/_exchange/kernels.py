@@ -22,7 +22,7 @@ _ORDER_NAMES = {number: name for name, number in NAMED_ORDERS.items()}
 class _KernelSpec(Spec):
     """Compiled code may rely on each element's alignment, and on a bool being 0 or 1."""
 
-    _always_aligned = True
+    _reads_elements = True
 
     def _need_for(self, terms: Terms, copy: object, stream: object) -> Need:
         # As its consumer, the kernel runs on the owner's stream, so no event is recorded.

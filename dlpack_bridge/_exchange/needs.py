@@ -23,7 +23,8 @@ from dlpack_bridge.devices._request import Request, Streams
 
 MISARRANGED = _native.OBSTACLE_LAYOUT | _native.OBSTACLE_PERMUTED | _native.OBSTACLE_MENDABLE_BREACH
 MISPLACED = MISARRANGED | _native.OBSTACLE_ALIGNMENT
-_MENDED_BY_PLAIN_COPY = MISPLACED | _native.OBSTACLE_READ_ONLY | _native.OBSTACLE_SHARED
+_UNSHAREABLE = _native.OBSTACLE_READ_ONLY | _native.OBSTACLE_MUTABLE | _native.OBSTACLE_SHARED
+_MENDED_BY_PLAIN_COPY = MISPLACED | _UNSHAREABLE
 MENDED_BY_COPY = _MENDED_BY_PLAIN_COPY | _native.OBSTACLE_UNCLEAN_BOOLS
 _OF_THE_SOURCE = _native.OBSTACLE_OUTLINE | _native.OBSTACLE_PEEKED | _native.OBSTACLE_OFF_HOST
 _NEVER_MENDED = _native.OBSTACLE_RANK | _native.OBSTACLE_BREACH
@@ -51,23 +52,21 @@ class Keywords(NamedTuple):
     narrow: bool = False
     detach: bool = False
     order: Any = None  # a Spec with only that term
-    keeps_order: bool = False  # a permuted layout is meant, whatever its hazard
+    lends: bool = False  # the result is used only during a call, while the source stays as it is
     only_looks: bool = False  # no source may be computed or used up
 
 
 class Need(_native.Need):
     """The obstacles that matter to a call, and where its result goes: to `target`, or as a Tensor.
 
-    A hazard is an obstacle that the caller insists on, as by `copy=False`, and is warned of.
-    `leaves` is what the source may carry although the result does not. `signs` says which signs
-    of a tape or a trace are looked for.
+    `leaves` is what the source may carry although the result does not. With `stays_own`, the
+    source's own framework keeps that, and makes any write.
     """
 
     request: Request
     target: Target | None
     terms: Terms
     keywords: Keywords
-    hazards: int
     looking: "Need | None"  # its twin for `explain`, once that has asked
     plans: dict[object, Any]  # those that the planner may use again
 
@@ -80,10 +79,8 @@ class Need(_native.Need):
         keywords: Keywords = Keywords(),  # noqa: B008
         keeps: tuple[DType, ...] | None = None,
         watched: int = 0,
-        hazards: int = 0,
-        ignored: int = 0,
         leaves: int = 0,
-        signs: int = _native.SIGNS_ALL,
+        stays_own: bool = False,
         adapter: Adapter | None = None,
         own_type: type | None = None,
     ) -> Self:
@@ -96,25 +93,25 @@ class Need(_native.Need):
             watched |= _native.OBSTACLE_SHARED
         # Given strides may overlap, which the planner must rule out before it copies.
         copies_freely = request.copy is not False and not terms.strides
-        replayed = _MENDED_BY_PLAIN_COPY & ~hazards if copies_freely else 0
+        replayed = _MENDED_BY_PLAIN_COPY if copies_freely else 0
         need = super().__new__(
             cls,
             target=target[1],
             contract=terms.contract,
             device=request.device or (0, 0),
-            watched=watched & ~ignored,
+            watched=watched,
             replayed=replayed | _native.OBSTACLE_PEEKED,
             vouched=terms.vouched,
             leaves=leaves,
             forbids_copy=request.copy is False,
             has_stream=request.stream is not None,
-            signs=signs,
-            ties=not request.copy,
+            stays_own=stays_own,
+            ties=not (request.copy or (target[0] and target[0].donates)),
             adapter=adapter,
             own_type=own_type,
             keeps=keeps,
         )
-        need.request, need.target, need.terms, need.hazards = request, target[0], terms, hazards
+        need.request, need.target, need.terms = request, target[0], terms
         need.keywords, need.looking, need.plans = keywords, None, {}
         return need
 
@@ -182,15 +179,14 @@ def for_tensor(
     terms = Terms(vouched=vouched | _native.TENSOR_VOUCHED_DENSE * dense)
     watched = _native.OBSTACLE_OVERLAP * non_overlapping | _native.OBSTACLE_NOT_DENSE * dense
     request = make_request(device, copy, stream)
-    return Need(request, terms=terms, watched=watched, signs=_native.SIGNS_QUICK)
+    return Need(request, terms=terms, watched=watched)
 
 
 def for_spec(terms: Terms, copy: object, stream: object) -> Need:
     if copy and terms.writable:
         raise ValueError("writable=True never copies, as writes would be lost; drop copy=True")
     request = make_request(None, False if terms.writable else copy, stream)
-    # To a contract, this obstacle is only the alignment that its dtype implies.
-    return Need(request, terms=terms, hazards=_native.OBSTACLE_ALIGNMENT * (request.copy is False))
+    return Need(request, terms=terms)
 
 
 def for_spec_with(need: Need, copy: object, stream: object) -> Need:
@@ -205,13 +201,12 @@ def for_spec_with(need: Need, copy: object, stream: object) -> Need:
 
 def for_argument(need: Need) -> Need:
     """A Spec's need, for a tensor that is handed on in its own framework with all it carries."""
-    hazards = _native.OBSTACLE_ALIGNMENT  # the function may write to it
-    return Need(need.request, terms=need.terms, hazards=hazards, leaves=_native.CARRIED_ALL)
+    return Need(need.request, terms=need.terms, leaves=_native.CARRIED_ALL, stays_own=True)
 
 
 AS_IT_IS = Need(make_request(None, None, None))
 # For a caller that only reads the values, and returns nothing that is computed from them.
-READING = Need(AS_IT_IS.request, leaves=GRADIENT | TRACE, signs=_native.SIGNS_NONE)
+READING = Need(AS_IT_IS.request, leaves=GRADIENT | TRACE)
 # For one that only asks where the memory is.
 LOOKING = Need(AS_IT_IS.request, keywords=Keywords(only_looks=True), leaves=_native.CARRIED_ALL)
 

@@ -36,20 +36,24 @@ def overlaps(a: object, b: object, /) -> bool:
     return any(_native.share_an_element(*pair) for pair in pairs)
 
 
-def _memory_if_any(x: object) -> list[Tensor]:
+def memory_if_any(x: object) -> list[Tensor]:
     try:
         return [] if type(x) in _NEVER_TENSORS else _memory_of(LOOKING.import_source(x))
     except (TypeError, BufferError):  # no tensor, or one without memory
         return []
 
 
+def partly_overlap(written: object, other: object) -> bool:
+    """Whether they share an element without being the very same view, as for work in place."""
+    pairs = product(memory_if_any(written), memory_if_any(other))
+    return not all(_native.is_exclusive(*pair) for pair in pairs)
+
+
 def check_exclusive(written: object, others: Iterable[tuple[object, object]]) -> None:
     """`others` are the remaining arguments, each after its name or position."""
-    memory = _memory_if_any(written)
     for name, other in others:
-        for pair in product(memory, _memory_if_any(other)):
-            if not _native.is_exclusive(*pair):
-                raise LayoutError(
-                    f"it shares memory with argument {name!r}, and needs its own or the very same "
-                    "view; pass a copy of one of them"
-                )
+        if partly_overlap(written, other):
+            raise LayoutError(
+                f"it shares memory with argument {name!r}, and needs its own or the very same "
+                "view; pass a copy of one of them"
+            )

@@ -11,9 +11,7 @@ from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DTypeError, warn
 from dlpack_bridge._native import Tensor
 
-_ON_HOST = Need(
-    AS_IT_IS.request._replace(device=CPU), leaves=_native.CARRIED_ALL, signs=_native.SIGNS_NONE
-)
+_ON_HOST = Need(AS_IT_IS.request._replace(device=CPU), leaves=_native.CARRIED_ALL)
 
 
 def can_cast(x: object, dtype: DType) -> bool:

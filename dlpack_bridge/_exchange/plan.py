@@ -12,7 +12,7 @@ from dlpack_bridge import _native
 from dlpack_bridge._adapters.records import Target
 from dlpack_bridge._exchange import owners, steps
 from dlpack_bridge._exchange.needs import COPY_WAS_ASKED_FOR, MENDED_BY_COPY, MISARRANGED, Need
-from dlpack_bridge._exchange.reasons import hazard_of_sharing, refuse_source, why_not_shared
+from dlpack_bridge._exchange.reasons import refuse_bools, refuse_source, why_not_shared
 from dlpack_bridge._model import casting, ranges
 from dlpack_bridge._model.device import CPU, Device, is_host
 from dlpack_bridge._model.dtype import DType, spelled_out
@@ -25,9 +25,7 @@ from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
 from dlpack_bridge.devices._moves import label_for, plan_move
 
-Name: TypeAlias = Literal[
-    "warn", "realise", "move", "cast", "recode", "copy", "settle", "order", "deliver"
-]
+Name: TypeAlias = Literal["realise", "move", "cast", "recode", "copy", "settle", "order", "deliver"]
 
 _NOT_AT_HAND = _native.OBSTACLE_OFF_HOST | _native.OBSTACLE_OUTLINE | _native.OBSTACLE_PEEKED
 _PLANS_KEPT = 64
@@ -36,21 +34,17 @@ _PLANS_KEPT = 64
 class Step(NamedTuple):
     name: Name
     run: Callable[[Need, Tensor], Any]
-    reasons: Sequence[str] = ()  # why it copies; or, for "warn", the hazard
+    reasons: Sequence[str] = ()  # why it copies
     caution: str | None = None  # how the values may still cause a refusal
 
     @property
     def makes_copy(self) -> bool:
         """A producer's copy is made already, and "settle" finds out only when it runs."""
-        return (
-            bool(self.reasons)
-            and self.name not in ("warn", "settle")
-            and self.run is not steps.keep
-        )
+        return bool(self.reasons) and self.name != "settle" and self.run is not steps.keep
 
 
 def copy_reasons(planned: list[Step]) -> list[str]:
-    return [reason for step in planned if step.name != "warn" for reason in step.reasons]
+    return [reason for step in planned for reason in step.reasons]
 
 
 def plan(source: Tensor, need: Need, owner: object = None) -> list[Step]:
@@ -103,7 +97,6 @@ def _plan_anew(source: Tensor, need: Need, owner: object) -> "_Draft":
         target.check_support(draft.tensor, request.stream)
     draft.copy()
     draft.refuse_order()
-    draft.warn()
     need.check(draft.tensor)
     draft.deliver(label)
     if request.copy is False and (reasons := copy_reasons(draft.steps)):
@@ -207,7 +200,10 @@ class _Draft:
         )
 
     def copy(self) -> None:
-        need, tensor, found = self.need, self.tensor, self.found & ~self.need.hazards
+        need, tensor, found = self.need, self.tensor, self.found
+        if need.target and tensor.dtype in need.target.detour.copied:
+            found &= ~_native.OBSTACLE_MUTABLE  # the target makes that copy itself
+        refuse_bools(found, tensor, need)
         if not found & (MENDED_BY_COPY | _native.OBSTACLE_RANK):
             self.steps += [Step("settle", steps.settle)] * self.is_foreign
             return
@@ -227,15 +223,15 @@ class _Draft:
         self.add(Step("copy", partial(steps.copy, wanted), reasons), copy)
 
     def refuse_order(self) -> None:
-        target = self.need.target
-        if target and self.need.keywords.order and self.found & _native.OBSTACLE_LAYOUT:
-            order = self.need.keywords.order._order
-            raise LayoutError(f"{target.name} takes only {target.layouts} layouts, not {order!r}")
-
-    def warn(self) -> None:
-        if hazards := self.found & self.need.hazards:
-            hazard = hazard_of_sharing(hazards, self.tensor, self.need)
-            self.steps.insert(0, Step("warn", partial(steps.warn, hazard), [hazard]))
+        target, spec = self.need.target, self.need.keywords.order
+        if not (target and spec):
+            return
+        if self.found & _native.OBSTACLE_LAYOUT:
+            raise LayoutError(
+                f"{target.name} takes only {target.layouts} layouts, not {spec._order!r}"
+            )
+        if self.found & _native.OBSTACLE_PERMUTED:
+            raise LayoutError(f"{target.misreads_permuted}; drop order={spec._order!r}")
 
     def deliver(self, label: Device | None) -> None:
         target, detour, reasons = self.need.target, None, []

@@ -1,8 +1,8 @@
 """The obstacles that C finds, in words."""
 
 from dlpack_bridge import _native
-from dlpack_bridge._exchange.needs import Need
-from dlpack_bridge._model.errors import LayoutError
+from dlpack_bridge._exchange.needs import MENDED_BY_COPY, Need
+from dlpack_bridge._model.errors import CopyRequiredError, DTypeError, LayoutError
 from dlpack_bridge._model.layout import check_dense, check_non_overlapping, in_words, one_word
 from dlpack_bridge._native import Tensor
 
@@ -24,16 +24,15 @@ def why_not_shared(found: int, tensor: Tensor, need: Need) -> list[str]:
     name = target.name if target else "a kernel"
     if found & _native.OBSTACLE_UNCLEAN_BOOLS:
         reasons.append(f"some True is a byte other than 1, which {name} would take for a number")
+    if found & _native.OBSTACLE_MENDABLE_BREACH:
+        reasons.append(str(need.contract.breach(tensor)))
     if target is None:
-        is_breach = found & (_native.OBSTACLE_MENDABLE_BREACH | _native.OBSTACLE_ALIGNMENT)
-        return [str(need.contract.breach(tensor))] if is_breach else reasons
+        return reasons
     if found & _native.OBSTACLE_RANK:
         fewest, most = target.ranks
         raise LayoutError(
             f"{name} takes {fewest} to {most} dimensions, found {tensor.ndim}; reshape it first"
         )
-    if found & _native.OBSTACLE_MENDABLE_BREACH:
-        reasons.append(str(need.contract.breach(tensor)))
     if found & _native.OBSTACLE_LAYOUT:
         layout = tensor.layout
         if target.layouts in ("non_negative", "gapless"):
@@ -42,24 +41,29 @@ def why_not_shared(found: int, tensor: Tensor, need: Need) -> list[str]:
             fault = f"takes only {target.layouts} layouts, and this one is {one_word(layout)}"
         reasons.append(f"{name} {fault} ({in_words(layout)})")
     if found & _native.OBSTACLE_PERMUTED:
-        reasons.append(f"{target.misreads_permuted} ({in_words(tensor.layout)})")
+        fault = target.misreads_permuted or f"code that is written for {name} assumes row-major"
+        reasons.append(f"{fault} ({in_words(tensor.layout)})")
     if found & _native.OBSTACLE_ALIGNMENT:
         needed = need.copy_alignment(tensor)
         reasons.append(f"{name} needs {needed}-byte alignment, found address {tensor.data_ptr:#x}")
     if found & _native.OBSTACLE_READ_ONLY:
         reasons.append(str(target.unprotected))
+    elif found & _native.OBSTACLE_MUTABLE:
+        reasons.append(
+            f"the memory can change, and a {name} tensor must not "
+            "(assume_no_writes=True promises that it will not)"
+        )
     return reasons
 
 
-def hazard_of_sharing(hazards: int, tensor: Tensor, need: Need) -> str:
-    if need.request.copy is False:
-        insisted = f"{'writable=True' if need.terms.writable else 'copy=False'} shares it"
-    elif hazards & _native.OBSTACLE_UNCLEAN_BOOLS:
-        insisted = "it is shared in case it is an output (pass copy=True for an input)"
-    elif need.keywords.order:
-        insisted = "that order was asked for"
-    else:
-        insisted = (
-            "the Spec needs it" if need.target else "it is passed on, in case it is written to"
+def refuse_bools(found: int, tensor: Tensor, need: Need) -> None:
+    """Raise if only its bools would cost a copy of what may be an output."""
+    if not (need.target and need.target.unclean_bools == "refuse"):
+        return
+    may_be_output = not (tensor.readonly or tensor.is_copy or need.keywords.assume_no_writes)
+    if may_be_output and found & MENDED_BY_COPY == _native.OBSTACLE_UNCLEAN_BOOLS:
+        kind = CopyRequiredError if need.request.copy is False else DTypeError
+        raise kind(
+            f"{why_not_shared(found, tensor, need)[0]}; pass copy=True for an input, "
+            "or zero an output first"
         )
-    return f"{insisted}, but {why_not_shared(hazards, tensor, need)[0]}"

@@ -5,16 +5,17 @@ from typing import Any, NoReturn
 import numpy as np
 
 from dlpack_bridge._adapters import registry
-from dlpack_bridge._adapters.base import Adapter, own_table
-from dlpack_bridge._adapters.records import Source
-from dlpack_bridge._exchange import carried, targets
+from dlpack_bridge._adapters.base import Adapter
+from dlpack_bridge._adapters.third_party import source_for
+from dlpack_bridge._exchange import targets
 from dlpack_bridge._exchange.needs import Need
 from dlpack_bridge._loading import loading
 from dlpack_bridge._model.array_interface import import_interface
 from dlpack_bridge._model.device import CPU, METAL, from_fields, type_number
 from dlpack_bridge._model.errors import BridgeError, StreamError, copy_required
 from dlpack_bridge._model.tracking import note_copy
-from dlpack_bridge._native import Capsule, Passage, Route, Tensor, with_context
+from dlpack_bridge._model.views import IMMUTABLE, IS_COPY, READ_ONLY, is_outline, view
+from dlpack_bridge._native import Capsule, Passage, Route, Tensor, route_of, with_context
 from dlpack_bridge._sources import choice
 from dlpack_bridge._sources.reading import Reading
 from dlpack_bridge.devices._backends import backend_for
@@ -29,7 +30,7 @@ def route_for(cls: type) -> Route:
         with adapter._blaming_old_release():
             source = adapter._as_source(cls)
     else:
-        source = Source(table=own_table(cls))
+        source = source_for(cls)
     export = getattr(cls, "__dlpack__", None)
     return Route(
         adapter=adapter,
@@ -43,7 +44,6 @@ def route_for(cls: type) -> Route:
         storage=source.storage.owner,
         storage_address=source.storage.address,
         carries=source.operations.carries,
-        written=source.written,
         will_write=source.will_write,
         like=targets.usual_like(adapter, source),
         is_usual=source.is_usual,
@@ -55,7 +55,10 @@ def route_for(cls: type) -> Route:
         exports_eagerly=source.exports_eagerly,
         takes_version=source.takes_version,
         takes_copy=source.takes_copy,
-        read_only=source.read_only,
+        flags=READ_ONLY | IMMUTABLE if source.immutable else READ_ONLY if source.read_only else 0,
+        is_proxy=source.is_proxy,
+        adds_bool_bytes=source.adds_bool_bytes,
+        may_export_elsewhere=source.storage.may_export_elsewhere,
         is_target=adapter is not None and adapter._is_target,
     )
 
@@ -63,15 +66,9 @@ def route_for(cls: type) -> Route:
 def stand_in(x: object, need: Need) -> object:
     """The last resort, for a source that speaks no protocol for memory."""
     keywords = need.keywords
-
-    def load(part: object) -> Tensor:
-        tensor = need.import_source(part)
-        if not keywords.only_looks:
-            carried.warn_of_loss(part, need)
-        return tensor
-
     refusal = need.copy_forbidden if need.request.copy is False else None
-    return choice.stand_in(x, Reading(load, keywords.dtype, keywords.only_looks, refusal))
+    reading = Reading(need.import_source, keywords.dtype, keywords.only_looks, refusal)
+    return choice.stand_in(x, reading)
 
 
 def arrived_as_copy(tensor: Tensor, x: object, need: Need) -> Tensor:
@@ -121,12 +118,19 @@ def arrived(tensor: Tensor, producer: object, need: Need) -> Tensor:
     if type(producer) is Capsule:
         return need.adopted(tensor)
     if not isinstance(producer, Tensor):
-        tensor = with_context(tensor, Producer(producer))
+        tensor = with_context(tensor, Producer(_without_graph(producer)))
     elif request.consumer is None:  # otherwise its delivery orders it
         backend.order(tensor, backend.stream_for(device, request), default=False)
     if device.type == METAL and _needs_host_memory(need):
         return backend.seen_from_host(tensor)
     return tensor
+
+
+def _without_graph(producer: object) -> object:
+    source = route_of(producer).source
+    detach = source.operations.detach
+    has_storage = source.storage.owner and not source.storage.may_export_elsewhere
+    return detach(producer) if detach and has_storage else producer
 
 
 def _needs_host_memory(need: Need) -> bool:
@@ -139,8 +143,13 @@ def pointer_arrived(tensor: Tensor) -> Tensor:
     return backend_for(tensor.device.type).adopt(tensor, None)
 
 
-def by_interface(x: object, interface: object, owner: Streams, need: Need) -> Tensor:
-    return import_interface(x, interface)
+def by_interface(x: Any, interface: object, owner: Streams, need: Need) -> Tensor:
+    tensor = import_interface(x, interface)
+    if need.request.copy is not False or not tensor.size or is_outline(tensor):
+        return tensor
+    # If it packs a new buffer each time, two live ones differ in address.
+    is_repacked = import_interface(x, x.__array_interface__).data_ptr != tensor.data_ptr
+    return view(tensor, add=IS_COPY) if is_repacked else tensor
 
 
 def by_cuda_interface(x: object, interface: object, owner: Streams, need: Need) -> Tensor:

@@ -8,7 +8,7 @@ from dlpack_bridge._adapters.records import Detour
 from dlpack_bridge._exchange import owners
 from dlpack_bridge._exchange.needs import COPY_WAS_ASKED_FOR, MENDED_BY_COPY, MISPLACED, Need
 from dlpack_bridge._exchange.reasons import why_not_shared
-from dlpack_bridge._model import casting, errors
+from dlpack_bridge._model import casting
 from dlpack_bridge._model.device import Device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import LayoutError
@@ -24,11 +24,6 @@ def apply(function: Callable[[Tensor], Tensor], need: Need, tensor: Tensor) -> T
 
 
 def keep(need: Need, tensor: Tensor) -> Tensor:
-    return tensor
-
-
-def warn(hazard: str, need: Need, tensor: Tensor) -> Tensor:
-    errors.warn(hazard)
     return tensor
 
 
@@ -69,14 +64,14 @@ def copy(strides: Sequence[int] | None, need: Need, tensor: Tensor) -> Tensor:
     found = need.examine(result)
     if found & _native.OBSTACLE_UNCLEAN_BOOLS:
         _native.clean_bools(result)
-    if found := found & MISPLACED & ~need.hazards:  # a device's copy is made by another library
+    if found := found & MISPLACED:  # a device's copy is made by another library
         raise LayoutError(f"after a copy, {why_not_shared(found, result, need)[0]}")
     return result
 
 
 def settle(need: Need, tensor: Tensor) -> Tensor:
     """Hold memory that another library made to what the plan foretold of it."""
-    if found := need.examine(tensor) & MENDED_BY_COPY & ~need.hazards:
+    if found := need.examine(tensor) & MENDED_BY_COPY:
         reasons = why_not_shared(found, tensor, need) or [COPY_WAS_ASKED_FOR]
         tensor = copy(need.copy_strides(tensor), need, tensor)
         note_copy(tensor.nbytes, *reasons)

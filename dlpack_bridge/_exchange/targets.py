@@ -8,7 +8,7 @@ import numpy as np
 from dlpack_bridge import _native
 from dlpack_bridge._adapters import registry
 from dlpack_bridge._adapters.base import Adapter
-from dlpack_bridge._adapters.records import GRADIENT, Source, Target
+from dlpack_bridge._adapters.records import GRADIENT, TRACE, Source, Target
 from dlpack_bridge._exchange.contracts import Spec
 from dlpack_bridge._exchange.needs import LOOKING, Keywords, Need, Terms, make_request
 from dlpack_bridge._model.casting import value_type
@@ -29,9 +29,14 @@ class Like(NamedTuple):
 
 def usual_like(adapter: Adapter | None, source: Source) -> Like | None:
     """What a tensor of this type stands for, if `source.is_usual` holds for it."""
-    if adapter and not adapter._is_target:
+    if adapter and not adapter._is_target and not source.is_proxy:
         return Like("numpy", "cpu")
     return Like(adapter, source.usual_device) if source.usual_device else None
+
+
+def behind_proxy(x: Any) -> Any:
+    source = _native.route_of(x).source
+    return source.unwrap(x) if source.is_proxy and source.unwrap else x
 
 
 def _device_of(x: object, imported: Tensor | None = None) -> Device:
@@ -43,6 +48,7 @@ def like(x: Any, imported: Tensor | None = None) -> object:
     """A `Like`, or `x` itself if it is no tensor."""
     if isinstance(x, str | type | ModuleType):
         return x
+    x = behind_proxy(x)
     route = _native.route_of(x)
     if route.adapter and route.adapter._is_target:
         source = route.source
@@ -75,8 +81,7 @@ def for_convert(to: object, keywords: Keywords, order: Any = None) -> Need:
         stream = found.stream if keywords.stream is None else keywords.stream
         keywords = keywords._replace(device=found.device, stream=stream)
     if order is not None:
-        spec = Spec(order)
-        keywords = keywords._replace(order=spec, keeps_order=spec._order != "dense")
+        keywords = keywords._replace(order=Spec(order))
     return for_target(adapter, keywords)
 
 
@@ -94,28 +99,41 @@ def _kept_dtypes(target: Target | None, keywords: Keywords) -> tuple[DType, ...]
     return tuple(kept - doubtful)
 
 
-def _obstacles(target: Target, keywords: Keywords) -> tuple[int, int]:
-    """Those that are watched beyond the target's own tests, and which of them are only hazards."""
-    copy, assume_no_writes = keywords.copy, keywords.assume_no_writes
-    watched = _native.OBSTACLE_READ_ONLY if target.unprotected and not assume_no_writes else 0
-    hazards = watched if target.promised_protection and copy is False else 0
+def _may_be_permuted(target: Target, keywords: Keywords) -> bool:
     if target.misreads_permuted:
+        return False
+    names_order = keywords.order and keywords.order._order != "dense"
+    return bool(not target.prefers_row_major or names_order or _insists_on_sharing(keywords))
+
+
+def _insists_on_sharing(keywords: Keywords) -> bool:
+    return keywords.copy is False or keywords.assume_no_writes or keywords.lends
+
+
+def _obstacles(target: Target, keywords: Keywords) -> int:
+    """Those that are watched beyond the target's own tests."""
+    watched = 0
+    if target.unprotected and not keywords.assume_no_writes:
+        watched |= _native.OBSTACLE_READ_ONLY
+    if target.immutable and not _insists_on_sharing(keywords):
+        watched |= _native.OBSTACLE_MUTABLE
+    if not _may_be_permuted(target, keywords):
         watched |= _native.OBSTACLE_PERMUTED
-        hazards |= _native.OBSTACLE_PERMUTED if copy is False or keywords.keeps_order else 0
-    if target.adds_bool_bytes:
+    if target.unclean_bools != "share":
         watched |= _native.OBSTACLE_UNCLEAN_BOOLS
-        if target.fills_outputs and (copy is False or not assume_no_writes):
-            hazards |= _native.OBSTACLE_UNCLEAN_BOOLS  # a copy would lose what it writes
-    if CPU_TYPE not in target.devices or (target.copies and copy is False):
+    if CPU_TYPE not in target.devices or (target.copies and keywords.copy is False):
         watched |= _native.OBSTACLE_ALWAYS
-    return watched | _native.OBSTACLE_TRACKED * target.copies, hazards
+    if target.copies:
+        watched |= _native.OBSTACLE_TRACKED
+    return watched
 
 
 def for_target(adapter: Adapter | None, keywords: Keywords) -> Need:
     """With no adapter, the result is a Tensor."""
     device, copy, stream = keywords.device, keywords.copy, keywords.stream
     terms: Terms = keywords.order._need.terms if keywords.order else Terms()
-    common: dict[str, Any] = {"keywords": keywords, "leaves": GRADIENT * keywords.detach}
+    leaves = GRADIENT | TRACE if keywords.detach else 0
+    common: dict[str, Any] = {"keywords": keywords, "leaves": leaves}
     if adapter is None:
         request = make_request(device, copy, stream)
         return Need(request, terms=terms, keeps=_kept_dtypes(None, keywords), **common)
@@ -124,7 +142,6 @@ def for_target(adapter: Adapter | None, keywords: Keywords) -> Need:
     request = make_request(where, copy, stream, streams)
     if adapter._wrap_check:
         target = adapter._wrap_check.applied_to(target, forbids_copy=copy is False)
-    watched, hazards = _obstacles(target, keywords)
     # Importing a copying framework's own tensor would only cost it a copy.
     asks_more = copy or keywords.dtype or keywords.order or keywords.detach
     stays = request.device in (None, CPU) and stream is None and not asks_more
@@ -132,8 +149,7 @@ def for_target(adapter: Adapter | None, keywords: Keywords) -> Need:
         request,
         adapter._target if target is adapter._target[0] else (target, target.compiled()),
         terms,
-        watched=watched,
-        hazards=hazards,
+        watched=_obstacles(target, keywords),
         keeps=_kept_dtypes(target, keywords),
         adapter=adapter,
         own_type=target.copying_type if stays else None,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dlpack_bridge._exchange.export import as_array
-from dlpack_bridge._model.errors import DTypeError, warn
+from dlpack_bridge._model.errors import DTypeError
 from dlpack_bridge._native import Tensor
 
 # In the order of Py_LT and its kin.
@@ -38,27 +38,21 @@ def _only_value(tensor: Tensor) -> Any:
 
 def as_number(tensor: Tensor, kind: type) -> Any:
     if isinstance(value := _only_value(tensor), str):
-        raise TypeError(f"{kind.__name__}() needs a Tensor with one value on the host, but {value}")
-    return kind(value)
-
-
-def truth(tensor: Tensor) -> bool:
-    if isinstance(value := _only_value(tensor), str):
-        warn(
-            f"this Tensor is true whatever it holds, as {value}; test `is not None`, or convert it "
-            "and use any() or all()"
+        fix = "; test `is not None`, or convert it and use any() or all()" if kind is bool else ""
+        raise TypeError(
+            f"{kind.__name__}() needs a Tensor with one value on the host, but {value}{fix}"
         )
-        return True
-    return bool(value)
+    return kind(value)
 
 
 def compare(tensor: Tensor, other: object, operation: int) -> Any:
     # A NumPy scalar compares itself with each element.
     if not isinstance(other, numbers.Number) or isinstance(other, np.generic):
         return NotImplemented
+    if isinstance(value := _only_value(tensor), str):
+        raise TypeError(
+            f"only a Tensor with one value on the host is compared with a number, but {value}; "
+            "convert it to a framework"
+        )
     comparison: Any = _COMPARISONS[operation]
-    if not isinstance(value := _only_value(tensor), str):
-        return comparison(value, other)
-    if comparison in (operator.eq, operator.ne):
-        warn(f"this Tensor equals no number whatever it holds, as {value}; convert it to compare")
-    return NotImplemented
+    return comparison(value, other)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.records import Description
+from dlpack_bridge._exchange import targets
 from dlpack_bridge._exchange.needs import Need
 from dlpack_bridge._exchange.overlap import overlaps
 from dlpack_bridge._functions.callee import Indices, Pull, Tensors
@@ -29,7 +30,9 @@ class Ways(NamedTuple):
     @classmethod
     def to(cls, framework: object, **keywords: object) -> "Ways":
         others: list[dict[str, bool]] = [{}, {"detach": True}, {"copy": True}, {"copy": False}]
-        return cls(*(_native.need_of_convert(framework, **keywords, **other) for other in others))
+        needs = [_native.need_of_convert(framework, **keywords, **other) for other in others]
+        plain, detaching = (targets.changed(need, lends=True) for need in needs[:2])
+        return cls(plain, detaching, *needs[2:])
 
 
 class Crossing:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from dlpack_bridge import _native
-from dlpack_bridge._exchange.arguments import conform
+from dlpack_bridge._exchange.arguments import apart_from, conform
 from dlpack_bridge._exchange.contracts import Spec
 from dlpack_bridge._exchange.needs import Need
 from dlpack_bridge._exchange.overlap import check_exclusive
@@ -75,11 +75,23 @@ class Inputs:
         """Conforms the callee's tensors. Returns the new `args`, and changes `kwargs` in place."""
         extents: dict[str, Any] = {}
 
+        args = self._mapped(partial(conform, extents=extents), args, kwargs)
+        if not self.writes:
+            return args
+        written = [x for key, x in self._each(args, kwargs) if self._is_written(key)]
+        return self._mapped(partial(apart_from, written), args, kwargs)
+
+    def _is_written(self, key: int | str) -> bool:
+        return bool((spec := self.spec_of(key)) and spec._terms["writable"])
+
+    def _mapped(
+        self, change: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Any, ...]:
         def met(key: int | str, tree: object) -> Any:
             if (spec := self.spec_of(key)) is None:
                 return tree
             try:
-                return mapped(partial(conform, spec=spec, extents=extents), tree)
+                return mapped(partial(change, spec=spec), tree)
             except Exception as error:
                 located(error, self.where(key))
                 raise
@@ -124,5 +136,3 @@ def _prepare_write(x: Any, spec: Spec, sharing: Need) -> None:
     except CopyRequiredError as error:
         cause = str(error).rpartition(";")[0]
         raise LayoutError(f"{cause}; writes to a copy would be lost, so none is made") from None
-    if source.will_write:
-        source.will_write((x,))

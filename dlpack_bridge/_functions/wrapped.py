@@ -8,7 +8,6 @@ from typing import Any
 
 from dlpack_bridge import _native
 from dlpack_bridge._exchange import targets
-from dlpack_bridge._exchange.carried import losses
 from dlpack_bridge._functions import forms
 from dlpack_bridge._functions.arguments import Arguments, where
 from dlpack_bridge._functions.callee import Callee, Tensors, described
@@ -16,7 +15,6 @@ from dlpack_bridge._functions.crossing import Crossing, Ways
 from dlpack_bridge._functions.inputs import Inputs
 from dlpack_bridge._functions.programs import Applied
 from dlpack_bridge._loading import load, once
-from dlpack_bridge._model.errors import BridgeError
 
 _CALLEES = {"torch": ("in_torch", "InTorch"), "jax": ("in_jax", "InJax")}
 _numbers = itertools.count()
@@ -33,6 +31,11 @@ def _where(applied: Applied, index: int, is_result: bool) -> str:
     if is_result:
         return f"result{forms.path_to(index, applied.results) or ''}"
     return where(index, applied.form)
+
+
+def _bar_of(x: object) -> Any:
+    """If its framework has this, a gradient is refused only when it is computed."""
+    return _native.route_of(x).source.operations.bar_gradient
 
 
 class Wrapped:
@@ -131,7 +134,9 @@ class Wrapped:
 
         return self.callee.compiled(applied, key, crossing.constants, given)
 
-    def _entered(self, crossing: Crossing, x: Any, index: int, *, copies: bool = False) -> Any:
+    def _entered(
+        self, crossing: Crossing, x: Any, index: int, *, copies: bool = False, detach: bool = False
+    ) -> Any:
         """Converts for the callee a tensor that no gradient or trace of this call follows."""
         route, ways = _native.route_of(x), self.ways
         if route.adapter is not None and route.adapter is ways.plain.adapter:
@@ -139,8 +144,8 @@ class Wrapped:
             if not asks_more and not (copies and not route.adapter.immutable):
                 return x
         try:
-            if route.adapter is not ways.plain.adapter and route.source.recording.carried_by(x):
-                raise BridgeError(losses(x, ways.plain)[0])
+            if detach:
+                return ways.detaching.exchange(x)
             is_safe = not copies or (route.adapter and route.adapter.immutable)
             return (ways.plain if is_safe else ways.private).exchange(x)
         except Exception as error:
@@ -149,7 +154,10 @@ class Wrapped:
 
     def _call_plainly(self, arguments: Arguments) -> Any:
         crossing, applied = self._begin(arguments, copies=False)
-        tensors = [self._entered(crossing, x, at) for at, x in enumerate(arguments.tensors)]
+        tensors = [
+            self._entered(crossing, x, at, detach=_bar_of(x) is not None)
+            for at, x in enumerate(arguments.tensors)
+        ]
         given = arguments.tensors or [
             x for x in arguments.constants if type(x) not in forms.NUMBERS
         ]
@@ -164,10 +172,8 @@ class Wrapped:
         need = crossing.way_back(to)
         if need.adapter is callee:  # it stays in its framework, so it keeps its gradient
             need = _native.need_of_convert(to, narrow=need.keywords.narrow)
-        elif need.adapter and need.adapter.immutable and not (callee and callee.immutable):
-            need = crossing.way_back(to, copy=True)  # the function may keep one and change it
         results = crossing.converted(results, need, is_result=True)
-        bar = _native.route_of(first).source.operations.bar_gradient
+        bar = _bar_of(first)
         if bar and results and need.adapter is not callee:
             return bar(given, results, self.callee.no_gradient)
         return results

@@ -45,7 +45,7 @@ class CopyRequiredError(BridgeError, ValueError):
 
 @public
 class BridgeWarning(UserWarning):
-    """A call did as it was told, but that has a hazard, which the message names."""
+    """The result is right, but something that led to it should be mended."""
 
 
 class NotATensorError(TypeError, AttributeError):

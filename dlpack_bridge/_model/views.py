@@ -13,7 +13,7 @@ from dlpack_bridge._native import Tensor
 
 READ_ONLY, IS_COPY = _native.TENSOR_READ_ONLY, _native.TENSOR_IS_COPY
 LINEAR = _native.TENSOR_VOUCHED_OVERLAP | _native.TENSOR_VOUCHED_DENSE
-OUTLINE = _native.TENSOR_OUTLINE
+OUTLINE, IMMUTABLE = _native.TENSOR_OUTLINE, _native.TENSOR_IMMUTABLE
 
 
 def view(

@@ -91,7 +91,10 @@ static int get_buffer(PyObject *self, Py_buffer *buffer, int request) {
     Tensor *tensor = (Tensor *)self;
     int32_t ndim = tensor->view.ndim;
     buffer->obj = NULL;
-    if (check_readable(tensor) < 0 || check_request(tensor, request) < 0) return -1;
+    if (check_readable(tensor) < 0 || check_request(tensor, request) < 0 ||
+        hold_bytes(tensor, HOLD_OR_FREEZE) < 0) {
+        return -1;
+    }
     Py_ssize_t *dims = PyMem_New(Py_ssize_t, 2 * (size_t)ndim);
     if (!dims) {
         PyErr_NoMemory();

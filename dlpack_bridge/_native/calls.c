@@ -90,8 +90,10 @@ PyDoc_STRVAR(
     "`copy=False` raises `CopyRequiredError` instead. Data moves only to a device that you name.\n"
     "`dtype` casts, and a value that does not fit is a `DTypeError`. `narrow=True` casts a 64-bit\n"
     "dtype that the target lacks to its 32-bit one. `order` is that of `require`. `detach=True`\n"
-    "leaves a gradient behind. `assume_no_writes=True` shares read-only memory with a framework\n"
-    "that would not protect it. `explain` tells what this call will do.\n\n"
+    "leaves a gradient or a trace behind. `assume_no_writes=True` promises that nobody writes to\n"
+    "the memory, so it is also shared where only one side is immutable, as JAX and TensorFlow "
+    "are.\n"
+    "`explain` tells what this call will do.\n\n"
     ">>> convert(numpy.arange(3)[::-1], \"torch\", dtype=\"float32\")\n"
     "tensor([2., 1., 0.])");
 
@@ -138,13 +140,13 @@ PyDoc_STRVAR(
 
 static PyObject *copy_imported(const Route *route, PyObject *destination, Tensor *const tensors[2],
                                Need *const needs[2]) {
-    if (route->rebinds || is_tracking() || examine(needs[0], tensors[0]) ||
+    bool must_clean = route->adds_bool_bytes && tensors[1]->view.dtype.code == kDLBool;
+    if (route->rebinds || must_clean || is_tracking() || examine(needs[0], tensors[0]) ||
         examine(needs[1], tensors[1]) || find_mismatch(tensors[0], tensors[1])) {
         return call_hook(HOOK_EXECUTE_COPYTO, "(OOO)", destination, tensors[0], tensors[1]);
     }
-    if (overwrite(tensors[0], tensors[1]) < 0) return NULL;
-    if (!route->written) Py_RETURN_NONE;
-    return PyObject_CallFunctionObjArgs(route->written, destination, tensors[0], NULL);
+    if (overwrite(tensors[0], tensors[1]) < 0 || tell_of_write(route, destination) < 0) return NULL;
+    Py_RETURN_NONE;
 }
 
 static PyObject *copyto(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs,
@@ -158,7 +160,7 @@ static PyObject *copyto(PyObject *Py_UNUSED(module), PyObject *const *args, Py_s
     Tensor *tensors[2] = {NULL, NULL};
     for (int at = 0; at < 2 && (at == 0 || tensors[0]); at++) {
         if (!(routes[at] = route_of(sources[at]))) break;
-        tensors[at] = import_with_warnings(routes[at], sources[at], needs[at]);
+        tensors[at] = import_unless_followed(routes[at], sources[at], needs[at]);
     }
     PyObject *result = tensors[1] ? copy_imported(routes[0], sources[0], tensors, needs) : NULL;
     for (int at = 0; at < 2; at++) {

@@ -29,24 +29,22 @@ static int parse_dtypes(Contract *contract, PyObject *dtypes) {
     }
     contract->terms.dtypes = contract->dtypes;
     contract->terms.dtype_count = (int32_t)count;
-    contract->terms.naturally_aligned = count > 0 || contract->always_aligned;
     return 0;
 }
 
 /* Spec has checked that the terms agree with each other. */
 static int parse_contract(Contract *contract, PyObject *args, PyObject *kwargs) {
-    static char *keywords[] = {"order",        "ndim",           "shape", "dim_order", "strides",
-                               "dtypes",       "device",         "align", "writable",  "named_axes",
-                               "names_repeat", "always_aligned", NULL};
+    static char *keywords[] = {
+        "order", "ndim",     "shape",      "dim_order",    "strides",           "dtypes", "device",
+        "align", "writable", "named_axes", "names_repeat", "naturally_aligned", NULL};
     dlb_contract *terms = &contract->terms;
     PyObject *shape, *dim_order, *strides, *dtypes;
-    int order, ndim, writable;
+    int order, ndim, writable, naturally_aligned;
     unsigned long long align;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "iiOOOO!O&KpO!pp", keywords, &order, &ndim,
-                                     &shape, &dim_order, &strides, &PyTuple_Type, &dtypes,
-                                     convert_device, &terms->device, &align, &writable,
-                                     &PyTuple_Type, &contract->named_axes, &contract->names_repeat,
-                                     &contract->always_aligned) ||
+    if (!PyArg_ParseTupleAndKeywords(
+            args, kwargs, "iiOOOO!O&KpO!pp", keywords, &order, &ndim, &shape, &dim_order, &strides,
+            &PyTuple_Type, &dtypes, convert_device, &terms->device, &align, &writable,
+            &PyTuple_Type, &contract->named_axes, &contract->names_repeat, &naturally_aligned) ||
         parse_dtypes(contract, dtypes) < 0) {
         return -1;
     }
@@ -54,6 +52,7 @@ static int parse_contract(Contract *contract, PyObject *args, PyObject *kwargs) 
     terms->ndim = ndim;
     terms->align = align;
     terms->writable = writable;
+    terms->naturally_aligned = naturally_aligned;
     return parse_axes(contract, shape, dim_order, strides);
 }
 
@@ -71,9 +70,6 @@ static void contract_dealloc(PyObject *self) {
 unsigned contract_obstacles(const Contract *contract, const Tensor *tensor) {
     dlb_breach breach = dlb_find_breach(&tensor->view, tensor->flags, &contract->terms);
     if (!breach) return 0;
-    if (breach == DLB_BREACH_NATURAL_ALIGNMENT) {
-        return is_on_host(tensor) || contract->always_aligned ? OBSTACLE_ALIGNMENT : 0;
-    }
     return breach < DLB_BREACH_STRIDES ? OBSTACLE_BREACH : OBSTACLE_MENDABLE_BREACH;
 }
 
@@ -83,7 +79,7 @@ static const char *fix_for(dlb_breach breach) {
         case DLB_BREACH_DTYPE:
             return "; a contract never casts, so cast it first";
         case DLB_BREACH_READ_ONLY:
-            return "; pass a writable tensor (those of JAX and TensorFlow are always read-only)";
+            return "; pass a writable tensor (those of JAX, TensorFlow and MLX are read-only)";
         default:
             return "";
     }

@@ -19,12 +19,15 @@ enum {
     TENSOR_OUTLINE = 1 << 10, /* the memory has yet to be made */
     TENSOR_PEEKED = 1 << 11,  /* it is in a capsule that is not consumed yet: the owner */
     TENSOR_NO_MEMORY = TENSOR_OUTLINE | TENSOR_PEEKED,
+    TENSOR_IMMUTABLE = 1 << 12, /* nobody can write to it; read-only says only that we cannot */
 };
 
-/* Both are borrowed: whatever keeps the memory alive holds the object, and so its method. */
+/* The two objects are borrowed: the tensor holds the storage, and so its method. */
 typedef struct {
-    PyObject *object; /* or NULL */
-    PyObject *address;
+    PyObject *object;
+    PyObject *address;   /* or NULL */
+    void *start;         /* of its bytes, at the import */
+    struct Bytes *bytes; /* our share in them, once their address has left us; or NULL */
 } Storage;
 
 typedef struct Tensor {
@@ -36,7 +39,8 @@ typedef struct Tensor {
     void *resource;                  /* likewise, until release(resource) */
     void (*release)(void *resource); /* or NULL */
     PyObject *context;               /* pending device work, or how to make an outline */
-    Storage storage;
+    Storage *storage;                /* its own, that of the tensor which it views, or NULL */
+    Storage own_storage;
     PyObject *weak_references;
     struct Tensor *next_to_free;
     int64_t dims[];
@@ -109,7 +113,6 @@ typedef union {
     X(HOOK_REPR, describe)                               \
     X(HOOK_ITEM, item)                                   \
     X(HOOK_TO_LIST, to_list)                             \
-    X(HOOK_TRUTH, truth)                                 \
     X(HOOK_AS_NUMBER, as_number)                         \
     X(HOOK_COMPARE, compare)                             \
     X(HOOK_ARRAY, as_array)                              \
@@ -147,7 +150,7 @@ typedef union {
     X(HOOK_STAND_IN, stand_in)                           \
     X(HOOK_ARRIVED_AS_COPY, arrived_as_copy)             \
     X(HOOK_EXPORT_FAILED, export_failed)                 \
-    X(HOOK_WARN_OF_LOSS, warn_of_loss)                   \
+    X(HOOK_REFUSE_LOSS, refuse_loss)                     \
     X(HOOK_KEEP_OWN, keep_own)                           \
     X(HOOK_KEEP_REFUSED, keep_refused)                   \
     X(HOOK_ORDER_STEP, order_step)                       \
@@ -231,6 +234,7 @@ void also_keep(Tensor *tensor, PyObject *stolen); /* for a tensor with no resour
 void release_object(void *object);
 void dealloc_tensor(PyObject *self);
 int traverse_tensor(PyObject *self, visitproc visit, void *arg);
+void let_go_of_resource(Tensor *tensor);
 void call_deleter(void (*release)(void *), void *resource);
 /* A part of whatever a thread that Python does not know may let go of. */
 typedef struct Orphan {
@@ -276,11 +280,11 @@ extern PyMethodDef view_functions[];
 /* storage.c */
 int check_within_storage(const Tensor *tensor);
 static inline int check_storage(const Tensor *tensor) {
-    return tensor->storage.object ? check_within_storage(tensor) : 0;
+    return tensor->storage ? check_within_storage(tensor) : 0;
 }
 static inline bool storage_is_long_enough(const Tensor *tensor) {
-    if (!tensor->storage.object) return true;
-    Py_ssize_t length = PyObject_Size(tensor->storage.object);
+    if (!tensor->storage) return true;
+    Py_ssize_t length = PyObject_Size(tensor->storage->object);
     if (length < 0) PyErr_Clear(); /* the full check will say why */
     return length >= tensor->extent.high - tensor->extent.low;
 }
@@ -288,6 +292,18 @@ static inline bool storage_is_long_enough(const Tensor *tensor) {
 static inline int check_readable(const Tensor *tensor) {
     return check_has_memory(tensor) < 0 ? -1 : check_storage(tensor);
 }
+
+/* torch_bytes.c */
+/* A storage whose owners cannot be counted may instead be frozen: made to refuse resizes. */
+typedef enum { HOLD_IF_COUNTABLE, HOLD_OR_FREEZE } Hold;
+void *start_of_storage(PyObject *storage); /* NULL if that is not known */
+Py_NO_INLINE int hold_storage_bytes(Storage *storage, Hold how);
+void release_bytes(void *bytes);
+/* Before its address goes to someone who would not notice that its storage has moved. */
+static inline int hold_bytes(const Tensor *tensor, Hold how) {
+    return tensor->storage && is_on_host(tensor) ? hold_storage_bytes(tensor->storage, how) : 0;
+}
+extern PyMethodDef torch_bytes_functions[];
 
 /* bools.c */
 bool has_unclean_bools(const Tensor *tensor);

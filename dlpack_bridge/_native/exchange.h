@@ -44,10 +44,8 @@ enum { ASK_BEFORE, ASK_AFTER, ASK_ON_FAILURE };
 /* What a tensor may carry, and DLPack cannot. */
 enum { CARRIED_GRADIENT = 1, CARRIED_MASK = 2, CARRIED_TRACE = 4, CARRIED_ALL = 7 };
 
-enum { SIGNS_NONE, SIGNS_QUICK, SIGNS_ALL }; /* those that a call looks for */
 typedef struct {
     PyObject *question, *arguments, *usual;
-    int is_slow;
 } Sign;
 
 /* A callable, a method or an attribute, to be asked of a source. One that is written in C is called
@@ -70,12 +68,14 @@ typedef struct {
 typedef struct Route {
     Record record;
     PyObject *adapter, *source, *streams; /* for Python */
-    PyObject *export, *unwrap, *storage_address, *written, *will_write;
+    PyObject *export, *unwrap, *storage_address, *will_write;
     PyObject *like; /* what its tensors stand for as a target, if `is_usual` answers yes */
     Question storage, carries, is_usual;
     const DLPackExchangeAPI *table;
     int is_ndarray, has_dlpack, lends_buffer, exports_eagerly, takes_version, takes_copy;
-    int read_only, unwrap_copies, is_target, rebinds, sign_count;
+    int unwrap_copies, is_proxy, is_target, rebinds, adds_bool_bytes, may_export_elsewhere;
+    int sign_count;
+    unsigned int flags; /* that its tensors have, although their exports do not say so */
     Sign signs[SIGN_LIMIT];
     Guard guards[GUARD_LIMIT];
     /* Sets of guards, a bit for each. */
@@ -91,13 +91,17 @@ int affirms(const Question *question, PyObject *source);
 int find_objection(const Route *route, unsigned set, PyObject *source, const Tensor *tensor,
                    const Guard **objector);
 /* Whether the framework may be recording what is done with its tensors: 1, 0, or -1 on error. */
-int shows_sign(const Route *route, int signs);
+int shows_sign(const Route *route);
+/* Tells the source's framework that its memory is written, so that autograd notices. */
+int tell_of_write(const Route *route, PyObject *source);
 
 /* Sets `bits` in the slot of each of `dtypes`, or in every slot for None. */
 int add_for_dtypes(PyObject *dtypes, uint8_t bits, uint8_t sets[DTYPE_SLOTS]);
 
 /* storage.c */
-void watch_storage(Tensor *tensor, const Route *route, PyObject *storage);
+bool lies_within(const Tensor *tensor, const Route *route, PyObject *storage);
+/* The tensor must have a resource, so that its views hold it, and must itself hold `storage`. */
+int watch_storage(Tensor *tensor, const Route *route, PyObject *storage);
 
 /* target.c: what a framework takes, and how it is handed over. */
 enum { LAYOUTS_ANY, LAYOUTS_NON_NEGATIVE, LAYOUTS_GAPLESS, LAYOUTS_DENSE, LAYOUTS_CONTIGUOUS };
@@ -124,7 +128,6 @@ typedef struct {
     dlb_contract terms;
     PyObject *named_axes; /* (axis, name) pairs; after an ellipsis, axes count from the end */
     int names_repeat;
-    int always_aligned; /* natural alignment is a term for any dtype, and on any device */
     Dims shape, strides;
     int32_t dim_order[DLB_MAX_NDIM];
     dlb_element_type *dtypes;
@@ -143,6 +146,7 @@ enum {
     OBSTACLE_PADDED = TENSOR_PADDED,
     OBSTACLE_OUTLINE = TENSOR_OUTLINE,
     OBSTACLE_PEEKED = TENSOR_PEEKED,
+    OBSTACLE_MUTABLE = 1 << 14, /* someone else could write to it */
     OBSTACLE_TRACKED = 1 << 15, /* copies are being tracked */
     OBSTACLE_CAST = 1 << 30,    /* its dtype is not among those that the call keeps */
     OBSTACLE_ALWAYS = 1 << 16,  /* for a call that only Python can plan */
@@ -156,7 +160,7 @@ enum {
     OBSTACLE_DTYPE = 1 << 22,
     OBSTACLE_RANK = 1 << 23,
     OBSTACLE_LAYOUT = 1 << 24,
-    OBSTACLE_ALIGNMENT = 1 << 25, /* also the natural one that a contract's dtype implies */
+    OBSTACLE_ALIGNMENT = 1 << 25,
     OBSTACLE_UNCLEAN_BOOLS = 1 << 29,
     /* A contract's. */
     OBSTACLE_BREACH = 1 << 26,
@@ -173,7 +177,8 @@ typedef struct {
     unsigned int replayed; /* those for which Python's plan is known: consume, copy, deliver */
     unsigned int vouched;  /* flags that an opaque result is given */
     int leaves;            /* of what the source carries, what it may leave behind */
-    int forbids_copy, has_stream, signs, ties;
+    int stays_own;         /* the source's framework keeps what it carries, and makes any write */
+    int forbids_copy, has_stream, ties;
     PyObject *adapter;  /* the target's, or NULL */
     PyObject *own_type; /* a source of this type is the result */
     uint8_t keeps[DTYPE_SLOTS];
@@ -193,9 +198,9 @@ PyObject *usual_like(const Route *route, PyObject *source);
 /* import.c */
 int init_import(void);
 Tensor *import_along(Route *route, PyObject *source, Need *need);
-/* 1 if a sign showed, else 0, or -1 on error. */
-int warn_of_loss(const Route *route, PyObject *source, Need *need);
-Tensor *import_with_warnings(Route *route, PyObject *source, Need *need);
+/* Raises if a tape or a trace follows the source. Otherwise 1 if a sign showed, else 0. */
+int refuse_loss(const Route *route, PyObject *source, Need *need);
+Tensor *import_unless_followed(Route *route, PyObject *source, Need *need);
 bool failed_ordinarily(void);
 extern PyMethodDef import_functions[];
 

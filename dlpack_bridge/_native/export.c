@@ -12,7 +12,8 @@ static void delete_legacy(DLManagedTensor *managed) {
 /* One allocation, with its own shape and strides: a consumer that edits them cannot harm ours. */
 Export *new_export(Tensor *tensor, bool legacy, uint32_t flags) {
     int32_t ndim = tensor->view.ndim;
-    Export *export = check_has_memory(tensor) < 0 ? NULL : allocate_export(tensor);
+    if (check_has_memory(tensor) < 0 || hold_bytes(tensor, HOLD_OR_FREEZE) < 0) return NULL;
+    Export *export = allocate_export(tensor);
     if (!export) return NULL;
     DLTensor *view = legacy ? &export->legacy.dl_tensor : &export->versioned.dl_tensor;
     describe_for_export(tensor, view);

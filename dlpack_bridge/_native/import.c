@@ -79,25 +79,52 @@ static Tensor *negotiate(PyObject *producer, PyObject *const values[KEYWORD_COUN
     return take_capsule(capsule);
 }
 
-/* Not every export keeps its memory alive, so the source and its storage are held. */
+/* Steals both. The export would keep the whole source alive, with its graph and its attributes. */
+static Tensor *holding_only(Tensor *tensor, const Route *route, PyObject *storage) {
+    let_go_of_resource(tensor);
+    also_keep(tensor, storage);
+    if (watch_storage(tensor, route, storage) < 0) Py_CLEAR(tensor);
+    return tensor;
+}
+
+/* Steals `tensor`. Not every export keeps its memory alive, so its storage or source is held. */
 static Py_NO_INLINE Tensor *holding(Tensor *tensor, const Route *route, PyObject *source) {
-    if (!tensor || !route->storage.object) {
-        if (tensor) set_owner(tensor, source);
+    if (!tensor) return NULL;
+    PyObject *storage = route->storage.object ? ask(&route->storage, source) : NULL;
+    if (storage && lies_within(tensor, route, storage)) return holding_only(tensor, route, storage);
+    if (!route->storage.object || route->may_export_elsewhere) {
+        PyErr_Clear();
+        Py_XDECREF(storage);
+        set_owner(tensor, source);
         return tensor;
     }
-    PyObject *both = Py_BuildValue("(ON)", source, ask(&route->storage, source));
+    PyObject *both = storage ? Py_BuildValue("(ON)", source, storage) : NULL;
     if (both) set_owner(tensor, both);
-    if (both) watch_storage(tensor, route, PyTuple_GET_ITEM(both, 1));
-    if (!both) Py_CLEAR(tensor);
+    if (!both || watch_storage(tensor, route, storage) < 0) Py_CLEAR(tensor);
     Py_XDECREF(both);
+    return tensor;
+}
+
+/* A producer that packs a new buffer for each export need not say so. Two live exports show it. */
+static Py_NO_INLINE Tensor *flag_if_repacked(Tensor *tensor, PyObject *source,
+                                             PyObject *const values[KEYWORD_COUNT]) {
+    if (!tensor || !tensor->extent.size || (tensor->flags & TENSOR_IS_COPY)) return tensor;
+    Tensor *again = negotiate(source, values);
+    if (again && again->view.data != tensor->view.data) tensor->flags |= TENSOR_IS_COPY;
+    if (!again && !failed_ordinarily()) Py_CLEAR(tensor);
+    if (!again && tensor) PyErr_Clear(); /* it can be exported only once */
+    Py_XDECREF(again);
     return tensor;
 }
 
 static Tensor *pull_capsule(const Route *route, PyObject *source, const Need *need,
                             PyObject *stream) {
+    bool must_not_copy = route->takes_copy && need->forbids_copy;
     PyObject *values[] = {stream, route->takes_version ? our_version : Py_None, Py_None,
-                          route->takes_copy && need->forbids_copy ? Py_False : Py_None};
-    return holding(negotiate(source, values), route, source);
+                          must_not_copy ? Py_False : Py_None};
+    Tensor *tensor = negotiate(source, values);
+    if (must_not_copy) tensor = flag_if_repacked(tensor, source, values);
+    return holding(tensor, route, source);
 }
 
 /* With the storage held, the table need only lend its description. */
@@ -107,14 +134,9 @@ static Tensor *borrow_from_table(const Route *route, PyObject *source) {
     if (!storage) return NULL;
     bool failed = route->table->dltensor_from_py_object_no_sync(source, &lent);
     Tensor *tensor = failed ? NULL : tensor_from_descriptor(&lent, 0);
-    if (!tensor) {
-        Py_DECREF(storage);
-        return NULL;
-    }
-    set_owner(tensor, source);
-    also_keep(tensor, storage);
-    watch_storage(tensor, route, storage);
-    return tensor;
+    if (tensor) return holding_only(tensor, route, storage);
+    Py_DECREF(storage);
+    return NULL;
 }
 
 static Tensor *pull_from_table(const Route *route, PyObject *source) {
@@ -313,7 +335,7 @@ static Tensor *pull_our_own(const Route *route, Tensor *tensor, const Import *im
     return arrive(without_copy_flag(tensor), route, (PyObject *)tensor, Py_None, import);
 }
 
-static Tensor *redirect(PyObject *source, Import *import);
+static Tensor *redirect(const Route *from, PyObject *source, Import *import);
 
 /* The object whose own __dlpack__ this is, if not `source`. NULL with no exception if none. */
 static PyObject *fronted_by(PyObject *source, PyObject *method) {
@@ -343,7 +365,7 @@ static Py_NO_INLINE Tensor *pull_from_instance(const Route *route, PyObject *sou
         Py_XDECREF(inner);
         return PyErr_Occurred() ? NULL : pull_from_producer(route, source, import);
     }
-    Tensor *tensor = redirect(inner, import);
+    Tensor *tensor = redirect(route, inner, import);
     if (tensor) Py_SETREF(tensor, view_holding(tensor, source)); /* it may own the memory */
     return tensor;
 }
@@ -373,19 +395,23 @@ static Tensor *pull(const Route *route, PyObject *source, Import *import) {
     TRY(pull_interface(NAME___cuda_array_interface__, HOOK_IMPORT_CUDA_INTERFACE, source, import));
     TRY(pull_buffer(exported_buffer(source)));
     TRY(pull_interface(NAME___array_interface__, HOOK_IMPORT_INTERFACE, source, import));
-    return redirect(call_hook(HOOK_STAND_IN, "(OO)", source, import->need), import);
+    return redirect(route, call_hook(HOOK_STAND_IN, "(OO)", source, import->need), import);
 }
 
 static Tensor *follow(const Route *route, PyObject *source, Import *import);
 
 /* Steals `source`, which stands in for another and has guards of its own. */
-static Py_NO_INLINE Tensor *redirect(PyObject *source, Import *import) {
+static Py_NO_INLINE Tensor *redirect(const Route *from, PyObject *source, Import *import) {
     if (!source) return NULL;
     Route *route = ++import->redirects <= REDIRECT_LIMIT
                        ? route_of(source)
                        : raise_error(HOOK_BRIDGE_ERROR, "a source is wrapped more than %d times",
                                      REDIRECT_LIMIT);
     Tensor *tensor = route ? follow(route, source, import) : NULL;
+    /* A remedy's result is of the same framework, and says nothing of what follows the source. */
+    if (tensor && route->adapter != from->adapter && refuse_loss(route, source, import->need) < 0) {
+        Py_CLEAR(tensor);
+    }
     Py_XDECREF(route);
     Py_DECREF(source);
     return tensor;
@@ -411,26 +437,31 @@ static DLB_RARE PyObject *recover(const Route *route, PyObject *source, int leav
     return other;
 }
 
+/* Only the caller's own framework can keep what a source carries, and not one that it wraps. */
+static bool is_inside_own(const Route *route, const Import *import) {
+    return import->need->stays_own && route->adapter != import->first->adapter;
+}
+
 static Tensor *pull_guarded(const Route *route, PyObject *source, Import *import) {
     const Guard *guard = NULL;
     bool stopped = route->before && find_objection(route, route->before, source, NULL, &guard);
     Tensor *tensor = stopped ? NULL : pull(route, source, import);
     if (!route->all) return tensor;
-    /* Only the caller's own framework could be given back what it carries. */
-    int leaves = route->adapter == import->first->adapter ? import->need->leaves : 0;
+    int leaves = is_inside_own(route, import) ? 0 : import->need->leaves;
     if (tensor) {
         unsigned set = route->after[dtype_slot(tensor->view.dtype, tensor->flags & TENSOR_PADDED)];
         set &= ~(unsigned)route->about[leaves]; /* the export has left it behind */
         if (!find_objection(route, set, source, tensor, &guard)) return tensor;
         Py_DECREF(tensor);
     }
-    return redirect(guard ? apply_remedy(guard, source, leaves) : recover(route, source, leaves),
+    return redirect(route,
+                    guard ? apply_remedy(guard, source, leaves) : recover(route, source, leaves),
                     import);
 }
 
 /* Steals `inner`. */
 static Py_NO_INLINE Tensor *follow_unwrapped(const Route *route, PyObject *inner, Import *import) {
-    Tensor *tensor = redirect(inner, import);
+    Tensor *tensor = redirect(route, inner, import);
     if (!tensor || !route->unwrap_copies) return tensor;
     Py_SETREF(tensor, view_of(tensor));
     if (tensor) tensor->flags |= TENSOR_IS_COPY;
@@ -446,9 +477,13 @@ static Tensor *follow(const Route *route, PyObject *source, Import *import) {
     }
     Tensor *tensor =
         inner ? follow_unwrapped(route, inner, import) : pull_guarded(route, source, import);
-    if (tensor && route->read_only && !(tensor->flags & (TENSOR_READ_ONLY | TENSOR_OUTLINE))) {
+    if (!tensor || !(route->flags & ~tensor->flags) || (tensor->flags & TENSOR_OUTLINE)) {
+        return tensor;
+    }
+    bool writes_itself = route->rebinds && import->need->stays_own && !is_inside_own(route, import);
+    if (!writes_itself) {
         if (import->redirects) Py_SETREF(tensor, view_of(tensor)); /* it may be someone else's */
-        if (tensor) tensor->flags |= TENSOR_READ_ONLY;
+        if (tensor) tensor->flags |= route->flags;
     }
     return tensor;
 }
@@ -467,17 +502,18 @@ Tensor *import_along(Route *route, PyObject *source, Need *need) {
     return tensor_from_hook(call_hook(HOOK_ARRIVED_AS_COPY, "(NOO)", tensor, source, need));
 }
 
-int warn_of_loss(const Route *route, PyObject *source, Need *need) {
-    int shown = route->sign_count && need->signs != SIGNS_NONE ? shows_sign(route, need->signs) : 0;
+int refuse_loss(const Route *route, PyObject *source, Need *need) {
+    const int recorded = CARRIED_GRADIENT | CARRIED_TRACE;
+    int shown = route->sign_count && (need->leaves & recorded) != recorded ? shows_sign(route) : 0;
     if (!shown) return 0;
-    PyObject *warned = shown > 0 ? call_hook(HOOK_WARN_OF_LOSS, "(OO)", source, need) : NULL;
-    Py_XDECREF(warned);
-    return warned ? 1 : -1;
+    PyObject *passed = shown > 0 ? call_hook(HOOK_REFUSE_LOSS, "(OO)", source, need) : NULL;
+    Py_XDECREF(passed);
+    return passed ? 1 : -1;
 }
 
-Tensor *import_with_warnings(Route *route, PyObject *source, Need *need) {
+Tensor *import_unless_followed(Route *route, PyObject *source, Need *need) {
     Tensor *tensor = import_along(route, source, need);
-    if (tensor && warn_of_loss(route, source, need) < 0) Py_CLEAR(tensor);
+    if (tensor && refuse_loss(route, source, need) < 0) Py_CLEAR(tensor);
     return tensor;
 }
 

@@ -20,7 +20,9 @@ Tensor *allocate_tensor(int32_t ndim) {
     tensor->view.ndim = ndim;
     tensor->view.shape = tensor->dims;
     tensor->view.strides = tensor->dims + ndim;
-    tensor->owner = tensor->context = tensor->weak_references = tensor->storage.object = NULL;
+    tensor->owner = tensor->context = tensor->weak_references = NULL;
+    tensor->storage = NULL;
+    tensor->own_storage.bytes = NULL;
     tensor->release = NULL;
     return tensor;
 }
@@ -57,13 +59,19 @@ void call_deleter(void (*release)(void *), void *resource) {
     if (type) PyErr_Restore(type, value, traceback);
 }
 
-static void free_tensor(Tensor *tensor) {
-    Py_XDECREF(tensor->context);
+void let_go_of_resource(Tensor *tensor) {
     if (tensor->release == release_object) {
         release_object(tensor->resource);
     } else if (tensor->release) {
         call_deleter(tensor->release, tensor->resource);
     }
+    tensor->release = NULL;
+}
+
+static void free_tensor(Tensor *tensor) {
+    Py_XDECREF(tensor->context);
+    if (tensor->own_storage.bytes) call_deleter(release_bytes, tensor->own_storage.bytes);
+    let_go_of_resource(tensor);
     Py_XDECREF(tensor->owner);
     if (tensor->view.ndim <= SPARE_NDIM && spare_count < SPARE_LIMIT) {
         tensor->next_to_free = spares;
@@ -88,7 +96,8 @@ static bool frees_nothing_else(const Tensor *tensor) {
     (void)tensor;
     return false;
 #else
-    return !tensor->context && (!tensor->owner || Py_REFCNT(tensor->owner) > 1) &&
+    return !tensor->context && !tensor->own_storage.bytes &&
+           (!tensor->owner || Py_REFCNT(tensor->owner) > 1) &&
            (!tensor->release ||
             (tensor->release == release_object && Py_REFCNT((PyObject *)tensor->resource) > 1));
 #endif

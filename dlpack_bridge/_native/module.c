@@ -25,11 +25,11 @@ static int add_types(PyObject *module) {
 }
 
 static int add_functions(PyObject *module) {
-    PyMethodDef *groups[] = {adopt_functions,      bit_union_functions, bool_functions,
-                             cache_functions,      call_functions,      copy_functions,
-                             descriptor_functions, export_functions,    geometry_functions,
-                             import_functions,     numpy_functions,     opencl_functions,
-                             pointer_functions,    setting_functions,   view_functions};
+    PyMethodDef *groups[] = {
+        adopt_functions,    bit_union_functions, bool_functions,        cache_functions,
+        call_functions,     copy_functions,      descriptor_functions,  export_functions,
+        geometry_functions, import_functions,    numpy_functions,       opencl_functions,
+        pointer_functions,  setting_functions,   torch_bytes_functions, view_functions};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(groups); at++) {
         if (PyModule_AddFunctions(module, groups[at]) < 0) return -1;
     }
@@ -74,8 +74,8 @@ static int add_constants(PyObject *module) {
         CONSTANT(OBSTACLE_BREACH),      CONSTANT(OBSTACLE_MENDABLE_BREACH),
         CONSTANT(OBSTACLE_CAST),        CONSTANT(OBSTACLE_TRACKED),
         CONSTANT(UNNAMED_IS_LEFT),      CONSTANT(UNNAMED_IS_LEGACY),
-        CONSTANT(UNNAMED_IS_HOST),      CONSTANT(SIGNS_NONE),
-        CONSTANT(SIGNS_QUICK),          CONSTANT(SIGNS_ALL),
+        CONSTANT(UNNAMED_IS_HOST),      CONSTANT(TENSOR_IMMUTABLE),
+        CONSTANT(OBSTACLE_MUTABLE),
     };
     for (size_t at = 0; at < Py_ARRAY_LENGTH(constants); at++) {
         PyObject *value = PyLong_FromLongLong(constants[at].value);

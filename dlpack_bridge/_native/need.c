@@ -13,15 +13,15 @@ static _Atomic int64_t need_count;
 
 static PyObject *need_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     static char *keywords[] = {"target",  "contract", "device",       "watched",    "replayed",
-                               "vouched", "leaves",   "forbids_copy", "has_stream", "signs",
+                               "vouched", "leaves",   "forbids_copy", "has_stream", "stays_own",
                                "ties",    "adapter",  "own_type",     "keeps",      NULL};
     PyObject *target, *contract, *keeps;
     Need *need = new_record(type, args, kwargs);
     if (!need) return NULL;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "OOO&IIIippipO&O&O", keywords, &target, &contract, convert_device,
+            args, kwargs, "OOO&IIIippppO&O&O", keywords, &target, &contract, convert_device,
             &need->device, &need->watched, &need->replayed, &need->vouched, &need->leaves,
-            &need->forbids_copy, &need->has_stream, &need->signs, &need->ties, convert_optional,
+            &need->forbids_copy, &need->has_stream, &need->stays_own, &need->ties, convert_optional,
             &need->adapter, convert_optional, &need->own_type, &keeps) ||
         add_for_dtypes(keeps, 1, need->keeps) < 0 ||
         !convert_part(target, &TargetType, &need->target) ||
@@ -59,6 +59,9 @@ static bool is_permuted(const Tensor *tensor) {
 unsigned examine(const Need *need, const Tensor *tensor) {
     unsigned found = tensor->flags & (TENSOR_READ_ONLY | TENSOR_PADDED | TENSOR_NO_MEMORY);
     if (found && tensor->extent.size == 0) found &= ~(unsigned)OBSTACLE_READ_ONLY;
+    if (!(tensor->flags & (TENSOR_IS_COPY | TENSOR_IMMUTABLE)) && tensor->extent.size) {
+        found |= OBSTACLE_MUTABLE;
+    }
     if (!is_on_host(tensor)) found |= OBSTACLE_OFF_HOST;
     if (memcmp(&tensor->view.device, &need->device, sizeof(DLDevice))) found |= OBSTACLE_ELSEWHERE;
     if (need->watched & (OBSTACLE_ALWAYS | OBSTACLE_TRACKED | OBSTACLE_CAST | OBSTACLE_SHARED |
@@ -182,7 +185,7 @@ static Py_NO_INLINE PyObject *order_and_deliver(Need *need, Tensor *tensor) {
 
 /* A plain import reads nothing, so its storage is checked when the Tensor is used. */
 static int check_for_use(const Need *need, const Tensor *tensor) {
-    return tensor->storage.object && (need->target || need->contract) ? check_storage(tensor) : 0;
+    return tensor->storage && (need->target || need->contract) ? check_storage(tensor) : 0;
 }
 
 /* `tensor` is the import of `source`. */
@@ -281,18 +284,33 @@ static DLB_RARE PyObject *keep_refused(Need *need, PyObject *source) {
     return kept;
 }
 
+static PyObject *exchange_among(Need *need, PyObject *source, PyObject *tied);
+
+/* Steals `route`. */
+static Py_NO_INLINE PyObject *exchange_inner(Need *need, Route *route, PyObject *proxy,
+                                             PyObject *tied) {
+    PyObject *inner = PyObject_CallOneArg(route->unwrap, proxy);
+    PyObject *result = inner ? exchange_among(need, inner, tied) : NULL;
+    Py_XDECREF(inner);
+    Py_DECREF(route);
+    return result;
+}
+
 static inline PyObject *exchange_among(Need *need, PyObject *source, PyObject *tied) {
     if ((PyObject *)Py_TYPE(source) == need->own_type) return Py_NewRef(source);
     Route *route = route_of(source);
     if (!route) return NULL;
+    if (route->is_proxy) return exchange_inner(need, route, source, tied);
     bool is_own = route->carries.object && route->adapter == need->adapter;
     PyObject *result = is_own ? keep_own(need, route, source) : NULL;
     bool is_settled = is_own && (result || PyErr_Occurred());
-    Tensor *tensor = is_settled ? NULL : import_with_warnings(route, source, need);
+    Tensor *tensor = is_settled ? NULL : import_unless_followed(route, source, need);
     if (tensor) {
         result =
             tied ? finish_once(need, route, source, tensor, tied) : finish(need, source, tensor);
         Py_DECREF(tensor);
+        bool is_written = need->contract && need->contract->terms.writable;
+        if (result && is_written && tell_of_write(route, source) < 0) Py_CLEAR(result);
     } else if (!is_settled && !tied && route->adapter == need->adapter) {
         result = keep_refused(need, source);
     }
@@ -319,7 +337,7 @@ static DLB_FLATTEN PyObject *need_exchange_once(PyObject *self, PyObject *const 
 
 static PyObject *need_import(PyObject *self, PyObject *source) {
     Route *route = route_of(source);
-    Tensor *tensor = route ? import_along(route, source, (Need *)self) : NULL;
+    Tensor *tensor = route ? import_unless_followed(route, source, (Need *)self) : NULL;
     Py_XDECREF(route);
     return (PyObject *)tensor;
 }
@@ -328,7 +346,7 @@ static PyObject *need_import(PyObject *self, PyObject *source) {
 static int complies(const Need *need, const Route *route, Tensor *imported, PyObject *extents) {
     if (check_for_use(need, imported) < 0) return -1;
     if ((imported->flags & TENSOR_IS_COPY) || examine(need, imported)) return 0;
-    int shown = shows_sign(route, SIGNS_ALL);
+    int shown = shows_sign(route);
     if (shown) return shown < 0 ? -1 : 0;
     Tensor *fitted = fit_to_contract(need->contract, imported);
     if (!fitted) return -1;
@@ -337,25 +355,25 @@ static int complies(const Need *need, const Route *route, Tensor *imported, PyOb
     return !is_unchanged ? 0 : bind_names(need->contract, imported, extents) < 0 ? -1 : 1;
 }
 
-/* conform(x, extents). For a framework's own tensor: `x` if it meets the contract, or else its
- * import for Python to plan with, or None if it has none, as for a tracer. For any other: the
- * result. */
+/* conform(x, extents, imports): `x` if it is a framework's own tensor and meets the contract. Or
+ * else its import for Python to plan with, or None if it has none, as for a tracer or any other
+ * source. The import is appended to `imports`, unless that is None. */
 static PyObject *need_conform(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
     Need *need = (Need *)self;
-    if (nargs != 2 || !PyDict_CheckExact(args[1]) || !need->contract || need->target) {
-        return PyErr_Format(PyExc_TypeError, "conform needs a contract, a source and a dict");
+    if (nargs != 3 || !PyDict_CheckExact(args[1]) || !need->contract || need->target) {
+        return PyErr_Format(PyExc_TypeError,
+                            "conform needs a contract, a source, a dict and a list");
     }
     Route *route = route_of(args[0]);
     if (!route) return NULL;
-    Tensor *imported = import_along(route, args[0], need);
+    Tensor *imported = route->is_target ? import_along(route, args[0], need) : NULL;
     PyObject *result = NULL;
-    if (imported && route->is_target) {
+    if (imported) {
         int answer = complies(need, route, imported, args[1]);
-        result = answer < 0 ? NULL : Py_NewRef(answer ? args[0] : (PyObject *)imported);
-    } else if (imported) {
-        result = expect_type(finish(need, args[0], imported), &TensorType);
-        if (result && bind_names(need->contract, (Tensor *)result, args[1]) < 0) Py_CLEAR(result);
-    } else if (route->carries.object && failed_ordinarily()) { /* its framework may have tracers */
+        if (answer >= 0 && (args[2] == Py_None || !PyList_Append(args[2], (PyObject *)imported))) {
+            result = Py_NewRef(answer ? args[0] : (PyObject *)imported);
+        }
+    } else if (!route->is_target || (route->carries.object && failed_ordinarily())) {
         PyErr_Clear();
         result = Py_NewRef(Py_None);
     }

@@ -58,7 +58,7 @@ PyObject *numpy_dtype_of(Tensor *tensor) {
 PyObject *ndarray_from_tensor(Tensor *tensor) {
     npy_intp shape[DLB_MAX_NDIM], strides[DLB_MAX_NDIM];
     PyObject *descriptor = check_has_memory(tensor) < 0 ? NULL : numpy_dtype_of(tensor);
-    if (!descriptor) return NULL;
+    if (!descriptor || hold_bytes(tensor, HOLD_OR_FREEZE) < 0) return NULL;
     for (int32_t axis = 0; axis < tensor->view.ndim; axis++) {
         shape[axis] = (npy_intp)tensor->view.shape[axis];
     }

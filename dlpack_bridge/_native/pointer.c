@@ -1,5 +1,5 @@
 /* from_pointer, and holding a tensor within memory whose size is known. */
-#include "core.h"
+#include "exchange.h"
 
 typedef struct {
     uintptr_t start;
@@ -56,12 +56,36 @@ static PyObject *hold_owner(PyObject *owner, Block *block) {
     return Py_NewRef(owner);
 }
 
+/* A PyTorch tensor does not keep its bytes where they are, so its storage is watched. */
+static int watch_owner(Tensor *tensor, PyObject *owner) {
+    if (Py_IS_TYPE(owner, &TensorType)) {
+        tensor->storage = ((Tensor *)owner)->storage;
+        if (check_storage(tensor) == 0) return 0;
+        PyErr_Clear(); /* the address is not the owner's */
+        tensor->storage = NULL;
+        return 0;
+    }
+    Route *route = route_of(owner);
+    if (!route) return -1;
+    int result = 0;
+    PyObject *storage = route->storage.object ? ask(&route->storage, owner) : NULL;
+    PyErr_Clear(); /* it need not have one */
+    if (storage && lies_within(tensor, route, storage)) {
+        also_keep(tensor, Py_NewRef(storage));
+        result = watch_storage(tensor, route, storage);
+    }
+    Py_XDECREF(storage);
+    Py_DECREF(route);
+    return result;
+}
+
 static int apply_owner(Tensor *tensor, uintptr_t address, PyObject *owner) {
     Block block = {0};
     PyObject *held = hold_owner(owner, &block);
     if (!held) return -1;
     set_owner(tensor, held);
     Py_DECREF(held);
+    if (!is_ndarray(owner) && watch_owner(tensor, owner) < 0) return -1;
     if (!is_on_host(tensor) || address - block.start >= block.nbytes) return 0;
     if (block.read_only) tensor->flags |= TENSOR_READ_ONLY;
     return check_within(tensor, block, "the owner's size");

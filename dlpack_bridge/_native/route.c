@@ -44,8 +44,8 @@ static int add_signs(Route *route, PyObject *signs) {
     }
     for (; route->sign_count < PyTuple_GET_SIZE(signs); route->sign_count++) {
         Sign *sign = &route->signs[route->sign_count];
-        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(signs, route->sign_count), "OOO!p", &sign->question,
-                              &sign->usual, &PyTuple_Type, &sign->arguments, &sign->is_slow)) {
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(signs, route->sign_count), "OOO!", &sign->question,
+                              &sign->usual, &PyTuple_Type, &sign->arguments)) {
             return -1;
         }
     }
@@ -56,21 +56,22 @@ static int parse_route(Route *route, PyObject *args, PyObject *kwargs) {
     // clang-format off
     static char *keywords[] = {
         "adapter", "source", "streams", "guards", "signs", "table", "export", "unwrap", "storage",
-        "storage_address", "carries", "written", "will_write", "like", "is_usual", "is_ndarray",
-        "has_dlpack", "lends_buffer", "exports_eagerly", "takes_version", "takes_copy", "read_only",
-        "is_target", "rebinds", "unwrap_copies", NULL};
+        "storage_address", "carries", "will_write", "like", "is_usual", "flags", "is_ndarray",
+        "has_dlpack", "lends_buffer", "exports_eagerly", "takes_version", "takes_copy", "is_proxy",
+        "is_target", "rebinds", "unwrap_copies", "adds_bool_bytes", "may_export_elsewhere", NULL};
     // clang-format on
     PyObject *guards, *signs, *table;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "OOOO!O!OO&O&O&O&O&O&O&O&O&pppppppppp", keywords, &route->adapter,
+            args, kwargs, "OOOO!O!OO&O&O&O&O&O&O&O&Ipppppppppppp", keywords, &route->adapter,
             &route->source, &route->streams, &PyTuple_Type, &guards, &PyTuple_Type, &signs, &table,
             convert_optional, &route->export, convert_optional, &route->unwrap, convert_question,
             &route->storage, convert_optional, &route->storage_address, convert_question,
-            &route->carries, convert_optional, &route->written, convert_optional,
-            &route->will_write, convert_optional, &route->like, convert_question, &route->is_usual,
-            &route->is_ndarray, &route->has_dlpack, &route->lends_buffer, &route->exports_eagerly,
-            &route->takes_version, &route->takes_copy, &route->read_only, &route->is_target,
-            &route->rebinds, &route->unwrap_copies) ||
+            &route->carries, convert_optional, &route->will_write, convert_optional, &route->like,
+            convert_question, &route->is_usual, &route->flags, &route->is_ndarray,
+            &route->has_dlpack, &route->lends_buffer, &route->exports_eagerly,
+            &route->takes_version, &route->takes_copy, &route->is_proxy, &route->is_target,
+            &route->rebinds, &route->unwrap_copies, &route->adds_bool_bytes,
+            &route->may_export_elsewhere) ||
         add_signs(route, signs) < 0) {
         return -1;
     }
@@ -169,15 +170,23 @@ static PyObject *answer_to(const Sign *sign) {
     return PyObject_Vectorcall(question, arguments, (size_t)count, NULL);
 }
 
-int shows_sign(const Route *route, int signs) {
+int shows_sign(const Route *route) {
     for (const Sign *sign = route->signs; sign < route->signs + route->sign_count; sign++) {
-        if (sign->is_slow && signs == SIGNS_QUICK) continue;
         PyObject *answer = answer_to(sign);
         if (!answer) return -1;
         Py_DECREF(answer);
         if (answer != sign->usual) return 1;
     }
     return 0;
+}
+
+int tell_of_write(const Route *route, PyObject *source) {
+    if (!route->will_write) return 0;
+    PyObject *sources = PyTuple_Pack(1, source);
+    PyObject *told = sources ? PyObject_CallOneArg(route->will_write, sources) : NULL;
+    Py_XDECREF(sources);
+    Py_XDECREF(told);
+    return told ? 0 : -1;
 }
 
 /* 1, 0, or -1 on error. */

@@ -1,27 +1,57 @@
 /* A storage that its framework can shrink, move or free while a tensor still describes it. */
 #include "exchange.h"
 
-void watch_storage(Tensor *tensor, const Route *route, PyObject *storage) {
-    if (!route->storage_address || !tensor->extent.size || is_opaque(tensor)) return;
-    tensor->storage = (Storage){storage, route->storage_address};
+static int find_bytes(PyObject *storage, PyObject *get_address, size_t *start, size_t *size) {
+    Py_ssize_t length = PyObject_Size(storage);
+    Question question;
+    convert_question(get_address, &question);
+    PyObject *address = length < 0 ? NULL : ask(&question, storage);
+    if (!address) return -1;
+    *start = PyLong_AsSize_t(address);
+    *size = (size_t)length;
+    Py_DECREF(address);
+    return *start == (size_t)-1 && PyErr_Occurred() ? -1 : 0;
+}
+
+static size_t span_of(const Tensor *tensor) {
+    return (size_t)(tensor->extent.high - tensor->extent.low);
+}
+
+static bool fits(const Tensor *tensor, size_t start, size_t size) {
+    size_t offset = (uintptr_t)tensor->view.data + (uintptr_t)tensor->extent.low - start;
+    return !span_of(tensor) || (offset <= size && span_of(tensor) <= size - offset);
+}
+
+bool lies_within(const Tensor *tensor, const Route *route, PyObject *storage) {
+    size_t start, size;
+    if (!route->storage_address || is_opaque(tensor)) return false;
+    if (find_bytes(storage, route->storage_address, &start, &size) == 0) {
+        return fits(tensor, start, size);
+    }
+    PyErr_Clear();
+    return false;
+}
+
+int watch_storage(Tensor *tensor, const Route *route, PyObject *storage) {
+    if (!tensor->extent.size || is_opaque(tensor)) return 0;
+    tensor->storage = &tensor->own_storage;
+    tensor->own_storage.object = storage;
+    tensor->own_storage.address = route->storage_address;
+    tensor->own_storage.start = start_of_storage(storage);
+    /* With no address to ask for, a move would go unseen. */
+    return route->storage_address ? 0 : hold_bytes(tensor, HOLD_OR_FREEZE);
 }
 
 int check_within_storage(const Tensor *tensor) {
-    const Storage *storage = &tensor->storage;
-    Py_ssize_t length = PyObject_Size(storage->object);
-    Question question;
-    convert_question(storage->address, &question);
-    PyObject *address = length < 0 ? NULL : ask(&question, storage->object);
-    if (!address) return -1;
-    size_t start = PyLong_AsSize_t(address), size = (size_t)length;
-    size_t span = (size_t)(tensor->extent.high - tensor->extent.low);
-    Py_DECREF(address);
-    if (start == (size_t)-1 && PyErr_Occurred()) return -1;
-    size_t offset = (uintptr_t)tensor->view.data + (uintptr_t)tensor->extent.low - start;
-    if (!span || (offset <= size && span <= size - offset)) return 0;
+    const Storage *storage = tensor->storage;
+    size_t start, size;
+    if (!storage->address) return 0;
+    if (find_bytes(storage->object, storage->address, &start, &size) < 0) return -1;
+    if (fits(tensor, start, size)) return 0;
     raise_error(HOOK_INVALID_TENSOR_ERROR,
                 "the tensor spans %zu bytes from %p, but its storage now has %zu bytes at %p: it "
                 "was resized or moved; import a tensor that lies within it",
-                span, (char *)tensor->view.data + tensor->extent.low, size, (void *)start);
+                span_of(tensor), (char *)tensor->view.data + tensor->extent.low, size,
+                (void *)start);
     return -1;
 }

@@ -121,7 +121,7 @@ static PyObject *to_float(PyObject *self) {
 }
 
 static int truth(PyObject *self) {
-    PyObject *answer = call_hook(HOOK_TRUTH, "(O)", self);
+    PyObject *answer = call_hook(HOOK_AS_NUMBER, "(OO)", self, &PyBool_Type);
     Py_XDECREF(answer);
     return answer ? answer == Py_True : -1;
 }

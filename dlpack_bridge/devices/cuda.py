@@ -75,6 +75,7 @@ def map_host(x: object, /, *, device: object = "cuda:0") -> Tensor:
         owner: object = host
         address = 0
         if host.size:
+            _native.hold_bytes(host)
             kept = host, _page_locked(host, gpu)
             address = cuda.get("cuMemHostGetDevicePointer_v2", host.data_ptr, 0)
             owner = gpu.held(keep=kept)

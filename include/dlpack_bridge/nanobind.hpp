@@ -48,8 +48,12 @@ struct type_caster<dlb::tensor<T, Terms...>> {
         return std::move(take());
     }
 
-    static handle from_cpp(const Value &value, rv_policy, cleanup_list *) noexcept {
+    static handle from_cpp(Value &&value, rv_policy, cleanup_list *) noexcept {
         return value ? dlb_to_python(value.get()) : none().release();
+    }
+    /* The second reference tells the package that the kernel keeps this tensor. */
+    static handle from_cpp(const Value &value, rv_policy policy, cleanup_list *list) noexcept {
+        return from_cpp(Value(value), policy, list);
     }
 
    private:

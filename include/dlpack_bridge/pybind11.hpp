@@ -41,6 +41,9 @@ class type_caster<dlb::tensor<T, Terms...>> {
         return std::move(take());
     }
 
+    static handle cast(value_type &&value, return_value_policy, handle) {
+        return std::move(value).to_python();
+    }
     static handle cast(const value_type &value, return_value_policy, handle) {
         return value.to_python();
     }

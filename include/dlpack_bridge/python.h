@@ -156,7 +156,8 @@ static inline const dlb_tensor *dlb_empty(const dlb_tensor *like, int32_t ndim,
     return api ? api->empty(like, ndim, shape, contract) : NULL;
 }
 
-/* A new reference to a tensor of the caller's framework. `tensor` must still be released. */
+/* A new reference to a tensor of the caller's framework. `tensor` must still be released.
+ * To write to it afterwards, hold a second reference: an immutable framework then gets a copy. */
 static inline PyObject *dlb_to_python(const dlb_tensor *tensor) {
     return tensor->api_->to_python(tensor);
 }

@@ -141,9 +141,13 @@ class tensor : public dlb::view<T, Terms...> {
     static tensor from_python(PyObject *source) {
         return or_throw(dlb_import(source, &detail::contract_of<T, Terms...>));
     }
-    PyObject *to_python() const {
+    PyObject *to_python() && {
         PyObject *result = held_ ? dlb_to_python(held_) : Py_BuildValue("");
         return result ? result : throw error::fetch();
+    }
+    /* The second reference tells the package that the kernel keeps this tensor. */
+    PyObject *to_python() const & {
+        return tensor(*this).to_python();
     }
 
     /* Fresh memory for the framework and the device of `like`; with no `like`, for a host Tensor.

@@ -1,5 +1,5 @@
 /* A kernel's argument takes the one path in two halves. The first only looks, so that a binder can
- * go on to another overload. The second warns, consumes, copies and orders. */
+ * go on to another overload. The second consumes, copies and orders. */
 #include "kernels.h"
 
 /* A framework's signs are about the thread, not a tensor. This one's were last asked after the
@@ -20,19 +20,10 @@ static int check_argument(Held *held) {
     const Need *need = held->need;
     if (check_storage(held->tensor) < 0) return -1;
     held->found = examine(need, held->tensor);
+    if (!(held->found & OBSTACLE_BREACH)) return 0;
     dlb_error error;
-    dlb_status status = held->found & OBSTACLE_BREACH
-                            ? report_breach(need->contract, held->tensor, &error)
-                            : DLB_OK;
-    if (status != DLB_WRONG_DTYPE && need->contract->terms.writable && held->route->rebinds) {
-        status = DLB_FAIL_(
-            &error, DLB_READ_ONLY,
-            "found a %.100s, whose copies share its memory, needed writable; have the kernel "
-            "return a new tensor",
-            Py_TYPE(held->source)->tp_name);
-    }
-    if (status) raise_status(status, &error);
-    return status ? -1 : 0;
+    raise_status(report_breach(need->contract, held->tensor, &error), &error);
+    return -1;
 }
 
 Held *inspect_argument(PyObject *source, Need *need, dlb_verdict_ *verdict) {
@@ -51,14 +42,6 @@ Held *inspect_argument(PyObject *source, Need *need, dlb_verdict_ *verdict) {
     return NULL;
 }
 
-static int tell_of_write(const Held *held) {
-    PyObject *sources = PyTuple_Pack(1, held->source);
-    PyObject *told = sources ? PyObject_CallOneArg(held->route->will_write, sources) : NULL;
-    Py_XDECREF(sources);
-    Py_XDECREF(told);
-    return told ? 0 : -1;
-}
-
 static Py_NO_INLINE int find_stream(Held *held, Tensor *imported) {
     PyObject *stream =
         call_hook(HOOK_STREAM_FOR_KERNEL, "(OOO)", held->tensor, imported, held->route->streams);
@@ -70,7 +53,7 @@ static Py_NO_INLINE int find_stream(Held *held, Tensor *imported) {
 int accept_argument(Held *held) {
     Tensor *imported = held->tensor;
     if (held->route->sign_count && held->route != quiet_route) {
-        int shown = warn_of_loss(held->route, held->source, held->need);
+        int shown = refuse_loss(held->route, held->source, held->need);
         if (shown < 0) return -1;
         if (!shown) quiet_route = held->route;
     }
@@ -79,8 +62,8 @@ int accept_argument(Held *held) {
     held->tensor = (Tensor *)finished; /* a Spec's need has no target */
     bool failed = !is_on_host(held->tensor) && find_stream(held, imported) < 0;
     Py_DECREF(imported);
-    if (failed) return -1;
+    /* The kernel may keep it. Most only borrow it, which is no reason to freeze a storage. */
+    if (failed || hold_bytes(held->tensor, HOLD_IF_COUNTABLE) < 0) return -1;
     show_to_extension(held);
-    return held->need->contract->terms.writable && held->route->will_write ? tell_of_write(held)
-                                                                           : 0;
+    return held->need->contract->terms.writable ? tell_of_write(held->route, held->source) : 0;
 }

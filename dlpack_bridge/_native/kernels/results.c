@@ -93,18 +93,34 @@ Held *make_empty(const Held *like, int32_t ndim, const int64_t *shape,
     return held;
 }
 
+/* Memory that this call made, and that the kernel does not keep, needs no copy to be immutable. */
+static Tensor *given_up(const Held *held, const Need *need) {
+    bool is_private = (!held->source || (held->tensor->flags & TENSOR_IS_COPY)) &&
+                      atomic_load(&((Held *)held)->references) == 1;
+    if (!is_private || !(need->watched & OBSTACLE_MUTABLE)) {
+        return (Tensor *)Py_NewRef(held->tensor);
+    }
+    Tensor *view = view_of(held->tensor);
+    if (view) view->flags |= TENSOR_IMMUTABLE;
+    return view;
+}
+
 PyObject *answer_with(const Held *held) {
-    Tensor *tensor = held->tensor;
-    bool is_shared = held->source && !(tensor->flags & TENSOR_IS_COPY);
-    if (is_shared && (held->route->is_target || Py_IS_TYPE(held->source, &TensorType))) {
+    bool is_shared = held->source && !(held->tensor->flags & TENSOR_IS_COPY);
+    if (is_shared && (held->route->is_target || held->route->is_proxy ||
+                      Py_IS_TYPE(held->source, &TensorType))) {
         return Py_NewRef(held->source);
     }
     Need *need = need_of_answer(held);
-    if (!need) return NULL;
-    PyObject *result = is_on_host(tensor)
-                           ? finish_our_own(need, tensor)
-                           : call_hook(HOOK_ANSWER_FROM_DEVICE, "(ONO)", tensor,
-                                       PyLong_FromVoidPtr(held->visible.stream), need);
-    Py_DECREF(need);
+    Tensor *tensor = need ? given_up(held, need) : NULL;
+    PyObject *result = NULL;
+    if (tensor && is_on_host(tensor)) {
+        result = finish_our_own(need, tensor);
+    } else if (tensor) {
+        result = call_hook(HOOK_ANSWER_FROM_DEVICE, "(ONO)", tensor,
+                           PyLong_FromVoidPtr(held->visible.stream), need);
+    }
+    Py_XDECREF(tensor);
+    Py_XDECREF(need);
     return result;
 }
