@@ -22,6 +22,11 @@ ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 NEVER_TENSORS = (str, bytes, list, tuple, Mapping)
 
 
+def is_tensor(leaf: object) -> bool:
+    """Whether it offers a tensor, which may yet turn out to hold no numbers."""
+    return not isinstance(leaf, NEVER_TENSORS) and (has_tensor_type(leaf) or has_own_protocol(leaf))
+
+
 def has_tensor_type(leaf: object) -> bool:
     """Whether every instance of its class is a tensor. A plain buffer is none."""
     cls = type(leaf)

@@ -51,8 +51,6 @@ class Node:
 
     family: ClassVar[str]
     """Nodes of one family can be compared, key by key."""
-    is_basic: ClassVar[bool] = False
-    """It is a mapping, a list or a tuple."""
     is_plain: ClassVar[bool] = False
     """It is exactly a dict or a list."""
 
@@ -70,6 +68,9 @@ class Node:
     def keep_only_items(self) -> None:
         """Forget the attributes of a mapping or a sequence that has some among its children."""
 
+    def add_all_fields(self) -> None:
+        """For a mapping or a sequence that is also a dataclass: even those that hold no tensor."""
+
     def rebuilt(self, children: Children) -> Any:
         """A container like this one. `children` is a changed copy of its own, and is taken over."""
         return children
@@ -85,12 +86,12 @@ def path_of(root: str, steps: list[tuple[Node, Any]]) -> str:
 
 class _Dict(Node):
     __slots__ = ()
-    family, is_basic, is_plain = "mapping", True, True
+    family, is_plain = "mapping", True
 
 
 class _List(Node):
     __slots__ = ()
-    family, is_basic, is_plain = "sequence", True, True
+    family, is_plain = "sequence", True
 
     def pairs(self) -> Iterator[tuple[Any, Any]]:
         return enumerate(self.children)
@@ -190,7 +191,13 @@ class _Instance(Node):
 
 
 def _is_alike(found: Any, given: Any) -> bool:
-    return type(found) is type(given) and bool(kind_of(given) or np.array_equal(found, given))
+    if found is given or type(found) is not type(given):
+        return found is given
+    if kind := kind_of(given):
+        ours, theirs = dict(kind(found).pairs()), dict(kind(given).pairs())
+        return ours.keys() == theirs.keys() and all(_is_alike(ours[k], theirs[k]) for k in ours)
+    has_its_dtype = getattr(found, "dtype", None) == getattr(given, "dtype", None)
+    return has_its_dtype and bool(np.array_equal(found, given))
 
 
 class _Collection(_Instance):
@@ -216,6 +223,9 @@ class _Collection(_Instance):
     def keep_only_items(self) -> None:
         self.children = _items_among(self.children)
 
+    def add_all_fields(self) -> None:
+        self.children |= _Record(self.container).children
+
     def _twins(self, children: Children, swaps: twins.Swaps) -> Iterator[Any]:
         cls, items = type(self.container), _items_among(children)
         plain = self._plain(items)
@@ -234,7 +244,8 @@ class _Collection(_Instance):
         # Its own setter may keep a second record of the items, in an attribute.
         yield from self._copied(children, swaps, keys, depth=int(_defines(cls, "__setitem__")))
         yield from self._made_by(lambda: cls(copy.copy(plain)), children, swaps, exactly=False)
-        yield plain
+        if len(items) == len(children):  # a plain one would lose the fields
+            yield plain
 
     def _plain(self, items: dict[Any, Any]) -> Any:
         raise NotImplementedError
@@ -252,7 +263,7 @@ def _defines(cls: type, method: str) -> bool:
 
 class _Mapping(_Collection):
     __slots__ = ()
-    family, is_basic = "mapping", True
+    family = "mapping"
 
     def __init__(self, container: Any) -> None:
         self.container, self.children = container, dict(iter(container.items()))
@@ -264,7 +275,7 @@ class _Mapping(_Collection):
 
 class _Sequence(_Collection):
     __slots__ = ()
-    family, is_basic = "sequence", True
+    family = "sequence"
 
     def __init__(self, container: Any) -> None:
         self.container, self.children = container, dict(enumerate(container))
@@ -272,11 +283,6 @@ class _Sequence(_Collection):
 
     def _plain(self, items: dict[Any, Any]) -> Any:
         return (tuple if isinstance(self.container, tuple) else list)(items.values())
-
-
-class _OtherSequence(_Sequence):
-    __slots__ = ()
-    is_basic = False
 
 
 def _field_names(obj: Any) -> Iterable[str] | None:
@@ -351,7 +357,6 @@ class Registered(_Instance):
 
 
 BUILT_IN: dict[type, type[Node]] = {dict: _Dict, list: _List, tuple: _Tuple}
-BASIC = (list, tuple, Mapping)
 
 
 def kind_of(obj: object) -> type[Node] | None:
@@ -360,10 +365,8 @@ def kind_of(obj: object) -> type[Node] | None:
         return _OrderedDict
     if _is_bare_named_tuple(obj):
         return _NamedTuple
-    if isinstance(obj, BASIC):
+    if isinstance(obj, (list, tuple, deque, UserList, Mapping)):
         return BUILT_IN.get(type(obj)) or (_Mapping if isinstance(obj, Mapping) else _Sequence)
-    if isinstance(obj, deque | UserList):
-        return _OtherSequence
     if obj is None or isinstance(obj, Enum):  # a copy of a member would be no member
         return None
     if registries.flattener_of(obj):

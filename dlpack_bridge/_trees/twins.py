@@ -49,14 +49,24 @@ def attributes_of(obj: object) -> dict[str, Any]:
     return attributes
 
 
+def _cached_properties(cls: Any) -> set[str]:
+    """The names of those that the class itself defines."""
+    members = vars(cls)
+    names = {name for name, member in members.items() if type(member) is functools.cached_property}
+    # In a class with slots, attrs turns each into a slot that `__getattr__` fills.
+    if "__attrs_attrs__" in members and "__getattr__" in members:
+        fields = {field.name for field in cls.__attrs_attrs__}
+        names |= {*members.get("__slots__", ())} - fields - {"_attrs_cached_hash"}
+    return names
+
+
 def _lasting_attributes(obj: object) -> dict[str, Any]:
     """Without the values of cached properties, which the twin must compute from its own tensors."""
     cached = {
         name
         for base in type(obj).__mro__
         if base.__module__ not in ("builtins", "collections")
-        for name, member in vars(base).items()
-        if type(member) is functools.cached_property
+        for name in _cached_properties(base)
     }
     return {name: value for name, value in attributes_of(obj).items() if name not in cached}
 

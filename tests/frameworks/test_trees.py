@@ -76,11 +76,11 @@ def test_a_constructor_that_insists_on_its_own_tensors(framework, habit):
 
 
 @both
-def test_a_node_that_cannot_be_rebuilt_stays_with_a_warning(framework):
+def test_a_node_that_cannot_be_rebuilt_is_an_error(framework):
     cls = layer_class()
     register(framework, cls, lambda x: ([x.weight[:]], None), lambda *_: 1 / 0)
-    with pytest.warns(db.BridgeWarning, match=r"obj\[0\]: this Layer stays .* cannot be rebuilt"):
-        assert db.convert_tree([given := cls(np.ones(2))], "numpy")[0] is given
+    with pytest.raises(TypeError, match=r"at obj\[0\]: Layer cannot be rebuilt"):
+        db.convert_tree([cls(np.ones(2))], "numpy")
 
 
 @both
@@ -108,7 +108,7 @@ def test_a_registered_node_may_hold_itself(framework):
 @both
 def test_paths_and_comparison_of_registered_nodes(framework):
     cls = register_layer(framework, layer_class())
-    with pytest.warns(db.BridgeWarning, match=r"at obj\.weight\[0\]: .*mask"):
+    with pytest.raises(db.BridgeError, match=r"at obj\.weight\[0\]: .*mask"):
         db.convert_tree(cls([np.ma.masked_array([1], [True])]), framework)
     assert_close(cls(np.ones(2), "a"), cls(np.ones(2), "a"))
     with pytest.raises(AssertionError, match=r"At actual\.weight: 2 of 2"):
@@ -140,7 +140,7 @@ def test_a_registered_node_does_not_wait_for_the_collector(framework):
     reference = weakref.ref(array)
     gc.disable()
     try:
-        with pytest.warns(db.BridgeWarning):
+        with pytest.raises(db.BridgeError):
             db.convert_tree(cls([array, np.ma.masked_array([1], [True])]), framework)
         del array
         assert reference() is None
@@ -189,20 +189,6 @@ def test_a_state_dict_and_an_optimisers_state_load_after_a_round_trip():
         part.load_state_dict(state)
     step(*first), step(*second)
     torch.testing.assert_close(second[0].state_dict(), first[0].state_dict(), rtol=0, atol=0)
-
-
-def test_a_dataclass_that_holds_a_parameter():
-    torch = need("torch")
-    Held = dataclasses.make_dataclass("Held", ["weight", "mask"])
-    weight = torch.nn.Parameter(torch.ones(2))
-    with pytest.warns(db.BridgeWarning, match=r"obj\[0\]\.weight: this Parameter stays .*grad"):
-        alone, mixed = db.convert_tree(
-            given := [Held(weight, None), Held(weight, torch.ones(2))], "numpy"
-        )
-    assert (alone is given[0], mixed.weight is weight, type(mixed.mask)) == (True, True, np.ndarray)
-    with pytest.raises(db.BridgeError, match=r"at obj\['w'\]"):
-        db.convert_tree({"w": weight}, "numpy")
-    assert_close(given, [Held(np.ones(2, "f4"), None), Held(weight, weight * 1)])
 
 
 def test_a_jax_gradient_with_a_float0_leaf():

@@ -1,4 +1,4 @@
-"""How convert_tree walks a tree: its leaves, refusals, cycles and limits. With NumPy alone."""
+"""How convert_tree walks a tree: its leaves, cycles and limits. With NumPy alone."""
 
 import collections
 import enum
@@ -6,7 +6,6 @@ import functools
 import gc
 import sys
 import types
-import warnings
 import weakref
 
 import numpy as np
@@ -109,67 +108,6 @@ def test_a_record_that_is_a_tensor_is_converted_whole():
     assert [each.ctypes.data for each in converted(leaves)] == [array.ctypes.data] * 2
 
 
-# Refusals
-
-
-@pytest.mark.parametrize(
-    ("make", "get", "path"),
-    [
-        (Box, lambda tree: tree.item, r"obj\.item"),
-        (lambda x: collections.deque([x]), lambda tree: tree[0], r"obj\[0\]"),
-        (
-            lambda x: [Box({"a": (x,)})],
-            lambda tree: tree[0].item["a"][0],
-            r"obj\[0\]\.item\['a'\]\[0\]",
-        ),
-    ],
-)
-def test_a_refused_leaf_stays_in_other_containers(make, get, path):
-    given = make(SWAPPED)
-    with pytest.warns(
-        db.BridgeWarning, match=rf"at {path}: this ndarray stays .*byte order"
-    ) as seen:
-        result = db.convert_tree(given, "numpy", copy=False)
-    assert get(result) is SWAPPED
-    assert [each.filename for each in seen] == [__file__]
-
-
-def test_the_rest_is_converted_around_a_refused_leaf():
-    with pytest.warns(db.BridgeWarning):
-        result = converted(Box(SWAPPED, x := tensor()), copy=False)
-    assert (result.item is SWAPPED, came_from(result.other, x)) == (True, True)
-
-
-@pytest.mark.parametrize("shared", [SWAPPED, [[SWAPPED]]])
-def test_what_one_container_forgives_another_does_not(shared):
-    for tree in {"a": Box(shared), "b": shared}, {"b": shared, "a": Box(shared)}:
-        with pytest.raises(db.CopyRequiredError, match=r"at obj\['b'\]"):
-            converted(tree, copy=False)
-
-
-def test_many_refusals_give_few_warnings():
-    with pytest.warns(db.BridgeWarning) as seen:
-        converted(Box([SWAPPED.copy() for _ in range(100)]), copy=False)
-    assert (len(seen), str(seen[-1].message)[:7]) == (11, "90 more")
-
-
-def test_a_container_that_cannot_be_read():
-    class Closed(Named):
-        def __iter__(self):
-            raise OSError("closed")
-
-    with pytest.raises(OSError, match="closed"):
-        converted([Closed("n")])
-    with pytest.warns(db.BridgeWarning, match="obj.item: this Closed stays as it is: closed"):
-        assert type(converted(Box(Closed("n"), tensor())).other) is np.ndarray
-
-
-def test_a_dead_weak_pointer_stays():
-    given = Box(tensor(), weakref.proxy(Box(None)))
-    with pytest.warns(db.BridgeWarning, match="obj.other"):
-        assert converted(given).other is given.other
-
-
 # Sharing, cycles and depth
 
 
@@ -182,13 +120,6 @@ def test_shared_containers_are_walked_once_and_stay_shared():
         assert result[0] is result[1]
         result = result[0]
     assert (result.tolist(), came_from(result, x)) == ([1, 1], False)
-
-
-def test_a_list_that_holds_itself_is_an_error():
-    loop = []
-    loop.append({"a": loop})
-    with pytest.raises(ValueError, match=r"obj\[0\]\['a'\].*holds itself"):
-        converted(loop)
 
 
 def test_a_parent_pointer_leads_to_the_new_parent():
@@ -212,6 +143,7 @@ def test_any_graph_keeps_its_shape(data, size):
     makers = [list, collections.deque, collections.OrderedDict, types.SimpleNamespace, dict]
     nodes = [data.draw(st.sampled_from(makers))() for _ in range(size)]
     parts = [*nodes, *(Starred(node) for node in nodes), tensor(), tensor(), 1]
+    parts += [(data.draw(st.sampled_from(parts)), part) for part in parts[size : 2 * size]]
     for node in nodes:
         for key, child in enumerate(data.draw(st.lists(st.sampled_from(parts), max_size=3))):
             if hasattr(node, "append"):
@@ -230,7 +162,7 @@ def test_any_graph_keeps_its_shape(data, size):
         return any(reaches_tensor(child, seen) for child in children(node))
 
     before = [[*map(id, children(node))] for node in nodes]
-    root = types.SimpleNamespace(first=nodes[0])
+    root = data.draw(st.sampled_from(parts))
     pending, twins = [(root, converted(root))], {}
     while pending:
         old, new = pending.pop()
@@ -258,33 +190,19 @@ def test_depth_has_a_limit():
     assert len(str(caught.value)) < 300
 
 
-def test_other_containers_stay_whole_past_the_limit():
-    class Endless(Named):
-        def __getitem__(self, key):
-            return Endless("n", self._data)
-
-    shared = [x := tensor(), None]
-    for deep in nested(sys.getrecursionlimit() + 1000, Box), Box(Endless("n", {1: 0, 2: 0})):
-        with pytest.warns(db.BridgeWarning, match=r"obj\[0\]: this Box stays .* deep") as seen:
-            result = converted([given := Box(shared, deep), shared])
-        assert (result[0] is given, came_from(result[1][0], x), len(seen)) == (True, True, 1)
-
-
 # Memory
 
 
-@pytest.mark.parametrize("ending", ["result", "error", "warning", "warning as error", "text"])
+@pytest.mark.parametrize("ending", ["result", "error", "text"])
 def test_nothing_waits_for_the_collector(ending):
     def run():
         array, last = np.ones(3), {"result": 1, "text": np.array(["a"])}.get(ending, SWAPPED)
         parts = [Box(array), Named("n", {"a": array}), Starred(array), Frozen("n", {"a": array})]
-        parts += [types.MappingProxyType({"a": array}), last if ending == "error" else Box(last)]
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore" if ending == "warning" else "error")
-            try:
-                converted(parts, copy=False)
-            except (db.BridgeError, db.BridgeWarning):
-                assert "error" in ending
+        parts += [types.MappingProxyType({"a": array}), Box(last)]
+        try:
+            converted(parts, copy=False)
+        except db.BridgeError:
+            assert ending == "error"
         return weakref.ref(array)
 
     run()  # the first call loads modules
