@@ -9,6 +9,7 @@ from dlpack_bridge._comparison import values
 from dlpack_bridge._comparison.reordering import find_reordering
 from dlpack_bridge._comparison.tolerance import Limit, Number, Tolerance, in_digits
 from dlpack_bridge._exchange.needs import READING
+from dlpack_bridge._model.errors import LayoutError
 from dlpack_bridge._model.layout import Layout, in_words, one_word
 from dlpack_bridge._native import Tensor
 
@@ -38,13 +39,24 @@ class Options(NamedTuple):
 
 class Imported(NamedTuple):
     tensor: Tensor  # on the host
-    layout: Layout  # that it had where it was
+    layout: Layout | None  # that it had where it was. None if a stride is no whole element.
 
 
 def imported(x: object) -> Imported:
     tensor: Tensor = READING.exchange(x)
     on_host = tensor if tensor._on_host else _native.from_dlpack(tensor, device="cpu")
-    return Imported(on_host, tensor.layout)
+    return Imported(on_host, _layout_of(x, tensor))
+
+
+def _layout_of(x: object, tensor: Tensor) -> Layout | None:
+    """The import of an array that DLPack cannot describe is a copy, with a layout of its own."""
+    if not isinstance(x, np.ndarray) or not x.size:
+        return tensor.layout
+    if any(stride % x.itemsize for n, stride in zip(x.shape, x.strides, strict=True) if n > 1):
+        return None
+    if x.dtype.isnative:
+        return tensor.layout
+    return Layout(x.shape, tuple(stride // x.itemsize for stride in x.strides))
 
 
 def faults(actual: Imported | Number, expected: Imported | Number, options: Options) -> list[str]:
@@ -127,7 +139,12 @@ def _in_words(actual: Any, expected: Any, tolerance: Tolerance) -> str:
     return words
 
 
-def _layout_fault(actual: Layout, expected: Layout) -> str | None:
+def _layout_fault(actual: Layout | None, expected: Layout | None) -> str | None:
+    if actual is None or expected is None:
+        raise LayoutError(
+            f"check_layout=True compares strides in elements, and a stride of "
+            f"{'actual' if actual is None else 'expected'} is no whole number of elements"
+        )
     if actual.shape == expected.shape:
         axes = zip(actual.shape, actual.strides, expected.strides, strict=True)
         if 0 in actual.shape or all(extent == 1 or a == b for extent, a, b in axes):

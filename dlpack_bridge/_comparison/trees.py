@@ -8,20 +8,21 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dlpack_bridge._comparison import leaves
+from dlpack_bridge._comparison.tolerance import Number
 from dlpack_bridge._model.errors import located
 from dlpack_bridge._trees import nodes
-from dlpack_bridge._trees.leaves import has_own_protocol, has_tensor_type, holds_no_numbers
+from dlpack_bridge._trees.leaves import holds_no_numbers, is_tensor
 from dlpack_bridge._trees.nodes import Node, Registered
 
 _MOST_PLACES = 5
 _MOST_KEYS = 10
-_NUMERIC, _OTHER = "numeric", "other"
-
-_Sort: TypeAlias = type[Node] | str
 
 
-class _UnlikeArguments(AssertionError, TypeError):
-    """A tensor beside something else: a difference of structure, or just as well a bad argument."""
+class _Other:
+    """Marks a leaf that holds no numbers, and so matches only what equals it."""
+
+
+_Part: TypeAlias = Node | _Other | leaves.Imported | Number
 
 
 def report(actual: object, expected: object, options: leaves.Options) -> str:
@@ -32,10 +33,6 @@ def report(actual: object, expected: object, options: leaves.Options) -> str:
     return "\n".join(places)
 
 
-def _is_number(x: object) -> bool:
-    return isinstance(x, int | float | complex) and not isinstance(x, np.generic)
-
-
 def _lends_buffer(x: Any) -> bool:
     try:
         memoryview(x).release()
@@ -44,30 +41,45 @@ def _lends_buffer(x: Any) -> bool:
     return True
 
 
-def _sort_of(x: object, *, is_argument: bool) -> _Sort:
-    """Bytes in a tree are text, while bytes by themselves are a buffer like any other."""
-    if kind := nodes.BUILT_IN.get(type(x)):
-        return kind
-    if _is_number(x):
-        return _NUMERIC
-    if x is None or isinstance(x, str) or (isinstance(x, bytes) and not is_argument):
-        return _OTHER
-    if has_tensor_type(x) or (not isinstance(x, nodes.BASIC) and has_own_protocol(x)):
-        return _OTHER if not is_argument and holds_no_numbers(x) else _NUMERIC
-    # An argument of no known sort goes to the importer, which says what it takes.
-    return nodes.kind_of(x) or (_NUMERIC if is_argument or _lends_buffer(x) else _OTHER)
+def _part_of(x: Any, *, is_argument: bool) -> _Part:
+    if built_in := nodes.BUILT_IN.get(type(x)):
+        return built_in(x)
+    if isinstance(x, (int, float, complex)) and not isinstance(x, np.generic):
+        return x
+    if x is None or isinstance(x, (str, bytes)):
+        return _Other()
+    if is_tensor(x):
+        return _Other() if holds_no_numbers(x) else leaves.imported(x)
+    if kind := nodes.kind_of(x):
+        return kind(x)
+    # The importer reads a frame or a lazy array, and raises TypeError for what is no argument.
+    return leaves.imported(x) if is_argument or _lends_buffer(x) else _Other()
 
 
 def _are_equal(actual: Any, expected: Any, equal_nan: bool) -> bool:
     """For leaves that are no numbers. `equal_nan` also covers NaT and missing labels."""
     if not any(hasattr(type(x), "__array__") for x in (actual, expected)):
         return actual is expected or bool(actual == expected)
-    found, needed = np.asarray(actual), np.asarray(expected)
+    # A frame's array has lost its labels and nulls, and may have rounded its integers.
+    is_frame = all(hasattr(x, "columns") and hasattr(x, "equals") for x in (actual, expected))
+    if is_frame and type(actual) is type(expected) and not actual.equals(expected):
+        return False
+    arrays = np.asanyarray(actual), np.asanyarray(expected)
+    found, needed = map(np.asarray, arrays)
     is_record = found.dtype.kind == "V" or needed.dtype.kind == "V"
     if found.shape != needed.shape or (is_record and found.dtype != needed.dtype):
         return False
+    if not np.array_equal(np.ma.getmaskarray(arrays[0]), np.ma.getmaskarray(arrays[1])):
+        return False
     matches = found == needed
     return bool(np.all(matches | (found != found) & (needed != needed) if equal_nan else matches))
+
+
+def _unit_of(x: object) -> object:
+    """Of a quantity of astropy or pint, whose import gives only the magnitudes."""
+    library = str(type(x).__module__).partition(".")[0]
+    name = {"astropy": "unit", "pint": "units"}.get(library)
+    return getattr(x, name, None) if name else None
 
 
 def _unlike(actual: object, expected: object) -> str:
@@ -129,43 +141,38 @@ class _Comparison:
 
     def _compare(self, actual: Any, expected: Any) -> str | None:
         """A pair of containers that agree in structure is opened."""
-        is_argument = not self._open
-        ours, theirs = (_sort_of(x, is_argument=is_argument) for x in (actual, expected))
-        if not isinstance(ours, str) and not isinstance(theirs, str):
-            return self._compare_nodes(ours(actual), theirs(expected))
-        if ours == theirs == _NUMERIC:
-            operands = self._operand("actual", actual), self._operand("expected", expected)
-            return "\n".join(leaves.faults(*operands, self._options))
-        if ours == theirs == _OTHER:
+        ours, theirs = self._part("actual", actual), self._part("expected", expected)
+        if isinstance(ours, Node) and isinstance(theirs, Node):
+            return self._compare_nodes(ours, theirs)
+        unit, other_unit = _unit_of(actual), _unit_of(expected)
+        if unit is not None and other_unit is not None and unit != other_unit:
+            return f"Units differ: actual is in {unit}, expected is in {other_unit}."
+        if isinstance(ours, _Other) and isinstance(theirs, _Other):
             if _are_equal(actual, expected, self._options.equal_nan):
                 return None
             found, needed = reprlib.repr(actual), reprlib.repr(expected)
             return f"Values differ: actual is {found}, expected is {needed}."
-        if is_argument and _NUMERIC in (ours, theirs):
-            sides = [("actual", actual), ("expected", expected)]
-            (numeric_role, numeric), (role, other) = sides if ours == _NUMERIC else sides[::-1]
-            self._operand(numeric_role, numeric)  # it may be no tensor either
-            raise _UnlikeArguments(
-                f"assert_close() {role}: needs a tensor or a number, as {numeric_role} is one, "
-                f"found {type(other).__name__}"
-            )
-        return _unlike(actual, expected)
+        if isinstance(ours, (Node, _Other)) or isinstance(theirs, (Node, _Other)):
+            return _unlike(actual, expected)
+        return "\n".join(leaves.faults(ours, theirs, self._options))
 
     def _compare_nodes(self, actual: Node, expected: Node) -> str | None:
         if len(self._open) >= nodes.depth_limit():
             raise ValueError(f"assert_close() {self._path('actual')}: {nodes.too_deep()}")
-        if type(actual.container) is not type(expected.container):
-            actual.keep_only_items()
-            expected.keep_only_items()
+        for node in actual, expected:
+            if type(actual.container) is type(expected.container):
+                node.add_all_fields()
+            else:
+                node.keep_only_items()
         if not (fault := _structure_fault(actual, expected)):
             self._seen[id(actual.container), id(expected.container)] = actual, expected
             self._open.append((actual, expected, actual.pairs()))
             self._keys.append(None)
         return fault
 
-    def _operand(self, role: str, x: Any) -> Any:
+    def _part(self, role: str, x: object) -> _Part:
         try:
-            return x if _is_number(x) else leaves.imported(x)
+            return _part_of(x, is_argument=not self._open)
         except Exception as error:
             located(error, f"assert_close() {self._path(role)}")
             raise

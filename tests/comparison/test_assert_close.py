@@ -186,8 +186,8 @@ def test_reordering_is_recognised_in_hard_cases():
 
 
 def test_bad_arguments_are_not_assertion_errors():
-    with pytest.raises(TypeError, match=r"expected: .*found list"):
-        assert_close(IMAGE, [1.0])
+    with pytest.raises(TypeError, match=r"expected: .*found object"):
+        assert_close(IMAGE, object())
     with pytest.raises(TypeError, match="rtol must be a number"):
         assert_close(IMAGE, IMAGE, rtol="1")
     for bad in (-1, np.nan):
@@ -428,8 +428,8 @@ def test_an_error_names_its_path():
         assert_close(object(), object())
 
 
-def test_buffers_are_still_tensors():
-    assert failure(b"ab", np.array([97, 98], "u1")) is None
+def test_a_buffer_is_a_tensor():
+    assert failure(memoryview(b"ab"), np.array([97, 98], "u1")) is None
     assert failure([bytearray(b"a")], [np.array([98], "u1")], atol=1) is None
 
 
