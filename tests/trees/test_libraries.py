@@ -1,4 +1,6 @@
-"""convert_tree and assert_close on the objects of attrs, Transformers and Equinox."""
+"""convert_tree and assert_close on the objects of attrs, Transformers and other libraries."""
+
+import functools
 
 import numpy as np
 import pytest
@@ -27,6 +29,23 @@ def test_an_attrs_class(frozen, slots):
     assert result._x.data_ptr() == given._x.ctypes.data
     assert torch.equal(result.doubled, torch.tensor([2, 4]))
     assert_close(result, given)
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_an_attrs_class_computes_its_cached_properties_again(slots):
+    attrs = need("attrs")
+
+    @attrs.define(slots=slots)
+    class Sample:
+        x = attrs.field()
+
+        @functools.cached_property
+        def kind(self):
+            return type(self.x)
+
+    given = Sample(db.from_dlpack(b"a"))
+    assert given.kind is db.Tensor
+    assert db.convert_tree(given, "numpy").kind is np.ndarray
 
 
 def test_a_tokenizers_output():
@@ -69,3 +88,12 @@ def test_an_equinox_model():
     changed = equinox.tree_at(lambda m: m.layers[1].bias, model, jax.numpy.ones(4))
     with pytest.raises(AssertionError, match=r"At actual\.layers\[1\]\.bias: 4 of 4"):
         assert_close(result, changed)
+
+
+@pytest.mark.parametrize("library", ["astropy", "pint"])
+def test_quantities_must_have_one_unit(library):
+    quantity = need("astropy.units" if library == "astropy" else "pint").Quantity
+    metres = quantity(np.ones(2), "m")
+    assert_close(metres, quantity(np.ones(2), "m"))
+    with pytest.raises(AssertionError, match=r"At actual\[0\]: Units differ"):
+        assert_close([metres], [quantity(np.ones(2), "km")])
