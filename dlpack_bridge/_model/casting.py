@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dlpack_bridge import _native
-from dlpack_bridge._model import ranges
+from dlpack_bridge._model import ranges, rounding
 from dlpack_bridge._model.dtype import DType, from_fields, to_numpy
 from dlpack_bridge._model.errors import DTypeError
 from dlpack_bridge._model.layout import row_major, slabs
@@ -66,21 +66,16 @@ def check_castable(source: DType, target: DType, tensor: Tensor | None = None) -
 
 
 def _example(tensor: Tensor | None) -> str:
-    if tensor is None or not tensor._on_host or is_outline(tensor):
+    """Only the first block is searched, so that a refusal is quick whatever the shape."""
+    if tensor is None or not tensor.size or not tensor._on_host or is_outline(tensor):
         return ""
     if tensor._flags & _native.TENSOR_PEEKED:
         return ""
-    part, order = to_numpy(ranges.part_of(tensor.dtype)), tuple(range(tensor.ndim))
-    found = ""
-    for start, block in _blocks(tensor, order):
-        parts = block.view(part)
-        at = int(np.argmax(parts[1::2] != 0))
-        if parts[2 * at + 1] != 0 or not found:
-            value = complex(float(parts[2 * at]), float(parts[2 * at + 1]))
-            found = f" of the value {value} at index {index_at(start + at, tensor.shape, order)}"
-            if value.imag:
-                break
-    return found
+    order = tuple(range(tensor.ndim))
+    parts = next(_blocks(tensor, order))[1].view(to_numpy(ranges.part_of(tensor.dtype)))
+    at = int(np.argmax(parts[1::2] != 0))
+    value = complex(float(parts[2 * at]), float(parts[2 * at + 1]))
+    return f" of the value {value} at index {index_at(at, tensor.shape, order)}"
 
 
 def cast(
@@ -106,9 +101,17 @@ def cast_into(
 
 def check_values(tensor: Tensor, dtype: DType) -> None:
     """Raise as `cast` would, and keep nothing."""
-    tensor, dtype = _as_values(tensor), value_type(dtype)
+    tensor, dtype = _without_repeats(_as_values(tensor)), value_type(dtype)
     scratch = _flat(_scratch(tensor, dtype))
     _run(tensor, dtype, tensor.layout.dim_order, lambda start, n: scratch[:n], lambda at: at)
+
+
+def _without_repeats(tensor: Tensor) -> Tensor:
+    """Only the first element along each broadcast axis."""
+    if 0 not in (strides := tensor.strides):
+        return tensor
+    shape = [n if stride else min(n, 1) for n, stride in zip(tensor.shape, strides, strict=True)]
+    return view(tensor, geometry=(shape, strides))
 
 
 def _run(
@@ -185,6 +188,9 @@ class _Caster:
         self._compared, self._limits = ranges.compared_as(source), ranges.limits_of(source, target)
         is_standard = self._source.isbuiltin == self._target.isbuiltin == 1
         self._is_direct = is_standard or self._source == self._compared
+        self._nudged: Callable[[Array], Array] | None = None
+        if rounding.numpy_rounds_twice(source, target):
+            self._nudged = lambda values: rounding.nudged(values, source, target, np.where)
         # Floats that fail only by overflowing need no pass of their own over the source.
         only_overflows = bool(self._limits and self._limits.infinity and self._limits.nan)
         self.is_flagged = only_overflows and is_standard and self._overflow_is_flagged()
@@ -208,7 +214,7 @@ class _Caster:
         if not self._is_direct:  # ml_dtypes has few casts between its own types
             values = values.astype(self._compared)
         try:
-            np.copyto(results, values, casting="unsafe")
+            np.copyto(results, self._nudged(values) if self._nudged else values, casting="unsafe")
         except FloatingPointError:
             pass
         else:

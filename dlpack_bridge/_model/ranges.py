@@ -33,6 +33,7 @@ class Range(NamedTuple):
 
     least: Fraction
     most: Fraction
+    digits: int  # the binary digits of its most precise values
     is_float: bool = False
     slack: Fraction = Fraction(0)  # how far beyond a bound a value is still rounded to it
     keeps_tie: bool = True  # whether a value exactly that far beyond is too
@@ -81,11 +82,12 @@ def is_integer(dtype: DType) -> bool:
 def range_of(dtype: DType) -> Range:
     """`dtype` is real, and has one lane."""
     if dtype == "bool":
-        return Range(Fraction(0), Fraction(1))
+        return Range(Fraction(0), Fraction(1), 1)
     if is_integer(dtype):
         least = -(2 ** (dtype.bits - 1)) if str(dtype).startswith("int") else 0
         most = least + 2**dtype.bits - 1
-        return Range(Fraction(least), Fraction(most), slack=Fraction(1), keeps_tie=False)
+        digits = most.bit_length()
+        return Range(Fraction(least), Fraction(most), digits, slack=Fraction(1), keeps_tie=False)
     kind = to_numpy(dtype)
     info = np.finfo(kind) if kind.isbuiltin == 1 else load("ml_dtypes").finfo(kind)
     largest = float(info.max)
@@ -95,6 +97,7 @@ def range_of(dtype: DType) -> Range:
     return Range(
         Fraction(float(info.min)),
         Fraction(largest),
+        int(info.nmant) + 1,
         is_float=True,
         slack=step / 2,
         keeps_tie=Fraction(largest) / step % 2 == 0,  # a tie goes to the even neighbour
@@ -152,6 +155,10 @@ def may_refuse(source: DType, target: DType) -> bool:
 
 def caution(dtype: DType) -> str:
     return f"a value that does not fit {dtype} will be refused"
+
+
+def caution_of_integers(dtype: DType) -> str:
+    return f"an integer that has no exact {dtype} will be refused"
 
 
 def misfit(value: Any, index: tuple[int, ...], dtype: DType) -> DTypeError:
