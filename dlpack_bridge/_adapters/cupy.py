@@ -7,6 +7,7 @@ from typing import Any
 
 from dlpack_bridge._adapters.base import STANDARD, Adapter, dtype_set, kernels_of
 from dlpack_bridge._adapters.records import BEFORE, Guard, Operations, Source, Target
+from dlpack_bridge._model import rounding
 from dlpack_bridge._model.byte_strided import import_byte_strided
 from dlpack_bridge._model.device import CPU_TYPE, CUDA, ROCM, Device, known_device
 from dlpack_bridge._model.dtype import DType, to_numpy
@@ -42,6 +43,9 @@ class CuPy(Adapter):
         guards = (Guard(_has_odd_strides, self._by_pointer, BEFORE),)
         operations = Operations(
             cast=lambda x, dtype: x.astype(to_numpy(dtype)),
+            nudged=lambda x, source, target: rounding.nudged(
+                x, source, target, self.framework.where
+            ),
             extremes=lambda x: self.framework.stack([x.min(), x.max()]),
         )
         return Source(

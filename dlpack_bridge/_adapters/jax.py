@@ -20,6 +20,7 @@ from dlpack_bridge._adapters.records import (
 )
 from dlpack_bridge._adapters.releases import importable, probe, succeeds
 from dlpack_bridge._loading import once
+from dlpack_bridge._model import rounding
 from dlpack_bridge._model.device import CPU, CPU_TYPE, CUDA, Device, known_device, parse_device
 from dlpack_bridge._model.dtype import DType, from_numpy, to_numpy
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
@@ -101,6 +102,7 @@ class Jax(Adapter):
             device_of=self._device_of,
             move=self._move,
             cast=lambda x, dtype: x.astype(to_numpy(dtype)),
+            nudged=self._nudged,
             values=self._values,
             extremes=lambda x: self.framework.numpy.stack([x.min(), x.max()]),
             relayout=self._relayout,
@@ -170,6 +172,16 @@ class Jax(Adapter):
             return None
         (device,) = devices
         return _UNCOMMITTED if not x._committed and device is self._cpus[0] else device
+
+    def _nudged(self, x: Any, source: DType, target: DType) -> Any:
+        jax, through = self.framework, DType("float32")
+        x = jax.lax.convert_element_type(x, x.dtype)  # arithmetic would widen a weak type
+        # JAX 0.4.35 casts to float8 by way of float16, and 0.10 does not.
+        if self._release < (0, 10) and target in _FLOAT8:
+            through = DType("float16")
+            if x.dtype.kind in "iu":  # float32 holds every integer that a float8 does
+                x, source = x.astype("float32"), DType("float32")
+        return rounding.nudged(x, source, target, jax.numpy.where, jax.lax.stop_gradient, through)
 
     def _values(self, x: Any) -> object:
         if self._is_tracer(x):  # it has values under grad, but not under jit

@@ -22,6 +22,7 @@ from dlpack_bridge._adapters.records import (
     Wanted,
 )
 from dlpack_bridge._loading import once
+from dlpack_bridge._model import rounding
 from dlpack_bridge._model.device import Device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, LayoutError
@@ -60,6 +61,7 @@ class Mlx(Adapter):
             copy=self._copy,
             detach=self.framework.stop_gradient,
             cast=self._cast,
+            nudged=self._nudged,
             relayout=self._relayout,
             describe=lambda x: Description(x.shape, x.dtype),
             arrange=self._arrange,
@@ -140,6 +142,11 @@ class Mlx(Adapter):
         is_wide = dtype == "float64" or x.dtype == mx.float64  # which only the CPU has
         own = mx.bool_ if dtype == "bool" else getattr(mx, str(dtype))
         return x.astype(own, stream=mx.cpu if is_wide else None)
+
+    def _nudged(self, x: Any, source: DType, target: DType) -> Any:
+        mx = self.framework
+        with mx.stream(mx.cpu):  # only the CPU has float64
+            return rounding.nudged(x, source, target, mx.where, mx.stop_gradient)
 
     def _target_on(self, device: object) -> tuple[Target, Device | None]:
         """MLX has unified memory, so each of its devices stands for the host."""

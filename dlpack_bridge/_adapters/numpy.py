@@ -16,6 +16,7 @@ from dlpack_bridge._adapters.records import (
     Target,
     Wanted,
 )
+from dlpack_bridge._model import rounding
 from dlpack_bridge._model.dtype import DType, scalar_types, to_numpy
 from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._model.patterns import undoing
@@ -52,6 +53,15 @@ def _in_own_class(array: Any, change: Relayout) -> Any:
 def _cast_masked(array: Any, dtype: DType) -> Any:
     with np.errstate(all="ignore"):  # a hidden value need not fit
         return array.astype(to_numpy(dtype))
+
+
+def _nudged_masked(array: Any, source: DType, target: DType) -> Any:
+    if not rounding.numpy_rounds_twice(source, target):
+        return array
+    result = array.copy(order="K")
+    with np.errstate(all="ignore"):
+        np.asarray(result)[...] = rounding.nudged(np.asarray(array), source, target, np.where)
+    return result
 
 
 def _holds_text(array: Any) -> bool:
@@ -99,7 +109,10 @@ class NumPy(Adapter):
         return source._replace(
             guards=(Guard(_hides_values, _refuse_mask, carried=MASK, detach=np.asarray),),
             operations=source.operations._replace(
-                carries=lambda array: True, cast=_cast_masked, values=lambda array: array.filled(0)
+                carries=lambda array: True,
+                cast=_cast_masked,
+                nudged=_nudged_masked,
+                values=lambda array: array.filled(0),
             ),
         )
 

@@ -1,5 +1,6 @@
 """Paddle. Its Python layer takes "uint16" to mean bfloat16, so that dtype is refused."""
 
+from functools import partial
 from typing import Any
 
 from dlpack_bridge import _native
@@ -14,6 +15,7 @@ from dlpack_bridge._adapters.records import (
     gradient_guard,
 )
 from dlpack_bridge._loading import once
+from dlpack_bridge._model import rounding
 from dlpack_bridge._model.device import CPU_TYPE, CUDA, Device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DeviceError
@@ -77,6 +79,7 @@ class Paddle(Adapter):
                 device_of=lambda x: x.place,
                 move=self._move,
                 cast=lambda x, dtype: x.astype(str(dtype)),
+                nudged=partial(rounding.nudged, where=self.framework.where, detach=base.detach),
                 relayout=self._relayout,
             ),
             usual_device="cpu",

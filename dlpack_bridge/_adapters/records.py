@@ -115,6 +115,8 @@ class Operations(NamedTuple):
     device_of: Callable[[Any], object] = lambda x: "cpu"  # None if it is on none yet
     move: Callable[[Any, Any], Any] | None = None  # to a Device, or to one of its own
     cast: Callable[[Any, DType], Any] | None = None  # unchecked
+    # Given it and a cast's two dtypes, gives a tensor from which `cast` gets the nearest values.
+    nudged: Callable[[Any, DType, DType], Any] = lambda x, source, target: x
     values: Callable[[Any], object] = lambda x: x  # those that a cast must check; None if traced
     extremes: Callable[[Any], object] | None = None  # a tensor of its least and greatest value
     relayout: Callable[[Any, Relayout], Any] = lambda x, change: change.make()

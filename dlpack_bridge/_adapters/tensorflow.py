@@ -22,6 +22,7 @@ from dlpack_bridge._adapters.records import (
     Target,
 )
 from dlpack_bridge._loading import once
+from dlpack_bridge._model import rounding
 from dlpack_bridge._model.device import CPU_TYPE, CUDA, Device
 from dlpack_bridge._model.dtype import DType, to_numpy
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
@@ -85,6 +86,9 @@ class TensorFlow(Adapter):
                 device_of=self._device_of,
                 move=self._move,
                 cast=lambda x, dtype: self.framework.cast(_strong(x), str(dtype)),
+                nudged=lambda x, source, target: rounding.nudged(
+                    _strong(x), source, target, self.framework.where, self.framework.stop_gradient
+                ),
                 relayout=self._relayout,
                 describe=self._describe,
             ),

@@ -18,7 +18,9 @@ from dlpack_bridge._adapters.records import (
     Sign,
     Wanted,
 )
+from dlpack_bridge._model import rounding
 from dlpack_bridge._model.device import CPU_TYPE, CUDA, METAL, ONEAPI, ROCM, known_device
+from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DeviceError
 from dlpack_bridge._model.patterns import completed_strides, undoing
 from dlpack_bridge._native import Tensor
@@ -216,6 +218,14 @@ def empty(outline: Tensor, device: object) -> Any:
     return result.zero_() if dtype is torch.bool else result  # not every byte is a bool
 
 
+def _nudged(x: Any, source: DType, target: DType) -> Any:
+    if x.is_meta or not rounding.may_round_twice(source, target):
+        return x
+    if source == "uint32":  # which has no arithmetic
+        x, source = x.long(), DType("int64")
+    return rounding.nudged(x, source, target, torch.where, lambda x: x.detach())
+
+
 def _values(x: Any) -> Any:
     while _is_transformed(x):
         x = torch._C._functorch.get_unwrapped(x)
@@ -237,6 +247,7 @@ OPERATIONS = Operations(
     device_of=lambda x: x.device,
     move=moved,
     cast=lambda x, dtype: x.to(getattr(torch, str(dtype))),
+    nudged=_nudged,
     values=_values,
     extremes=lambda x: torch.stack(torch.aminmax(x.detach())),
     relayout=_relayout,
