@@ -15,7 +15,7 @@ from dlpack_bridge._exchange.arguments import conform
 from dlpack_bridge._exchange.execute import execute
 from dlpack_bridge._exchange.needs import COPY_WAS_ASKED_FOR, LOOKING, Need
 from dlpack_bridge._exchange.tracers import wanted_at
-from dlpack_bridge._model import casting, ranges
+from dlpack_bridge._model import casting
 from dlpack_bridge._model.device import known_device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import CopyRequiredError, DTypeError, LayoutError, copy_required
@@ -88,7 +88,7 @@ def plan_own(x: Any, need: Need) -> list[Operation] | None:
     if moves:
         planned.append(_move(x, need, operations))
     if casts and dtype and wanted:
-        planned.append(_cast(x, dtype, wanted, need, operations))
+        planned.append(_cast(x, dtype, wanted, need))
     if keywords.order and (rearranges or casts or moves):
         reason = f"it is not in the order {keywords.order._order!r}" if rearranges else None
         arrange = partial(_in_order, spec=keywords.order, operations=operations)
@@ -157,15 +157,11 @@ def _move(x: Any, need: Need, operations: Operations) -> Operation:
     return Operation(lambda x: move(x, device), reason)
 
 
-def _cast(x: Any, dtype: DType, wanted: DType, need: Need, operations: Operations) -> Operation:
+def _cast(x: Any, dtype: DType, wanted: DType, need: Need) -> Operation:
     assert need.target
-    seen = owners.shown(x, operations)
-    casting.check_castable(dtype, wanted, seen and seen[1])
     if need.target.lacks(casting.value_type(wanted)):
         raise need.target.cannot_represent(wanted)
-    caution = None
-    if ranges.may_refuse(casting.value_type(dtype), casting.value_type(wanted)):
-        caution = ranges.caution(wanted) if seen else owners.unchecked(wanted)
+    caution = owners.check_cast(x, dtype, wanted)
     run = partial(owners.cast, source=dtype, dtype=wanted)
     return Operation(run, need.why_cast(dtype, wanted), caution)
 

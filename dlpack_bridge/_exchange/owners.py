@@ -3,12 +3,12 @@
 from typing import Any
 
 from dlpack_bridge import _native
-from dlpack_bridge._adapters.records import Operations
+from dlpack_bridge._adapters.records import TRACE, Operations
 from dlpack_bridge._exchange.needs import AS_IT_IS, LOOKING, Need
 from dlpack_bridge._model import casting, ranges
 from dlpack_bridge._model.device import CPU
 from dlpack_bridge._model.dtype import DType
-from dlpack_bridge._model.errors import DTypeError, warn
+from dlpack_bridge._model.errors import DTypeError
 from dlpack_bridge._native import Tensor
 
 _ON_HOST = Need(AS_IT_IS.request._replace(device=CPU), leaves=_native.CARRIED_ALL)
@@ -21,20 +21,37 @@ def can_cast(x: object, dtype: DType) -> bool:
     return dtype.bits >= 8 and not route.adapter._target[0].lacks(dtype)
 
 
-def unchecked(dtype: DType) -> str:
-    return (
-        f"the values of a traced tensor cannot be seen, so its cast to {dtype} is not checked; "
-        "use the framework's own cast if that is meant"
-    )
+def _may_refuse(source: DType, dtype: DType) -> bool:
+    return ranges.may_refuse(casting.value_type(source), casting.value_type(dtype))
 
 
-def shown(x: object, operations: Operations) -> tuple[Any, Tensor] | None:
+def _shown(x: object, operations: Operations) -> tuple[Any, Tensor] | None:
     """A tensor of the framework's with the values of `x`, and its import. None for a tracer."""
     try:
         values = operations.values(x)
         return None if values is None else (values, LOOKING.import_source(values))
     except BufferError:
         return None
+
+
+def check_cast(x: object, source: DType, dtype: DType) -> str | None:
+    """Raise for what no value can change. Returns how the values may still cause a refusal."""
+    known = _native.route_of(x).source
+    seen = _shown(x, known.operations)
+    casting.check_castable(source, dtype, seen and seen[1])
+    if not _may_refuse(source, dtype):
+        return None
+    is_between_floats = not (ranges.is_integer(source) or ranges.is_integer(dtype))
+    if seen:
+        # A trace may show the values of this run, but it will be run on others.
+        if is_between_floats or not known.recording.carried_by(x) & TRACE:
+            return ranges.caution(dtype)
+    elif is_between_floats and known.operations.describe(x):
+        return None  # a tracer's cast is `astype`
+    raise DTypeError(
+        f"{dtype} does not hold every {source}, and the values of a traced or sparse tensor "
+        "cannot be checked; use the framework's own cast, which checks nothing"
+    )
 
 
 def _extremes_fit(values: Any, source: DType, dtype: DType, operations: Operations) -> bool:
@@ -51,16 +68,18 @@ def _extremes_fit(values: Any, source: DType, dtype: DType, operations: Operatio
 
 
 def cast(x: Any, source: DType, dtype: DType) -> Any:
-    """`x` has the dtype `source`. Raises if a value does not fit."""
+    """`x` has the dtype `source`. Raises if a value that can be seen does not fit."""
     route = _native.route_of(x)
     operations = route.source.operations
     assert operations.cast
-    if ranges.may_refuse(casting.value_type(source), casting.value_type(dtype)):
-        if (seen := shown(x, operations)) is None:
-            warn(unchecked(dtype))
-        elif seen[1]._on_host or not _extremes_fit(seen[0], source, dtype, operations):
-            casting.check_values(_ON_HOST.exchange(seen[0]), dtype)
+    seen = _shown(x, operations)
+    if seen and _may_refuse(source, dtype):
+        values, imported = seen
+        if imported._on_host or not _extremes_fit(values, source, dtype, operations):
+            casting.check_values(_ON_HOST.exchange(values), dtype)
     try:
+        if seen:
+            x = operations.nudged(x, casting.value_type(source), casting.value_type(dtype))
         return operations.cast(x, dtype)
     except (RuntimeError, TypeError, ValueError, AttributeError) as error:
         name, cause = route.adapter and route.adapter.name, str(error).partition("\n")[0]

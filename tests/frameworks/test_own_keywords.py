@@ -69,14 +69,7 @@ def test_the_gradient_survives(name):
         assert np.asarray(gradient).tolist() == (2 * VALUES).tolist()
 
 
-def test_a_tracer_is_cast_with_a_warning_if_its_values_might_not_fit():
-    tf, mx = need("tensorflow"), need("mlx.core")
-    for compiled, make in (jax.jit, jnp.array), (tf.function, tf.constant), (mx.compile, mx.array):
-        widened = compiled(lambda x: db.convert(x, x, dtype="float32"))(make(VALUES.astype("e")))
-        with pytest.warns(db.BridgeWarning, match="cast to int8 is not checked"):
-            narrowed = compiled(lambda x: db.convert(x, x, dtype="int8"))(make(VALUES))
-        assert [db.DType(x.dtype) for x in (widened, narrowed)] == ["float32", "int8"]
-        assert np.array(narrowed).tolist() == VALUES.tolist()
+def test_a_meta_tensor_has_no_values_to_check_and_a_batched_one_has():
     meta = db.convert(torch.empty(2, 3, device="meta"), "torch", dtype="int8", order="F")
     assert (meta.is_meta, meta.dtype, meta.stride()) == (True, torch.int8, (1, 2))
     with pytest.raises(db.DTypeError, match="300"):
