@@ -20,7 +20,7 @@ from dlpack_bridge._model.errors import DeviceError, DTypeError, LayoutError
 from dlpack_bridge._model.host_copy import copy_on_host
 from dlpack_bridge._model.layout import check_non_overlapping
 from dlpack_bridge._model.recoding import other_encoding, recode, recode_in_place, recoded_shape
-from dlpack_bridge._model.views import Deferred, is_outline, outline_of
+from dlpack_bridge._model.views import Deferred, integers_of, is_outline, outline_of
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
 from dlpack_bridge.devices._moves import label_for, plan_move
@@ -167,6 +167,9 @@ class _Draft:
         run = partial(steps.cast, outline)
         if self.is_foreign:
             run = partial(steps.cast_foreign, dtype)
+        if (integers := integers_of(source)) and not need.keywords.dtype:
+            run = partial(steps.narrow_exactly, integers, dtype)
+            caution = f"{caution}; {ranges.caution_of_integers(dtype)}"
         self.add(Step("cast", run, reasons, caution), outline)
         return goal
 

@@ -67,7 +67,10 @@ def stand_in(x: object, need: Need) -> object:
     """The last resort, for a source that speaks no protocol for memory."""
     keywords = need.keywords
     refusal = need.copy_forbidden if need.request.copy is False else None
-    reading = Reading(need.import_source, keywords.dtype, keywords.only_looks, refusal)
+    dtype = keywords.dtype and need.dtype_for(keywords.dtype)
+    reading = Reading(
+        need.import_source, dtype, keywords.only_looks, refusal, keywords.assume_no_writes
+    )
     return choice.stand_in(x, reading)
 
 

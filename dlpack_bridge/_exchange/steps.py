@@ -15,6 +15,7 @@ from dlpack_bridge._model.errors import LayoutError
 from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._model.views import IS_COPY, outline_of, realised, view
 from dlpack_bridge._native import Tensor
+from dlpack_bridge._sources import stacking
 from dlpack_bridge.devices._backends import backend_for
 from dlpack_bridge.devices._base import Departure
 
@@ -50,6 +51,13 @@ def cast(outline: Tensor, need: Need, tensor: Tensor) -> Tensor:
 def cast_foreign(dtype: DType, need: Need, tensor: Tensor) -> Tensor:
     """For memory whose layout the plan could not foretell."""
     return cast(outline_of_cast(dtype, need, tensor), need, tensor)
+
+
+def narrow_exactly(integers: Callable[[], Any], dtype: DType, need: Need, tensor: Tensor) -> Tensor:
+    """For a list or a table that holds integers among its floats."""
+    result = cast_foreign(dtype, need, tensor)
+    stacking.check_narrowed(tensor, result, integers)
+    return result
 
 
 def cast_by_owner(x: object, dtype: DType, need: Need, tensor: Tensor) -> Tensor:

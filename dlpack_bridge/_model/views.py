@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dlpack_bridge import _native
 from dlpack_bridge._model.device import CPU, Device
@@ -76,6 +76,8 @@ class Deferred(NamedTuple):
     parts: Callable[[], Iterable[object]] = tuple  # returns sources of the memory that it has now
     caution: str | None = None  # how its values may still cause a refusal
     narrows: bool = False  # nobody chose its dtype, so it may take a target's narrower one
+    # If it holds integers as floats: gives a mask of them, which broadcasts to its shape.
+    integers: Callable[[], Any] | None = None
 
 
 def defer(
@@ -87,6 +89,10 @@ def defer(
     parts: Callable[[], Iterable[object]] = tuple,
 ) -> Tensor:
     return outline_of(shape, dtype, device, context=Deferred(reason, make, parts))
+
+
+def integers_of(tensor: Tensor) -> Callable[[], Any] | None:
+    return deferred.integers if isinstance(deferred := tensor._context, Deferred) else None
 
 
 def realised(tensor: Tensor, load: Callable[[object], Tensor]) -> Tensor:
