@@ -9,14 +9,15 @@ from dlpack_bridge._model.errors import LayoutError
 from dlpack_bridge._model.views import Deferred
 from dlpack_bridge._native import Tensor
 
-_NEVER_TENSORS = {type(None), bool, int, float, complex, str, list, tuple, dict}
+_NEVER_TENSORS = {type(None), bool, int, float, complex, str, list, tuple, range, dict}
 
 
 def _memory_of(tensor: Tensor) -> list[Tensor]:
     """A source that is imported through a copy still has memory of its own."""
     if not isinstance(deferred := tensor._context, Deferred):
         return [tensor]
-    return [piece for part in deferred.parts() for piece in _memory_of(LOOKING.import_source(part))]
+    parts = (x if isinstance(x, Tensor) else LOOKING.import_source(x) for x in deferred.parts())
+    return [piece for part in parts for piece in _memory_of(part)]
 
 
 def overlaps(a: object, b: object, /) -> bool:

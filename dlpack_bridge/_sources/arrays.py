@@ -9,7 +9,7 @@ import numpy as np
 from dlpack_bridge._model.dtype import DType, from_numpy
 from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._model.tracking import note_copy
-from dlpack_bridge._model.views import Deferred, defer, outline_of
+from dlpack_bridge._model.views import Deferred, integers_of, outline_of
 from dlpack_bridge._sources.reading import Reading, unread
 
 
@@ -58,6 +58,14 @@ def _is_ours_alone(held: list[Any]) -> bool:
     return False
 
 
+def _private(held: list[Any], name: str) -> object:
+    """A source may keep the copy that it gives out, as a cache, and write to it later."""
+    if not isinstance(held[0], np.ndarray) or _is_ours_alone(held):
+        return held[0]
+    note_copy(held[0].nbytes, f"{name} may keep the copy that it gave out")
+    return held[0].copy(order="K")
+
+
 def _address(array: Any) -> int:
     address: int = np.asarray(array).__array_interface__["data"][0]
     return address
@@ -86,9 +94,8 @@ def read(x: Any, reading: Reading, *, is_lazy: bool | None = None) -> object:
             )
     elif declared := _declared(x):
         caution = "it is read only by the call itself, and what it gives may be refused"
-        return outline_of(
-            *declared, context=Deferred(reason, lambda: _computed(x), caution=caution)
-        )
+        deferred = Deferred(reason, lambda: _private([_computed(x)], name), caution=caution)
+        return outline_of(*declared, context=deferred)
     elif reading.copy_refusal:
         raise reading.copy_refusal([reason])
     elif reading.only_looks:
@@ -96,4 +103,5 @@ def read(x: Any, reading: Reading, *, is_lazy: bool | None = None) -> object:
     else:
         held = [_computed(x)]
     made = reading.load(held[0])
-    return defer(reason, made.shape, made.dtype, lambda: held[0])
+    deferred = Deferred(reason, lambda: _private(held, name), integers=integers_of(made))
+    return outline_of(made.shape, made.dtype, context=deferred)

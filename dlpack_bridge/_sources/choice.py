@@ -6,12 +6,9 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
 from dlpack_bridge._model.errors import NotATensorError
-from dlpack_bridge._sources import arrays, arrow, lists
+from dlpack_bridge._sources import arrays, arrow, frames, lists
 from dlpack_bridge._sources.reading import Reading
-from dlpack_bridge._sources.stacking import in_column, table_of
 
 
 def _is_a(x: object, module: str, *names: str) -> bool:
@@ -20,21 +17,6 @@ def _is_a(x: object, module: str, *names: str) -> bool:
 
 def is_array_like(x: object) -> bool:
     return not isinstance(x, type) and (hasattr(x, "__array__") or arrow.offers_arrow(x))
-
-
-def _frame(x: Any, reading: Reading) -> object:
-    """pandas' own `__array__` would turn nulls into NaN, and its Arrow export NaN into nulls."""
-    blocks: Any = getattr(getattr(x, "_mgr", None), "blocks", ())  # no public call tells this
-    if (
-        len(blocks) == 1
-        and isinstance(blocks[0].dtype, np.dtype)
-        and blocks[0].dtype.kind in "biufc"
-    ):
-        values = x.to_numpy().view()
-        values.flags.writeable = False  # it may share its memory with other frames
-        return values
-    columns = [in_column(name, reading.load, column) for name, column in x.items()]
-    return table_of(columns, list(x.columns), len(x), reading)
 
 
 def _labelled(x: Any, reading: Reading) -> object:
@@ -52,7 +34,9 @@ def _labelled(x: Any, reading: Reading) -> object:
 def stand_in(x: Any, reading: Reading) -> object:
     """A source that the importer takes, with the values of `x`."""
     if _is_a(x, "pandas", "DataFrame"):
-        return _frame(x, reading)
+        return frames.read_frame(x, reading)
+    if isinstance(x, frames.Unprotected):
+        return frames.read_unprotected(x, reading)
     if _is_a(x, "xarray", "DataArray", "Variable"):
         return _labelled(x, reading)
     if arrow.offers_arrow(x):  # before `__array__`, since only this shows the nulls

@@ -13,6 +13,7 @@ class Reading(NamedTuple):
     dtype: DType | None = None  # what the call will cast to
     only_looks: bool = False  # nothing may be computed or used up
     copy_refusal: Callable[[list[str]], BridgeError] | None = None  # if it may not copy
+    assume_no_writes: bool = False
 
 
 class Unread(BridgeError):

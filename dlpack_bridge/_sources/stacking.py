@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,7 +13,15 @@ from dlpack_bridge._model.casting import Index
 from dlpack_bridge._model.dtype import DType, from_numpy, to_numpy
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError, LayoutError, located
 from dlpack_bridge._model.layout import row_major
-from dlpack_bridge._model.views import READ_ONLY, Deferred, is_outline, outline_of, realised, view
+from dlpack_bridge._model.views import (
+    READ_ONLY,
+    Deferred,
+    integers_of,
+    is_outline,
+    outline_of,
+    realised,
+    view,
+)
 from dlpack_bridge._native import Tensor
 from dlpack_bridge._sources.reading import Reading
 
@@ -56,6 +64,29 @@ def _check_exact(source: Tensor, result: Tensor, place: Callable[[Index], Index]
         raise inexact(int(given[index]), place(index), result.dtype)
 
 
+def check_narrowed(wide: Tensor, narrow: Tensor, integers: Callable[[], Any]) -> None:
+    """Raise if a value that came as an integer has been rounded. `integers` gives their mask."""
+    given, made = _native.to_ndarray(wide).real, _native.to_ndarray(narrow).real
+    exact = 2 ** ranges.range_of(ranges.part_of(narrow.dtype)).digits
+    if not made.size or (-exact < made.min() and made.max() < exact):
+        return
+    if (differs := (given != made) & integers()).any():
+        index = tuple(map(int, np.unravel_index(differs.argmax(), wide.shape)))
+        raise inexact(int(given[index]), index, narrow.dtype)
+
+
+def _has_integers(part: Tensor) -> bool:
+    return ranges.is_integer(part.dtype) or integers_of(part) is not None
+
+
+def _mask_of_integers(parts: Sequence[Tensor], shape: Index) -> Any:
+    mask = np.empty((len(parts), *shape), bool)
+    for number, part in enumerate(parts):
+        integers = integers_of(part)
+        mask[number] = integers() if integers else ranges.is_integer(part.dtype)
+    return mask
+
+
 def stacked(
     parts: Sequence[Tensor],
     shape: Index,
@@ -66,7 +97,8 @@ def stacked(
     narrows: bool = False,
 ) -> Tensor:
     """The outline of `parts`, which each have `shape`, along a new first axis or as columns."""
-    for part in parts:
+    distinct = {id(part): part for part in parts}.values()
+    for part in distinct:
         if not part._on_host:
             raise DeviceError(f"only host memory is stacked, and an item is on {part.device}")
         if part.shape != shape:
@@ -75,7 +107,7 @@ def stacked(
             )
         if part.dtype.lanes > 1:
             raise DTypeError(f"only single numbers are stacked, and an item has {part.dtype}")
-    dtypes = {casting.value_type(part.dtype) for part in parts}
+    dtypes = {casting.value_type(part.dtype) for part in distinct}
     # Each part is cast by itself, since a common dtype in between could lose what both ends hold.
     dtype = casting.value_type(reading.dtype) if reading.dtype else _promoted(dtypes)
     for each in dtypes - {dtype}:
@@ -89,11 +121,15 @@ def stacked(
 
     def make() -> Tensor:
         result = _native.allocate(whole, strides, dtype, 0)
+        filled: dict[int, Tensor] = {}  # a part that is repeated is read only once
         for number, part in enumerate(parts):
-            part, where = realised(part, reading.load), partial(place, number)
             room = view(
                 result, geometry=(shape, None), shift=number * count * max(dtype.bits // 8, 1)
             )
+            if (first := filled.setdefault(id(part), room)) is not room:
+                _native.copy_into(room, first)
+                continue
+            part, where = realised(part, reading.load), partial(place, number)
             if casting.value_type(part.dtype) == dtype:
                 _native.copy_into(room, part)
             else:
@@ -102,12 +138,19 @@ def stacked(
                 _check_exact(part, room, where)
         return view(result, geometry=(whole[::-1], strides[::-1])) if as_columns else result
 
+    def integers() -> Any:
+        mask = _mask_of_integers(parts, shape)
+        return mask.T if as_columns else mask
+
     caution = None
     if rounded:
-        caution = f"an integer that has no exact {dtype} will be refused"
+        caution = ranges.caution_of_integers(dtype)
     elif any(each != dtype and ranges.may_refuse(each, dtype) for each in dtypes):
         caution = ranges.caution(dtype)
-    deferred = Deferred(reason, make, lambda: parts, caution, narrows)
+    is_mixed = not ranges.is_integer(dtype) and any(map(_has_integers, distinct))
+    deferred = Deferred(
+        reason, make, lambda: distinct, caution, narrows, integers if is_mixed else None
+    )
     if as_columns:
         return outline_of(whole[::-1], dtype, strides=strides[::-1], context=deferred)
     return outline_of(whole, dtype, context=deferred)

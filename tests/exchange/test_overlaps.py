@@ -59,6 +59,12 @@ def test_a_source_that_is_imported_by_a_copy_has_its_own_memory():
     assert not db.overlaps(records["b"], records["c"])
 
 
+def test_so_has_a_list_of_such_sources():
+    swapped, plain = np.zeros(2, ">i4"), np.zeros(2)
+    rows = [swapped, [1, 2], plain]
+    assert [db.overlaps(rows, x) for x in (swapped, plain, MEMORY)] == [True, True, False]
+
+
 def test_nothing_is_consumed_and_devices_are_apart():
     capsule = db.to_dlpack(MEMORY)
     assert db.overlaps(capsule, MEMORY)

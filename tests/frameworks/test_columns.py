@@ -92,7 +92,7 @@ def test_other_arrow_types_are_refused(pa):
 def test_a_pandas_column_is_shared_read_only(pd, pa, dtype):
     column = pd.DataFrame({"a": [1, 2, 3], "b": [4, 5, 6]}, dtype=dtype)["b"]
     for source in column, column.array, pd.Index(column):
-        first, second = db.from_dlpack(source, copy=False), db.from_dlpack(source)
+        first, second = (db.from_dlpack(source, copy=False) for _ in range(2))
         assert (first.readonly, first.data_ptr) == (True, second.data_ptr)
         assert str(first.dtype) == dtype.lower().partition("[")[0]
         assert values(source) == [4, 5, 6]

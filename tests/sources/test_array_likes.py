@@ -245,3 +245,16 @@ def test_no_library_is_imported_for_another():
         print([name for name in others.split() if name in sys.modules])
     """)
     assert printed.splitlines() == ["[[1.0, 1.0]]", "[]"]
+
+
+def test_a_write_by_polars_leaves_the_result_alone():
+    series, frame = pl.Series([3, 2, 1]), pl.DataFrame({"a": [3, 2, 1]})
+    results = [db.convert(x, "numpy", copy=False) for x in (series, frame)]
+    series[0] = frame[0, "a"] = 9
+    assert [result.flat[0] for result in results] == [3, 3]
+
+
+def test_narrowing_rounds_no_integer_of_a_lazy_frame():
+    frame = need("dask.dataframe").from_pandas(pd.DataFrame({"a": [0.5], "b": [2**24 + 1]}))
+    with pytest.raises(db.DTypeError, match=r"16777217 at index \(0, 1\)"):
+        db.convert(frame, "jax", narrow=True)
