@@ -1,64 +1,112 @@
-"""Every released name, parameter and flag is still there. The records are never regenerated."""
+"""Every name, parameter and option that a released manual shows is still there.
 
-import json
+What the manual does not show may change freely, so a record lists nothing else. Defaults and
+behaviour are left to the other tests. A release adds its own record, written from its manual.
+"""
+
+import ast
+import inspect
+import pkgutil
+import re
 from pathlib import Path
 
 import pytest
 
-from tests.released.surface import describe
+import dlpack_bridge as db
+from dlpack_bridge._tools.cli import main
 
-RECORDS = sorted(Path(__file__).parent.glob("api-*.json"))
-POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
-
-
-def breaks(released, present):
-    """How a call that the released parameters took could now fail or mean something else."""
-    by_name = {name: (kind, default) for name, kind, default in present}
-    positions = [name for name, kind, _ in present if kind in POSITIONAL]
-    for at, (name, kind, default) in enumerate(released):
-        now_kind, now_default = by_name.pop(name, (None, None))
-        if now_kind is None:
-            yield f"{name} is gone"
-        elif now_kind not in (kind, "POSITIONAL_OR_KEYWORD"):
-            yield f"{name} was {kind}"
-        elif kind in POSITIONAL and positions.index(name) != at:
-            yield f"{name} has moved"
-        elif default not in (None, now_default):
-            yield f"{name} had the default {default}"
-    for name, (kind, default) in by_name.items():
-        if default is None and not kind.startswith("VAR"):
-            yield f"{name} is new and has no default"
+ENTRIES = sorted(
+    {
+        line
+        for record in Path(__file__).parent.glob("api-*.txt")
+        for line in record.read_text().splitlines()
+        if line and not line.startswith("#")
+    }
+)
+COMMANDS = [entry for entry in ENTRIES if entry.startswith("dlpack-bridge ")]
+NAMES = [entry for entry in ENTRIES if entry not in COMMANDS]
 
 
-@pytest.mark.parametrize("record", RECORDS, ids=lambda path: path.stem)
-def test_the_released_api_is_still_there(record):
-    released, present = json.loads(record.read_text()), describe()
-    assert len(released["names"]) > 100
-    assert released["names"].keys() - present["names"].keys() == set()
-    faults = [
-        f"{name}: {fault}"
-        for name, parameters in released["names"].items()
-        if parameters is not None
-        for fault in breaks(parameters, present["names"][name] or [])
-    ]
-    assert faults == []
-    for section in "bases", "flags":
-        for name, items in released[section].items():
-            assert set(items) <= set(present[section][name]), name
+def a_copy():
+    with db.track_copies() as copies:
+        db.from_dlpack(b"ab", copy=True)
+    return copies[0]
 
 
-X, COPY = ["x", "POSITIONAL_OR_KEYWORD", None], ["copy", "POSITIONAL_OR_KEYWORD", "None"]
+# For a class that has no public name, or whose members are set on each instance.
+INSTANCES = {
+    "Copy": a_copy,
+    "conformance.Forged": lambda: db.conformance.Forged(),
+}
+
+
+def resolve(path):
+    return pkgutil.resolve_name(f"dlpack_bridge.{path}".rstrip("."))
+
+
+def is_there(path):
+    home, _, name = path.rpartition(".")
+    owner = INSTANCES[home]() if home in INSTANCES else resolve(home)
+    fields = [vars(cls).get("__annotations__", ()) for cls in getattr(owner, "__mro__", ())]
+    return hasattr(owner, name) or any(name in names for names in fields)
+
+
+def bind_as_shown(function, parameters, *receiver):
+    """Raises TypeError unless it takes each parameter in every way that the manual allows."""
+    shown = ast.parse(f"def f({parameters}): ...").body[0].args
+    by_position, either_way, by_name = (
+        {argument.arg: argument.arg for argument in arguments}
+        for arguments in (shown.posonlyargs, shown.args, shown.kwonlyargs)
+    )
+    more = ["one", "two"] if shown.vararg else []
+    if shown.kwarg:
+        by_name["any_other_name"] = None
+    signature, leading = inspect.signature(function), [*receiver, *by_position]
+    positional = signature.bind(*leading, *either_way, *more, **by_name)
+    if either_way and positional != signature.bind(*leading, **either_way, **by_name):
+        raise TypeError(f"{list(either_way)} are not in that order")
+
+
+@pytest.mark.parametrize("entry", NAMES, ids=lambda entry: entry.partition("(")[0])
+def test_a_released_name_is_still_there(entry):
+    path, parameters = re.fullmatch(r"([\w.]+)(?:\((.*)\))?", entry).groups()
+    assert is_there(path)
+    if parameters is not None:
+        function, home = resolve(path), resolve(path.rpartition(".")[0])
+        needs_instance = isinstance(home, type) and not inspect.ismethod(function)
+        bind_as_shown(function, parameters, *(["self"] if needs_instance else []))
+
+
+@pytest.mark.parametrize("entry", COMMANDS, ids=lambda entry: entry.split()[1])
+def test_a_released_option_is_still_there(entry, capsys):
+    _, command, *options = entry.split()
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    assert set(options) <= set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
+
+
+SHOWN = "x, /, to, order, *, copy"
 
 
 @pytest.mark.parametrize(
-    ("present", "fault"),
+    ("function", "message"),
     [
-        ([X], "copy is gone"),
-        ([COPY, X], "x has moved"),
-        ([X, ["copy", "KEYWORD_ONLY", "None"]], "copy was POSITIONAL_OR_KEYWORD"),
-        ([X, ["copy", "POSITIONAL_OR_KEYWORD", "True"]], "copy had the default None"),
-        ([X, COPY, ["to", "KEYWORD_ONLY", None]], "to is new and has no default"),
+        (lambda x, to, order: None, "unexpected keyword argument 'copy'"),
+        (lambda x, target, order, copy: None, "missing a required argument: 'target'"),
+        (lambda x, order, to, copy: None, "not in that order"),
+        (lambda x, to, *, order, copy: None, "too many positional arguments"),
+        (lambda x, to, order, /, copy: None, "positional.only"),
+        (lambda x, to, order, copy, new: None, "missing a required argument: 'new'"),
     ],
 )
-def test_each_kind_of_break_is_found(present, fault):
-    assert fault in breaks([X, COPY], present)
+def test_each_kind_of_break_is_found(function, message):
+    with pytest.raises(TypeError, match=message):
+        bind_as_shown(function, SHOWN)
+
+
+def test_what_the_manual_does_not_show_may_change():
+    assert bind_as_shown(lambda renamed, to, order="F", new=1, copy=True: None, SHOWN) is None
+
+
+def test_a_missing_name_is_found():
+    assert not any(map(is_there, ["absent", "Tensor.absent", "Copy.absent", "abi.absent"]))
