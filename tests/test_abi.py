@@ -41,12 +41,19 @@ def test_a_kernel_that_edits_its_dltensor_harms_no_tensor():
     assert tensor.shape == (2, 3)
 
 
-@pytest.mark.parametrize("own", ["", "typedef struct { char message[256]; } dlb_error;"])
-def test_dlb_error_is_declared_and_a_program_may_still_declare_it(own):
+def test_dlb_error_is_declared_for_those_who_include_it():
     ffi = cffi.FFI()
     ffi.include(db.abi.ffi)
-    ffi.cdef(f"{own} int kernel(const DLTensor *x, dlb_error *error);")
+    ffi.cdef("int kernel(const DLTensor *x, dlb_error *error);")
     assert len(ffi.new("dlb_error *").message) == db.abi.ffi.sizeof("dlb_error") == 256
+    with pytest.raises(cffi.FFIError, match=r"multiple declarations of .*dlb_error"):
+        ffi.cdef("typedef struct { char message[256]; } dlb_error;")
+
+
+def test_an_unrelated_ffi_knows_none_of_our_types():
+    assert db.abi.ffi.sizeof("dlb_error") == 256
+    with pytest.raises(cffi.CDefError, match="cannot parse"):
+        cffi.FFI().cdef("int kernel(dlb_error *error);")
 
 
 def managed(forged):

@@ -1,7 +1,6 @@
 """The DLPack 1.4 ABI and `dlb_error`, declared once for cffi. Enumerations are plain integers."""
 
 import cffi  # type: ignore[import-untyped, unused-ignore]
-import cffi.commontypes  # type: ignore[import-untyped, unused-ignore]
 
 __all__ = ["ffi"]
 
@@ -50,8 +49,5 @@ typedef struct {
     int (*current_work_stream)(int32_t, int32_t, void **);
 } DLPackExchangeAPI;
 
-typedef struct { char message[256]; } dlb_error_;
+typedef struct { char message[256]; } dlb_error;
 """)
-# cffi refuses a second typedef, and a program that includes ours may have its own of this name. A
-# common type is known wherever none is declared.
-cffi.commontypes.COMMON_TYPES.setdefault("dlb_error", "dlb_error_")
