@@ -112,7 +112,7 @@ class Sandbox:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 env={**os.environ, **self._environment, "PYTHONPATH": path},
-                text=True,
+                errors="replace",  # Our messages are ASCII, but start-up hooks may print anything.
                 # In its own process group, Ctrl-C does not reach it and pass for a crash.
                 start_new_session=True,
                 creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),

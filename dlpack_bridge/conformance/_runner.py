@@ -13,6 +13,7 @@ from pathlib import Path
 
 from dlpack_bridge._harness.channel import StartError
 from dlpack_bridge._harness.sandbox import Death, Forking, Sandbox
+from dlpack_bridge._harness.text import printable
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance._coverage import Entry, summarise
 from dlpack_bridge.conformance._opening import merged
@@ -34,7 +35,12 @@ def select(patterns: Iterable[str], among: Sequence[Rule] = rules()) -> list[Rul
 
 
 def read_known_failures(path: str | os.PathLike[str] | None) -> frozenset[str]:
-    lines = [] if path is None else Path(path).read_text(encoding="utf-8-sig").splitlines()
+    if path is None:
+        return frozenset()
+    try:
+        lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from None
     ids = frozenset(filter(None, (line.partition("#")[0].strip() for line in lines)))
     if EXERCISED.id in ids:
         raise ValueError(f"{path} lists {EXERCISED.id!r}, which no run may fail")
@@ -95,7 +101,7 @@ class Runner:
         try:
             return Sandbox(f"{__package__}._session", arguments, timeout=self._timeout, fork=fork)
         except StartError as error:
-            raise ValueError(f"cannot load {self._target}: {error}") from None
+            raise ValueError(printable(f"cannot load {self._target}: {error}")) from None
 
     def _exercised(self) -> Result:
         """If no tensor has got through, try the easiest rules: this runner may not have run any."""

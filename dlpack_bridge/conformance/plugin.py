@@ -15,6 +15,7 @@ from typing import Any
 
 import pytest
 
+from dlpack_bridge._harness.text import printable
 from dlpack_bridge.conformance._rule import LEVELS
 from dlpack_bridge.conformance._runner import Runner, select
 
@@ -66,8 +67,8 @@ def dlpack_rule(
         if result.fails(mark.kwargs.get("level", "must")):
             pytest.fail(str(result), pytrace=False)
         if result.broken:
-            pytest.xfail(result.messages[0])
+            pytest.xfail(printable(result.messages[0]))
         if result.status == "skip":
-            pytest.skip(result.messages[0])
+            pytest.skip(printable(result.messages[0]))
 
     return check
