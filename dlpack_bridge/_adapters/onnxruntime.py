@@ -1,5 +1,8 @@
 """ONNX Runtime's OrtValue. What its DLPack code lacks or mistakes crosses by its address."""
 
+import ctypes
+import gc
+import weakref
 from operator import methodcaller
 from typing import Any
 
@@ -13,7 +16,7 @@ from dlpack_bridge._loading import once
 from dlpack_bridge._model.device import CPU, CPU_TYPE
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
-from dlpack_bridge._model.views import view
+from dlpack_bridge._model.views import READ_ONLY, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._request import Streams
 
@@ -40,14 +43,81 @@ def _exportable(x: Any) -> Any:
     return x
 
 
+def _held(inner: Any) -> Any:
+    """A vector with its own C++ reference to the tensor, which nothing can rebind."""
+    vector = ADAPTER.framework.capi._pybind_state.OrtValueVector()
+    vector.push_back(inner)
+    return vector
+
+
+def apart_from_binding(value: Any) -> Any:
+    """An output of an `IOBinding`, without its hold on that binding, the session and the inputs."""
+    return _held(value._ortvalue)[0]
+
+
 def _export(x: Any) -> Tensor:
-    dtype = _DTYPES[_exportable(x).element_type()]
+    dtype, inner = _DTYPES[_exportable(x).element_type()], getattr(x, "_ortvalue", x)
     if x.device_name().lower() == "cpu":
-        return _native.from_fields(x.data_ptr(), 0, x.shape(), None, dtype, CPU, 0, x, None)
-    inner = getattr(x, "_ortvalue", x)
+        # The output of a binding is only a slot in it, which a later call may empty or refill.
+        owner = x, _held(inner)
+        return _native.from_fields(x.data_ptr(), 0, x.shape(), None, dtype, CPU, 0, owner, None)
     if not hasattr(inner, "__dlpack__"):
         raise DeviceError("onnxruntime before 1.21 shares only host memory; pass value.numpy()")
     return view(_native.from_dlpack(inner.__dlpack__()), dtype=dtype)
+
+
+def _is_over_read_only_array(x: Any) -> bool:
+    """An OrtValue has no read-only flag, but it keeps the array that it was built from."""
+    array = getattr(x, "_numpy_obj", None)
+    if not isinstance(array, np.ndarray) or array.flags.writeable:
+        return False
+    return bool(array.ctypes.data == x.data_ptr())  # one that is not row-major was copied
+
+
+def _reference_count(inner: Any) -> ctypes.c_int:
+    """The live count of the C++ references to its tensor, which no call of ONNX Runtime gives.
+
+    A pybind11 object starts with a pointer to its C++ value. An OrtValue starts with a shared_ptr,
+    whose second word points to a control block. There the count follows the vtable pointer.
+    """
+    word = ctypes.sizeof(ctypes.c_void_p)
+    value = ctypes.c_size_t.from_address(id(inner) + object.__basicsize__).value
+    control_block = ctypes.c_size_t.from_address(value + word).value
+    return ctypes.c_int.from_address(control_block + word)
+
+
+class _Loan:
+    """Keeps a Tensor alive for an OrtValue that was built over its address, and has no deleter.
+
+    That is every value on onnxruntime 1.20, and those of float8 and sub-byte types before 1.32.
+    Bindings, their outputs and the arrays of `numpy()` refer to the C++ tensor and outlive the
+    Python object. So the loan ends only when its own reference to that tensor is the last.
+    """
+
+    def __init__(self, inner: Any, tensor: Tensor) -> None:
+        self._tensor, self._count = tensor, _reference_count(inner)
+        self._count_of_one = self._count.value  # libc++ counts from 0, the others from 1
+        self._reference = _held(inner)
+        if self._count.value != self._count_of_one + 1:
+            raise BridgeError("this onnxruntime cannot keep shared memory alive; upgrade to 1.32")
+
+    def has_ended(self) -> bool:
+        return self._count.value == self._count_of_one
+
+
+_open_loans: set[_Loan] = set()  # those whose Python object has gone
+
+
+def _end_loans(*_: object) -> None:
+    _open_loans.difference_update([loan for loan in _open_loans.copy() if loan.has_ended()])
+
+
+def _outlast(loan: _Loan) -> None:
+    """C++ does not say when it lets go, so ask whenever a value goes, and at each collection."""
+    _open_loans.add(loan)
+    _end_loans()
+    if _open_loans and _end_loans not in gc.callbacks:
+        gc.callbacks.append(_end_loans)
 
 
 class OnnxRuntime(Adapter):
@@ -65,7 +135,7 @@ class OnnxRuntime(Adapter):
         return self.framework.capi._pybind_state.OrtValue
 
     @once
-    def exports_truly(self) -> bool:
+    def _exports_truly(self) -> bool:
         """Whether it has a `__dlpack__`, and one that does not call a bool a uint8."""
         value = self.framework.OrtValue.ortvalue_from_numpy(np.zeros(1, bool))
         return succeeds(lambda: _native.from_dlpack(value.__dlpack__()).dtype == _BOOL)
@@ -76,11 +146,12 @@ class OnnxRuntime(Adapter):
     def _as_source(self, cls: type) -> Source:
         guards = (
             Guard(methodcaller("has_value"), _refuse_empty, BEFORE, unless=True),  # it would crash
+            Guard(_is_over_read_only_array, lambda x: view(_export(x), add=READ_ONLY)),
             Guard(None, _exportable, ON_FAILURE),
         )
         return Source(
             guards,
-            export=None if self.exports_truly else _export,
+            export=None if self._exports_truly else _export,
             exports_eagerly=True,
             takes_version=False,
             takes_copy=False,
@@ -125,7 +196,8 @@ class OnnxRuntime(Adapter):
         carrier = view(tensor, dtype=DType(f"uint{max(tensor.dtype.bits, 8)}"))
         make = self._inner.ortvalue_from_numpy_with_onnx_type
         value = make(_native.to_ndarray(carrier), _NUMBERS[tensor.dtype])
-        return self.framework.OrtValue(value, tensor)
+        weakref.finalize(value, _outlast, _Loan(value, tensor)).atexit = False
+        return self.framework.OrtValue(value)
 
     def _on_devices(self) -> Streams:
         return Streams(orders_exports=False)

@@ -1,18 +1,17 @@
 """What the runtime integrations ask of every tensor that they hand over."""
 
-from dlpack_bridge._adapters.records import GRADIENT
-from dlpack_bridge._exchange.needs import AS_IT_IS, Need
+from dlpack_bridge._exchange.needs import READING, Need
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DeviceError
-from dlpack_bridge._native import OBSTACLE_UNCLEAN_BOOLS, Tensor
+from dlpack_bridge._native import OBSTACLE_UNCLEAN_BOOLS, SIGNS_NONE, Tensor
 
-_INPUT = Need(AS_IT_IS.request, watched=OBSTACLE_UNCLEAN_BOOLS, leaves=GRADIENT)
-_IN_PLACE = Need(
-    AS_IT_IS.request._replace(copy=False),
-    watched=OBSTACLE_UNCLEAN_BOOLS,
-    hazards=OBSTACLE_UNCLEAN_BOOLS,
-    leaves=GRADIENT,
-)
+
+def _reading(copy: bool | None) -> Need:
+    request = READING.request._replace(copy=copy)
+    return Need(request, watched=OBSTACLE_UNCLEAN_BOOLS, leaves=READING.leaves, signs=SIGNS_NONE)
+
+
+_INPUT, _IN_PLACE = _reading(None), _reading(False)
 
 
 def element_alignment(dtype: DType) -> int:
@@ -29,7 +28,7 @@ def check_on_host(tensor: Tensor) -> None:
 
 
 def host_input(x: object, copy: bool | None) -> Tensor:
-    """`x` for reading only, so its gradient is left behind. A requested copy is not made yet."""
+    """The values of `x`, without its gradient or trace. A requested copy is not made yet."""
     tensor: Tensor = (_IN_PLACE if copy is False else _INPUT).exchange(x)
     check_on_host(tensor)
     return tensor

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from dlpack_bridge import _native
-from dlpack_bridge._adapters.onnxruntime import ADAPTER
+from dlpack_bridge._adapters.onnxruntime import ADAPTER, apart_from_binding
 from dlpack_bridge._exchange.contracts import Spec
 from dlpack_bridge._exchange.copyto import tell_of_write
 from dlpack_bridge._exchange.needs import AS_IT_IS, Need, check_copy_argument
 from dlpack_bridge._model.dtype import DType, scalar_types
 from dlpack_bridge._model.errors import DTypeError, LayoutError, copy_required, located
 from dlpack_bridge._model.host_copy import copy_on_host
+from dlpack_bridge._model.layout import check_non_overlapping
 from dlpack_bridge._native import Tensor, copyto, share_an_element
 from dlpack_bridge.integrations._operands import check_on_host, element_alignment, host_input
 
@@ -29,6 +30,7 @@ _DTYPES = {f"tensor({name.replace('_', '')})": dtype for name, dtype in scalar_t
 class _Port(NamedTuple):
     bindable: Spec  # what ONNX Runtime can use in place
     writable: Need  # what can receive a result, if need be through a copy
+    rebindable: Spec  # the same, where a write gives the tensor new memory
 
 
 def _port(node: Any) -> _Port | str:
@@ -43,6 +45,7 @@ def _port(node: Any) -> _Port | str:
     return _Port(
         Spec("C", dtype=dtype, shape=shape, align=element_alignment(dtype)),
         Need(writable.request, terms=writable.terms, ignored=_native.OBSTACLE_ALIGNMENT),
+        Spec(dtype=dtype, shape=shape),
     )
 
 
@@ -75,7 +78,11 @@ def _find(ports: dict[str, _Port | str], name: str) -> _Port:
 
 
 def _destination(x: object, port: _Port, earlier: dict[str, Tensor]) -> Tensor:
-    tensor: Tensor = port.writable.exchange(x)
+    if _is_rebound(x):
+        tensor = port.rebindable.require(x)
+        check_non_overlapping((tensor.shape, tensor.strides), "the model writes to it")
+    else:
+        tensor = port.writable.exchange(x)
     check_on_host(tensor)
     for name, other in earlier.items():
         if share_an_element(tensor, other):
@@ -105,11 +112,6 @@ def _why_not_in_place(
 def _in_place() -> Need:
     """Makes an `OrtValue` without a copy, even of read-only memory or of unclean bools."""
     return Need(AS_IT_IS.request, ADAPTER._target)
-
-
-def _result(value: Any) -> Tensor:
-    # An OrtValue keeps the binding alive, and so the session and inputs; a capsule does not.
-    return _native.from_dlpack(value.__dlpack__() if ADAPTER.exports_truly else value)
 
 
 def _deliver(
@@ -189,7 +191,7 @@ def run(
 
     session.run_with_iobinding(binding, run_options)
     values = zip(outputs, binding.get_outputs(), strict=True)
-    results = {name: _result(value) for name, value in values}
+    results = {name: _native.from_dlpack(apart_from_binding(value)) for name, value in values}
     _deliver(results, staged, bound, outputs)
     for name, destination in destinations.items():
         tell_of_write(outputs[name], destination)

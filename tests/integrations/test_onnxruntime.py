@@ -6,7 +6,7 @@ import pytest
 
 import dlpack_bridge as db
 from dlpack_bridge.integrations.onnxruntime import run
-from tests.support import aligned, need, read_only, run_child, since
+from tests.support import aligned, need, read_only, run_child
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 LAYOUTS = {
@@ -129,15 +129,6 @@ def test_autograd_notices_an_overwritten_destination(session, copy):
         loss.backward()
 
 
-def test_any_true_byte_is_true_and_a_destination_may_hold_anything():
-    session = session_of("model (bool[2] x) => (bool[2] y) { y = Not(x) }")
-    x, out = np.array([255, 0], "u1").view(bool), np.full(2, 7, "u1").view(bool)
-    run(session, {"x": x}, {"y": out})
-    assert out.view("u1").tolist() == [0, 1]
-    with pytest.warns(db.BridgeWarning, match="other than 1"):
-        run(session, {"x": x}, copy=False)
-
-
 def test_an_mlx_destination_changes_alone(session):
     mx = need("mlx.core")
     out = mx.array(X)
@@ -145,6 +136,8 @@ def test_an_mlx_destination_changes_alone(session):
     results = run(session, {"x": X, "y": X}, {"total": out})
     assert out.tolist() == results["total"].tolist() == (2 * X).tolist()
     assert (twin.tolist(), pending.tolist()) == (X.tolist(), (X + 1).tolist())
+    with pytest.raises(db.LayoutError, match="output 'total'"):
+        run(session, {"x": X, "y": X}, {"total": mx.broadcast_to(mx.zeros(4), (3, 4))})
 
 
 def test_outputs_may_interleave_but_not_overlap(session):
@@ -171,7 +164,6 @@ def test_results_are_never_overwritten_and_outlive_the_session():
 
 
 def test_neither_the_session_nor_an_input_is_kept_alive():
-    since("onnxruntime", 1, 32)
     session, x = session_of("m (float[n] x) => (float[n] y) { y = Neg(x) }"), np.ones(3, "f")
     references = weakref.ref(session), weakref.ref(x)
     result = run(session, {"x": x})

@@ -8,6 +8,7 @@ import pytest
 
 import dlpack_bridge as db
 from dlpack_bridge.integrations.torch import enforce
+from tests.integrations.carriers import CARRIERS
 from tests.support import need, run_child
 
 torch = need("torch")
@@ -294,3 +295,17 @@ def test_importing_the_integrations_imports_no_framework():
         print({"torch", "executorch", "onnxruntime", "onnx"} & sys.modules.keys())
     """)
     assert printed == "[['Method', 'Program', 'load'], ['run'], ['enforce']]\nset()"
+
+
+@pytest.mark.parametrize("carrier", CARRIERS)
+def test_an_operator_takes_what_a_gradient_or_a_trace_follows(carrier):
+    square, fill, x = enforce(make_square(tags=TAG)), enforce(make_fill()), values(2, 3).T
+
+    def both(x):
+        out = torch.zeros(2, 3).T
+        fill(out)
+        return square(x).detach(), out
+
+    squared, filled = carrier(both, x)
+    assert torch.equal(squared, x**2)
+    assert torch.equal(filled, values(3, 2))
