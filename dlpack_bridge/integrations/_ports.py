@@ -2,7 +2,7 @@
 
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,13 +26,17 @@ def _within(smaller: Sequence[int], larger: Sequence[int]) -> bool:
 
 
 class TensorPort:
-    def __init__(self, declared: DeclaredTensor, min_shape: tuple[int, ...] | None) -> None:
+    def __init__(
+        self, declared: DeclaredTensor, min_shape: tuple[int, ...] | None, *, delegated: bool
+    ) -> None:
         dtype, sizes, dim_order, self._dynamic = declared
         if min_shape is not None and not (
             len(min_shape) == len(sizes) and _within(min_shape, sizes)
         ):
             raise ValueError(f"the minimum shape {min_shape} does not fit in the shape {sizes}")
         self._least, self._most = min_shape or (0,) * len(sizes), sizes
+        # The portable kernels check their operands. A delegate trusts the bounds of the export.
+        self._lacks_bounds = delegated and min_shape is None
         self.layout: Layout | None = Layout.from_dim_order(sizes, dim_order)
         shape = [None] * len(sizes) if self._dynamic else sizes
         self._spec = Spec(dim_order, dtype=dtype, shape=shape, align=element_alignment(dtype))
@@ -54,6 +58,12 @@ class TensorPort:
         return self._spec.require(tensor, copy=copy)
 
     def for_runtime(self, tensor: Any) -> Any:
+        if self._lacks_bounds and tensor.shape != self._most:
+            raise LayoutError(
+                f"found shape {tensor.shape}, below the declared {self._most}; the file does not "
+                "say how small it may be, and a delegate misreads one that is too small, so give "
+                "the smallest shapes of the export with program.method(name, min_shapes=[...])"
+            )
         # The runtime refuses all but two dim orders, and aborts on an empty tensor whose strides
         # are not row-major.
         if self._hides_strides or not tensor.size:
@@ -96,9 +106,15 @@ class ScalarPort:
 Port = TensorPort | ScalarPort
 
 
-def port_for(declared: Declared, *, is_input: bool, min_shape: tuple[int, ...] | None) -> Port:
+def port_for(
+    declared: Declared,
+    *,
+    is_input: bool,
+    min_shape: tuple[int, ...] | None = None,
+    delegated: bool = False,
+) -> Port:
     if isinstance(declared, DeclaredTensor):
-        return TensorPort(declared, min_shape)
+        return TensorPort(declared, min_shape, delegated=delegated)
     if min_shape is not None:
         raise ValueError(f"found the minimum shape {min_shape} for a non-tensor, needed None")
     return ScalarPort(declared.value, fixed=is_input)
@@ -113,10 +129,17 @@ def normalise_all(
             f"{where}s: found {len(values)}, needed {len(ports)}; "
             "give each tensor or number by itself, in the order of the export"
         )
-    results: list[Tensor | Scalar] = []
+    return at_each_port(lambda port, x: port.normalise(x, copy), ports, values, where)
+
+
+def at_each_port(
+    action: Callable[[Port, Any], Any], ports: Sequence[Port], values: Sequence[object], where: str
+) -> list[Any]:
+    """The action's results. Its error is made to say at which port it arose."""
+    results: list[Any] = []
     try:
         for port, x in zip(ports, values, strict=True):
-            results.append(port.normalise(x, copy))
+            results.append(action(port, x))
     except Exception as error:
         located(error, f"{where} {len(results)}")
         raise

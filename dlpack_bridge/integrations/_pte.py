@@ -59,6 +59,7 @@ class Signature(NamedTuple):
     inputs: tuple[Declared, ...]
     outputs: tuple[Declared, ...]
     arenas: int
+    has_delegate: bool
     obstacle: str | None  # why the Python runtime cannot run this method correctly
 
 
@@ -76,6 +77,7 @@ def _deserializer() -> Callable[[memoryview], Any]:
         schema = importlib.import_module("executorch.exir.schema")
         missing = _TENSOR_FIELDS - schema.Tensor.__dataclass_fields__.keys()
         missing |= {"program"} - reader.PTEFile.__dataclass_fields__.keys()
+        missing |= {"delegates"} - schema.ExecutionPlan.__dataclass_fields__.keys()
         if missing:
             raise AttributeError(f"its schema has no {', '.join(sorted(missing))}")
         deserialize: Callable[[memoryview], Any] = reader.deserialize_pte_binary
@@ -127,7 +129,12 @@ def _signature(plan: Any) -> Signature:
             )
     arenas = len(plan.non_const_buffer_sizes[1:])  # the first entry is reserved
     inputs, outputs = map(tuple, sides.values())
-    return Signature(inputs, outputs, arenas, next(iter(obstacles), None))
+    return Signature(inputs, outputs, arenas, bool(plan.delegates), next(iter(obstacles), None))
+
+
+def label(method: str) -> str:
+    """For messages. The name comes from a file, so its control characters are escaped."""
+    return f"{repr(method)[1:-1]}()"
 
 
 def corrupt(path: str, fault: object) -> InvalidTensorError:

@@ -57,8 +57,9 @@ class Runtime:
                 return self._program_for(name).load_method(name)
             except RuntimeError as error:
                 raise RuntimeError(
-                    f"ExecuTorch cannot load {name}() of {self.path} ({error}); its log on stderr "
-                    "names the cause, such as a missing operator, back end or external weight"
+                    f"ExecuTorch cannot load {_pte.label(name)} of {self.path} ({error}); its log "
+                    "on stderr names the cause, such as a missing operator, back end or external "
+                    "weight"
                 ) from error
 
     def execute(self, method: Any, inputs: list[Any]) -> Sequence[Any]:

@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from dlpack_bridge import _native
-from dlpack_bridge._exchange.needs import check_copy_argument
+from dlpack_bridge._exchange.needs import READING, check_copy_argument
 from dlpack_bridge._model.errors import BridgeError, located
 from dlpack_bridge._model.layout import Layout
 from dlpack_bridge.integrations._bundles import Case, read_bundle, write_bundle
-from dlpack_bridge.integrations._ports import normalise_all, port_for
+from dlpack_bridge.integrations._ports import at_each_port, normalise_all, port_for
+from dlpack_bridge.integrations._pte import label
 from dlpack_bridge.integrations._pte_runtime import Runtime
 from dlpack_bridge.integrations._verification import mismatches
 
@@ -26,20 +26,20 @@ class Method:
     def __init__(
         self, runtime: Runtime, name: str, copy: bool | None, min_shapes: _MinShapes | None
     ) -> None:
-        inputs, outputs, _, obstacle = runtime.signatures[name]
+        inputs, outputs, _, has_delegate, obstacle = runtime.signatures[name]
+        self._runtime, self._label, self._copy = runtime, label(name), copy
         if obstacle:
-            raise BridgeError(f"cannot run {name}() of {runtime.path}: {obstacle}")
+            raise BridgeError(f"cannot run {self._label} of {runtime.path}: {obstacle}")
         if min_shapes is not None and len(min_shapes) != len(inputs):
             raise ValueError(
                 f"found {len(min_shapes)} minimum shape(s), needed a shape or None for each of "
-                f"the {len(inputs)} input(s) of {name}()"
+                f"the {len(inputs)} input(s) of {self._label}"
             )
-        self._runtime, self._name, self._copy = runtime, name, copy
         self._inputs = [
-            port_for(declared, is_input=True, min_shape=least)
+            port_for(declared, is_input=True, min_shape=least, delegated=has_delegate)
             for declared, least in zip(inputs, min_shapes or [None] * len(inputs), strict=True)
         ]
-        self._outputs = [port_for(declared, is_input=False, min_shape=None) for declared in outputs]
+        self._outputs = [port_for(declared, is_input=False) for declared in outputs]
         self._method = runtime.load_method(name)
 
     @property
@@ -58,18 +58,19 @@ class Method:
         return self._run(inputs, self._copy if copy is None else copy)
 
     def _run(self, inputs: Sequence[object], copy: bool | None) -> list[Any]:
-        values = normalise_all(self._inputs, inputs, copy, f"{self._name}() input")
-        arguments = [port.for_runtime(x) for port, x in zip(self._inputs, values, strict=True)]
+        where = f"{self._label} input"
+        values = normalise_all(self._inputs, inputs, copy, where)
+        arguments = at_each_port(lambda port, x: port.for_runtime(x), self._inputs, values, where)
         try:
             outputs = self._runtime.execute(self._method, arguments)
         except RuntimeError as error:
             shapes = [getattr(x, "shape", x) for x in values]
             raise RuntimeError(
-                f"ExecuTorch failed in {self._name}() of {self._runtime.path} on inputs {shapes} "
+                f"ExecuTorch failed in {self._label} of {self._runtime.path} on inputs {shapes} "
                 f"({error}); its log on stderr names the operator"
             ) from error
         return [
-            y if port.layout is None else _native.from_dlpack(y)
+            y if port.layout is None else READING.exchange(y)
             for port, y in zip(self._outputs, outputs, strict=True)
         ]
 
@@ -83,7 +84,7 @@ class Method:
         )
 
     def __repr__(self) -> str:
-        return f"<ExecuTorch method {self._name}() of {self._runtime.path}>"
+        return f"<ExecuTorch method {self._label} of {self._runtime.path}>"
 
 
 class Program:
@@ -105,6 +106,7 @@ class Program:
 
         A .pte file records only the largest shape of a dynamic input. `min_shapes`, with a shape
         or None for each input, gives the smallest; from then on the program enforces it too.
+        Until then, a method with a delegate, such as XNNPACK, takes only the largest shape.
         """
         if min_shapes is None and name in self._methods:
             return self._methods[name]
@@ -168,13 +170,14 @@ class Program:
                 failures.append("\n".join(f"case {number}, {fault}" for fault in faults))
         if failures:
             summary = (
-                f"{name}() of {self._runtime.path} fails {len(failures)} of the {len(cases)} "
+                f"{label(name)} of {self._runtime.path} fails {len(failures)} of the {len(cases)} "
                 f"case(s) in {os.fsdecode(path)}"
             )
             raise AssertionError("\n".join([summary, *failures[:_FAILURES_SHOWN]]))
 
     def __repr__(self) -> str:
-        return f"<ExecuTorch program {self._runtime.path} with {', '.join(self.method_names)}>"
+        methods = ", ".join(map(label, self.method_names))
+        return f"<ExecuTorch program {self._runtime.path} with {methods}>"
 
 
 def _parse_min_shape(shape: Sequence[int] | None) -> tuple[int, ...] | None:

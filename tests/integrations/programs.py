@@ -129,6 +129,7 @@ RECIPES = {
     "assorted": assorted,
     "unusual-orders": unusual_orders,
     "unplanned": unplanned,
+    "awkward-name": lambda: lowered({"red\x1b[31m": traced(double, torch.zeros(2))}),
     "private-state": partial(stateful, False),
     "shared-state": partial(stateful, True),
     "external-weights": lambda: lowered(

@@ -103,6 +103,15 @@ def test_dynamic_shapes_from_a_generator_that_reuses_its_buffer(assorted, path):
     assorted.verify(path)
 
 
+def test_small_cases_for_a_delegate_are_saved_but_run_only_within_known_bounds(exported, path):
+    program, x = load(exported("xnnpack-dynamic")), random(1, 3, 4, 10)
+    program.save_cases(path, [(x, NET(x))])
+    with pytest.raises(db.LayoutError, match=r"case 0 of .*input 0.*min_shapes="):
+        program.verify(path)
+    program.method("forward", min_shapes=[(1, 3, 4, 10)])
+    program.verify(path)
+
+
 def mixed_cases():
     arguments = [(torch.arange(6.0).reshape(3, 2).T + n, 3, 1.5, True, None) for n in range(2)]
     return [(inputs, mixed(*inputs)) for inputs in arguments]

@@ -15,6 +15,7 @@ from tests.support import aligned, need, read_only, run_child
 torch = need("torch")
 need("executorch.runtime")
 
+from tests.integrations.carriers import CARRIERS  # noqa: E402
 from tests.integrations.programs import IMAGE, NET  # noqa: E402
 
 CONV_NETS = [f"{b}-{o}" for b in ("portable", "xnnpack") for o in ("contiguous", "channels_last")]
@@ -165,6 +166,7 @@ def test_what_the_runtime_would_get_wrong_is_refused(exported):
 
 def test_dynamic_shapes(exported):
     program = load(exported("xnnpack-dynamic"))
+    program.method("forward", min_shapes=[(1, 3, 4, 10)])
     for n, h in [(1, 4), (4, 16), (3, 7), (1, 4)]:
         x = random(n, 3, h, 10)
         np.testing.assert_allclose(program.forward(x)[0], eager(x), rtol=0, atol=1e-5)
@@ -172,6 +174,38 @@ def test_dynamic_shapes(exported):
         program.forward(random(5, 3, 4, 10))
     with pytest.raises(db.LayoutError, match="input 0: found 3 dimensions, needed 4"):
         program.forward(random(3, 4, 10))
+
+
+def test_a_delegate_gets_only_the_declared_shape_until_the_bounds_are_known(exported):
+    path, largest = exported("xnnpack-dynamic"), random(4, 3, 16, 10)
+    np.testing.assert_allclose(load(path).forward(largest)[0], eager(largest), rtol=0, atol=1e-5)
+    printed = run_child(f"""
+        import pytest
+        program = db.integrations.executorch.load({str(path)!r})
+        for min_shapes in None, [None]:
+            forward = program.method("forward", min_shapes=min_shapes)
+            for shape in (1, 3, 4, 10), (1, 2, 4, 10), (1, 3, 2, 10), (0, 3, 16, 10):
+                with pytest.raises(db.LayoutError) as refusal:
+                    forward(np.zeros(shape, "f"))
+        print(refusal.value)
+    """)
+    assert printed.startswith("forward() input 0: found shape (0, 3, 16, 10), below the declared")
+    assert "min_shapes=" in printed
+
+
+@pytest.mark.parametrize("carrier", CARRIERS)
+def test_only_the_values_of_an_input_are_read(exported, carrier):
+    program, x = load(exported("portable-contiguous")), in_numpy("hwc")
+    (y,) = carrier(program.forward, torch.from_numpy(x))
+    np.testing.assert_allclose(y, eager(x), rtol=0, atol=1e-5)
+
+
+def test_a_name_from_the_file_is_shown_escaped(exported):
+    program = load(exported("awkward-name"))
+    with pytest.raises(TypeError) as refusal:
+        program.method("red\x1b[31m")()
+    assert r"red\x1b[31m() inputs" in str(refusal.value)
+    assert r"with red\x1b[31m()>" in repr(program)
 
 
 @pytest.mark.parametrize(
