@@ -34,8 +34,15 @@ def _is_masked(cls: type) -> bool:
     return issubclass(cls, tuple(bases))
 
 
+def _unbroadcast(array: Any) -> Any:
+    """Each of its values, without the repeats that a stride of 0 makes."""
+    array = np.asarray(array)
+    return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
+
+
 def _hides_values(array: Any) -> bool:
-    return array.dtype.names is None and bool(np.any(array.mask))  # records have no dtype anyway
+    has_dtype = array.dtype.names is None  # a record is refused anyway
+    return has_dtype and bool(np.any(_unbroadcast(array.mask)))
 
 
 def _refuse_mask(array: object) -> object:
@@ -66,7 +73,8 @@ def _nudged_masked(array: Any, source: DType, target: DType) -> Any:
 
 def _holds_text(array: Any) -> bool:
     if array.dtype.kind == "O":
-        return array.size > 0 and all(isinstance(item, str | bytes) for item in array.flat)
+        items = _unbroadcast(array).flat
+        return array.size > 0 and all(isinstance(item, str | bytes) for item in items)
     return array.dtype.kind in "SUT"
 
 

@@ -152,6 +152,7 @@ class OnnxRuntime(Adapter):
         return Source(
             guards,
             export=None if self._exports_truly else _export,
+            adds_bool_bytes=True,
             exports_eagerly=True,
             takes_version=False,
             takes_copy=False,
@@ -177,7 +178,13 @@ class OnnxRuntime(Adapter):
             check_support=self._supports,
         )
 
+    @once
+    def _has_gpu_support(self) -> bool:
+        return bool(self.framework.get_device().startswith("GPU"))
+
     def _supports(self, tensor: Tensor, stream: object) -> None:
+        if not (tensor._on_host or self._has_gpu_support):
+            raise DeviceError(f"this onnxruntime is a CPU build, so it cannot take {tensor.device}")
         dtype = tensor.dtype
         if dtype != _BOOL and not tensor._on_host and dtype in self._target[0].detour.dtypes:
             raise DTypeError(

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import reprlib
 import sys
-import warnings
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -32,6 +31,7 @@ from dlpack_bridge._adapters.base import Adapter, module_name, package_names, va
 from dlpack_bridge._loading import load_framework, loading
 from dlpack_bridge._model.device import parse_device
 from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.errors import warn
 from dlpack_bridge.devices._request import Streams
 
 _ENTRY_POINT_GROUP = "dlpack_bridge.adapters"
@@ -84,7 +84,7 @@ def _installed() -> dict[str, Adapter]:
         try:
             adapter = _instantiate(entry.load())
         except Exception as error:  # one broken package must not stop every conversion
-            warnings.warn(f"cannot load adapter {entry.value}: {error!r}", stacklevel=2)
+            warn(f"cannot load adapter {entry.value}: {error!r}")
         else:
             adapters[adapter.name] = adapter
     return adapters

@@ -35,7 +35,8 @@ def probe(
     strides: tuple[int, ...] | None = None,
 ) -> Tensor:
     """A small, aligned tensor, whose bytes count up from 0."""
-    memory = _native.from_dlpack(bytes(range(64)), copy=True)
+    memory = _native.allocate((64,), (1,), DType("uint8"), 0)
+    _native.to_ndarray(memory)[:] = range(64)
     return view(memory, geometry=(shape, strides), dtype=DType(dtype))
 
 

@@ -46,7 +46,8 @@ def _part_of(x: Any, *, is_argument: bool) -> _Part:
         return built_in(x)
     if isinstance(x, (int, float, complex)) and not isinstance(x, np.generic):
         return x
-    if x is None or isinstance(x, (str, bytes)):
+    # Bytes in a tree are text, while bytes by themselves are a buffer like any other.
+    if x is None or isinstance(x, str) or (isinstance(x, bytes) and not is_argument):
         return _Other()
     if is_tensor(x):
         return _Other() if holds_no_numbers(x) else leaves.imported(x)

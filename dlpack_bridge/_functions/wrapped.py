@@ -33,7 +33,7 @@ def _where(applied: Applied, index: int, is_result: bool) -> str:
     return where(index, applied.form)
 
 
-def _bar_of(x: object) -> Any:
+def _bar_of(x: object) -> Callable[..., Tensors] | None:
     """If its framework has this, a gradient is refused only when it is computed."""
     return _native.route_of(x).source.operations.bar_gradient
 

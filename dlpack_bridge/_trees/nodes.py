@@ -347,6 +347,8 @@ class Registered(_Instance):
         return next(names, f"[<child {key}>]")
 
     def _twins(self, children: Children, swaps: twins.Swaps) -> Iterator[Any]:
+        registries.check_children(self.container, children.values())
+
         def unflattened() -> Any:
             return self._flattened.unflatten(list(children.values()))
 

@@ -2,8 +2,10 @@
 
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
+
+from dlpack_bridge._model.errors import BridgeError
 
 
 class Flattened(NamedTuple):
@@ -20,6 +22,18 @@ def flattener_of(node: object) -> Callable[[Any], Flattened] | None:
         return _by_torch
     all_leaves = getattr(sys.modules.get("jax.tree_util"), "all_leaves", None)
     return by_jax if all_leaves and not all_leaves([node]) else None
+
+
+def check_children(node: object, children: Iterable[object]) -> None:
+    """A sparse JAX array is a node, but means nothing with another framework's tensors in it."""
+    sparse = getattr(sys.modules.get("jax.experimental.sparse"), "JAXSparse", ())
+    if isinstance(node, sparse) and not all(
+        isinstance(child, sys.modules["jax"].Array) for child in children
+    ):
+        raise BridgeError(
+            f"a {type(node).__name__} is a sparse JAX array, and has no strided memory; "
+            "pass array.todense()"
+        )
 
 
 def _by_torch(node: object) -> Flattened:

@@ -3,12 +3,12 @@
 from dlpack_bridge._exchange.needs import READING, Need
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DeviceError
-from dlpack_bridge._native import OBSTACLE_UNCLEAN_BOOLS, SIGNS_NONE, Tensor
+from dlpack_bridge._native import OBSTACLE_UNCLEAN_BOOLS, Tensor
 
 
 def _reading(copy: bool | None) -> Need:
     request = READING.request._replace(copy=copy)
-    return Need(request, watched=OBSTACLE_UNCLEAN_BOOLS, leaves=READING.leaves, signs=SIGNS_NONE)
+    return Need(request, watched=OBSTACLE_UNCLEAN_BOOLS, leaves=READING.leaves)
 
 
 _INPUT, _IN_PLACE = _reading(None), _reading(False)

@@ -3,17 +3,17 @@
 import functools
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.onnxruntime import ADAPTER, apart_from_binding
 from dlpack_bridge._exchange.contracts import Spec
-from dlpack_bridge._exchange.copyto import tell_of_write
+from dlpack_bridge._exchange.copyto import DESTINATION, tell_of_write
+from dlpack_bridge._exchange.execute import execute
 from dlpack_bridge._exchange.needs import AS_IT_IS, Need, check_copy_argument
 from dlpack_bridge._model.dtype import DType, scalar_types
 from dlpack_bridge._model.errors import DTypeError, LayoutError, copy_required, located
 from dlpack_bridge._model.host_copy import copy_on_host
-from dlpack_bridge._model.layout import check_non_overlapping
 from dlpack_bridge._native import Tensor, copyto, share_an_element
 from dlpack_bridge.integrations._operands import check_on_host, element_alignment, host_input
 
@@ -27,26 +27,15 @@ _DTYPES = {f"tensor({name.replace('_', '')})": dtype for name, dtype in scalar_t
 }
 
 
-class _Port(NamedTuple):
-    bindable: Spec  # what ONNX Runtime can use in place
-    writable: Need  # what can receive a result, if need be through a copy
-    rebindable: Spec  # the same, where a write gives the tensor new memory
-
-
-def _port(node: Any) -> _Port | str:
-    """The type's name instead, if DLPack cannot carry it."""
+def _port(node: Any) -> Spec | str:
+    """What ONNX Runtime can use in place, or the type's name if DLPack cannot carry it."""
     kind: str = node.type
     dtype = _DTYPES.get(kind[9:-1] if kind.startswith("optional(") else kind)
     if dtype is None:
         return kind
     # An empty shape stands for both a scalar and an unknown rank.
     shape = [n if isinstance(n, int) and n >= 0 else None for n in node.shape] or None
-    writable = Spec(dtype=dtype, shape=shape, writable=True)._need
-    return _Port(
-        Spec("C", dtype=dtype, shape=shape, align=element_alignment(dtype)),
-        Need(writable.request, terms=writable.terms, ignored=_native.OBSTACLE_ALIGNMENT),
-        Spec(dtype=dtype, shape=shape),
-    )
+    return Spec("C", dtype=dtype, shape=shape, align=element_alignment(dtype))
 
 
 class _Signature:
@@ -68,7 +57,7 @@ def _signature_of(session: Any) -> _Signature:
     return signature
 
 
-def _find(ports: dict[str, _Port | str], name: str) -> _Port:
+def _find(ports: dict[str, Spec | str], name: str) -> Spec:
     port = ports.get(name)
     if port is None:
         raise ValueError(f"the model has none of this name; it has {list(ports)}")
@@ -77,12 +66,12 @@ def _find(ports: dict[str, _Port | str], name: str) -> _Port:
     return port
 
 
-def _destination(x: object, port: _Port, earlier: dict[str, Tensor]) -> Tensor:
-    if _is_rebound(x):
-        tensor = port.rebindable.require(x)
-        check_non_overlapping((tensor.shape, tensor.strides), "the model writes to it")
-    else:
-        tensor = port.writable.exchange(x)
+def _destination(x: object, port: Spec, earlier: dict[str, Tensor]) -> Tensor:
+    """It may be in any layout, as the result can reach it through a copy."""
+    tensor: Tensor = DESTINATION.import_source(x)
+    if port._need.examine(tensor) & _native.OBSTACLE_BREACH:
+        raise port._need.contract.breach(tensor)
+    tensor = execute(tensor, DESTINATION)
     check_on_host(tensor)
     for name, other in earlier.items():
         if share_an_element(tensor, other):
@@ -96,9 +85,9 @@ def _is_rebound(x: object) -> bool:
 
 
 def _why_not_in_place(
-    x: object, tensor: Tensor, port: _Port, inputs: dict[str, Tensor]
+    x: object, tensor: Tensor, port: Spec, inputs: dict[str, Tensor]
 ) -> str | None:
-    if breach := port.bindable._need.contract.breach(tensor):
+    if breach := port._need.contract.breach(tensor):
         return str(breach)
     if _is_rebound(x):
         return "other arrays of its framework may share its memory"
@@ -167,7 +156,7 @@ def run(
     side = "input"
     try:
         for name, x in inputs.items():
-            spec = _find(signature.inputs, name).bindable
+            spec = _find(signature.inputs, name)
             bound[name] = spec.require(host_input(x, copy), copy=copy)
             binding.bind_ortvalue_input(name, _in_place().exchange(bound[name]))
         side = "output"
@@ -193,8 +182,8 @@ def run(
     values = zip(outputs, binding.get_outputs(), strict=True)
     results = {name: _native.from_dlpack(apart_from_binding(value)) for name, value in values}
     _deliver(results, staged, bound, outputs)
-    for name, destination in destinations.items():
-        tell_of_write(outputs[name], destination)
+    for name in destinations:
+        tell_of_write(outputs[name])
         if _is_rebound(outputs[name]):
             destinations[name] = _native.from_dlpack(outputs[name])
     return results | destinations

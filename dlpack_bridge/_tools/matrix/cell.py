@@ -1,7 +1,6 @@
 """One hand-off, and the verdict on it."""
 
 import ctypes
-import warnings
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -115,11 +114,7 @@ def _against_plan(verdict: Verdict, x: Any, to: str, expected: Array) -> Verdict
         return verdict
     plan = db.explain(x, to)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", db.BridgeWarning)
-            db.convert(x, to, copy=False)
-    except db.BridgeWarning:  # it shared, but warned that it would rather copy
-        without_copy = "copy"
+        db.convert(x, to, copy=False)
     except db.BridgeError as refusal:
         without_copy = "copy" if isinstance(refusal, db.CopyRequiredError) else "refuse"
     else:
