@@ -44,16 +44,23 @@ def _recorded(x: Any) -> bool:
     return bool(_is_dual(x) or torch._C._is_tracing() or is_making_fx())
 
 
+def _is_in_custom_forward() -> bool:
+    """`torch.jit.trace` records such a call as a whole. Only it and inference turn this off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def _is_traced(x: Any) -> bool:
     """Whether a trace will compute it anew. Any other tensor is a constant of that trace."""
     if is_making_fx():
         proxies = sys.modules["torch.fx.experimental.proxy_tensor"]
         return bool(proxies.has_proxy_slot(x, proxies.get_proxy_mode().tracer))
-    if not torch._C._is_tracing():
+    trace = torch._C._get_tracing_state()
+    if not trace or _is_in_custom_forward():
         return False
     try:
         return bool(torch._C._get_value_trace(x).node().kind() != "prim::Constant")
     except RuntimeError:  # the trace has not met it, and cannot take it in as a constant
+        torch._C._set_tracing_state(trace)  # which that error has ended
         return False
 
 

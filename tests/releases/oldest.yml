@@ -17,6 +17,7 @@ dependencies:
       - tensorflow-cpu==2.18.0
       - warp-lang==1.20.1
       # For the tests:
+      - drjit==1.5.0
       - hypothesis==6.178.0
       - onnx==1.17.0
       - pandas==3.0.6
