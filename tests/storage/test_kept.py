@@ -21,6 +21,7 @@ V1 = {
     "scalar": ("bool", (), (), [1]),
     "empty": ("float32", (0, 2), (7, 9), []),
 }
+VECTORS = ("uint8x2", (2, 2), (1, 2), [0x0100, 0x0504, 0x0302, 0x0706])
 
 
 def check(tensors, expected):
@@ -52,3 +53,28 @@ def test_a_version_1_pickle_opens(protocol):
     tensors = pickle.loads((KEPT / f"v1-protocol{protocol}.pickle").read_bytes())
     check(tensors, {**V1, "reversed": ("uint8", (3,), (-1,), [3, 2, 1])})
     assert [name for name, tensor in tensors.items() if tensor.readonly] == ["reversed"]
+
+
+@pytest.mark.parametrize("mmap", [True, False])
+def test_a_file_from_0_2_with_every_kind_of_key_opens(mmap):
+    expected = {
+        "large": ("uint8", (65537,), (1,), [7] * 65537),
+        "square": V1["square"],
+        "square::stored": ("int32", (1,), (1,), [5]),
+        "__metadata__": ("uint8", (1,), (1,), [6]),
+        "vectors": VECTORS,
+        "nibbles": ("float4_e2m1fn", (2, 3), (1, 2), [1, 3, 5, 2, 4, 6]),
+        "even": ("float4_e2m1fn", (2, 2), (2, 1), [1, 2, 3, 4]),
+    }
+    check(db.load(KEPT / "v1-keys.safetensors", mmap=mmap), expected)
+    assert db.load_metadata(KEPT / "v1-keys.safetensors") == {"note": "kept"}
+
+
+def test_an_out_of_band_pickle_from_0_2_opens():
+    stream, buffers = pickle.loads((KEPT / "v1-out-of-band.pickle").read_bytes())
+    expected = {
+        "broadcast": ("int16", (2, 2), (0, 1), [0, 1, 0, 1]),
+        "windows": ("int16", (3, 2), (1, 1), [0, 1, 1, 2, 2, 3]),
+        "vectors": VECTORS,
+    }
+    check(pickle.loads(stream, buffers=buffers), expected)
