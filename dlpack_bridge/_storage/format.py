@@ -13,15 +13,13 @@ METADATA = "__metadata__"
 MANIFEST = "dlpack_bridge"  # the key in the metadata under which layouts are recorded
 # Accelerate and Transformers refuse metadata that names no format, and load only PyTorch's.
 DEFAULT_METADATA = {"format": "pt"}
-STORED_SUFFIX, FILLER_SUFFIX = "::stored", "::filler"
+STORED_SUFFIX = "::stored"
+FILLER_SUFFIX = "::filler"  # only in files from releases 0.1 and 0.2
 LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000  # the safetensors package's limit too
 
 # JAX and TensorFlow share only memory that is aligned so.
 ALIGNMENT = 64
-# Safetensors allows no gaps, so aligning a tensor can take a filler entry, which other readers
-# show. Up to this size it is left unaligned instead, and `load` reads it into aligned memory.
-SMALL_BYTES = 64 * 1024
 
 DTYPES = {
     code: DType(name)
@@ -43,7 +41,7 @@ DTYPES = {
     }.items()
 }
 # The safetensors package has no framework type for the others, so they are written as bytes.
-_WHOLE_BYTE_CODES = {dtype: code for code, dtype in DTYPES.items() if dtype.bits >= 8}
+WHOLE_BYTE_CODES = {dtype: code for code, dtype in DTYPES.items() if dtype.bits >= 8}
 FLOAT4_PAIR = DType("float4_e2m1fn_x2")
 
 
@@ -58,9 +56,10 @@ class Form(NamedTuple):
 class Stored(NamedTuple):
     """A tensor, and where it lies among the bytes that follow the header."""
 
-    form: Form
+    form: Form  # of those bytes
     begin: int
     end: int
+    reordered: tuple[int, ...] | None = None  # its strides, if they differ in order from the form's
 
 
 class Entry(NamedTuple):
@@ -75,13 +74,18 @@ def nbytes_of(form: Form) -> int:
     return -(-math.prod(form.shape) * _native.element_bits(form.dtype) // 8)
 
 
+def is_in_row_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """Whether it is row-major, but for the strides that never move."""
+    return _native.matches_dim_order((shape, strides), range(len(shape)))
+
+
 def entry_for(form: Form) -> Entry:
     dtype, shape, strides = form
-    faithful = _native.matches_dim_order((shape, strides), range(len(shape)))
+    faithful = is_in_row_order(shape, strides)
     if not faithful:
         outermost_first = sorted(range(len(shape)), key=lambda axis: -strides[axis])
         shape = tuple(shape[axis] for axis in outermost_first)
-    if code := _WHOLE_BYTE_CODES.get(dtype):
+    if code := WHOLE_BYTE_CODES.get(dtype):
         return Entry(code, shape, faithful)
     if shape and dtype == FLOAT4_PAIR:
         return Entry("F4", (*shape[:-1], 2 * shape[-1]), faithful)

@@ -42,7 +42,7 @@ class Header(NamedTuple):
     data_start: int
     keys: Collection[str]  # of its entries, which is what other readers take for names
     is_ours: bool = False
-    misfits: Collection[str] = ()  # the keys whose records another tool has outdated
+    lost: Collection[str] = ()  # the keys of entries whose meaning another tool has lost
 
 
 def _check_limits(name: str, value: object, depth: int = 0) -> None:
@@ -140,5 +140,5 @@ def read_header(file: BinaryIO, file_bytes: int) -> Header:
         return Header(tensors, metadata, data_start, tensors.keys())
     manifest = parse_manifest(metadata.pop(MANIFEST))
     metadata = {key: value for key, value in metadata.items() if manifest.added.get(key) != value}
-    described, misfits = apply_manifest(manifest, tensors)
-    return Header(described, metadata, data_start, tensors.keys(), True, misfits)
+    described, lost = apply_manifest(manifest, tensors)
+    return Header(described, metadata, data_start, tensors.keys(), True, lost)

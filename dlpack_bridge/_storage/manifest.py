@@ -24,9 +24,11 @@ from dlpack_bridge._storage.format import (
     MANIFEST,
     STORED_SUFFIX,
     VERSION,
+    WHOLE_BYTE_CODES,
     Form,
     Stored,
     entry_for,
+    is_in_row_order,
 )
 
 
@@ -37,8 +39,21 @@ class Record(NamedTuple):
 
 class Manifest(NamedTuple):
     records: dict[str, Record]
+    layouts: dict[str, Any]  # each is checked against its tensor, when that is known
     fillers: set[str]
     added: dict[str, Any]  # the metadata that is the writer's own, not its caller's
+
+
+def _check_dense(form: Form) -> None:
+    outline = outline_of(form.shape, form.dtype, strides=form.strides)
+    (low, high), layout = outline._span, outline.layout
+    if (low, high) != (0, outline.nbytes):
+        raise InvalidTensorError(
+            f"{in_words(layout)} of {spelled_out(form.dtype)} reach bytes {low} to {high}, "
+            f"but {outline.nbytes} are stored"
+        )
+    if not outline.is_dense:
+        raise InvalidTensorError(f"{in_words(layout)} is {one_word(layout)}; it must be dense")
 
 
 def _parse_record(value: object) -> Record:
@@ -52,15 +67,7 @@ def _parse_record(value: object) -> Record:
         raise unexpected("dtype", dtype_name, "the name of a dtype")
     dtype = DType(dtype_name, padded=padded)
     form = Form(dtype, integers(record, "shape"), integers(record, "strides"))
-    outline = outline_of(form.shape, dtype, strides=form.strides)
-    (low, high), layout = outline._span, outline.layout
-    if (low, high) != (0, outline.nbytes):
-        raise InvalidTensorError(
-            f"{in_words(layout)} of {spelled_out(dtype)} reach bytes {low} to {high}, "
-            f"but {outline.nbytes} are stored"
-        )
-    if not outline.is_dense:
-        raise InvalidTensorError(f"{in_words(layout)} is {one_word(layout)}; it must be dense")
+    _check_dense(form)
     return Record(name, form)
 
 
@@ -83,42 +90,85 @@ def parse_manifest(text: str) -> Manifest:
             records[key] = _parse_record(value)
         except (BridgeError, ValueError) as error:
             raise fault_in(key, error) from None
-    return Manifest(records, set(fillers), json_object(fields.get("added", {}), "'added'"))
+    layouts = json_object(fields.get("layouts", {}), "'layouts'")
+    return Manifest(records, layouts, set(fillers), json_object(fields.get("added", {}), "'added'"))
 
 
-def _fits(key: str, record: Record, entries: dict[str, Stored]) -> bool:
-    code, shape, _ = entry_for(record.form)
-    return key in entries and (DTYPES[code], shape) == entries[key].form[:2]
+def _fitted(form: Form, entry: Form) -> Form | None:
+    """What a record says of its entry as that is now. None if the two no longer agree."""
+    if form.dtype in WHOLE_BYTE_CODES and entry.dtype in WHOLE_BYTE_CODES:
+        form = form._replace(dtype=entry.dtype)  # a cast leaves each element in its place
+    code, shape, _ = entry_for(form)
+    if (DTYPES[code], shape) != entry[:2]:
+        return None
+    _check_dense(form)  # a stride that never moves may overflow with wider elements
+    return form
+
+
+def _with_layout(stored: Stored, layout: object) -> Stored:
+    """The entry has the right values in any case, so a layout for another shape is dropped."""
+    fields = json_object(layout, "its layout")
+    form = Form(stored.form.dtype, integers(fields, "shape"), integers(fields, "strides"))
+    if form.shape != stored.form.shape or not entry_for(stored.form).faithful:
+        return stored
+    _check_dense(form)
+    if is_in_row_order(form.shape, form.strides):
+        return stored._replace(form=form)
+    return stored._replace(reordered=form.strides)
+
+
+def _is_filler(key: str, entry: Stored, manifest: Manifest) -> bool:
+    if key not in manifest.fillers:
+        return False
+    if key in manifest.records or not (entry.form.dtype == DTYPES["U8"] or FILLER_SUFFIX in key):
+        raise InvalidTensorError("it is listed as filler, which is U8 and has no layout record")
+    return True
+
+
+def _described(
+    key: str, entries: dict[str, Stored], manifest: Manifest
+) -> tuple[str, Stored] | None:
+    """The tensor that an entry with a record holds. None if that can no longer be told."""
+    entry, (name, recorded) = entries[key], manifest.records[key]
+    form = _fitted(recorded, entry.form)
+    if form is None:
+        return (key, entry) if key == name else None
+    has_rival = name in entries and name not in manifest.records and name not in manifest.fillers
+    if has_rival and key.startswith(name + STORED_SUFFIX):
+        return None
+    return name, entry._replace(form=form)
 
 
 def apply_manifest(
     manifest: Manifest, entries: dict[str, Stored]
 ) -> tuple[dict[str, Stored], list[str]]:
-    """The tensors by name, and the keys of the records and fillers that no longer fit.
+    """The tensors by name, and the keys of the entries whose meaning another tool has lost.
 
-    An entry that its record does not fit keeps its key. Under the tensor's name, it would pass for
-    that tensor with its axes in another order.
+    An entry under a tensor's own name holds that tensor, whatever was done to the file. One under
+    another key holds raw bytes or axes in memory order, which only its record explains.
     """
-    records, fillers, _ = manifest
-    fitting = {key: record for key, record in records.items() if _fits(key, record, entries)}
-    for key, (name, _) in list(fitting.items()):
-        name_is_taken = name in entries and name not in fitting and name not in fillers
-        if name_is_taken and key.startswith(name + STORED_SUFFIX):
-            del fitting[key]
-    tensors, misfits = {}, [key for key in records if key not in fitting]
-    for key, stored in entries.items():
-        name = key
-        if key in fillers:
-            is_bytes = stored.form.dtype == DTYPES["U8"]
-            if key in records or not (is_bytes or FILLER_SUFFIX in key):
-                raise fault_in(key, "it is listed as filler, which is U8 and has no layout record")
-            if is_bytes:
+    may_be_renamed = any(
+        key != record.name and key not in entries for key, record in manifest.records.items()
+    )
+    tensors, lost = {}, []
+    for key, entry in entries.items():
+        found: tuple[str, Stored] | None = key, entry
+        try:
+            if _is_filler(key, entry, manifest):
                 continue
-            misfits.append(key)
-        elif key in fitting:
-            name, form = fitting[key]
-            stored = Stored(form, stored.begin, stored.end)
+            if key in manifest.records:
+                found = _described(key, entries, manifest)
+            elif may_be_renamed and STORED_SUFFIX in key:
+                found = None
+            if found is None:
+                lost.append(key)
+                continue
+            name, stored = found
+            if name in manifest.layouts:
+                stored = _with_layout(stored, manifest.layouts[name])
+        except (BridgeError, ValueError) as error:
+            raise fault_in(key, error) from None
         if name in tensors:
             raise fault_in(name, "two entries have this name")
         tensors[name] = stored
-    return tensors, misfits
+    return tensors, lost

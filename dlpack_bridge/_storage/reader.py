@@ -17,15 +17,13 @@ from dlpack_bridge._model.errors import InvalidTensorError, located, warn
 from dlpack_bridge._model.views import IS_COPY, span_of, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge._storage.fields import brief, fault_in
-from dlpack_bridge._storage.format import (
-    ALIGNMENT,
-    SMALL_BYTES,
-    STORED_SUFFIX,
-    Form,
-    check_byte_order,
-)
+from dlpack_bridge._storage.format import ALIGNMENT, Stored, check_byte_order
 from dlpack_bridge._storage.header import Header, read_header
 from dlpack_bridge._storage.index import check_no_rival, checkpoint_in, is_index, read_index
+from dlpack_bridge._storage.tiles import fill_from_rows
+
+# `save` cannot align every tensor. Up to this size, one that it left unaligned is read, not mapped.
+_SMALL_BYTES = 1024 * 1024
 
 
 class _File(NamedTuple):
@@ -55,25 +53,32 @@ def _map_privately(descriptor: int, length: int) -> Tensor:
         raise
 
 
-def _read(file: io.BufferedReader, name: str, form: Form, position: int) -> Tensor:
-    tensor = _native.allocate(form.shape, form.strides, form.dtype, ALIGNMENT)
-    file.seek(position)
-    if file.readinto(span_of(tensor)) != tensor.nbytes:
-        raise InvalidTensorError(f"tensor {name!r}: the file was truncated while it was being read")
+def _read(file: io.BufferedReader, stored: Stored, position: int) -> Tensor:
+    def read(offset: int, run: memoryview) -> None:
+        file.seek(position + offset)
+        if file.readinto(run) != len(run):
+            raise InvalidTensorError("the file was truncated while it was being read")
+
+    dtype, shape, strides = stored.form
+    tensor = _native.allocate(shape, stored.reordered or strides, dtype, ALIGNMENT)
+    if stored.reordered:
+        fill_from_rows(tensor, read)
+    else:
+        read(0, memoryview(span_of(tensor)))
     return view(tensor, remove=IS_COPY)
 
 
 def _tensors_of(file: _File, header: Header, mapped: bool) -> dict[str, Tensor]:
     tensors, mapping = {}, None
-    for name, (form, begin, end) in header.tensors.items():
-        position = header.data_start + begin
-        left_unaligned = header.is_ours and position % ALIGNMENT and end - begin <= SMALL_BYTES
-        if not mapped or left_unaligned or begin == end:
-            tensors[name] = _read(file.stream, name, form, position)
+    for name, stored in header.tensors.items():
+        position, nbytes = header.data_start + stored.begin, stored.end - stored.begin
+        left_unaligned = header.is_ours and position % ALIGNMENT and nbytes <= _SMALL_BYTES
+        if not mapped or left_unaligned or stored.reordered or not nbytes:
+            tensors[name] = _read(file.stream, stored, position)
             continue
         if mapping is None:
             mapping = _map_privately(file.stream.fileno(), file.nbytes)
-        dtype, shape, strides = form
+        dtype, shape, strides = stored.form
         tensors[name] = _native.from_fields(
             mapping.data_ptr + position, 0, shape, strides, dtype, CPU, 0, mapping, None
         )
@@ -120,18 +125,6 @@ def _visit_files(given: str, visit: Callable[[_File, Header], None]) -> list[str
     return list(index)
 
 
-def _warn_of_misfits(path: str, header: Header) -> None:
-    kept = [key for key in header.misfits if key in header.keys]
-    gone = [key for key in header.misfits if key not in header.keys]
-    findings = [f"the layout records of {brief.repr(kept)} no longer fit"] if kept else []
-    findings += [f"{brief.repr(gone)} were removed or renamed"] if gone else []
-    warn(
-        f"{path} was changed by another tool: {', and '.join(findings)}. Entries with no fitting "
-        f"record are loaded as they are stored, under their keys; a key with {STORED_SUFFIX!r} "
-        'holds axes in memory order, or raw bytes. Save with order="C" for other tools'
-    )
-
-
 def load(path: str | os.PathLike[str], *, mmap: bool = True) -> dict[str, Tensor]:
     """Open any safetensors file. Tensors from `save` come back in their order, with their strides.
 
@@ -147,8 +140,13 @@ def load(path: str | os.PathLike[str], *, mmap: bool = True) -> dict[str, Tensor
     tensors: dict[str, Tensor] = {}
 
     def visit(file: _File, header: Header) -> None:
-        if header.misfits:
-            _warn_of_misfits(file.path, header)
+        if header.lost:
+            raise InvalidTensorError(
+                f"another tool has changed, renamed or replaced {brief.repr(header.lost)}. Such a "
+                "key holds raw bytes or axes in memory order, and its record no longer says which "
+                'tensor that is. Repeat the edit on a file saved with order="C", or read the '
+                "entries as they are with the safetensors package"
+            )
         tensors.update(_tensors_of(file, header, mmap))
 
     listed = _visit_files(os.fsdecode(path), visit)

@@ -13,10 +13,10 @@ from dlpack_bridge._storage.format import (
     ALIGNMENT,
     DTYPES,
     FLOAT4_PAIR,
-    SMALL_BYTES,
     Entry,
     Form,
     entry_for,
+    is_in_row_order,
     nbytes_of,
 )
 
@@ -26,33 +26,41 @@ class Recipe(NamedTuple):
 
     form: Form  # of the bytes that are written
     nbytes: int
-    rank: int  # tensors lie in the file by ascending rank
-    alignment: int
+    rank: tuple[int, int]  # tensors lie in the file by ascending rank
     faithful: bool
-    needs_record: bool
+    needs_record: bool  # the entry does not give the form
+    strides: tuple[int, ...] | None  # for `load` to restore, where the form has others
     is_its_own_buffer: bool
     entry: str  # the JSON fields but for the offsets
 
 
-def _rank_by_size(nbytes: int) -> int:
-    """In this order each tensor is aligned to its elements with no gap, as other readers need."""
-    return ALIGNMENT - math.gcd(nbytes, ALIGNMENT)
+def _rank(dtype: DType, nbytes: int) -> tuple[int, int]:
+    """Safetensors allows no gaps, so only the order of the tensors can align them.
+
+    First come the sizes that keep the next tensor aligned in full. The rest follow by the width of
+    their elements, which aligns each to those, and the largest takes the last aligned place.
+    """
+    if nbytes % ALIGNMENT == 0:
+        return -ALIGNMENT, 0
+    return -math.gcd(_native.element_bits(dtype), 8 * ALIGNMENT) // 8, -nbytes
 
 
-def _recipe(form: Form, entry: Entry, *, needs_record: bool, is_its_own_buffer: bool) -> Recipe:
+def _recipe(
+    form: Form,
+    entry: Entry,
+    *,
+    needs_record: bool,
+    strides: tuple[int, ...] | None = None,
+    is_its_own_buffer: bool,
+) -> Recipe:
     nbytes = nbytes_of(form)
-    # First the sizes that keep the next tensor aligned, so that filler is seldom needed.
-    if nbytes > SMALL_BYTES:
-        rank, alignment = int(nbytes % ALIGNMENT > 0), ALIGNMENT
-    else:
-        rank, alignment = _rank_by_size(nbytes), DTYPES[entry.code].bits // 8 or 1
     return Recipe(
         form,
         nbytes,
-        rank,
-        alignment,
+        _rank(form.dtype, nbytes),
         entry.faithful,
         needs_record,
+        strides,
         is_its_own_buffer and entry.code != "F4",
         f'"dtype":"{entry.code}","shape":{list(entry.shape)}',
     )
@@ -60,19 +68,23 @@ def _recipe(form: Form, entry: Entry, *, needs_record: bool, is_its_own_buffer: 
 
 @functools.lru_cache(maxsize=1024)
 def exact_recipe(dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Recipe:
-    """It keeps the dtype, and the strides if they are dense."""
-    is_row_major = strides == row_major(shape)
-    is_dense = is_row_major or _native.axis_not_dense((shape, strides)) is None
-    if not is_dense:
+    """`load` will give the same dtype, and the same strides if they are dense."""
+    rows = Form(dtype, shape, row_major(shape))
+    is_in_order = strides == rows.strides or is_in_row_order(shape, strides)
+    if not is_in_order and _native.axis_not_dense((shape, strides)) is not None:
         strides = _native.canonical_strides(shape, _native.dim_order((shape, strides)))
-        is_row_major = strides == row_major(shape)
-    entry = entry_for(form := Form(dtype, shape, strides))
-    is_plain = entry.faithful and dtype == DTYPES[entry.code]
+    entry = entry_for(rows)
+    if not entry.faithful:
+        # No other reader knows the dtype, so reordering its bytes would help nobody.
+        form = Form(dtype, shape, strides)
+        return _recipe(form, entry_for(form), needs_record=True, is_its_own_buffer=False)
+    is_plain = dtype == DTYPES[entry.code]
     return _recipe(
-        form,
+        rows,
         entry,
-        needs_record=not (is_plain and is_row_major),
-        is_its_own_buffer=is_plain and is_dense,
+        needs_record=not is_plain,
+        strides=None if strides == rows.strides else strides,
+        is_its_own_buffer=is_plain and is_in_order,
     )
 
 
@@ -93,27 +105,14 @@ def plain_recipe(dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...])
         raise DTypeError(
             f'safetensors {fault}; cast the tensor, or leave out order="C" to store its raw bytes'
         )
-    is_row_major = _native.matches_dim_order((shape, strides), range(len(shape)))
-    return _recipe(
-        form, entry, needs_record=are_pairs, is_its_own_buffer=is_row_major and dtype == lane
-    )
+    is_its_own_buffer = dtype == lane and is_in_row_order(shape, strides)
+    return _recipe(form, entry, needs_record=are_pairs, is_its_own_buffer=is_its_own_buffer)
 
 
-def place(recipes: dict[str, Recipe], *, with_filler: bool) -> dict[str, tuple[int, int]]:
-    """In file order: the bytes of filler before each tensor, and the offset where it begins."""
-    places, end = {}, 0
+def place(recipes: dict[str, Recipe]) -> dict[str, int]:
+    """The offset at which each tensor begins, in file order."""
+    offsets, end = {}, 0
     for name, recipe in sorted(recipes.items(), key=lambda item: item[1].rank):
-        gap = -end % recipe.alignment
-        if gap and not with_filler:
-            return _place_without_gaps(recipes)
-        places[name] = gap, end + gap
-        end += gap + recipe.nbytes
-    return places
-
-
-def _place_without_gaps(recipes: dict[str, Recipe]) -> dict[str, tuple[int, int]]:
-    places, end = {}, 0
-    for name, recipe in sorted(recipes.items(), key=lambda item: _rank_by_size(item[1].nbytes)):
-        places[name] = 0, end
+        offsets[name] = end
         end += recipe.nbytes
-    return places
+    return offsets

@@ -1,9 +1,11 @@
 """`save`: checking its arguments, choosing each tensor's key, and writing the file."""
 
+import errno
 import json
 import os
-from collections.abc import Mapping
-from typing import Literal
+import shutil
+from collections.abc import Iterable, Mapping
+from typing import BinaryIO, Literal
 
 from dlpack_bridge._exchange.execute import run
 from dlpack_bridge._exchange.needs import READING
@@ -15,7 +17,6 @@ from dlpack_bridge._storage.atomic import replacing
 from dlpack_bridge._storage.format import (
     ALIGNMENT,
     DEFAULT_METADATA,
-    FILLER_SUFFIX,
     LENGTH_BYTES,
     MANIFEST,
     MAX_HEADER_BYTES,
@@ -25,9 +26,10 @@ from dlpack_bridge._storage.format import (
     check_byte_order,
 )
 from dlpack_bridge._storage.recipes import Recipe, exact_recipe, place, plain_recipe
-from dlpack_bridge._storage.slabs import stored_bytes
+from dlpack_bridge._storage.tiles import stored_runs
 from dlpack_bridge.devices._moves import plan_move
 
+_WORTH_A_CHECK = 2**30  # a smaller file soon finds out by itself that it does not fit
 _json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
 
@@ -94,20 +96,21 @@ def _claim(key: str, taken: set[str]) -> str:
     return key
 
 
-def _manifest(records: Mapping[str, object], fillers: list[str], added: Mapping[str, str]) -> str:
-    return _json({"version": VERSION, "tensors": records, "fillers": fillers, "added": added})
+def _manifest(
+    records: Mapping[str, object], layouts: Mapping[str, object], added: Mapping[str, str]
+) -> str:
+    fields = {"tensors": records, "layouts": layouts, "fillers": [], "added": added}
+    return _json({"version": VERSION, **fields})
 
 
-_USUAL_MANIFEST = _manifest({}, [], DEFAULT_METADATA)
+_USUAL_MANIFEST = _manifest({}, {}, DEFAULT_METADATA)
 
 
-def _header(
-    recipes: dict[str, Recipe], places: dict[str, tuple[int, int]], metadata: dict[str, str]
-) -> bytes:
+def _header(recipes: dict[str, Recipe], offsets: dict[str, int], metadata: dict[str, str]) -> bytes:
     """The entries keep the caller's order, in which `load` gives the tensors back."""
-    taken, entries, records, fillers = {*recipes, METADATA}, [], {}, []
+    taken, entries, records, layouts = {*recipes, METADATA}, [], {}, {}
     for name, recipe in recipes.items():
-        gap, begin = places[name]
+        begin = offsets[name]
         key = name if recipe.faithful and name != METADATA else _claim(name + STORED_SUFFIX, taken)
         end = begin + recipe.nbytes
         entries.append(f',{_json(key)}:{{{recipe.entry},"data_offsets":[{begin},{end}]}}')
@@ -120,13 +123,11 @@ def _header(
                 "shape": shape,
                 "strides": strides,
             }
-        if gap:
-            fillers.append(key := _claim(name + FILLER_SUFFIX, taken))
-            filler = {"dtype": "U8", "shape": [gap], "data_offsets": [begin - gap, begin]}
-            entries.append(f",{_json(key)}:{_json(filler)}")
+        if recipe.strides is not None:
+            layouts[name] = {"shape": recipe.form.shape, "strides": recipe.strides}
     added = {key: value for key, value in DEFAULT_METADATA.items() if key not in metadata}
-    is_usual = not records and not fillers and added == DEFAULT_METADATA
-    manifest = _USUAL_MANIFEST if is_usual else _manifest(records, fillers, added)
+    is_usual = not records and not layouts and added == DEFAULT_METADATA
+    manifest = _USUAL_MANIFEST if is_usual else _manifest(records, layouts, added)
     metadata = metadata | added | {MANIFEST: manifest}
     text = f'{{"{METADATA}":{_json(metadata)}{"".join(entries)}}}'.encode()
     text += b" " * (-(LENGTH_BYTES + len(text)) % ALIGNMENT)
@@ -136,6 +137,30 @@ def _header(
             "use less metadata, or several files"
         )
     return len(text).to_bytes(LENGTH_BYTES, "little") + text
+
+
+def _check_room(path: str, tensors: Iterable[Tensor], nbytes: int) -> None:
+    """A broadcast view of a few bytes may stand for terabytes, which would fill the disk in vain.
+
+    Other saves are simply tried, as a file system that compresses holds more than it reports.
+    """
+    if nbytes < _WORTH_A_CHECK or all(x.nbytes <= x._span[1] - x._span[0] for x in tensors):
+        return
+    total, _, free = shutil.disk_usage(os.path.dirname(os.path.realpath(path)))
+    if total and nbytes > free:  # some network file systems report no size at all
+        raise OSError(
+            errno.ENOSPC,
+            f"The tensors need {nbytes} bytes, and {free} are free; a broadcast or overlapping "
+            "view is stored in full, so save the tensor that it views",
+        )
+
+
+def _write_runs(file: BinaryIO, runs: Iterable[tuple[int, memoryview]]) -> None:
+    position = 0
+    for offset, data in runs:
+        if offset != position:  # a seek flushes, so small tensors must not make one
+            file.seek(offset - position, os.SEEK_CUR)
+        position = offset + file.write(data)
 
 
 def save(
@@ -148,9 +173,9 @@ def save(
 ) -> None:
     """Write named tensors, of any framework and device, to a safetensors file.
 
-    For Transformers or any other reader, pass `order="C"`: every tensor is then written row-major
-    under its own name. By default a dense tensor keeps its exact strides, any other is stored
-    densely in the nearest dim order, and other readers find only the row-major ones by name.
+    Each is stored row-major under its own name, where any reader finds it. `load` restores the
+    strides of a dense tensor, and gives any other the nearest dim order. A dtype that safetensors
+    lacks is stored as raw bytes under another key. `order="C"` refuses those, and keeps no strides.
 
     The file is replaced atomically. `durable=True` also waits until it is on the disk.
 
@@ -163,15 +188,14 @@ def save(
     plain = _is_plain(order)
     imported, recipe_for = _import_all(tensors, plain), plain_recipe if plain else exact_recipe
     recipes = {name: recipe_for(x.dtype, x.shape, x.strides) for name, x in imported.items()}
-    places = place(recipes, with_filler=not plain)
-    header = _header(recipes, places, checked_metadata)
+    offsets = place(recipes)
+    header = _header(recipes, offsets, checked_metadata)
     with replacing(path, durable=durable) as file:
+        _check_room(path, imported.values(), sum(recipe.nbytes for recipe in recipes.values()))
         file.write(header)
-        for name, (gap, _) in places.items():
+        for name in offsets:
             tensor, recipe = imported[name], recipes[name]
-            if gap:
-                file.write(bytes(gap))
             if recipe.is_its_own_buffer and tensor._on_host:
                 file.write(tensor)
             elif recipe.nbytes:
-                file.writelines(stored_bytes(tensor, recipe.form))
+                _write_runs(file, stored_runs(tensor, recipe.form))

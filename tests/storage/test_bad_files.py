@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dlpack_bridge as db
-from tests.storage.samples import join, split
+from tests.storage.samples import join
 from tests.support import need
 
 
@@ -34,10 +34,16 @@ def refusal(path, monkeypatch):
 
 @pytest.fixture
 def parts(path):
-    """Of a good file: "a" at bytes 0 to 64, and a column-major "b" at 64 to 88."""
-    db.save(path, {"a": np.zeros(8), "b": np.zeros((2, 3), "f4", order="F")})
-    header, data = split(path)
-    return header, json.loads(header["__metadata__"]["dlpack_bridge"]), data
+    """Of a good file: "a" at bytes 0 to 64, and "b" in memory order at 64 to 88."""
+    header = {
+        "a": {"dtype": "F64", "shape": [8], "data_offsets": [0, 64]},
+        "b::stored": {"dtype": "F32", "shape": [3, 2], "data_offsets": [64, 88]},
+    }
+    record = {"name": "b", "dtype": "float32", "padded": False, "shape": [2, 3], "strides": [1, 2]}
+    parts = header, {"version": 1, "tensors": {"b::stored": record}, "fillers": []}, bytes(88)
+    path.write_bytes(rejoin(*parts))
+    assert list(db.load(path, mmap=False)) == ["a", "b"]
+    return parts
 
 
 def rejoin(header, manifest, data):
@@ -148,6 +154,12 @@ def test_a_bad_layout_record_is_refused(change, fault, parts, refusal):
         ({"tensors": {"c": {}}}, "tensor 'c': name is missing"),
         ({"tensors": {"a": 1}}, "tensor 'a': its layout record is 1"),
         ({"added": []}, "'added' is []"),
+        ({"layouts": []}, "'layouts' is []"),
+        ({"layouts": {"a": 1}}, "tensor 'a': its layout is 1"),
+        ({"layouts": {"a": {"shape": [8]}}}, "tensor 'a': strides is missing"),
+        ({"layouts": {"a": {"shape": [8], "strides": [2]}}}, "reach bytes 0 to 120"),
+        ({"layouts": {"a": {"shape": [8], "strides": [-1]}}}, "reach bytes -56 to 8"),
+        ({"layouts": {"a": {"shape": [8], "strides": [1, 1]}}}, "tensor 'a': "),
         ({"fillers": [[]]}, "'fillers' is [[]]"),
         ({"fillers": ["a"]}, "tensor 'a': it is listed as filler"),
     ],

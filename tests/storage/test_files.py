@@ -1,5 +1,6 @@
 """What goes into a file comes out of it, for us and for the safetensors package."""
 
+import ctypes
 import gc
 import os
 import sys
@@ -17,7 +18,7 @@ both_ways = pytest.mark.parametrize("mmap", [True, False])
 
 @settings(max_examples=300)
 @given(array=views())
-def test_any_view_round_trips_and_never_misleads_the_ordinary_reader(array, tmp_path_factory):
+def test_any_view_round_trips_and_the_ordinary_reader_finds_it(array, tmp_path_factory):
     path = tmp_path_factory.getbasetemp() / "view.safetensors"
     db.save(path, {"x": array})
     for mmap in (True, False):
@@ -27,10 +28,8 @@ def test_any_view_round_trips_and_never_misleads_the_ordinary_reader(array, tmp_
         if is_dense(array):
             assert loaded.strides == element_strides(array)
     ((key, ordinary),) = need("safetensors.numpy").load_file(path).items()
-    assert ordinary.nbytes == array.nbytes
-    assert (key == "x") == np.asarray(loaded).flags.c_contiguous
-    if key == "x":
-        np.testing.assert_array_equal(ordinary, array, strict=True)
+    assert key == "x"
+    np.testing.assert_array_equal(ordinary, array, strict=True)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=repr)
@@ -53,18 +52,16 @@ def test_every_dtype_round_trips(dtype, path):
             assert bit_patterns(loaded[name]) == bit_patterns(tensor)
 
 
-def test_a_dense_tensor_is_stored_as_it_lies_in_memory(path):
-    memory = np.arange(2 * 3 * 4 * 5, dtype="f4").reshape(2, 3, 4, 5)
-    db.save(path, {"image": memory.transpose(0, 3, 1, 2)})
-    header, data = split(path)
-    assert data == memory.tobytes()
-    assert header["image::stored"]["shape"] == [2, 3, 4, 5]
-
-
-def test_a_transposed_square_is_not_found_under_its_own_name(path):
-    square = np.arange(9.0).reshape(3, 3)
-    db.save(path, {"plain": square, "transposed": square.T})
-    assert set(need("safetensors.numpy").load_file(path)) == {"plain", "transposed::stored"}
+@pytest.mark.parametrize("dtype", ["float4_e2m1fn", "uint4"])
+@pytest.mark.parametrize("shape", [(2501, 2002), (3, 2_200_002), (1_100_001, 6), (51, 301, 302)])
+def test_a_large_transposed_packed_tensor_round_trips(shape, dtype, path):
+    memory = np.frombuffer(np.random.default_rng(0).bytes(np.prod(shape) // 2), "u1")
+    strides = element_strides(np.empty(shape, "u1", order="F"))
+    tensor = db.from_pointer(memory.ctypes.data, shape, dtype, strides=strides, owner=memory)
+    db.save(path, {"x": tensor})
+    loaded = db.load(path)["x"]
+    assert loaded.strides == strides
+    assert ctypes.string_at(loaded.data_ptr, loaded.nbytes) == memory.tobytes()
 
 
 def test_a_view_stores_only_its_own_elements(path):
@@ -75,28 +72,10 @@ def test_a_view_stores_only_its_own_elements(path):
     assert split(path)[1] == b"\x21\x03"
 
 
-@pytest.mark.parametrize(
-    ("make", "strides"),
-    [
-        (lambda x: x.reshape(1500, 1000)[::-1, ::2], (500, 1)),
-        (lambda x: x.reshape(1500, 1000).T[::2], (1, 500)),
-        (lambda x: x.reshape(2, 1, 750_000)[:, :, ::-1], (750_000, 750_000, 1)),
-        (lambda x: x.reshape(3, 100, 100, 50).transpose(0, 3, 1, 2)[:, 1:], (490000, 1, 4900, 49)),
-        (lambda x: np.lib.stride_tricks.sliding_window_view(x[:200_000], 5), (5, 1)),
-    ],
-)
-def test_large_views_are_stored_in_the_nearest_dim_order(make, strides, path):
-    array = make(np.arange(1_500_000, dtype="i4"))
-    db.save(path, {"x": array})
-    loaded = db.load(path)["x"]
-    assert loaded.strides == strides
-    assert np.array_equal(loaded, array)
-
-
 @both_ways
 def test_names_order_and_metadata_stay_as_they_are(mmap, path):
     names = ["z", "权重", "وزن", "\u00e9", "e\u0301", "🙂", "", 'a"\\\n\0', "__metadata__"]
-    names += ["z::stored", "z::stored_", "dlpack_bridge"]
+    names += ["__metadata__::stored", "__metadata__::stored_", "dlpack_bridge"]
     tensors = {name: np.full((2, n + 2), n, order="CF"[n % 2 == 0]) for n, name in enumerate(names)}
     metadata = {"format": "pt", "注": "é"}
     db.save(path, tensors, metadata=metadata)
@@ -196,18 +175,12 @@ def test_frameworks_share_every_loaded_tensor(framework, mmap, path):
         assert np.array_equal(shared, tensors[name])
 
 
-def test_filler_is_added_only_after_a_large_tensor_of_odd_size(path):
-    load_file = need("safetensors.numpy").load_file
-    for left_out in ("large", "spectrum"):
-        db.save(path, tensors := {k: v for k, v in AWKWARD.items() if k != left_out})
-        assert set(load_file(path)) == set(tensors)
-    db.save(path, {"a": np.ones(70_001, "u1"), "b": np.ones(70_001, "u1")})
-    assert {key: array.size for key, array in load_file(path).items()} == {
-        "a": 70_001,
-        "b::filler": 15,
-        "b": 70_001,
-    }
-    assert list(db.load(path)) == ["a", "b"]
+def test_a_large_mapped_tensor_is_aligned_at_least_to_its_elements(path):
+    dtypes = ["u1", "c16", "f2", "f8", "i4"]
+    db.save(path, tensors := {dtype: np.ones(1_100_001, dtype) for dtype in dtypes})
+    for name, tensor in db.load(path, mmap=True).items():
+        assert tensor.data_ptr % tensors[name].itemsize == 0
+        assert np.array_equal(tensor, tensors[name])
 
 
 def test_torch_dtypes_mean_the_same_to_us_and_to_the_safetensors_package(path):

@@ -70,6 +70,12 @@ def test_a_file_from_0_2_with_every_kind_of_key_opens(mmap):
     assert db.load_metadata(KEPT / "v1-keys.safetensors") == {"note": "kept"}
 
 
+@pytest.mark.parametrize("mmap", [True, False])
+def test_a_file_with_layouts_opens(mmap):
+    check(db.load(KEPT / "v1-layouts.safetensors", mmap=mmap), V1)
+    assert db.load_metadata(KEPT / "v1-layouts.safetensors") == {"note": "kept"}
+
+
 def test_an_out_of_band_pickle_from_0_2_opens():
     stream, buffers = pickle.loads((KEPT / "v1-out-of-band.pickle").read_bytes())
     expected = {

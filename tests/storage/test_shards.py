@@ -66,8 +66,14 @@ def test_shards_in_a_subfolder_and_one_shard_spelt_in_two_ways(index):
         assert_whole(index)
 
 
+def test_an_index_may_list_a_tensor_by_its_key(index):
+    db.save(index.parent / FIRST, {"z": np.array([1j])})
+    write(index, {"z::stored": FIRST})
+    assert list(db.load(index)) == ["z"]
+
+
 def test_nothing_in_a_shard_is_left_out(index):
-    write(index, {"a::stored": FIRST, "权重": SECOND})
+    write(index, {"a": FIRST, "权重": SECOND})
     assert db.load(index).keys() == TENSORS.keys()
 
 

@@ -1,5 +1,7 @@
 """Checkpoints of small models with random weights, to and from Transformers and Accelerate."""
 
+import copy
+
 import pytest
 
 import dlpack_bridge as db
@@ -60,19 +62,32 @@ def blank(model):
     return fresh
 
 
-def test_transposed_weights_load_in_transformers(model, torch, tmp_path):
+@pytest.mark.parametrize("order", [None, "C"])
+def test_transposed_weights_load_in_transformers(order, model, torch, tmp_path):
     model.config.save_pretrained(tmp_path)
-    db.save(tmp_path / "model.safetensors", weights := column_major(model), order="C")
+    db.save(tmp_path / "model.safetensors", weights := column_major(model), order=order)
     loaded, notes = type(model).from_pretrained(tmp_path, output_loading_info=True)
     assert not any(notes.values()), notes
     assert all(torch.equal(x, weights[name]) for name, x in loaded.state_dict().items())
     torch.testing.assert_close(output(loaded, torch), output(model, torch))
 
 
+@pytest.mark.parametrize("model", ["resnet"], indirect=True)
+def test_a_channels_last_model_loads_in_transformers_and_comes_back(model, torch, tmp_path):
+    saved = copy.deepcopy(model).to(memory_format=torch.channels_last)
+    saved.config.save_pretrained(tmp_path)
+    db.save(tmp_path / "model.safetensors", weights := saved.state_dict())
+    loaded, notes = type(model).from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(notes.values()), notes
+    torch.testing.assert_close(output(loaded, torch), output(saved, torch))
+    ours = {name: db.convert(x, "torch", copy=False) for name, x in db.load(tmp_path).items()}
+    assert sum(not x.is_contiguous() for x in ours.values()) > 8
+    torch.testing.assert_close(ours, dict(weights), rtol=0, atol=0, check_stride=True)
+
+
 @pytest.mark.parametrize("order", [None, "C"])
 def test_accelerate_loads_our_files(order, model, torch, path):
-    weights = column_major(model) if order else model.state_dict()
-    db.save(path, weights, metadata={"epoch": "7"}, order=order)
+    db.save(path, column_major(model), metadata={"epoch": "7"}, order=order)
     fresh = blank(model)
     assert not torch.equal(output(fresh, torch), output(model, torch))
     need("accelerate").load_checkpoint_in_model(fresh, str(path))

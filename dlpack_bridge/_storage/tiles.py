@@ -1,0 +1,109 @@
+"""Moving a tensor between its strides in memory and the order of its bytes in a file.
+
+It passes through a small buffer, one tile at a time. Whole rows would be simpler, but a few long
+rows of a transposed tensor use only a few bytes of each cache line that they touch. So a tile is
+first made wide enough along the innermost axes in memory, and then long along those in the file.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from dlpack_bridge import _native
+from dlpack_bridge._model.host_copy import copy_on_host, row_major_copy
+from dlpack_bridge._model.layout import row_major
+from dlpack_bridge._model.tracking import note_copy
+from dlpack_bridge._model.views import span_of, view
+from dlpack_bridge._native import Tensor
+from dlpack_bridge._storage.format import Form
+
+_TILE_BITS = 8 * 1024 * 1024  # small enough to stay in the cache between its copy and its I/O
+_WIDTH_BITS = 8 * 128  # two cache lines
+_REASON = "it is stored in another layout or encoding"
+
+
+class _Tile(NamedTuple):
+    part: Tensor  # a view of the tensor
+    offsets: list[int]  # in the stored bytes, of the equal runs that make up its row-major copy
+
+
+def _tile_shape(tensor: Tensor, stored_bits: int) -> list[int]:
+    shape, strides, bits = tensor.shape, tensor.strides, _native.element_bits(tensor.dtype)
+    # No tile may start inside a byte, in memory or in the file. Doubling keeps that so.
+    tile = [
+        min(extent, 8 // math.gcd(8, stride * bits, stored_stride * stored_bits))
+        for extent, stride, stored_stride in zip(shape, strides, row_major(shape), strict=True)
+    ]
+
+    def grow(axes: Iterable[int], wanted_bits: int) -> None:
+        for axis in axes:
+            while tile[axis] < shape[axis] and math.prod(tile) * bits < wanted_bits:
+                tile[axis] = min(2 * tile[axis], shape[axis])
+
+    moving = [axis for axis, stride in enumerate(strides) if stride]
+    grow(sorted(moving, key=lambda axis: abs(strides[axis])), _WIDTH_BITS)
+    grow(reversed(range(len(shape))), _TILE_BITS)
+    return tile
+
+
+def _offset(index: Sequence[int], strides: Sequence[int], bits: int) -> int:
+    return sum(map(operator.mul, index, strides)) * bits // 8
+
+
+def _tiles(tensor: Tensor, stored_bits: int) -> Iterator[_Tile]:
+    """The tensor is stored row-major, and its rows fill whole bytes there."""
+    if tensor.size * stored_bits <= _TILE_BITS:
+        yield _Tile(tensor, [0])
+        return
+    shape, strides, bits = tensor.shape, tensor.strides, _native.element_bits(tensor.dtype)
+    tile, stored_strides = _tile_shape(tensor, stored_bits), row_major(shape)
+    # A run covers the innermost axis that is cut, and all the axes inside it.
+    cut = max((axis for axis in range(len(shape)) if tile[axis] < shape[axis]), default=0)
+    for corner in itertools.product(*map(range, [0] * len(shape), shape, tile)):
+        extents = list(map(min, tile, map(operator.sub, shape, corner)))
+        start = _offset(corner, stored_strides, stored_bits)
+        runs = itertools.product(*map(range, extents[:cut]))
+        yield _Tile(
+            view(tensor, geometry=(extents, strides), shift=_offset(corner, strides, bits)),
+            [start + _offset(run, stored_strides, stored_bits) for run in runs],
+        )
+
+
+def _runs(copy: Tensor, offsets: list[int]) -> Iterator[tuple[int, memoryview]]:
+    memory = memoryview(span_of(copy))
+    length = len(memory) // len(offsets)
+    for number, offset in enumerate(offsets):
+        yield offset, memory[number * length : (number + 1) * length]
+
+
+def stored_runs(tensor: Tensor, form: Form) -> Iterator[tuple[int, memoryview]]:
+    """The bytes of `form`, each run with its offset. The last run ends where they do.
+
+    `form` has the tensor's shape, and may pack its dtype. The tensor is not empty.
+    """
+    tensor = _native.from_dlpack(tensor, device="cpu")
+    bits = _native.element_bits(form.dtype)
+    order = _native.dim_order((form.shape, form.strides))
+    axes = [axis for axis in order if form.shape[axis] > 1]
+    shape, strides = [form.shape[axis] for axis in axes], [tensor.strides[axis] for axis in axes]
+    is_in_order = tensor.dtype == form.dtype and tuple(strides) == row_major(shape)
+    # A last byte that is only partly this tensor's goes through a copy, which clears the rest.
+    if is_in_order and tensor.size * bits % 8 == 0:
+        yield from _runs(tensor, [0])
+    elif not axes or shape[-1] * bits % 8:  # runs would end inside bytes
+        yield from _runs(copy_on_host(tensor, form.strides, dtype=form.dtype, reason=_REASON), [0])
+    else:
+        for part, offsets in _tiles(view(tensor, geometry=(shape, strides)), bits):
+            yield from _runs(row_major_copy(part, form.dtype, _REASON), offsets)
+
+
+def fill_from_rows(tensor: Tensor, read: Callable[[int, memoryview], None]) -> None:
+    """Fill a dense tensor from its row-major bytes, of which `read` gets a run by its offset."""
+    for part, offsets in _tiles(tensor, _native.element_bits(tensor.dtype)):
+        rows = _native.allocate(part.shape, row_major(part.shape), part.dtype, 0)
+        for offset, run in _runs(rows, offsets):
+            read(offset, run)
+        _native.copy_into(part, rows)
+    note_copy(tensor.nbytes, _REASON)

@@ -1,0 +1,148 @@
+"""With default keywords, a file is right for every reader, and stays right once it is loaded."""
+
+import errno
+import os
+import sys
+
+import numpy as np
+import pytest
+
+import dlpack_bridge as db
+from tests.support import element_strides, need, run_child
+
+pytestmark = pytest.mark.filterwarnings("error::dlpack_bridge.BridgeWarning")
+both_ways = pytest.mark.parametrize("mmap", [True, False])
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "tensors.safetensors"
+
+
+def test_a_channels_last_model_is_the_same_to_safetensors_and_keeps_its_layout(path):
+    torch = need("torch")
+
+    def model():
+        layers = torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.Conv2d(8, 4, 1)
+        return torch.nn.Sequential(*layers).eval()
+
+    saved, fresh, image = (
+        model().to(memory_format=torch.channels_last),
+        model(),
+        torch.rand(2, 3, 9, 9),
+    )
+    db.save(path, weights := saved.state_dict(keep_vars=True))
+    need("safetensors.torch").load_model(fresh, path, strict=True)
+    torch.testing.assert_close(fresh(image), saved(image))
+    loaded = {name: db.convert(x, "torch", copy=False) for name, x in db.load(path).items()}
+    assert not loaded["0.weight"].is_contiguous()
+    torch.testing.assert_close(loaded, dict(weights), rtol=0, atol=0, check_stride=True)
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("make", "strides"),
+    [
+        (lambda x: x.reshape(1500, 1000).T, (1, 1000)),
+        (lambda x: x.reshape(500_000, 3).T, (1, 3)),
+        (lambda x: x.reshape(3, 500_000).T, (1, 500_000)),
+        (lambda x: x.reshape(30_000, 50).T, (1, 50)),
+        (lambda x: x.reshape(3, 100, 100, 50).transpose(0, 3, 1, 2), (500_000, 1, 5000, 50)),
+        (lambda x: x.reshape(5, 6, 10_000, 5).T, (1, 5, 50_000, 300_000)),
+        (lambda x: x.reshape(1500, 1000)[::-1, ::2], (500, 1)),
+        (lambda x: x.reshape(1500, 1000).T[::-2], (1, 500)),
+        (lambda x: x.reshape(2, 1, 750_000)[:, :, ::-1], (750_000, 750_000, 1)),
+        (lambda x: x.reshape(3, 100, 100, 50).transpose(0, 3, 1, 2)[:, 1:], (490000, 1, 4900, 49)),
+        (lambda x: np.lib.stride_tricks.sliding_window_view(x[:200_000], 5), (5, 1)),
+        (lambda x: np.broadcast_to(x[:1000], (700, 1000)), (1, 700)),
+    ],
+)
+def test_a_large_view_is_stored_row_major_and_loads_in_its_dim_order(make, strides, mmap, path):
+    array = make(np.arange(1_500_000, dtype="i4"))
+    db.save(path, {"before": np.ones(16), "x": array, "after": np.arange(3, dtype="u1")})
+    ordinary, loaded = need("safetensors.numpy").load_file(path), db.load(path, mmap=mmap)
+    assert ordinary.keys() == loaded.keys() == {"before", "x", "after"}
+    for found in (ordinary, loaded):
+        assert np.array_equal(found["x"], array)
+        assert found["after"].tolist() == [0, 1, 2]
+    assert loaded["x"].strides == strides
+
+
+def test_tensors_of_odd_sizes_bring_no_other_key(path):
+    sizes = {"u1": 70_001, "i1": 70_001, "f4": 30_522, "i4": 30_522, "f8": 1}
+    db.save(path, tensors := {dtype: np.ones(size, dtype) for dtype, size in sizes.items()})
+    assert need("safetensors.numpy").load_file(path).keys() == tensors.keys()
+
+
+def test_only_a_dtype_that_safetensors_lacks_has_another_key(path):
+    square = np.arange(9).reshape(3, 3).T
+    db.save(path, tensors := {"real": square, "complex": square * 1j})
+    assert need("safetensors.numpy").load_file(path).keys() == {"real", "complex::stored"}
+    for name, tensor in db.load(path).items():
+        assert np.array_equal(tensor, tensors[name])
+        assert tensor.strides == element_strides(tensors[name])
+
+
+def test_tied_tensors_are_each_found_by_name_and_load_apart(path):
+    weight = np.arange(6.0).reshape(2, 3)
+    db.save(path, tensors := {"embedding": weight, "head": weight, "transposed": weight.T})
+    ordinary, loaded = need("safetensors.numpy").load_file(path), db.load(path)
+    for name, array in tensors.items():
+        assert np.array_equal(ordinary[name], array)
+        assert np.array_equal(loaded[name], array)
+    assert not np.shares_memory(loaded["embedding"], loaded["head"])
+
+
+@linux
+def test_a_broadcast_larger_than_the_disk_is_refused_at_once(path):
+    code = f"""
+        import resource
+        db.save
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))  # in case it is not
+        try:
+            db.save({str(path)!r}, {{"x": np.broadcast_to(np.ones(1, "u1"), 2**60)}})
+        except OSError as error:
+            print(error)
+    """
+    message = run_child(code)
+    assert message.startswith(f"[Errno {errno.ENOSPC}] The tensors need {2**60} bytes")
+    assert not os.listdir(path.parent)
+
+
+@linux
+@pytest.mark.parametrize("shape", [(4096, 4096), (4, 2**22), (2**22, 4)])
+def test_a_transposed_tensor_is_saved_and_loaded_without_a_second_copy(shape, path):
+    code = f"""
+        def peak():
+            return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) // 1024
+
+        array, path = np.ones({shape}, "f4").T, {str(path)!r}
+        db.save(path, {{"imports": array[:2, :2]}}), db.load(path)
+        before = peak()
+        db.save(path, {{"x": array}})
+        saved = peak()
+        db.load(path)
+        print(saved - before, peak() - saved - array.nbytes // 2**20)
+    """
+    # A sanitizer would keep every freed tile.
+    options = "detect_leaks=0:quarantine_size_mb=0"
+    saving, loading = map(int, run_child(code, env={"ASAN_OPTIONS": options}).split())
+    assert saving < 16
+    assert loading < 16
+    path.unlink()
+
+
+def test_gradients_and_traces_do_not_stop_a_save(path):
+    torch, forward = need("torch"), need("torch.autograd.forward_ad")
+    x = torch.arange(6.0).reshape(2, 3).T
+
+    def check(tensor):
+        db.save(path, {"x": tensor})
+        assert db.load(path)["x"].tolist() == [[0, 3], [1, 4], [2, 5]]
+        return tensor + 1
+
+    check(x.clone().requires_grad_() * 1)
+    with forward.dual_level():
+        check(forward.make_dual(x, torch.ones_like(x)))
+    torch.jit.trace(check, x, check_trace=False)
