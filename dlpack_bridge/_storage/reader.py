@@ -30,6 +30,7 @@ class _File(NamedTuple):
     path: str
     stream: io.BufferedReader
     nbytes: int
+    modified: int
 
 
 def _no_reserve_flag() -> int:
@@ -60,7 +61,11 @@ def _read(file: io.BufferedReader, stored: Stored, position: int) -> Tensor:
             raise InvalidTensorError("the file was truncated while it was being read")
 
     dtype, shape, strides = stored.form
-    tensor = _native.allocate(shape, stored.reordered or strides, dtype, ALIGNMENT)
+    try:
+        tensor = _native.allocate(shape, stored.reordered or strides, dtype, ALIGNMENT)
+    except MemoryError as error:
+        error.add_note("With mmap=True, a row-major tensor is mapped and needs no memory.")
+        raise
     if stored.reordered:
         fill_from_rows(tensor, read)
     else:
@@ -85,13 +90,21 @@ def _tensors_of(file: _File, header: Header, mapped: bool) -> dict[str, Tensor]:
     return tensors
 
 
+def _check_unchanged(file: _File) -> None:
+    """A file that is overwritten in place during the read would give a mix of two versions."""
+    status = os.fstat(file.stream.fileno())
+    if (status.st_size, status.st_mtime_ns) != (file.nbytes, file.modified):
+        raise InvalidTensorError("the file was changed while it was being read; load it again")
+
+
 @contextlib.contextmanager
 def _opened(path: str) -> Iterator[_File]:
     if not stat.S_ISREG(mode := os.stat(path).st_mode) and not stat.S_ISDIR(mode):
         raise OSError(errno.EINVAL, "Only a regular file can be loaded", path)
     with open(path, "rb") as stream:
+        status = os.fstat(stream.fileno())
         try:
-            yield _File(path, stream, os.fstat(stream.fileno()).st_size)
+            yield _File(path, stream, status.st_size, status.st_mtime_ns)
         except InvalidTensorError as error:
             located(error, path)
             raise
@@ -105,7 +118,7 @@ def _visit_files(given: str, visit: Callable[[_File, Header], None]) -> list[str
         if not is_index(path, file.stream):
             visit(file, read_header(file.stream, file.nbytes))
             return []
-        index = read_index(*file)
+        index = read_index(path, file.stream, file.nbytes)
     listed: dict[str, list[str]] = {}
     for name, shard in index.items():
         listed.setdefault(shard, []).append(name)
@@ -125,13 +138,14 @@ def _visit_files(given: str, visit: Callable[[_File, Header], None]) -> list[str
     return list(index)
 
 
-def load(path: str | os.PathLike[str], *, mmap: bool = True) -> dict[str, Tensor]:
+def load(path: str | os.PathLike[str], *, mmap: bool = False) -> dict[str, Tensor]:
     """Open any safetensors file. Tensors from `save` come back in their order, with their strides.
 
     `path` may also be the index of a sharded checkpoint, or a folder with an index or one file.
 
-    The tensors are writable, and no write reaches the file. They are mapped copy-on-write, so the
-    file must not be changed in place while they live; `mmap=False` reads them into memory instead.
+    The tensors are read into writable memory of their own. `mmap=True` maps them copy-on-write
+    instead, which is your promise that the file will not be changed in place while they live.
+    Tensors whose axes must be reordered are still read.
 
     >>> save("weights.safetensors", {"w": numpy.ones((2, 3), order="F")})
     >>> load("weights.safetensors")["w"].strides
@@ -148,6 +162,7 @@ def load(path: str | os.PathLike[str], *, mmap: bool = True) -> dict[str, Tensor
                 "entries as they are with the safetensors package"
             )
         tensors.update(_tensors_of(file, header, mmap))
+        _check_unchanged(file)
 
     listed = _visit_files(os.fsdecode(path), visit)
     return {name: tensors[name] for name in listed if name in tensors} | tensors

@@ -1,6 +1,7 @@
 """With default keywords, a file is right for every reader, and stays right once it is loaded."""
 
 import errno
+import json
 import os
 import sys
 
@@ -146,3 +147,37 @@ def test_gradients_and_traces_do_not_stop_a_save(path):
     with forward.dual_level():
         check(forward.make_dual(x, torch.ones_like(x)))
     torch.jit.trace(check, x, check_trace=False)
+
+
+@pytest.mark.parametrize("change", ["shutil.copyfile(other, path)", "os.truncate(path, 0)"])
+def test_loaded_values_outlast_a_change_to_the_file(change, path):
+    code = f"""
+        import os, shutil
+        path, other = {str(path)!r}, {str(path.with_name("other"))!r}
+        db.save(path, {{"x": np.ones(100_000)}})
+        db.save(other, {{"x": np.zeros(100_000)}})
+        loaded = db.load(path)["x"]
+        {change}
+        print(np.asarray(loaded).sum())
+    """
+    assert run_child(code) == "100000.0"
+
+
+def test_a_file_that_is_overwritten_during_the_load_is_refused(path, monkeypatch):
+    def overwrite_then_parse(*arguments, parse=json.loads, **keywords):
+        path.write_bytes(other.read_bytes())
+        return parse(*arguments, **keywords)
+
+    db.save(path, {"x": np.ones(100_000)})
+    os.utime(path, (0, 0))  # the clock may not tick before the next write
+    db.save(other := path.with_name("other"), {"y": np.zeros(100_000)})
+    monkeypatch.setattr(json, "loads", overwrite_then_parse)
+    with pytest.raises(db.InvalidTensorError, match="changed while it was being read"):
+        db.load(path)
+
+
+def test_every_loaded_tensor_is_aligned_whoever_wrote_it(path):
+    tensors = {str(size): np.ones(size, "u1") for size in (1, 3, 70_001, 1_100_001, 1_100_003)}
+    for save in (db.save, lambda path, x: need("safetensors.numpy").save_file(x, path)):
+        save(path, tensors)
+        assert [tensor.data_ptr % 64 for tensor in db.load(path).values()] == [0] * len(tensors)

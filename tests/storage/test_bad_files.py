@@ -19,7 +19,7 @@ def refusal(path, monkeypatch):
     def refuse(content):
         path.write_bytes(content)
         messages = set()
-        for read in (db.load, db.load_metadata, lambda path: db.load(path, mmap=False)):
+        for read in (db.load, db.load_metadata, lambda path: db.load(path, mmap=True)):
             with pytest.raises(db.InvalidTensorError) as caught:
                 read(path)
             messages.add(str(caught.value))
@@ -42,7 +42,7 @@ def parts(path):
     record = {"name": "b", "dtype": "float32", "padded": False, "shape": [2, 3], "strides": [1, 2]}
     parts = header, {"version": 1, "tensors": {"b::stored": record}, "fillers": []}, bytes(88)
     path.write_bytes(rejoin(*parts))
-    assert list(db.load(path, mmap=False)) == ["a", "b"]
+    assert list(db.load(path)) == ["a", "b"]
     return parts
 
 

@@ -117,9 +117,9 @@ def test_the_file_is_mapped_for_as_long_as_a_tensor_lives(path):
     db.save(path, {"a": np.ones(64), "b": np.arange(64)})
     gc.collect()  # an earlier test may have left a mapping in a cycle
     descriptors = len(os.listdir("/proc/self/fd"))
-    in_memory = db.load(path, mmap=False)
+    in_memory = db.load(path)
     assert not mappings()
-    array = np.asarray(db.load(path)["b"])
+    array = np.asarray(db.load(path, mmap=True)["b"])
     gc.collect()
     ((addresses, permissions),) = mappings()
     low, high = (int(address, 16) for address in addresses.split("-"))
@@ -131,13 +131,29 @@ def test_the_file_is_mapped_for_as_long_as_a_tensor_lives(path):
     assert len(os.listdir("/proc/self/fd")) == descriptors
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_only_a_tensor_that_must_be_reordered_is_not_mapped(path):
+    square = np.arange(64.0).reshape(8, 8)
+    column = np.lib.stride_tricks.as_strided(square, (64, 1), (8, 512))
+    tensors = {"rows": square, "column": column, "raw": square.T * 1j, "transposed": square.T}
+    db.save(path, tensors)
+    loaded = db.load(path, mmap=True)
+    with open("/proc/self/maps") as maps:
+        (addresses,) = (line.split()[0] for line in maps if str(path) in line)
+    mapping = range(*(int(address, 16) for address in addresses.split("-")))
+    assert [name for name, x in loaded.items() if x.data_ptr not in mapping] == ["transposed"]
+    for name, array in tensors.items():
+        assert np.array_equal(loaded[name], array)
+        assert loaded[name].strides == element_strides(array)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files and overcommit")
-def test_a_file_larger_than_memory_opens(path):
+def test_a_file_larger_than_memory_can_be_mapped(path):
     size = 2**39
     text = b'{"x":{"dtype":"U8","shape":[%d],"data_offsets":[0,%d]}}' % (size, size)
     path.write_bytes(len(text).to_bytes(8, "little") + text)
     os.truncate(path, 8 + len(text) + size)
-    assert np.asarray(db.load(path)["x"])[[0, -1]].tolist() == [0, 0]
+    assert np.asarray(db.load(path, mmap=True)["x"])[[0, -1]].tolist() == [0, 0]
     path.unlink()
 
 
@@ -146,7 +162,7 @@ def test_a_file_can_be_saved_over_while_it_is_mapped(path):
     code = f"""
         path = {str(path)!r}
         db.save(path, {{"x": np.arange(100_000)}})
-        old = db.load(path)["x"]
+        old = db.load(path, mmap=True)["x"]
         db.save(path, {{"y": np.asarray(old)[:3]}})
         print(np.asarray(old)[-1], np.asarray(db.load(path)["y"]))
     """

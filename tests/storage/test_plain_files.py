@@ -109,7 +109,7 @@ def test_there_is_no_filler_and_elements_are_aligned(path):
     assert {key: raw for key, (*_, raw) in entries(path).items()} == {
         name: array.tobytes() for name, array in tensors.items()
     }
-    for name, tensor in db.load(path).items():
+    for name, tensor in db.load(path, mmap=True).items():
         assert tensor.data_ptr % tensors[name].itemsize == 0
         assert np.array_equal(tensor, tensors[name])
 

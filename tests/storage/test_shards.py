@@ -46,8 +46,7 @@ def test_all_shards_load(index, monkeypatch):
     monkeypatch.chdir(index.parent)
     for path in (index, index.parent, os.fsencode(index), index.name, "."):
         assert_whole(path)
-    monkeypatch.delattr("mmap.mmap")
-    assert_whole(index, mmap=False)
+    assert_whole(index, mmap=True)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
