@@ -1,6 +1,6 @@
 """Parsing and checking a file's header. Nothing in it is trusted, and no tensor data is read."""
 
-import math
+import functools
 import sys
 from collections.abc import Collection
 from typing import BinaryIO, NamedTuple
@@ -56,27 +56,34 @@ def _check_limits(name: str, value: object, depth: int = 0) -> None:
         raise InvalidTensorError(f"{brief.repr(name)} holds a number too large for a float64")
 
 
+@functools.lru_cache(maxsize=1024)
+def _checked_form(code: str, shape: tuple[int, ...]) -> tuple[Form, int]:
+    """It and its size in bytes. Most models repeat just a few."""
+    dtype = DTYPES[code]
+    outline = outline_of(shape, dtype)
+    if outline.size * dtype.bits % 8:
+        raise InvalidTensorError(f"shape {shape} of {code} does not fill a whole number of bytes")
+    return Form(dtype, shape, outline.strides), outline.nbytes
+
+
 def _parse_entry(value: object) -> Stored:
     fields = json_object(value, "its entry")
     code = fields.get("dtype")
     if not isinstance(code, str) or code not in DTYPES:
         raise unexpected("dtype", code, f"one of {', '.join(DTYPES)}")
-    dtype, shape = DTYPES[code], integers(fields, "shape")
-    offsets = integers(fields, "data_offsets")
+    shape, offsets = integers(fields, "shape"), integers(fields, "data_offsets")
     if len(offsets) != 2 or not 0 <= offsets[0] <= offsets[1]:
         raise unexpected("data_offsets", list(offsets), "[begin, end] with 0 <= begin <= end")
     if len(fields) > 3:
         for name, field in fields.items():
             _check_limits(name, field)
-    outline, (begin, end) = outline_of(shape, dtype), offsets
-    if outline.nbytes != end - begin:
+    (form, nbytes), (begin, end) = _checked_form(code, shape), offsets
+    if nbytes != end - begin:
         raise InvalidTensorError(
-            f"shape {shape} of {code} needs {outline.nbytes} bytes, but data_offsets "
+            f"shape {shape} of {code} needs {nbytes} bytes, but data_offsets "
             f"{list(offsets)} hold {end - begin}"
         )
-    if math.prod(shape) * dtype.bits % 8:
-        raise InvalidTensorError(f"shape {shape} of {code} does not fill a whole number of bytes")
-    return Stored(Form(dtype, shape, outline.strides), begin, end)
+    return Stored(form, begin, end)
 
 
 def _check_tiling(entries: dict[str, Stored], data_bytes: int) -> None:

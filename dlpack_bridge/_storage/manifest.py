@@ -147,6 +147,8 @@ def apply_manifest(
     An entry under a tensor's own name holds that tensor, whatever was done to the file. One under
     another key holds raw bytes or axes in memory order, which only its record explains.
     """
+    if not (manifest.records or manifest.layouts or manifest.fillers):
+        return entries, []
     may_be_renamed = any(
         key != record.name and key not in entries for key, record in manifest.records.items()
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import io
 import mmap
 import os
@@ -14,15 +15,14 @@ from typing import Any, NamedTuple
 from dlpack_bridge import _native
 from dlpack_bridge._model.device import CPU
 from dlpack_bridge._model.errors import InvalidTensorError, located, warn
-from dlpack_bridge._model.views import IS_COPY, span_of, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge._storage.fields import brief, fault_in
-from dlpack_bridge._storage.format import ALIGNMENT, Stored, check_byte_order
+from dlpack_bridge._storage.format import ALIGNMENT, DTYPES, check_byte_order
 from dlpack_bridge._storage.header import Header, read_header
 from dlpack_bridge._storage.index import check_no_rival, checkpoint_in, is_index, read_index
 from dlpack_bridge._storage.tiles import fill_from_rows
 
-# `save` cannot align every tensor. Up to this size, one that it left unaligned is read, not mapped.
+_BYTE = DTYPES["U8"]
 _SMALL_BYTES = 1024 * 1024
 
 
@@ -54,39 +54,38 @@ def _map_privately(descriptor: int, length: int) -> Tensor:
         raise
 
 
-def _read(file: io.BufferedReader, stored: Stored, position: int) -> Tensor:
-    def read(offset: int, run: memoryview) -> None:
-        file.seek(position + offset)
-        if file.readinto(run) != len(run):
-            raise InvalidTensorError("the file was truncated while it was being read")
+def _read_into(
+    file: io.BufferedReader, start: int, offset: int, memory: memoryview | Tensor
+) -> None:
+    file.seek(start + offset)
+    if file.readinto(memory) != memory.nbytes:
+        raise InvalidTensorError("the file was truncated while it was being read")
 
-    dtype, shape, strides = stored.form
-    try:
-        tensor = _native.allocate(shape, stored.reordered or strides, dtype, ALIGNMENT)
-    except MemoryError as error:
-        error.add_note("With mmap=True, a row-major tensor is mapped and needs no memory.")
-        raise
-    if stored.reordered:
-        fill_from_rows(tensor, read)
-    else:
-        read(0, memoryview(span_of(tensor)))
-    return view(tensor, remove=IS_COPY)
+
+def _is_worth_mapping(header: Header, position: int, nbytes: int) -> bool:
+    """`save` cannot align every tensor, so the small ones that it left unaligned are read."""
+    left_unaligned = header.is_ours and position % ALIGNMENT != 0
+    return nbytes > (_SMALL_BYTES if left_unaligned else 0)
 
 
 def _tensors_of(file: _File, header: Header, mapped: bool) -> dict[str, Tensor]:
-    tensors, mapping = {}, None
-    for name, stored in header.tensors.items():
-        position, nbytes = header.data_start + stored.begin, stored.end - stored.begin
-        left_unaligned = header.is_ours and position % ALIGNMENT and nbytes <= _SMALL_BYTES
-        if not mapped or left_unaligned or stored.reordered or not nbytes:
-            tensors[name] = _read(file.stream, stored, position)
-            continue
-        if mapping is None:
-            mapping = _map_privately(file.stream.fileno(), file.nbytes)
-        dtype, shape, strides = stored.form
-        tensors[name] = _native.from_fields(
-            mapping.data_ptr + position, 0, shape, strides, dtype, CPU, 0, mapping, None
-        )
+    tensors, mapping, stream = {}, None, file.stream
+    for name, ((dtype, shape, strides), begin, end, reordered) in header.tensors.items():
+        position, nbytes = header.data_start + begin, end - begin
+        if mapped and not reordered and _is_worth_mapping(header, position, nbytes):
+            if mapping is None:
+                mapping = _map_privately(stream.fileno(), file.nbytes)
+            owner, address = mapping, mapping.data_ptr + position
+        elif reordered:
+            strides = reordered
+            owner = _native.allocate(shape, strides, dtype, ALIGNMENT)
+            fill_from_rows(owner, functools.partial(_read_into, stream, position))
+            address = owner.data_ptr
+        else:
+            owner = _native.allocate((nbytes,), (1,), _BYTE, ALIGNMENT)
+            _read_into(stream, position, 0, owner)
+            address = owner.data_ptr
+        tensors[name] = _native.from_fields(address, 0, shape, strides, dtype, CPU, 0, owner, None)
     return tensors
 
 
@@ -161,7 +160,11 @@ def load(path: str | os.PathLike[str], *, mmap: bool = False) -> dict[str, Tenso
                 'tensor that is. Repeat the edit on a file saved with order="C", or read the '
                 "entries as they are with the safetensors package"
             )
-        tensors.update(_tensors_of(file, header, mmap))
+        try:
+            tensors.update(_tensors_of(file, header, mmap))
+        except MemoryError as error:
+            error.add_note("With mmap=True, a row-major tensor is mapped and needs no memory.")
+            raise
         _check_unchanged(file)
 
     listed = _visit_files(os.fsdecode(path), visit)
