@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import stat
 import sys
 
 import numpy as np
@@ -13,6 +14,7 @@ from tests.support import element_strides, need, run_child
 
 pytestmark = pytest.mark.filterwarnings("error::dlpack_bridge.BridgeWarning")
 both_ways = pytest.mark.parametrize("mmap", [True, False])
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
@@ -181,3 +183,49 @@ def test_every_loaded_tensor_is_aligned_whoever_wrote_it(path):
     for save in (db.save, lambda path, x: need("safetensors.numpy").save_file(x, path)):
         save(path, tensors)
         assert [tensor.data_ptr % 64 for tensor in db.load(path).values()] == [0] * len(tensors)
+
+
+@posix
+def test_a_durable_save_into_a_folder_that_cannot_be_read_changes_nothing(path):
+    db.save(path, {"old": np.ones(1)})
+    path.parent.chmod(0o333)
+    code = f"""
+        import os
+        os.chdir({str(path.parent)!r})
+        db.save("imports", {{"x": np.ones(1)}})
+        if os.geteuid() == 0:  # root may read any folder
+            os.setuid(4321)
+        db.save("not durable", {{"new": np.ones(1)}})
+        try:
+            db.save({path.name!r}, {{"new": np.ones(1)}}, durable=True)
+        except PermissionError as error:
+            print(error)
+    """
+    message = run_child(code)
+    path.parent.chmod(0o700)
+    assert f"durable=True must read the folder, to sync it: {path.name!r}" in message
+    assert list(db.load(path)) == ["old"]
+    assert set(os.listdir(path.parent)) == {path.name, "imports", "not durable"}
+
+
+def fail_to_sync_folders(monkeypatch, code):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+
+
+@posix
+def test_a_durable_save_succeeds_on_a_file_system_that_never_syncs_folders(path, monkeypatch):
+    fail_to_sync_folders(monkeypatch, errno.EINVAL)
+    db.save(path, {"new": np.ones(1)}, durable=True)
+    assert list(db.load(path)) == ["new"]
+
+
+@posix
+def test_a_disk_that_fails_after_the_rename_says_that_the_file_was_replaced(path, monkeypatch):
+    fail_to_sync_folders(monkeypatch, errno.EIO)
+    with pytest.raises(OSError, match="the file was replaced, but may not be on the disk"):
+        db.save(path, {"new": np.ones(1)}, durable=True)
+    assert list(db.load(path)) == ["new"]

@@ -7,6 +7,7 @@ import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -95,6 +96,26 @@ def test_a_process_that_dies_in_the_middle(path):
     """
     assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGXFSZ
     assert np.array_equal(db.load(path)["old"], GOOD)
+    if has_unnamed_files(path.parent):
+        assert os.listdir(path.parent) == [path.name]
+
+
+def has_unnamed_files(folder):
+    try:
+        os.close(os.open(folder, os.O_TMPFILE | os.O_WRONLY))
+    except (AttributeError, OSError):
+        return False
+    return True
+
+
+def test_a_system_without_unnamed_files(path, monkeypatch):
+    monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    db.save(path, {"old": GOOD})
+    monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        db.save(path, {"new": GOOD}, durable=True)
+    assert list(db.load(path)) == ["old"]
+    assert os.listdir(path.parent) == [path.name]
 
 
 @posix
