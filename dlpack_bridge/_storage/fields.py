@@ -10,6 +10,11 @@ brief = reprlib.Repr()
 brief.maxstring, brief.maxlist, brief.maxlevel = 200, 8, 2
 
 
+def printable(path: str) -> str:
+    """An index or a folder chooses a path's end, which must not drive the user's terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in path)
+
+
 def fault_in(key: str, fault: object) -> InvalidTensorError:
     return InvalidTensorError(f"tensor {brief.repr(key)}: {fault}")
 

@@ -7,7 +7,14 @@ from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
 from dlpack_bridge._model.errors import InvalidTensorError
-from dlpack_bridge._storage.fields import brief, fault_in, json_object, parse_json, unexpected
+from dlpack_bridge._storage.fields import (
+    brief,
+    fault_in,
+    json_object,
+    parse_json,
+    printable,
+    unexpected,
+)
 from dlpack_bridge._storage.format import LENGTH_BYTES
 
 MAX_INDEX_BYTES = 100_000_000
@@ -18,7 +25,7 @@ _ONE_OF_SEVERAL = re.compile(r"-[0-9]+-of-(?!0*1\.)[0-9]+\.")
 
 
 def _no_checkpoint(folder: str, reason: str) -> IsADirectoryError:
-    return IsADirectoryError(errno.EISDIR, f"{reason}; name the file to load", folder)
+    return IsADirectoryError(errno.EISDIR, f"{printable(reason)}; name the file to load", folder)
 
 
 def checkpoint_in(folder: str) -> str:
@@ -85,7 +92,7 @@ def read_index(path: str, file: BinaryIO, file_bytes: int) -> dict[str, str]:
         if not (found := _shard_path(os.path.dirname(path), shard)):
             raise fault_in(name, unexpected("its shard", shard, "a file inside the index's folder"))
         if not os.path.exists(found):
-            reason = f"{path} lists tensor {brief.repr(name)} in a shard that is missing"
+            reason = f"{printable(path)} lists tensor {brief.repr(name)} in a shard that is missing"
             raise FileNotFoundError(errno.ENOENT, reason, found)
         paths[shard] = found
     return {name: paths[shard] for name, shard in weight_map.items()}

@@ -16,7 +16,7 @@ from dlpack_bridge import _native
 from dlpack_bridge._model.device import CPU
 from dlpack_bridge._model.errors import InvalidTensorError, located, warn
 from dlpack_bridge._native import Tensor
-from dlpack_bridge._storage.fields import brief, fault_in
+from dlpack_bridge._storage.fields import brief, fault_in, printable
 from dlpack_bridge._storage.format import ALIGNMENT, DTYPES, check_byte_order
 from dlpack_bridge._storage.header import Header, read_header
 from dlpack_bridge._storage.index import check_no_rival, checkpoint_in, is_index, read_index
@@ -105,7 +105,7 @@ def _opened(path: str) -> Iterator[_File]:
         try:
             yield _File(path, stream, status.st_size, status.st_mtime_ns)
         except InvalidTensorError as error:
-            located(error, path)
+            located(error, printable(path))
             raise
 
 
@@ -129,10 +129,13 @@ def _visit_files(given: str, visit: Callable[[_File, Header], None]) -> list[str
             header = read_header(file.stream, file.nbytes)
             for name in names:
                 if name not in header.tensors and name not in header.keys:
-                    raise fault_in(name, f"{path} lists it in this shard, but it is missing")
+                    raise fault_in(
+                        name, f"{printable(path)} lists it in this shard, but it is missing"
+                    )
             for name in header.tensors:
                 if homes.setdefault(name, shard) != shard:
-                    raise fault_in(name, f"it is in two shards, this one and {homes[name]}")
+                    other = printable(homes[name])
+                    raise fault_in(name, f"it is in two shards, this one and {other}")
             visit(file, header)
     return list(index)
 
@@ -187,7 +190,8 @@ def load_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
     _visit_files(path := os.fsdecode(path), visit)
     if disputed:
         warn(
-            f"the shards of {path} disagree on the metadata {brief.repr(sorted(disputed))}, which "
-            "is left out; call load_metadata on one shard to read it"
+            f"the shards of {printable(path)} disagree on the metadata "
+            f"{brief.repr(sorted(disputed))}, which is left out; call load_metadata on one shard "
+            "to read it"
         )
     return {key: value for key, value in metadata.items() if key not in disputed}

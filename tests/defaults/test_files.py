@@ -5,11 +5,13 @@ import json
 import os
 import stat
 import sys
+import traceback
 
 import numpy as np
 import pytest
 
 import dlpack_bridge as db
+from tests.storage.samples import join
 from tests.support import element_strides, need, run_child
 
 pytestmark = pytest.mark.filterwarnings("error::dlpack_bridge.BridgeWarning")
@@ -229,3 +231,57 @@ def test_a_disk_that_fails_after_the_rename_says_that_the_file_was_replaced(path
     with pytest.raises(OSError, match="the file was replaced, but may not be on the disk"):
         db.save(path, {"new": np.ones(1)}, durable=True)
     assert list(db.load(path)) == ["new"]
+
+
+# It clears a terminal, in seven bits and in eight, and reverses the text that follows.
+ESCAPE = "\x1b[2J\x9b2J\u202e"
+SHARD, INDEX = f"{ESCAPE}.safetensors", f"{ESCAPE}.safetensors.index.json"
+
+
+def file_of(*names, dtype="U8", **metadata):
+    entry = {"dtype": dtype, "shape": [0], "data_offsets": [0, 0]}
+    return join({"__metadata__": metadata, **dict.fromkeys(names, entry)})
+
+
+def file_with_record(*names, dtype):
+    record = {"name": "x", "dtype": dtype, "padded": False, "shape": [1], "strides": [1]}
+    manifest = {"version": 1, "tensors": {ESCAPE: record}, "fillers": []}
+    return file_of(*names, dlpack_bridge=json.dumps(manifest))
+
+
+def index_of(**weight_map):
+    return json.dumps({"weight_map": weight_map}).encode()
+
+
+FOLDERS = {
+    "a corrupt shard": {INDEX: index_of(x=SHARD), SHARD: b""},
+    "a corrupt index": {INDEX: b"{"},
+    "a missing shard": {INDEX: index_of(x=SHARD)},
+    "a shard outside": {INDEX: index_of(x=f"../{SHARD}")},
+    "a missing tensor": {INDEX: index_of(**{ESCAPE: SHARD}), SHARD: file_of()},
+    "two homes": {INDEX: index_of(x=SHARD, y="b"), SHARD: file_of("x"), "b": file_of("x", "y")},
+    "a rival": {INDEX: index_of(x="a"), "a": file_of("x"), "model.safetensors": b""},
+    "no index": {f"{ESCAPE}-1-of-2.safetensors": b""},
+    "two checkpoints": {SHARD: b"", "b.safetensors": b""},
+    "an entry's dtype": {"a.safetensors": file_of(ESCAPE, dtype=ESCAPE)},
+    "a record's dtype": {"a.safetensors": file_with_record(dtype=ESCAPE)},
+    "an edited file": {SHARD: file_with_record(ESCAPE, dtype="int4")},
+    "metadata": {"a.safetensors": file_of(**{ESCAPE: [ESCAPE]})},
+    "disputed metadata": {
+        INDEX: index_of(x="a", y="b"),
+        "a": file_of("x", **{ESCAPE: "1"}),
+        "b": file_of("y", **{ESCAPE: "2"}),
+    },
+}
+
+
+@posix
+@pytest.mark.parametrize("case", FOLDERS)
+def test_text_from_a_file_is_escaped_in_messages(case, tmp_path):
+    for name, content in FOLDERS[case].items():
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises((db.InvalidTensorError, OSError, db.BridgeWarning)) as caught:
+        db.load(tmp_path), db.load_metadata(tmp_path)
+    shown = "".join(traceback.format_exception(caught.value))
+    assert r"\x1b[2J\x9b2J\u202e" in shown
+    assert shown.replace("\n", "").isprintable()
