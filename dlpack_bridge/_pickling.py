@@ -14,7 +14,7 @@ from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DeviceError, InvalidTensorError
 from dlpack_bridge._model.host_copy import copy_on_host
 from dlpack_bridge._model.tracking import note_copy
-from dlpack_bridge._model.views import READ_ONLY, outline_of, span_of
+from dlpack_bridge._model.views import READ_ONLY, outline_of, span_of, view
 from dlpack_bridge._native import Tensor
 
 _IN_BAND = "a pickle before protocol 5 holds its own bytes"
@@ -33,6 +33,17 @@ def _fills_its_span(tensor: Tensor) -> bool:
     return True
 
 
+def _without_gaps(tensor: Tensor) -> Tensor:
+    """A broadcast axis is copied once and stays broadcast, as it may be of any length."""
+    reason = "a pickle leaves out the gaps"
+    if tensor.is_dense:
+        return copy_on_host(tensor, tensor.strides, reason=reason)
+    once = [n if stride else 1 for n, stride in zip(tensor.shape, tensor.strides, strict=True)]
+    copy = copy_on_host(view(tensor, geometry=(once, tensor.strides)), reason=reason)
+    strides = [new if old else 0 for new, old in zip(copy.strides, tensor.strides, strict=True)]
+    return view(copy, geometry=(tensor.shape, strides))
+
+
 def reduce(tensor: Tensor, protocol: SupportsIndex) -> tuple[Any, ...]:
     if tensor.device.type != CPU_TYPE:  # JAX numbers several devices in the one host memory
         raise DeviceError(
@@ -41,11 +52,7 @@ def reduce(tensor: Tensor, protocol: SupportsIndex) -> tuple[Any, ...]:
         )
     readonly = tensor.readonly
     if not _fills_its_span(tensor):
-        tensor = copy_on_host(
-            tensor,
-            tensor.strides if tensor.is_dense else None,
-            reason="a pickle leaves out the gaps",
-        )
+        tensor = _without_gaps(tensor)
     span, shared = span_of(tensor), int(protocol) >= 5
     if not shared:
         note_copy(span.nbytes, _IN_BAND)

@@ -32,7 +32,8 @@ def test_any_view_round_trips(array, protocol):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=repr)
 def test_every_dtype_round_trips(dtype):
-    for geometry in [((3, 5), (1, 3)), ((3, 3), (-7, 2)), ((4,), (-1,)), ((), ()), ((0,), (9,))]:
+    geometries = [((3, 5), (1, 3)), ((3, 3), (-7, 2)), ((4,), (-1,)), ((), ()), ((0,), (9,))]
+    for geometry in [*geometries, ((2, 3), (0, 1)), ((3, 2), (2, 0)), ((0, 2), (0, 2))]:
         tensor = noise(dtype, *geometry)
         for protocol in (4, 5):
             loaded = pickle.loads(pickle.dumps(tensor, protocol))

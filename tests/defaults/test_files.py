@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import pickle
 import stat
 import sys
 import traceback
@@ -285,3 +286,20 @@ def test_text_from_a_file_is_escaped_in_messages(case, tmp_path):
     shown = "".join(traceback.format_exception(caught.value))
     assert r"\x1b[2J\x9b2J\u202e" in shown
     assert shown.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_a_pickle_does_not_expand_a_broadcast_with_gaps(protocol):
+    array = np.broadcast_to(np.arange(12).reshape(3, 1, 4)[::-1, :, ::2], (3, 10_000, 2))
+    stream = pickle.dumps(db.from_dlpack(array), protocol)
+    assert len(stream) < 300
+    assert np.array_equal(pickle.loads(stream), array)
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_an_in_band_pickle_shares_nothing(protocol):
+    array = np.zeros(100_000)
+    stream = bytearray(pickle.dumps(db.from_dlpack(array), protocol))
+    first, second = pickle.loads(stream), pickle.loads(stream)
+    array[:], np.asarray(second)[:], stream[:] = 1, 2, b"\3" * len(stream)
+    assert not np.any(first)
