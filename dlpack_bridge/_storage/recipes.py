@@ -109,6 +109,12 @@ def plain_recipe(dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...])
     return _recipe(form, entry, needs_record=are_pairs, is_its_own_buffer=is_its_own_buffer)
 
 
+def widest(recipe: Recipe) -> Recipe:
+    """A stand-in that takes more of the header than the same tensor does with any strides."""
+    strides = (-(2**63),) * len(recipe.form.shape)
+    return recipe._replace(form=recipe.form._replace(strides=strides), strides=strides)
+
+
 def place(recipes: dict[str, Recipe]) -> dict[str, int]:
     """The offset at which each tensor begins, in file order."""
     offsets, end = {}, 0

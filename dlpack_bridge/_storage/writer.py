@@ -1,10 +1,11 @@
 """`save`: checking its arguments, choosing each tensor's key, and writing the file."""
 
 import errno
+import functools
 import json
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import BinaryIO, Literal
 
 from dlpack_bridge._exchange.execute import run
@@ -12,6 +13,7 @@ from dlpack_bridge._exchange.needs import READING
 from dlpack_bridge._exchange.plan import plan
 from dlpack_bridge._model.device import CPU
 from dlpack_bridge._model.errors import located
+from dlpack_bridge._model.views import is_outline
 from dlpack_bridge._native import Tensor
 from dlpack_bridge._storage.atomic import replacing
 from dlpack_bridge._storage.format import (
@@ -25,7 +27,7 @@ from dlpack_bridge._storage.format import (
     VERSION,
     check_byte_order,
 )
-from dlpack_bridge._storage.recipes import Recipe, exact_recipe, place, plain_recipe
+from dlpack_bridge._storage.recipes import Recipe, exact_recipe, place, plain_recipe, widest
 from dlpack_bridge._storage.tiles import stored_runs
 from dlpack_bridge.devices._moves import plan_move
 
@@ -64,8 +66,13 @@ def _is_plain(order: object) -> bool:
     )
 
 
-def _import_all(tensors: Mapping[str, object], plain: bool) -> dict[str, Tensor]:
-    """No capsule is consumed until every source has been accepted."""
+def _import_all(
+    tensors: Mapping[str, object], plain: bool
+) -> tuple[dict[str, Tensor], dict[str, Callable[[], Tensor]]]:
+    """The tensors, and how to make each that is still the outline of a copy.
+
+    No capsule is consumed until every source has been accepted.
+    """
     if not isinstance(tensors, Mapping):
         raise TypeError(f"expected a mapping of names to tensors, found {type(tensors).__name__}")
     if plain and METADATA in tensors:
@@ -86,7 +93,13 @@ def _import_all(tensors: Mapping[str, object], plain: bool) -> dict[str, Tensor]
             located(error, f"tensor {name!r}")
             raise
         imported[name] = tensor
-    return imported | {name: run(steps, imported[name], READING) for name, steps in plans.items()}
+    deferred: dict[str, Callable[[], Tensor]] = {}
+    for name, steps in plans.items():
+        if is_outline(imported[name]):
+            deferred[name] = functools.partial(run, steps, imported[name], READING)
+        else:
+            imported[name] = run(steps, imported[name], READING)
+    return imported, deferred
 
 
 def _claim(key: str, taken: set[str]) -> str:
@@ -106,7 +119,9 @@ def _manifest(
 _USUAL_MANIFEST = _manifest({}, {}, DEFAULT_METADATA)
 
 
-def _header(recipes: dict[str, Recipe], offsets: dict[str, int], metadata: dict[str, str]) -> bytes:
+def _header(
+    recipes: dict[str, Recipe], offsets: dict[str, int], metadata: dict[str, str], length: int = 0
+) -> bytes:
     """The entries keep the caller's order, in which `load` gives the tensors back."""
     taken, entries, records, layouts = {*recipes, METADATA}, [], {}, {}
     for name, recipe in recipes.items():
@@ -130,6 +145,7 @@ def _header(recipes: dict[str, Recipe], offsets: dict[str, int], metadata: dict[
     manifest = _USUAL_MANIFEST if is_usual else _manifest(records, layouts, added)
     metadata = metadata | added | {MANIFEST: manifest}
     text = f'{{"{METADATA}":{_json(metadata)}{"".join(entries)}}}'.encode()
+    text = text.ljust(length - LENGTH_BYTES)
     text += b" " * (-(LENGTH_BYTES + len(text)) % ALIGNMENT)
     if len(text) > MAX_HEADER_BYTES:
         raise ValueError(
@@ -186,16 +202,25 @@ def save(
         raise TypeError('the path comes first, and then named tensors: save(path, {"name": x})')
     path, checked_metadata = os.fsdecode(path), _checked_metadata(metadata)
     plain = _is_plain(order)
-    imported, recipe_for = _import_all(tensors, plain), plain_recipe if plain else exact_recipe
+    imported, deferred = _import_all(tensors, plain)
+    recipe_for = plain_recipe if plain else exact_recipe
     recipes = {name: recipe_for(x.dtype, x.shape, x.strides) for name, x in imported.items()}
     offsets = place(recipes)
+    # Copies are made one at a time. Their strides show only then, so the header leaves room.
+    recipes.update({name: widest(recipes[name]) for name in deferred})
     header = _header(recipes, offsets, checked_metadata)
     with replacing(path, durable=durable) as file:
         _check_room(path, imported.values(), sum(recipe.nbytes for recipe in recipes.values()))
         file.write(header)
         for name in offsets:
             tensor, recipe = imported[name], recipes[name]
+            if name in deferred:
+                tensor = deferred[name]()
+                recipe = recipes[name] = recipe_for(tensor.dtype, tensor.shape, tensor.strides)
             if recipe.is_its_own_buffer and tensor._on_host:
                 file.write(tensor)
             elif recipe.nbytes:
                 _write_runs(file, stored_runs(tensor, recipe.form))
+        if deferred:
+            file.seek(0)
+            file.write(_header(recipes, offsets, checked_metadata, len(header)))

@@ -19,6 +19,8 @@ pytestmark = pytest.mark.filterwarnings("error::dlpack_bridge.BridgeWarning")
 both_ways = pytest.mark.parametrize("mmap", [True, False])
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+# A sanitizer would keep every freed buffer.
+NO_QUARANTINE = {"ASAN_OPTIONS": "detect_leaks=0:quarantine_size_mb=0"}
 
 
 @pytest.fixture
@@ -131,11 +133,27 @@ def test_a_transposed_tensor_is_saved_and_loaded_without_a_second_copy(shape, pa
         db.load(path)
         print(saved - before, peak() - saved - array.nbytes // 2**20)
     """
-    # A sanitizer would keep every freed tile.
-    options = "detect_leaks=0:quarantine_size_mb=0"
-    saving, loading = map(int, run_child(code, env={"ASAN_OPTIONS": options}).split())
+    saving, loading = map(int, run_child(code, env=NO_QUARANTINE).split())
     assert saving < 16
     assert loading < 16
+    path.unlink()
+
+
+@linux
+def test_sources_that_need_a_copy_are_copied_one_at_a_time(path):
+    code = f"""
+        def peak():
+            return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) // 1024
+
+        swapped, path = np.arange(2**21, dtype=">i4").reshape(2048, 1024).T, {str(path)!r}
+        db.save(path, {{"imports": swapped[:2, :2]}})
+        before = peak()
+        db.save(path, dict.fromkeys("abcdefghijkl", swapped))
+        print(peak() - before, sum(np.array_equal(x, swapped) for x in db.load(path).values()))
+    """
+    growth, equal = map(int, run_child(code, env=NO_QUARANTINE).split())
+    assert growth < 32
+    assert equal == 12
     path.unlink()
 
 
