@@ -19,8 +19,8 @@ from dlpack_bridge._model.views import span_of, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge._storage.format import Form
 
-_TILE_BITS = 8 * 1024 * 1024  # small enough to stay in the cache between its copy and its I/O
-_WIDTH_BITS = 8 * 128  # two cache lines
+_TILE_BITS = 8 * 2 * 1024 * 1024  # a smaller tile has shorter runs, which are slow to write
+_WIDTH_BITS = 8 * 64  # a cache line
 _REASON = "it is stored in another layout or encoding"
 
 
