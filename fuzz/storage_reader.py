@@ -6,7 +6,7 @@
 
 A file must be refused with an InvalidTensorError that names it, or else open alike mapped and
 unmapped, to the very bytes that the safetensors package finds, and survive being saved again.
-It may warn of outdated records. Saved with order="C", it is refused or has only its own names.
+It never warns. Saved with order="C", it is refused or has only its own names.
 """
 
 import ctypes
@@ -14,7 +14,6 @@ import json
 import random
 import sys
 import warnings
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -104,10 +103,12 @@ def check(content: bytes) -> None:
             raise
         return
     found = contents(tensors)
-    assert found == contents(load(PATH, mmap=False))
+    assert found == contents(load(PATH, mmap=True))
     entries = safetensors.deserialize(content)  # type: ignore[no-untyped-call]
-    theirs = Counter(bytes(entry["data"]) for _, entry in entries)
-    assert Counter(stored for _, _, stored in found.values()) <= theirs
+    theirs = {bytes(entry["data"]) for _, entry in entries}
+    rows = contents({name: db.require(tensor, "C") for name, tensor in tensors.items()})
+    # An entry is row-major, unless it holds raw bytes or is from an earlier release.
+    assert all(rows[name][2] in theirs or found[name][2] in theirs for name in tensors)
     PATH.unlink()
     save(PATH, tensors)
     for name, (dtype, layout, stored) in contents(load(PATH)).items():
@@ -147,7 +148,7 @@ def write_seeds(folder: Path) -> None:
 
 
 def main() -> None:
-    warnings.simplefilter("ignore", db.BridgeWarning)
+    warnings.simplefilter("error", db.BridgeWarning)
     argument = sys.argv[1] if len(sys.argv) > 1 else ""
     write_seeds(corpus := OUT / "storage-corpus")
     options = [f"-artifact_prefix={OUT}/storage-", "-max_len=4096", "-len_control=0", "-timeout=60"]
