@@ -27,6 +27,7 @@ from bench._timing import Targets, best_seconds, machine
 
 MIB = 2**20
 SAVE_TARGET = 1.2  # times safetensors' time
+LOAD_TARGET = 1.1  # likewise
 OPEN_TARGET = 1.5  # the largest file's time over the smallest's
 MEMORY_TARGET = 8 * MIB
 targets = Targets()
@@ -95,6 +96,8 @@ def saving(path: Path) -> None:
     print("Saving what safetensors must first make contiguous")
     image = {"x": floats(32, 128, 128, 32).transpose(0, 3, 1, 2)}
     compare("channels-last, 64 MiB", *savers(path, image, save_contiguous), SAVE_TARGET)
+    wide = {"x": floats(65536, 256).T}
+    compare("transposed, 64 MiB", *savers(path, wide, save_contiguous), SAVE_TARGET)
     compare("gapped, 64 MiB", *savers(path, {"x": floats(8192, 4096)[:, ::2]}, save_contiguous))
 
 
@@ -115,21 +118,24 @@ def memory(path: Path) -> None:
         "save": lambda: db.save(path, {"x": array}),
         "save, transposed": lambda: db.save(path, {"x": array.T}),
         "save, reversed": lambda: db.save(path, {"x": array[::-1]}),
-        "load": lambda: db.load(path),
+        "load, mapped": lambda: db.load(path, mmap=True),
     }
-    for label, call in calls.items():
-        growth = peak_growth(call)
+    growths = {label: peak_growth(call) for label, call in calls.items()}
+    for label, saved in {"load": array, "load, transposed": array.T}.items():
+        db.save(path, {"x": saved})
+        growths[f"{label}, beyond the tensor"] = peak_growth(lambda: db.load(path)) - array.nbytes
+    for label, growth in growths.items():
         print(f"  {label:40}{growth / MIB:9.1f} MiB{verdict(label, growth, MEMORY_TARGET)}")
     print(f"  {'one copy, as a control':40}{peak_growth(array.copy) / MIB:9.1f} MiB")
 
 
-def opening(path: Path) -> None:
-    print("Opening 16 tensors")
+def mapping(path: Path) -> None:
+    print("Mapping 16 tensors")
     files = {f"{mib} MiB in all": (mib, path.with_name(str(mib))) for mib in (2, 32, 512)}
     for mib, file in files.values():
         db.save(file, dict.fromkeys(map(str, range(16)), floats(mib, MIB // 64)))
     seconds = best_seconds(
-        {label: functools.partial(db.load, file) for label, (_, file) in files.items()}
+        {label: functools.partial(db.load, file, mmap=True) for label, (_, file) in files.items()}
     )
     for label, (_, file) in files.items():
         ratio = seconds[label] / next(iter(seconds.values()))
@@ -137,17 +143,36 @@ def opening(path: Path) -> None:
         print(f"  {label:40}{seconds[label] * 1e3:9.3f} ms {ratio:7.2f}x the smallest{note}")
         file.unlink()
 
-    print("Loading the encoder")
     safetensors.numpy.save_file(encoder(), path)
     compare(
-        "mapped, as PyTorch tensors",
-        lambda: {name: db.convert(x, "torch") for name, x in db.load(path).items()},
+        "the encoder, as PyTorch tensors",
+        lambda: {name: db.convert(x, "torch") for name, x in db.load(path, mmap=True).items()},
         {"safetensors": lambda: safetensors.torch.load_file(path)},
     )
+
+
+def loading(path: Path) -> None:
+    def ours(framework: str) -> Callable[[], object]:
+        return lambda: {name: db.convert(x, framework) for name, x in db.load(path).items()}
+
+    print("Reading, as NumPy arrays")
+    peer = {"safetensors": lambda: safetensors.numpy.load_file(path)}
+    for label, tensors, target in [
+        ("1 x 128 MiB", {"x": floats(8192, 4096)}, LOAD_TARGET),
+        ("encoder", encoder(), LOAD_TARGET),
+        ("1000 x 64 KiB", {str(n): floats(128, 128) for n in range(1000)}, LOAD_TARGET),
+        ("2000 x 1 KiB", {str(n): floats(256) for n in range(2000)}, None),
+    ]:
+        db.save(path, tensors)
+        compare(f"read {label}", ours("numpy"), peer, target)
+
+    def channels_last() -> object:
+        return safetensors.torch.load_file(path)["x"].contiguous(memory_format=torch.channels_last)
+
+    print("Reading into a layout, as PyTorch tensors")
+    db.save(path, {"x": floats(32, 128, 128, 32).transpose(0, 3, 1, 2)})
     compare(
-        "into memory, as NumPy arrays",
-        lambda: {name: db.convert(x, "numpy") for name, x in db.load(path, mmap=False).items()},
-        {"safetensors": lambda: safetensors.numpy.load_file(path)},
+        "read channels-last, 64 MiB", ours("torch"), {"safetensors": channels_last}, LOAD_TARGET
     )
 
 
@@ -186,7 +211,8 @@ def main() -> None:
         saving(path)
         if sys.platform == "linux":
             memory(path)
-        opening(path)
+        mapping(path)
+        loading(path)
     in_memory()
     targets.exit()
 
