@@ -207,6 +207,7 @@ class Route:
         is_proxy: bool,
         adds_bool_bytes: bool,
         may_export_elsewhere: bool,
+        export_holds_memory: bool,
         is_target: bool,
         rebinds: bool,
         unwrap_copies: bool,

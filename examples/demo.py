@@ -25,17 +25,19 @@ def microseconds(call: Callable[[], object]) -> str:
     return f"{min(timeit.repeat(call, number=20, repeat=15)) / 20 * 1e6:.2f} us"
 
 
-def hop(title: str, x: Any, to: str) -> Any:
-    plan, result = db.explain(x, to), db.convert(x, to)
-    own_call = importlib.import_module(OWN_CALLS[to]).from_dlpack
+def hop(title: str, x: Any, to: str, **keywords: Any) -> Any:
+    plan, result = db.explain(x, to, **keywords), db.convert(x, to, **keywords)
+    # JAX's from_dlpack would share memory that can change, so asarray is its safe call.
+    name = "asarray" if to == "jax" and plan.action == "copy" else "from_dlpack"
+    own_call = getattr(importlib.import_module(OWN_CALLS[to]), name)
     means = [round(float(channel.mean()), 1) for channel in result * 1.0]
     print(f"\n{title}")
     print(f"  strides  {db.from_dlpack(x).strides} -> {db.from_dlpack(result).strides}")
     print(f"  {'shared' if plan.action == 'share' else 'copied':9}{'; '.join(plan.reasons)}")
     print(f"  computes channel means {means} in {to}")
     print(
-        f"  time     {microseconds(lambda: db.convert(x, to))}; "
-        f"{OWN_CALLS[to]}.from_dlpack: {microseconds(lambda: own_call(x))}"
+        f"  time     {microseconds(lambda: db.convert(x, to, **keywords))}; "
+        f"{OWN_CALLS[to]}.{name}: {microseconds(lambda: own_call(x))}"
     )
     return result
 
@@ -53,9 +55,9 @@ def main() -> None:
     chw = np.transpose(hwc, (2, 0, 1))
     print(f"{Path(path).name}, viewed as CHW: {db.from_dlpack(chw)}")
 
-    in_jax = hop("NumPy to JAX", chw, "jax")
-    back = hop("JAX to NumPy", in_jax, "numpy")
-    hop("That read-only array to JAX again", back, "jax")
+    in_jax = hop("NumPy to JAX, whose arrays must never change", chw, "jax")
+    back = hop("JAX to NumPy, which gets it read-only", in_jax, "numpy")
+    hop("That array to JAX again, with a promise", back, "jax", assume_no_writes=True)
     hop("NumPy, with RGB flipped to BGR, to JAX", chw[::-1], "jax")
     if importlib.util.find_spec("torch") is None:
         print("\nPyTorch is not installed here, so its three hops are left out.")

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.frameworks.natives import jax_with_permuted_arrays
 from tests.support import need
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -31,11 +30,12 @@ def test_the_demo(tmp_path):
     need("PIL.Image").new("RGBA", (8, 4), (10, 20, 30, 255)).save(tmp_path / "plain.png")
     output = output_of("demo.py", tmp_path / "plain.png")
     shared, copied = "shared", "copied"
-    first = shared if jax_with_permuted_arrays() == "is right" else copied
-    hops = [first, shared, shared, copied, shared, shared, copied]
+    hops = [copied, shared, shared, copied, shared, shared, copied]
     assert re.findall(r"^  (shared|copied)", output, re.MULTILINE) == hops
     assert (output.count("[10.0, 20.0, 30.0]"), output.count("[30.0, 20.0, 10.0]")) == (6, 1)
-    assert output.count("(1, 24, 3) -> (1, 24, 3)") == (6 if first == shared else 2)
+    assert output.count("(1, 24, 3) -> (1, 24, 3)") == 2
+    assert "the memory can change" in output
+    assert "assume_no_writes=True promises that nobody writes" in output
     assert "cannot decode" in run("demo.py", __file__).stderr
 
 

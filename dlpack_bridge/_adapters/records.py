@@ -70,6 +70,7 @@ class Recording(NamedTuple):
 
     signs: tuple[Sign, ...] = ()
     carried_by: Callable[[Any], int] = lambda x: 0  # a set of the bits GRADIENT and TRACE
+    fix: str | None = None  # the framework's own way to cut a gradient, if we can see that
 
 
 class Description(NamedTuple):
@@ -123,6 +124,8 @@ class Operations(NamedTuple):
     describe: Callable[[Any], Description | None] = lambda x: None
     # Lays out a tensor that is not imported. It returns None if that needs a forbidden copy.
     arrange: Callable[[Any, Wanted], Any] | None = None
+    # For extents that are known only when a trace runs. It takes a shape's pattern and the names.
+    check_when_run: Callable[[Any, Sequence[Any], dict[str, Any]], None] | None = None
     assemble: Callable[[Any, list[Any]], Any] | None = None  # a tensor like this, of these parts
     # For a framework that cannot say whether a gradient was stopped. Given inputs, results and an
     # error, it returns results that raise the error if they are differentiated.
@@ -158,6 +161,7 @@ class Source(NamedTuple):
     export: Callable[[Any], object] | None = None  # also tried first; gives a capsule or a Tensor
     lends_buffer: bool = False  # the buffer protocol is also tried first
     storage: Storage = Storage()
+    export_holds_memory: bool = False  # so a result need not keep the source and its attributes
     exports_eagerly: bool = False  # it may be asked for a capsule before its device is known
     takes_version: bool = True  # its `__dlpack__` takes `max_version`
     takes_copy: bool = True  # its `__dlpack__` might copy unless it is told not to

@@ -1,7 +1,7 @@
 """TensorFlow. It imports misaligned memory without complaint, and aborts in the first op."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -91,12 +91,14 @@ class TensorFlow(Adapter):
                 ),
                 relayout=self._relayout,
                 describe=self._describe,
+                check_when_run=self._check_when_run,
             ),
             usual_device="cpu",
             is_usual=lambda x: getattr(x, "device", "").endswith("CPU:0"),
             device_as_target=self._device_of,
             immutable=True,
             export=None if hasattr(cls, "__dlpack__") else to_dlpack,
+            export_holds_memory=True,
             exports_eagerly=True,
             takes_version=False,
             takes_copy=False,
@@ -121,7 +123,7 @@ class TensorFlow(Adapter):
             return GRADIENT * bool(tapes.TFE_Py_TapeSetPossibleGradientTypes([_strong(x)]))
 
         signs = (Sign(tapes.TFE_Py_TapeSetIsEmpty, True),)
-        return Recording(signs, recorded)
+        return Recording(signs, recorded, "tf.stop_gradient(tensor)")
 
     def _is_dense(self, x: Any) -> bool:
         return isinstance(x, self.framework.Tensor | self.framework.Variable) or _is_weak(x)
@@ -147,6 +149,21 @@ class TensorFlow(Adapter):
         if not self._is_dense(x) or self.framework.executing_eagerly():
             return None
         return Description(None if x.shape.rank is None else x.shape.as_list(), x.dtype)
+
+    def _check_when_run(self, x: Any, pattern: Sequence[Any], extents: dict[str, Any]) -> None:
+        tf, shape = self.framework, self.framework.shape(x, "int64")
+        message = f"the contract needs shape {pattern}"
+        if x.shape.rank is None:
+            check_rank = (
+                tf.debugging.assert_rank_at_least if ... in pattern else tf.debugging.assert_rank
+            )
+            check_rank(x, len(pattern) - (... in pattern), message=message)
+        for at, needed in enumerate(pattern):
+            axis = at - len(pattern) if ... in pattern[:at] else at
+            if needed in (None, ...) or (x.shape.rank and x.shape[axis] is not None):
+                continue
+            extent = extents.setdefault(needed, shape[axis]) if isinstance(needed, str) else needed
+            tf.debugging.assert_equal(shape[axis], tf.cast(extent, "int64"), message=message)
 
     def _copy(self, x: Any) -> Any:
         tf, x = self.framework, _value_of(x)

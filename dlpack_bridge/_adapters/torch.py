@@ -107,7 +107,8 @@ class Torch(Adapter):
 
     @once
     def _own(self) -> Any:
-        load("dlpack_bridge._adapters.torch_storage").describe_to_extension(self.framework)
+        self.framework  # noqa: B018 - the modules need it loaded
+        load("dlpack_bridge._adapters.torch_storage").describe_to_extension()
         return load("dlpack_bridge._adapters.torch_operations")
 
     def _as_source(self, cls: Any) -> Source:
@@ -141,7 +142,8 @@ class Torch(Adapter):
             Guard(plainly(lambda x: x.dtype not in exported), self._as_bytes, dtypes=_BYTES),
         ]
         if not (exports_itself or self._keeps_strides):
-            guards.append(Guard(plainly(_has_unused_strides), _with_own_strides))
+            has_unused_strides = self._own.untraced(plainly(_has_unused_strides))
+            guards.append(Guard(has_unused_strides, _with_own_strides))
         is_plain = not (intercepts or may_only_wrap)
         table = own_table(base) if is_plain else None
         if is_plain and not table:
@@ -150,7 +152,7 @@ class Torch(Adapter):
             plainly(base.untyped_storage), torch._C.StorageBase.data_ptr, exports_itself
         )
         return Source(
-            tuple(guards),
+            tuple(guard._replace(remedy=self._own.untraced(guard.remedy)) for guard in guards),
             recording=self._own.RECORDING,
             operations=self._own.OPERATIONS,
             will_write=torch._C._increment_version,

@@ -5,7 +5,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from dlpack_bridge._adapters.records import (
@@ -42,6 +42,23 @@ def _is_dual(x: Any) -> bool:
 def _recorded(x: Any) -> bool:
     """Whether PyTorch would record an operation on it, other than by its plain autograd."""
     return bool(_is_dual(x) or torch._C._is_tracing() or is_making_fx())
+
+
+def untraced(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For our own work on a tensor, which `torch.jit.trace` would record or refuse."""
+    is_tracing = torch._C._is_tracing
+
+    def call(x: Any) -> Any:
+        if not is_tracing():
+            return function(x)
+        trace = torch._C._get_tracing_state()
+        torch._C._set_tracing_state(None)
+        try:
+            return function(x)
+        finally:
+            torch._C._set_tracing_state(trace)
+
+    return call
 
 
 def _is_in_custom_forward() -> bool:
@@ -246,6 +263,7 @@ RECORDING = Recording(
         Sign(vars(_modes), False, ("_is_in_torch_dispatch_mode",)),  # make_fx turns one on
     ),
     _carried_by,
+    "tensor.detach()",
 )
 OPERATIONS = Operations(
     carries=_carries,

@@ -2,10 +2,10 @@
 
 import ctypes
 import sys
-from functools import partial
 from typing import Any
 
 from dlpack_bridge import _native
+from dlpack_bridge._adapters.torch_operations import torch, untraced
 
 _WORD = ctypes.sizeof(ctypes.c_size_t)
 _LEADING_WORDS = 6  # a StorageImpl starts with its counts, and then has its DataPtr
@@ -16,7 +16,7 @@ def _words(address: int, count: int) -> list[int]:
     return [*(ctypes.c_size_t * count).from_address(address)]
 
 
-def _probe(torch: Any) -> tuple[tuple[int, int, int, int], tuple[int, ...]]:
+def _probe() -> tuple[tuple[int, int, int, int], tuple[int, ...]]:
     """The places of four words, and the deleters that may be replaced.
 
     It raises unless every sample has the layout that the first one suggests.
@@ -38,25 +38,21 @@ def _probe(torch: Any) -> tuple[tuple[int, int, int, int], tuple[int, ...]]:
     return (handle, data, deleter, context), tuple(set(deleters))
 
 
-def _freeze(torch: Any, storage: Any) -> None:
+@untraced
+def _freeze(storage: Any) -> None:
     """Make it refuse resizes for good. `Tensor.numpy()` is the only call that does."""
     if not storage.resizable() or storage.device.type != "cpu":
         return
     inner = torch._C
-    trace = inner._get_tracing_state()
-    inner._set_tracing_state(None)
-    try:
-        with inner._DisableTorchDispatch(), inner._DisableFuncTorch(), inner.DisableTorchFunction():
-            alias = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-            if not inner._is_cow_tensor(alias):  # which that call would move
-                alias.numpy()
-    finally:
-        inner._set_tracing_state(trace)
+    with inner._DisableTorchDispatch(), inner._DisableFuncTorch(), inner.DisableTorchFunction():
+        alias = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+        if not inner._is_cow_tensor(alias):  # which that call would move
+            alias.numpy()
 
 
-def describe_to_extension(torch: Any) -> None:
+def describe_to_extension() -> None:
     try:
-        words, deleters = _probe(torch) if sys.platform == "linux" else (None, ())
+        words, deleters = _probe() if sys.platform == "linux" else (None, ())
     except Exception:  # an unknown layout; every shared storage is then frozen instead
         words, deleters = None, ()
-    _native.describe_torch_storage(torch._C.StorageBase, partial(_freeze, torch), words, deleters)
+    _native.describe_torch_storage(torch._C.StorageBase, _freeze, words, deleters)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, Never, TypeVar, cast
 
-from dlpack_bridge._exchange.arguments import apart_from, mend
+from dlpack_bridge._exchange.arguments import LATER, apart_from, mend
 from dlpack_bridge._exchange.contracts import Spec
 from dlpack_bridge._exchange.copyto import tell_of_write
 from dlpack_bridge._exchange.overlap import check_exclusive, memory_if_any
@@ -107,6 +107,9 @@ class _Contract:
                 raise
             if writes:
                 written.append(x)
+        if LATER in extents:
+            for check in extents[LATER]:
+                check(extents)
         if written:
             if any_spans_meet(*imports):
                 args = self._with_inputs_apart(args, kwargs, written)

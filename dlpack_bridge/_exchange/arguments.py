@@ -1,6 +1,7 @@
 """One argument under its contract, in its own framework and with all that it carries."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from dlpack_bridge import _native
@@ -17,6 +18,8 @@ from dlpack_bridge._model.views import is_outline
 from dlpack_bridge._native import Tensor
 
 _BREACHES = _native.OBSTACLE_BREACH | _native.OBSTACLE_MENDABLE_BREACH
+# Among the named extents, the key of the checks that wait until all known ones are bound.
+LATER: Any = object()
 
 
 def conform(x: Any, spec: Spec, extents: dict[str, Any]) -> Any:
@@ -97,5 +100,8 @@ def _mend_described(
             return operations.arrange(x, wanted)
         return operations.copy(x) if wanted.copy else x
 
+    if operations.check_when_run and spec._terms["shape"] is not None:
+        check = partial(operations.check_when_run, x, spec._terms["shape"])
+        extents.setdefault(LATER, []).append(check)
     read_only = source.immutable or (source.read_only and not source.rebind)
     return meet_described(x, description, read_only, arrange, frozen(spec), extents)

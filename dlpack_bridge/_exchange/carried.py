@@ -8,12 +8,14 @@ from dlpack_bridge._native import route_of
 
 def refuse_loss(x: object, need: Need) -> None:
     route = route_of(x)
-    lost = route.source.recording.carried_by(x) & ~need.leaves
+    recording = route.source.recording
+    lost = recording.carried_by(x) & ~need.leaves
     name = route.adapter and route.adapter.name
     if lost & GRADIENT:
+        fix = f"{recording.fix}, or {DETACH}" if recording.fix else DETACH
         raise BridgeError(
             f"{name} is recording a gradient of this tensor, which would be cut here; "
-            f"if that is meant, pass {DETACH}"
+            f"if that is meant, pass {fix}"
         )
     if lost & TRACE:
         raise BridgeError(

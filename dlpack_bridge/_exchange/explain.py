@@ -7,7 +7,8 @@ from dlpack_bridge._exchange.needs import COPY_WAS_ASKED_FOR, Need
 from dlpack_bridge._exchange.plan import copy_reasons, plan
 from dlpack_bridge._model.layout import Order
 from dlpack_bridge._model.public import public
-from dlpack_bridge._native import need_of_convert
+from dlpack_bridge._model.views import IMMUTABLE
+from dlpack_bridge._native import Tensor, need_of_convert
 from dlpack_bridge._sources.reading import Unread
 
 
@@ -94,4 +95,14 @@ def _of_import(x: object, need: Need) -> Plan:
     cautions = [*dict.fromkeys(step.caution for step in steps if step.caution)]
     if reasons or need.request.copy:
         return Plan("copy", (*(reasons or [COPY_WAS_ASKED_FOR]), *cautions))
-    return Plan("share", (f"{_name(need)} can use this memory as it is", *cautions))
+    return Plan("share", (_why_shared(tensor, need), *cautions))
+
+
+def _why_shared(tensor: Tensor, need: Need) -> str:
+    reason = f"{_name(need)} can use this memory as it is"
+    if not (need.target and need.target.immutable and tensor.size):
+        return reason
+    if tensor._flags & IMMUTABLE:
+        return f"{reason}, and it can never change"
+    promise = "copy=False" if need.request.copy is False else "assume_no_writes=True"
+    return f"{reason}, and {promise} promises that nobody writes to it"

@@ -52,6 +52,7 @@ def route_for(cls: type) -> Route:
         is_ndarray=issubclass(cls, np.ndarray) and export is np.ndarray.__dlpack__,
         has_dlpack=callable(export),
         lends_buffer=source.lends_buffer,
+        export_holds_memory=source.export_holds_memory,
         exports_eagerly=source.exports_eagerly,
         takes_version=source.takes_version,
         takes_copy=source.takes_copy,

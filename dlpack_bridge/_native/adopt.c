@@ -62,6 +62,10 @@ static void own_managed(Tensor *tensor, void *managed, bool versioned) {
     tensor->release = versioned ? delete_versioned : delete_legacy;
 }
 
+bool came_as_legacy(const Tensor *tensor) {
+    return tensor->release == delete_legacy;
+}
+
 static Tensor *read_versioned(const DLManagedTensorVersioned *managed) {
     dlb_error error;
     dlb_status status = dlb_validate_version(managed->version, &error);

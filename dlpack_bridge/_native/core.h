@@ -263,6 +263,7 @@ Tensor *tensor_from_managed(DLManagedTensorVersioned *managed); /* deletes it on
 Tensor *tensor_from_fields(PyObject *const *fields, ElementType type, DLDevice device,
                            uint64_t *address);
 Tensor *tensor_from_capsule(PyObject *capsule);
+bool came_as_legacy(const Tensor *tensor);
 Py_NO_INLINE Tensor *peek_capsule(PyObject *capsule);
 Tensor *consume_peeked(Tensor *peeked);
 extern const char LEGACY_NAME[], VERSIONED_NAME[];

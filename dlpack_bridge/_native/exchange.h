@@ -74,7 +74,7 @@ typedef struct Route {
     const DLPackExchangeAPI *table;
     int is_ndarray, has_dlpack, lends_buffer, exports_eagerly, takes_version, takes_copy;
     int unwrap_copies, is_proxy, is_target, rebinds, adds_bool_bytes, may_export_elsewhere;
-    int sign_count;
+    int export_holds_memory, sign_count;
     unsigned int flags; /* that its tensors have, although their exports do not say so */
     Sign signs[SIGN_LIMIT];
     Guard guards[GUARD_LIMIT];
@@ -183,6 +183,10 @@ typedef struct {
     PyObject *own_type; /* a source of this type is the result */
     uint8_t keeps[DTYPE_SLOTS];
 } Need;
+
+static inline bool is_written(const Need *need) {
+    return need->contract && need->contract->terms.writable;
+}
 
 unsigned examine(const Need *need, const Tensor *tensor);
 PyObject *finish(Need *need, PyObject *source, Tensor *tensor);

@@ -89,7 +89,7 @@ static Tensor *holding_only(Tensor *tensor, const Route *route, PyObject *storag
 
 /* Steals `tensor`. Not every export keeps its memory alive, so its storage or source is held. */
 static Py_NO_INLINE Tensor *holding(Tensor *tensor, const Route *route, PyObject *source) {
-    if (!tensor) return NULL;
+    if (!tensor || route->export_holds_memory) return tensor;
     PyObject *storage = route->storage.object ? ask(&route->storage, source) : NULL;
     if (storage && lies_within(tensor, route, storage)) return holding_only(tensor, route, storage);
     if (!route->storage.object || route->may_export_elsewhere) {
@@ -108,7 +108,7 @@ static Py_NO_INLINE Tensor *holding(Tensor *tensor, const Route *route, PyObject
 /* A producer that packs a new buffer for each export need not say so. Two live exports show it. */
 static Py_NO_INLINE Tensor *flag_if_repacked(Tensor *tensor, PyObject *source,
                                              PyObject *const values[KEYWORD_COUNT]) {
-    if (!tensor || !tensor->extent.size || (tensor->flags & TENSOR_IS_COPY)) return tensor;
+    if (!tensor->extent.size || (tensor->flags & TENSOR_IS_COPY)) return tensor;
     Tensor *again = negotiate(source, values);
     if (again && again->view.data != tensor->view.data) tensor->flags |= TENSOR_IS_COPY;
     if (!again && !failed_ordinarily()) Py_CLEAR(tensor);
@@ -123,7 +123,10 @@ static Tensor *pull_capsule(const Route *route, PyObject *source, const Need *ne
     PyObject *values[] = {stream, route->takes_version ? our_version : Py_None, Py_None,
                           must_not_copy ? Py_False : Py_None};
     Tensor *tensor = negotiate(source, values);
-    if (must_not_copy) tensor = flag_if_repacked(tensor, source, values);
+    /* A versioned capsule has a flag for copies. That is believed, unless a write depends on it. */
+    if (tensor && must_not_copy && (came_as_legacy(tensor) || is_written(need))) {
+        tensor = flag_if_repacked(tensor, source, values);
+    }
     return holding(tensor, route, source);
 }
 

@@ -309,8 +309,7 @@ static inline PyObject *exchange_among(Need *need, PyObject *source, PyObject *t
         result =
             tied ? finish_once(need, route, source, tensor, tied) : finish(need, source, tensor);
         Py_DECREF(tensor);
-        bool is_written = need->contract && need->contract->terms.writable;
-        if (result && is_written && tell_of_write(route, source) < 0) Py_CLEAR(result);
+        if (result && is_written(need) && tell_of_write(route, source) < 0) Py_CLEAR(result);
     } else if (!is_settled && !tied && route->adapter == need->adapter) {
         result = keep_refused(need, source);
     }

@@ -58,11 +58,12 @@ static int parse_route(Route *route, PyObject *args, PyObject *kwargs) {
         "adapter", "source", "streams", "guards", "signs", "table", "export", "unwrap", "storage",
         "storage_address", "carries", "will_write", "like", "is_usual", "flags", "is_ndarray",
         "has_dlpack", "lends_buffer", "exports_eagerly", "takes_version", "takes_copy", "is_proxy",
-        "is_target", "rebinds", "unwrap_copies", "adds_bool_bytes", "may_export_elsewhere", NULL};
+        "is_target", "rebinds", "unwrap_copies", "adds_bool_bytes", "may_export_elsewhere",
+        "export_holds_memory", NULL};
     // clang-format on
     PyObject *guards, *signs, *table;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "OOOO!O!OO&O&O&O&O&O&O&O&Ipppppppppppp", keywords, &route->adapter,
+            args, kwargs, "OOOO!O!OO&O&O&O&O&O&O&O&Ippppppppppppp", keywords, &route->adapter,
             &route->source, &route->streams, &PyTuple_Type, &guards, &PyTuple_Type, &signs, &table,
             convert_optional, &route->export, convert_optional, &route->unwrap, convert_question,
             &route->storage, convert_optional, &route->storage_address, convert_question,
@@ -71,7 +72,7 @@ static int parse_route(Route *route, PyObject *args, PyObject *kwargs) {
             &route->has_dlpack, &route->lends_buffer, &route->exports_eagerly,
             &route->takes_version, &route->takes_copy, &route->is_proxy, &route->is_target,
             &route->rebinds, &route->unwrap_copies, &route->adds_bool_bytes,
-            &route->may_export_elsewhere) ||
+            &route->may_export_elsewhere, &route->export_holds_memory) ||
         add_signs(route, signs) < 0) {
         return -1;
     }

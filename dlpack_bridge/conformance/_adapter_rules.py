@@ -41,8 +41,14 @@ _SOME_LAYOUTS: list[Case] = [
 ]
 
 
+def _copy_keyword(library: Adapted, peer: Peer) -> bool | None:
+    """By default an immutable framework gets a copy, which would leave its claims untested."""
+    actions = [db.explain(peer, library.to, copy=copy).action for copy in (None, False)]
+    return False if actions == ["copy", "share"] else None
+
+
 def _plan(library: Adapted, peer: Peer) -> db.Plan:
-    plan = db.explain(peer, library.to)
+    plan = db.explain(peer, library.to, copy=_copy_keyword(library, peer))
     only_if(plan.action != "refuse", f"not claimed: {' '.join(plan.reasons)[:200]}")
     return plan
 
@@ -50,7 +56,7 @@ def _plan(library: Adapted, peer: Peer) -> db.Plan:
 def _deliver(library: Any, peer: Peer) -> Any:
     _plan(library, peer)
     try:
-        return attempt(db.convert, peer, library.to)
+        return attempt(db.convert, peer, library.to, copy=_copy_keyword(library, peer))
     except Refused as refusal:
         only_if(not ran_out_of_memory(refusal, peer), "its copy would be too large")
         raise WrongRefusal(f"it is claimed, but convert raised {refusal.error}") from None

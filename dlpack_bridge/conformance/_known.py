@@ -212,6 +212,7 @@ KNOWN: dict[str, tuple[str, Callable[[Any], dict[str, Any]]]] = {
 # The further libraries cannot be checked by name. They serve as the oracles of their adapters.
 ORACLES = KNOWN | {
     "cupy": ("cupy", lambda cupy: {"from_numpy": cupy.asarray, "to_numpy": cupy.asnumpy}),
+    "keras": ("keras", lambda keras: {"from_numpy": lambda a: keras.Variable(a, dtype=a.dtype)}),
     "opencl": ("pyopencl", _opencl),
     "pandas": ("pandas", lambda pd: {"from_numpy": lambda a: pd.Series(a, copy=False)}),
     "pillow": ("PIL.Image", lambda image: {"from_numpy": image.fromarray}),

@@ -68,10 +68,10 @@ def _find(ports: dict[str, Spec | str], name: str) -> Spec:
 
 def _destination(x: object, port: Spec, earlier: dict[str, Tensor]) -> Tensor:
     """It may be in any layout, as the result can reach it through a copy."""
-    tensor: Tensor = DESTINATION.import_source(x)
-    if port._need.examine(tensor) & _native.OBSTACLE_BREACH:
-        raise port._need.contract.breach(tensor)
-    tensor = execute(tensor, DESTINATION)
+    imported = DESTINATION.import_source(x)
+    if port._need.examine(imported) & _native.OBSTACLE_BREACH:
+        raise port._need.contract.breach(imported)
+    tensor: Tensor = execute(imported, DESTINATION)
     check_on_host(tensor)
     for name, other in earlier.items():
         if share_an_element(tensor, other):

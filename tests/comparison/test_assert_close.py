@@ -429,7 +429,7 @@ def test_an_error_names_its_path():
 
 
 def test_a_buffer_is_a_tensor():
-    assert failure(memoryview(b"ab"), np.array([97, 98], "u1")) is None
+    assert failure(b"ab", np.array([97, 98], "u1")) is None
     assert failure([bytearray(b"a")], [np.array([98], "u1")], atol=1) is None
 
 

@@ -253,7 +253,7 @@ KERAS = """
     kernel = layer.kernel
     doubled = db.accepts(x=db.Spec(ORDER, shape=(3, 2)))(lambda x: x * 2)
     assert db.convert(kernel, "numpy", detach=True).tolist() == [[1, 1]] * 3
-    assert type(db.convert(np.ones(1, "f"), kernel)) is type(db.convert(np.ones(1, "f"), kernel.value))
+    assert type(db.convert([1.0], kernel)) is type(db.convert([1.0], kernel.value))
     assert db.explain(kernel, "numpy").action == db.explain(kernel.value, "numpy").action
 """
 ON_BACK_END = {

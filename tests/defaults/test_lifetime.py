@@ -60,8 +60,15 @@ def test_a_tensor_that_keeps_its_own_array_is_freed_with_its_bytes():
     assert [each() is None for each in alive] == [True, True]
 
 
-def test_a_paddle_result_keeps_no_tensor():
-    x = need("paddle").to_tensor([1.0], stop_gradient=False) * 2
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: need("paddle").to_tensor([1.0], stop_gradient=False) * 2,
+        lambda: need("tensorflow").ones(1) * 2,
+    ],
+)
+def test_a_result_keeps_no_tensor_of_paddle_or_tensorflow(make):
+    x = make()
     x.cache = result = db.convert(x, "numpy", detach=True)
     alive = weakref.ref(x)
     del x

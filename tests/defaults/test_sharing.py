@@ -181,10 +181,10 @@ def test_wrap_still_lends_its_inputs():
 
 def test_leaves_over_one_memory_can_be_donated_to_jax():
     jax, weight = need("jax"), need("torch").ones(64)
+    step = jax.jit(lambda tree: {key: tree[key] + 1 for key in tree}, donate_argnums=0)
     for keywords in {}, {"assume_no_writes": True}:
         tree = db.convert_tree({"a": weight, "b": weight.detach()}, "jax", **keywords)
         assert tree["a"] is not tree["b"]
-        step = jax.jit(lambda tree: jax.tree.map(lambda x: x + 1, tree), donate_argnums=0)
         assert [x.tolist() for x in step(tree).values()] == [[2] * 64] * 2
     assert weight.tolist() == [1] * 64
 

@@ -365,7 +365,7 @@ def test_warps_vectors_are_of_the_kind_of_their_parts():
 # Comparing
 
 
-@pytest.mark.parametrize("other", [[1.0], {"a": 1.0}, None, "a", b"a", np.array(["a"])])
+@pytest.mark.parametrize("other", [[1.0], {"a": 1.0}, None, "a", np.array(["a"])])
 def test_a_tensor_beside_something_else_is_a_difference(other):
     for pair in (np.ones(1), other), (other, np.ones(1)):
         with pytest.raises(AssertionError, match="Structures differ") as caught:

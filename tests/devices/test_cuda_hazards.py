@@ -211,8 +211,12 @@ def test_jax_gets_the_stream_that_it_names(cuda, world, monkeypatch):
             {"_gpus": {(2, 0): gpu}, "_supports": lambda *_: None, "_is_trusted": True},
         )
     )
-    capsule, stream = db.convert(world.produce(VALUES), "jax")
+    capsule, stream = db.convert(world.produce(VALUES), "jax", copy=False)
     assert (stream, cuda.calls()) == (B, ["record e1 a000", "wait b000 e1"])
+    read_by_consumer(world, capsule)
+    source = world.produce(VALUES)
+    capsule, _ = db.convert(source, "jax")
+    assert db.inspect(capsule).data != db.from_dlpack(source).data_ptr
     read_by_consumer(world, capsule)
 
 

@@ -6,7 +6,6 @@ The oracle for values and addresses is the NumPy array that each source is built
 import contextlib
 import random
 import types
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -256,6 +255,9 @@ class Trial:
         required = self.outcome(lambda x: db.require(x, **terms))
         assert self.outcome(db.Spec(**terms).require) == required
         assert not (writable and "copying" in self.kind and isinstance(required.kind, str))
+        if writable and self.kind == "mlx":  # only MLX itself writes to it, as under accepts
+            assert not isinstance(required.kind, str) or required.kind == "empty"
+            return
         accepted = self.outcome(db.accepts(x=db.Spec(**terms))(lambda x: db.from_dlpack(x)))
         # The caller's framework may lack the layout, and may copy what it is given.
         if isinstance(required.kind, str) and accepted.kind is not db.LayoutError:
@@ -278,9 +280,7 @@ def check(holds, seeds, sources=SOURCES, readers=READERS, dtypes=DTYPES):
     for seed in seeds:
         trial = Trial(seed, sources, readers, dtypes)
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", UserWarning)
-                holds(trial)
+            holds(trial)
         except Exception as error:
             error.add_note(f"seed {seed}: {trial}")
             raise

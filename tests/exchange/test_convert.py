@@ -41,6 +41,11 @@ def address(x):
     return x.data_ptr() if isinstance(x, torch.Tensor) else x.unsafe_buffer_pointer()
 
 
+def sharing(to):
+    """The `copy` under which it shares memory that can change."""
+    return False if to == "jax" else None
+
+
 def assert_copied(x, to, expected, words):
     plan = db.explain(x, to)
     assert plan.action == "copy"
@@ -58,15 +63,13 @@ def test_layouts(name, to):
     result = db.convert(array, to)
     assert (result + 1).tolist() == (array + 1).tolist()
     assert tuple(result.shape) == array.shape
-    if (name, to, jax_with_permuted_arrays()) == ("permuted", "jax", "copies them wrongly"):
-        plan = db.explain(array, to)  # no assert_copied, as copy=False only warns
-        assert (plan.action, "jax scrambles" in str(plan)) == ("copy", True)
-        assert address(result) != address(array)
-    elif name in COPIED[to]:
+    if name in COPIED[to]:
         assert_copied(array, to, array.tolist(), to)
     else:
-        assert db.explain(array, to).action == "share"
-        assert not array.size or address(result) == address(array)
+        copy = sharing(to)
+        assert db.explain(array, to, copy=copy).action == "share"
+        assert not array.size or address(db.convert(array, to, copy=copy)) == address(array)
+        assert (db.convert(array, to, copy=copy) + 1).tolist() == (array + 1).tolist()
     assert db.explain(array, to, copy=True).action == "copy"
     assert address(db.convert(array, to, copy=True)) != address(array)
 
@@ -95,7 +98,7 @@ def test_dtypes_are_shared_in_every_direction(dtype, source, to):
 def test_a_copy_keeps_the_dim_order():
     array = np.zeros((4, 5, 6), np.float32).transpose(2, 0, 1)[:, ::-1]
     assert db.convert(array, "torch").stride() == (1, 30, 6)
-    assert inspect(db.convert(array, "jax")).strides == ((1, 30, 6) if JAX_PERMUTES else (20, 5, 1))
+    assert inspect(db.convert(array, "jax")).strides == (20, 5, 1)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +109,7 @@ def test_size_one_strides(shape, strides, arrives):
     forged = Forged(shape=shape, strides=strides)
     assert db.convert(forged, "torch").stride() == arrives
     assert element_strides(db.convert(forged, "numpy")) == arrives
-    assert {address(db.convert(forged, to)) for to in COPIED} == {forged.data}
+    assert {address(db.convert(forged, to, copy=sharing(to))) for to in COPIED} == {forged.data}
 
 
 @pytest.mark.parametrize("to", COPIED)
@@ -121,8 +124,8 @@ def test_an_unused_stride_never_costs_a_copy(to, stride):
 def test_bare_capsules_are_shared_and_explain_leaves_them(to):
     forged = Forged(byte_offset=64)
     capsule = forged.capsule()
-    assert db.explain(capsule, to).action == "share"
-    assert address(db.convert(capsule, to)) == forged.data + 64
+    assert db.explain(capsule, to, copy=sharing(to)).action == "share"
+    assert address(db.convert(capsule, to, copy=sharing(to))) == forged.data + 64
 
 
 def test_what_kills_pytorch_is_copied(tmp_path):

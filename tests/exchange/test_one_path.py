@@ -3,7 +3,6 @@
 import ast
 import ctypes
 import types
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -45,21 +44,16 @@ def test_a_legacy_capsule_cannot_carry_a_promise_to_protect(takes, keywords):
     assert list(source) == [0, 0, 0]
 
 
-def test_copy_false_still_shares_with_such_an_adapter_but_warns():
+def test_copy_false_needs_a_promise_for_such_an_adapter():
     source = read_only(np.ones(3))
-    plan = db.explain(source, "legacy_box", copy=False)
-    assert (plan.action, "read-only" in plan.reasons[-1]) == ("share", True)
-    for _ in range(2):
-        with pytest.warns(db.BridgeWarning, match="read-only.*assume_no_writes") as caught:
-            shared = db.convert(source, "legacy_box", copy=False)
-        assert (shared.inner.data_ptr, caught[0].filename) == (source.ctypes.data, __file__)
-    with warnings.catch_warnings(action="error"):
-        db.convert(source, "legacy_box", copy=False, assume_no_writes=True)
-        db.convert(np.ones(3), "legacy_box", copy=False)
-        capsule = db.to_dlpack(source)
-        with pytest.raises(UserWarning):
-            db.convert(capsule, "legacy_box", copy=False)
+    assert db.explain(source, "legacy_box", copy=False).action == "refuse"
+    capsule = db.to_dlpack(source)
+    for x in source, capsule:
+        with pytest.raises(db.CopyRequiredError, match=r"read-only.*assume_no_writes"):
+            db.convert(x, "legacy_box", copy=False)
     assert db.from_dlpack(capsule).readonly
+    shared = db.convert(source, "legacy_box", copy=False, assume_no_writes=True)
+    assert shared.inner.data_ptr == source.ctypes.data
 
 
 COPYING = {

@@ -174,19 +174,7 @@ def test_a_dtype_implies_its_natural_alignment(dtype, natural):
     copy = db.require(odd, dtype=odd.dtype)
     assert copy.data_ptr % natural == 0
     assert copy.tolist() == values.tolist()
-    for insisting in {"copy": False}, {"writable": True}:
-        with pytest.warns(db.BridgeWarning, match=f"{natural}-byte alignment"):
-            assert db.require(odd, dtype=odd.dtype, **insisting).data_ptr == odd.ctypes.data
-
-
-def test_a_misaligned_array_is_still_filled_through_accepts():
-    @db.accepts(out=db.Spec("C", dtype="float32"))
-    def fill(out):
-        out[...] = 7
-        return out
-
-    odd = aligned(np.zeros((2, 3), "f"), 1)
-    with pytest.warns(db.BridgeWarning, match="alignment"):
-        assert fill(odd) is odd
-    assert (odd == 7).all()
-    assert fill(odd.T).flags.aligned
+    with pytest.raises(db.CopyRequiredError, match=f"{natural}-byte alignment"):
+        db.require(odd, dtype=odd.dtype, copy=False)
+    with pytest.raises(db.LayoutError, match=f"{natural}-byte alignment"):
+        db.require(odd, dtype=odd.dtype, writable=True)

@@ -52,13 +52,11 @@ def on_a_device():
 )
 def test_without_one_value_on_the_host(make):
     tensor = make()
-    for kind in int, float, complex:
+    for kind in bool, int, float, complex:
         with pytest.raises(TypeError, match="one value on the host"):
             kind(tensor)
-    with pytest.warns(db.BridgeWarning, match="true whatever it holds"):
-        assert tensor
-    with pytest.warns(db.BridgeWarning, match="equals no number"):
-        assert (tensor == 55, tensor != 55) == (False, True)
+    with pytest.raises(TypeError, match="one value on the host"):
+        tensor == 55  # noqa: B015
     with pytest.raises(TypeError):
         tensor < 55  # noqa: B015
     with pytest.raises((ValueError, db.DeviceError)):

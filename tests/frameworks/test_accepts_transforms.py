@@ -96,10 +96,9 @@ def test_terms_are_checked_on_a_jax_tracer():
 def test_jax_keeps_its_placement_and_weak_type():
     need("jax")
     code = f"""
-        import warnings, jax, jax.numpy as jnp
+        import jax, jax.numpy as jnp
         from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
         from tests.frameworks.calls import received
-        warnings.simplefilter("ignore", db.BridgeWarning)
 
         def place(x):
             return x.sharding, x.weak_type, [shard.index for shard in x.addressable_shards]
@@ -113,7 +112,7 @@ def test_jax_keeps_its_placement_and_weak_type():
             copy = received(x, copy=True)
             assert place(copy) == place(x) and copy.committed == x.committed
             assert (copy + 0).tolist() == x.tolist() and not db.overlaps(copy, x)
-            if {jax_with_permuted_arrays() != "fails"}:
+            if {jax_with_permuted_arrays() == "is right"}:
                 columns = received(x, "F")
                 assert place(columns) == place(x) and (columns + 0).tolist() == x.tolist()
                 assert db.from_dlpack(columns.addressable_data(0)).strides[0] == 1
@@ -230,3 +229,22 @@ def test_paddle_results_and_gradients():
             x = paddle.to_tensor(case.base, stop_gradient=False)
             gradients.append(paddle.grad(f(x).sum(), x)[0].tolist())
         assert gradients[0] == gradients[1], case
+
+
+@pytest.mark.parametrize("declared", [None, (None, None)])
+def test_an_extent_that_tensorflow_learns_late_is_checked_when_it_runs(declared):
+    tf = need("tensorflow")
+
+    @db.accepts(x=db.Spec(shape=(..., "n", 3)), y=db.Spec(shape=("n", None)))
+    def scaled(x, y):
+        return x * y
+
+    signature = [tf.TensorSpec(declared)]
+    both = tf.function(scaled, input_signature=signature * 2)
+    constant = tf.ones((2, 1))
+    one = tf.function(lambda x: scaled(x, constant), input_signature=signature)
+    assert both(tf.ones((2, 3)), constant).shape == one(tf.ones((2, 3))).shape == (2, 3)
+    for shape in (1, 3), (2, 1):  # either would broadcast
+        for call in one, lambda x: both(x, constant):
+            with pytest.raises(tf.errors.InvalidArgumentError, match="needs shape"):
+                call(tf.ones(shape))

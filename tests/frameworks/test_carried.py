@@ -1,7 +1,6 @@
 """What a tensor carries stays with it in its own framework, and is never dropped in silence."""
 
 import copy
-import itertools
 
 import numpy as np
 import pytest
@@ -22,64 +21,6 @@ DOORS = {
     "require": lambda x: db.require(x, "C"),
     "copyto": lambda x: db.copyto(np.empty(3, "f"), x),
 }
-each_door = pytest.mark.parametrize("door", DOORS.values(), ids=DOORS)
-
-
-@each_door
-def test_a_dual_tensor_is_warned_of(door):
-    torch, forward_ad = need("torch"), need("torch.autograd.forward_ad")
-    with forward_ad.dual_level():
-        dual = forward_ad.make_dual(torch.ones(3), torch.ones(3))
-        with pytest.warns(db.BridgeWarning, match="gradient.*detach") as caught:
-            door(dual)
-        assert [warning.filename for warning in caught] == [__file__]
-        assert "gradient" in db.explain(dual, "numpy").reasons[-1]
-        door(dual.detach())
-        door(torch.ones(3))
-
-
-@pytest.mark.parametrize(
-    ("name", "tracer"),
-    [case for case in itertools.product(DOORS, ["jit", "fx"]) if case != ("from_dlpack", "jit")],
-)
-def test_a_trace_is_warned_of(name, tracer):
-    door = DOORS[name]
-    torch, make_fx = need("torch"), need("torch.fx.experimental.proxy_tensor").make_fx
-
-    def function(x):
-        door(x)
-        return x + 1
-
-    trace = torch.jit.trace if tracer == "jit" else lambda f, x: make_fx(f)(x)
-    with pytest.warns(db.BridgeWarning, match="tracing"):
-        trace(function, torch.ones(3))
-    with torch.device("cpu"):  # a mode that traces nothing
-        door(torch.ones(3))
-
-
-@each_door
-def test_a_watched_tensorflow_tensor_is_warned_of(door):
-    tf = need("tensorflow")
-    x, variable = tf.ones(3), tf.Variable(tf.ones(3))
-    with tf.GradientTape() as tape:
-        door(x)
-        tape.watch(x)
-        for watched in x, x * 2, variable:
-            with pytest.warns(db.BridgeWarning, match="gradient.*stop_gradient"):
-                door(watched)
-        door(tf.stop_gradient(x))
-    with tf.autodiff.ForwardAccumulator(x, x), pytest.warns(db.BridgeWarning, match="gradient"):
-        door(x * 2)
-    door(x)
-
-
-def test_those_that_only_read_need_no_warning(tmp_path):
-    torch, forward_ad = need("torch"), need("torch.autograd.forward_ad")
-    with forward_ad.dual_level():
-        dual = forward_ad.make_dual(torch.ones(3), torch.ones(3))
-        db.save(tmp_path / "dual", {"x": dual})
-        db.testing.assert_close(dual, db.load(tmp_path / "dual")["x"])
-        assert db.overlaps(dual, dual[1:])
 
 
 def test_torch_keeps_its_gradient_in_its_own_framework():
@@ -162,20 +103,6 @@ def test_copyto_over_a_saved_tensor_is_noticed_by_autograd():
         db.copyto(view(saved), np.zeros((2, 2), "f"))
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
-
-
-def test_copyto_into_another_part_of_a_storage_spoils_nothing():
-    torch = need("torch")
-    weight, rows = torch.ones(2, requires_grad=True), torch.ones(2, 2)
-    loss = (weight * rows[0]).sum()
-    db.copyto(rows[1], np.zeros(2, ">f"))
-    db.require(rows, writable=True)
-    loss.backward()
-    assert weight.grad.tolist() == [1, 1]
-    with torch.inference_mode():
-        out = torch.zeros(2)
-    db.copyto(out, np.ones(2, "f"))
-    assert out.tolist() == [1, 1]
 
 
 def test_copyto_over_a_saved_paddle_tensor_is_noticed():

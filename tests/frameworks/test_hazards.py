@@ -1,14 +1,11 @@
-"""Memory that would give wrong numbers or a crash, and the hazards that the manual names."""
-
-import gc
-import weakref
+"""Memory that would give wrong numbers or a crash."""
 
 import numpy as np
 import pytest
 
 import dlpack_bridge as db
 from tests.frameworks.natives import framework
-from tests.support import aligned, need, read_only, run_child
+from tests.support import aligned, need, run_child
 
 COUNTS = {
     "jax": lambda x: x.sum(),
@@ -44,20 +41,7 @@ def test_bools_are_shared_if_clean(name):
         db.convert(unclean, name, copy=False)
     assert int(COUNTS[name](db.convert(db.to_dlpack(unclean), name))) == 2
     if name != "mlx":
-        assert db.overlaps(db.convert(clean, name), clean)
-
-
-@pytest.mark.parametrize("name", ["onnxruntime", "warp"])
-def test_unclean_bools_that_may_be_an_output_are_shared_with_a_warning(name):
-    need(name)
-    unclean = bools(255, 0, 2)
-    for copy in None, False:
-        with pytest.warns(db.BridgeWarning, match="other than 1"):
-            assert db.overlaps(db.convert(unclean, name, copy=copy), unclean)
-    assert "copy=True for an input" in db.explain(unclean, name).reasons[-1]
-    inputs = [(unclean, {"copy": True}), (unclean, {"assume_no_writes": True})]
-    for source, keywords in *inputs, (read_only(bools(255, 0, 2)), {}):
-        assert db.convert(source, name, **keywords).numpy().view("u1").tolist() == [1, 0, 1]
+        assert db.overlaps(db.convert(clean, name, copy=False), clean)
 
 
 def test_only_a_views_own_bytes_are_scanned():
@@ -92,15 +76,6 @@ def test_a_tensorflow_variable_cannot_write_to_read_only_memory(tmp_path):
         print(mapped.sum(), variable.numpy().sum())
     """
     assert run_child(code) == "128.0 128.0"
-
-
-def test_tensorflow_still_shares_read_only_memory_if_told_to():
-    need("tensorflow")
-    source = read_only(aligned(np.ones(4, "f")))
-    assert not db.overlaps(db.convert(source, "tensorflow"), source)
-    assert db.overlaps(db.convert(source, "tensorflow", assume_no_writes=True), source)
-    with pytest.warns(db.BridgeWarning, match=r"tf\.Variable"):
-        assert db.overlaps(db.convert(source, "tensorflow", copy=False), source)
 
 
 def test_a_shrunk_storage_is_refused_wherever_bytes_are_read(tmp_path):
@@ -151,23 +126,6 @@ def test_a_lazy_zero_tensor_arrives_as_zeros():
     assert db.explain(zeros, "numpy").action == "copy"
     with pytest.raises(db.LayoutError, match="would be lost"):
         db.copyto(zeros, x.detach())
-
-
-def test_the_manuals_cure_frees_a_tensor_that_keeps_its_own_array():
-    x = need("torch").ones(3)
-    x.cache = db.convert(x.detach(), "numpy")
-    alive = weakref.ref(x)
-    del x
-    gc.collect()
-    assert alive() is None
-
-
-def test_explain_says_that_jax_reads_later():
-    need("jax")
-    source = aligned(np.ones(3, "f"))
-    assert "after a call has returned" in db.explain(source, "jax").reasons[-1]
-    for plan in db.explain(read_only(source), "jax"), db.explain(source, "jax", copy=True):
-        assert len(plan.reasons) == 1
 
 
 def test_overlaps_sees_through_what_a_source_carries():

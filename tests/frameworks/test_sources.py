@@ -214,5 +214,5 @@ def test_session_outputs_that_cannot_cross():
 
 
 @pytest.mark.parametrize("name", OTHERS)
-def test_only_tensorflow_imports_as_read_only(name):
-    assert db.from_dlpack(make(name)[0]).readonly == (name == "tensorflow")
+def test_only_tensorflow_and_mlx_import_as_read_only(name):
+    assert db.from_dlpack(make(name)[0]).readonly == (name in ("tensorflow", "mlx"))

@@ -110,8 +110,7 @@ def test_arrow_keeps_the_read_only_flag():
 def test_tensorflow_leaves_read_only_memory_alone():
     tf = need("tensorflow")
     source = read_only(aligned(np.ones(64, "f")))
-    with pytest.warns(db.BridgeWarning, match="read-only"):
-        variable = tf.Variable(db.convert(source, tf, copy=False))
+    variable = tf.Variable(db.convert(source, tf))
     variable.assign_add(tf.ones(64))
     # An op may reuse an input that nobody holds.
     tf.function(tf.negative)(db.convert(source, tf, assume_no_writes=True))

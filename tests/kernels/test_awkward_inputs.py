@@ -207,6 +207,6 @@ def test_without_grad_mode_a_parameter_is_taken(door):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_a_trace_that_cannot_see_the_kernel_is_warned_of(door):
-    with pytest.warns(db.BridgeWarning, match="tracing"):
+def test_a_trace_that_cannot_see_the_kernel_is_refused(door):
+    with pytest.raises(db.BridgeError, match="tracing"):
         need("torch").jit.trace(lambda x: door.doubled(x) + x, torch_matrix(), check_trace=False)

@@ -184,3 +184,23 @@ def test_the_compiler_holds_a_kernel_to_its_types(code, complaint):
     command = [*building.compiler_for("a.cpp"), *flags]
     done = subprocess.run(command, input=source, text=True, capture_output=True)
     assert (done.returncode != 0, (complaint or "") in done.stderr) == (bool(complaint), True)
+
+
+def test_jax_gets_a_result_without_a_copy_unless_the_kernel_keeps_it(binder):
+    jnp = need("jax.numpy")
+    x = jnp.ones((2, 3))
+    with db.track_copies() as copies:
+        assert binder.axpy_new(2, x, x).tolist() == [[3] * 3] * 2
+    assert not copies
+    results = [binder.kept_result(x * value) for value in range(3)]
+    assert [result[0, 0] for result in results] == [0, 1, 2]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a storage's owners are not counted")
+def test_a_kept_argument_survives_a_move_of_its_storage(binder):
+    x = need("torch").full((1000,), 7.0)
+    binder.keep(x)
+    x.resize_(100_000).zero_()
+    others = [x.new_zeros(1000) for _ in range(20)]  # one would take the place of freed memory
+    assert (binder.first_kept(), len(others)) == (7, 20)
+    binder.drop_without_gil()

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import warnings
 
 import numpy as np
 import pytest
@@ -69,15 +68,9 @@ def test_jax_is_right_after_a_copy_of_its_own(layout, copy):
     assert result.tolist() == (result + 0).tolist() == copied_by_jax(result) == source.tolist()
 
 
-@contextlib.contextmanager
 def as_this_jax_treats_a_permuted_array(refusal):
-    expected = {
-        "fails": lambda: pytest.raises(refusal, match="jax"),
-        "copies them wrongly": lambda: pytest.warns(db.BridgeWarning, match="scrambles"),
-        "is right": lambda: warnings.catch_warnings(action="error", category=db.BridgeWarning),
-    }
-    with expected[jax_with_permuted_arrays()]():
-        yield
+    is_right = jax_with_permuted_arrays() == "is right"
+    return contextlib.nullcontext() if is_right else pytest.raises(refusal, match="jax")
 
 
 def test_copy_false_insists_on_a_permuted_jax_array():
@@ -102,7 +95,7 @@ def test_no_permuted_array_is_kept_from_a_jax_that_is_right():
         is_right = copied_by_jax(jnp.from_dlpack(source)) == source.tolist()
     except (AssertionError, RuntimeError):
         is_right = False
-    assert (db.explain(source, "jax").action == "share") == is_right
+    assert (db.explain(source, "jax", copy=False).action == "share") == is_right
 
 
 def test_a_bool_ort_value_stays_bool():

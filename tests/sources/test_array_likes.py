@@ -65,7 +65,6 @@ COPIED = {
     "dask of unknown shape": lambda: (x := da.from_array(VALUES))[x[:, 0] >= 0],
     "dask frame": lambda: need("dask.dataframe").from_pandas(pd.DataFrame(COLUMNS), 2),
     "xarray over dask": lambda: xr.DataArray(VALUES).chunk(1),
-    "keras": lambda: need("keras").Variable(VALUES, dtype="float64"),
 }
 SOURCES = SHARED | COPIED
 

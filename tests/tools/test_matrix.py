@@ -55,8 +55,11 @@ def test_the_grid_is_really_crossed(report):
 
 def test_what_the_direct_call_shares_safely_is_shared(report):
     assert report.totals("direct")["shared"]
-    # A tf.Variable could write to it once nobody holds the tensor, which a cell cannot show.
-    assert {cell[:2] for cell in report.needless_copies()} <= {("jax", "tensorflow")}
+    # A later write would do harm in these pairs, which a cell cannot show.
+    changing = [name for name in FRAMEWORKS if not FRAMEWORKS[name].immutable]
+    unsafe = {(source, target) for source in changing for target in ("jax", "tensorflow")}
+    unsafe |= {("mlx", target) for target in ("torch", "paddle", "warp", "onnxruntime", "tvm_ffi")}
+    assert {cell[:2] for cell in report.needless_copies()} <= {("jax", "tensorflow"), *unsafe}
 
 
 def test_what_the_bridge_refuses_does_not_work_directly_either(report):
@@ -77,6 +80,7 @@ FACTS = """
     numpy       torch        misaligned    complex128  crash        copied
     jax         torch        contiguous    float32     unprotected  copied
     numpy       jax          contiguous    int64       recast       unsupported
+    tensorflow  jax          contiguous    float32     shared       shared
     numpy       tensorflow   transposed    float32     refused      copied
     torch       tensorflow   offset        float32     crash        copied
     numpy       tensorflow   read-only     float32     refused      copied
@@ -88,15 +92,15 @@ FACTS = """
     numpy       mlx          contiguous    float64     recast       copied
     numpy       mlx          contiguous    complex128  recast       unsupported
     mlx         mlx          stepped       float32     copied       shared
-    mlx         paddle       offset        float32     wrong        shared
+    mlx         paddle       offset        float32     wrong        copied
     numpy       paddle       stepped       float32     shared       shared
     numpy       paddle       reversed      float32     error        copied
     numpy       paddle       misaligned    complex128  crash        copied
     numpy       paddle       misaligned    complex64   shared       shared
     numpy       paddle       read-only     float32     unprotected  copied
     numpy       paddle       contiguous    uint16      recast       unsupported
-    paddle      jax          contiguous    float32     refused      shared
-    mlx         warp         offset        float32     wrong        shared
+    paddle      jax          contiguous    float32     refused      copied
+    mlx         warp         offset        float32     wrong        copied
     numpy       warp         reversed      float32     shared       shared
     numpy       warp         scalar        float32     unsupported  unsupported
     numpy       warp         five-axes     float32     unsupported  unsupported

@@ -64,7 +64,7 @@ def test_memory_that_is_freed_during_the_walk_ties_nothing():
     assert [x[0] for x in db.convert_tree([*map(Fresh, range(20))], "torch")] == [*range(20)]
 
 
-@pytest.mark.parametrize("target", ["numpy", "jax"])
+@pytest.mark.parametrize("target", ["numpy", "tensorflow"])
 def test_a_language_models_tied_weights_stay_tied(target):
     need("torch"), need(target)
     transformers = need("transformers")

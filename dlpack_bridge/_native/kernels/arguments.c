@@ -65,5 +65,5 @@ int accept_argument(Held *held) {
     /* The kernel may keep it. Most only borrow it, which is no reason to freeze a storage. */
     if (failed || hold_bytes(held->tensor, HOLD_IF_COUNTABLE) < 0) return -1;
     show_to_extension(held);
-    return held->need->contract->terms.writable ? tell_of_write(held->route, held->source) : 0;
+    return is_written(held->need) ? tell_of_write(held->route, held->source) : 0;
 }

@@ -72,15 +72,24 @@ def judge(cell: Cell, route: Route) -> Verdict:
             possible = target.represents(given.layout.shape, cell.dtype) and target.has(cell.dtype)
             verdict = Verdict("refused" if possible else "unsupported", _summary(refusal))
         else:
-            verdict = (
-                _difference(target.read(result), expected)
-                or _difference(target.read(target.use(result)), expected)
-                or _difference(target.read(target.use(target.duplicate(result))), expected)
-                or _sharing(given, source, x, target, result)
-            )
-        return _against_plan(verdict, x, target.name, expected) if route == "bridge" else verdict
+            verdict = _on_arrival(given, source, x, target, result, expected)
+        if route == "direct" or verdict.outcome not in (*RIGHT, "refused", "unsupported"):
+            return verdict
+        insisted = _without_copy(given, source, x, target, expected)
+        return _against_plan(verdict, insisted, x, target, expected)
     except Exception as error:
         return Verdict("error", _summary(error))
+
+
+def _on_arrival(
+    given: Sample, source: Framework, x: Any, target: Framework, result: Any, expected: Array
+) -> Verdict:
+    return (
+        _difference(target.read(result), expected)
+        or _difference(target.read(target.use(result)), expected)
+        or _difference(target.read(target.use(target.duplicate(result))), expected)
+        or _sharing(given, source, x, target, result)
+    )
 
 
 def _difference(found: Array, expected: Array) -> Verdict | None:
@@ -108,20 +117,33 @@ def _sharing(given: Sample, source: Framework, x: Any, target: Framework, result
     return Verdict("shared")
 
 
-def _against_plan(verdict: Verdict, x: Any, to: str, expected: Array) -> Verdict:
-    actions = {"shared": "share", "copied": "copy", "refused": "refuse", "unsupported": "refuse"}
-    if verdict.outcome not in actions:
-        return verdict
-    plan = db.explain(x, to)
+def _without_copy(
+    given: Sample, source: Framework, x: Any, target: Framework, expected: Array
+) -> Verdict:
     try:
-        db.convert(x, to, copy=False)
+        result = db.convert(x, target.name, copy=False)
     except db.BridgeError as refusal:
-        without_copy = "copy" if isinstance(refusal, db.CopyRequiredError) else "refuse"
-    else:
-        without_copy = "share"
-    # With no element, a copy cannot be told from a view.
-    done = without_copy if verdict.outcome in RIGHT and not expected.size else None
-    if {without_copy, done or actions[verdict.outcome]} == {plan.action}:
+        return Verdict("copied" if isinstance(refusal, db.CopyRequiredError) else "refused")
+    if not target.immutable:  # the default call has shared the same memory
+        return Verdict("shared")
+    verdict = _on_arrival(given, source, x, target, result, expected)
+    return Verdict("misexplained", "it was copied") if verdict.outcome == "copied" else verdict
+
+
+def _against_plan(
+    verdict: Verdict, insisted: Verdict, x: Any, to: Framework, expected: Array
+) -> Verdict:
+    """`insisted` is what `copy=False` did, where "copied" means that it asked for a copy."""
+    actions = {"shared": "share", "copied": "copy", "refused": "refuse", "unsupported": "refuse"}
+    if insisted.outcome not in actions:
+        return insisted._replace(detail=f"with copy=False: {insisted.detail}")
+    plan, done = db.explain(x, to.name), actions[verdict.outcome]
+    if verdict.outcome in RIGHT and not expected.size:  # then a copy cannot be told from a view
+        done = actions[insisted.outcome]
+    foretold = {(plan.action, plan.action)}
+    if to.immutable and plan.action == "copy":  # it shares what can change only if told to
+        foretold.add(("copy", "share"))
+    if (done, actions[insisted.outcome]) in foretold:
         return verdict
-    detail = f"convert: {verdict.outcome}; with copy=False: {without_copy}; explain: {plan}"
+    detail = f"convert: {verdict.outcome}; with copy=False: {insisted.outcome}; explain: {plan}"
     return Verdict("misexplained", detail)

@@ -97,6 +97,11 @@ void define_kernels(Module &m) {
         throw std::runtime_error("the kernel failed");
     });
     m.def("keep", [](Anything x) { kept.push_back(x); });
+    m.def("kept_result", [](In x) -> const Out & {
+        static auto *result = new Out(Out::empty_like(x));
+        (*result)(0, 0) = x(0, 0);
+        return *result;
+    });
     m.def("first_kept", [] { return *static_cast<const float *>(kept[0].data()); });
     m.def("drop_without_gil", [] { kept.clear(); }, WithoutGil());
     // The caller holds the GIL while it waits for them.
