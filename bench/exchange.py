@@ -30,7 +30,8 @@ SHARING = [
     Row("convert(array, 'torch')", ("torch_from_dlpack(array)",), 1 / 2.7),
     Row("convert(array, 'torch')", ("torch_from_numpy(array)",), 1 / 1.1),
     Row("contiguous.require(array)", ("np_from_dlpack(array)",), 1),
-    Row("convert(array, 'jax')", ("jnp_from_dlpack(array)",), 1.15),
+    Row("convert(array, 'jax', copy=False)", ("jnp_from_dlpack(array)",), 0.4),
+    Row("convert(array, 'jax')", ("jnp_asarray(array).block_until_ready()",), 0.9),
     Row("ours.__dlpack__(max_version=(1, 3))", ("array.__dlpack__(max_version=(1, 3))",), 1.1),
     Row("to_dlpack(array)", ("array.__dlpack__(max_version=(1, 3))",), 1.6),
     Row("to_dlpack(tensor)", ("torch_to_dlpack(tensor)",), 2.2),
@@ -47,6 +48,7 @@ SHARING = [
         "from_pointer(start, shape, float32, owner=buffer)", ("ndarray(shape, float32, buffer)",), 2
     ),
     Row("checked(tensor, second, third)", ("checked_by_hand(tensor, second, third)",), 3),
+    Row("written(tensor, second, third)", ("checked(tensor, second, third)",), None),
     Row(
         "convert_tree(tensors, 'numpy')",
         ("{k: convert(x, 'numpy') for k, x in tensors.items()}",),
@@ -110,6 +112,11 @@ def checked(x, y, z):
     pass
 
 
+@db.accepts(x=HOST_FLOATS, y=HOST_FLOATS, z=db.Spec("C", dtype="float32", writable=True))
+def written(x, y, z):
+    pass
+
+
 def checked_by_hand(*tensors):
     for x in tensors:
         if x.dtype is not torch.float32 or not x.is_cpu:
@@ -155,6 +162,7 @@ def namespace(shape: tuple[int, ...]) -> dict[str, object]:
         "torch_float32": torch.float32,
         "contiguous": db.Spec("C", dtype="float32", shape=(None,) * 4),
         "checked": checked,
+        "written": written,
         "checked_by_hand": checked_by_hand,
         "ndarray": np.ndarray,
         "np_asarray": np.asarray,
@@ -165,6 +173,7 @@ def namespace(shape: tuple[int, ...]) -> dict[str, object]:
         "torch_from_dlpack": torch.from_dlpack,
         "torch_from_numpy": torch.from_numpy,
         "torch_to_dlpack": torch.utils.dlpack.to_dlpack,
+        "jnp_asarray": jnp.asarray,
         "jnp_from_dlpack": jnp.from_dlpack,
     }
 

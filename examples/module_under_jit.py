@@ -16,7 +16,7 @@ targets = torch.sin(2 * inputs)
 
 def losses_in_jax():
     apply = db.wrap(lambda weights, x: torch.func.functional_call(module, weights, x), "torch")
-    weights, x, y = db.convert_tree((module.state_dict(), inputs, targets), "jax", copy=True)
+    weights, x, y = db.convert_tree((module.state_dict(), inputs, targets), "jax")
 
     def loss(weights):
         return jnp.mean((apply(weights, x) - y) ** 2)
