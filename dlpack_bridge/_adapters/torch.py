@@ -148,6 +148,7 @@ class Torch(Adapter):
         table = own_table(base) if is_plain else None
         if is_plain and not table:
             guards.insert(0, self._beside_a_transform)
+        export = self._own.untraced(torch.utils.dlpack.to_dlpack)  # some releases make a view
         storage = Storage(
             plainly(base.untyped_storage), torch._C.StorageBase.data_ptr, exports_itself
         )
@@ -157,7 +158,7 @@ class Torch(Adapter):
             operations=self._own.OPERATIONS,
             will_write=torch._C._increment_version,
             table=table,
-            export=torch.utils.dlpack.to_dlpack if is_plain and not table else None,
+            export=export if is_plain and not table else None,
             storage=storage,
             exports_eagerly=not exports_itself,
             takes_version=exports_itself or self._has_versions,

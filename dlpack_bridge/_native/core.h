@@ -279,6 +279,7 @@ int check_has_memory(const Tensor *tensor);
 extern PyMethodDef view_functions[];
 
 /* storage.c */
+DLB_RARE int reject_moved_storage(void);
 int check_within_storage(const Tensor *tensor);
 static inline int check_storage(const Tensor *tensor) {
     return tensor->storage ? check_within_storage(tensor) : 0;

@@ -101,7 +101,7 @@ int add_for_dtypes(PyObject *dtypes, uint8_t bits, uint8_t sets[DTYPE_SLOTS]);
 /* storage.c */
 bool lies_within(const Tensor *tensor, const Route *route, PyObject *storage);
 /* The tensor must have a resource, so that its views hold it, and must itself hold `storage`. */
-int watch_storage(Tensor *tensor, const Route *route, PyObject *storage);
+void watch_storage(Tensor *tensor, const Route *route, PyObject *storage);
 
 /* target.c: what a framework takes, and how it is handed over. */
 enum { LAYOUTS_ANY, LAYOUTS_NON_NEGATIVE, LAYOUTS_GAPLESS, LAYOUTS_DENSE, LAYOUTS_CONTIGUOUS };

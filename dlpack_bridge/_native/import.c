@@ -83,7 +83,7 @@ static Tensor *negotiate(PyObject *producer, PyObject *const values[KEYWORD_COUN
 static Tensor *holding_only(Tensor *tensor, const Route *route, PyObject *storage) {
     let_go_of_resource(tensor);
     also_keep(tensor, storage);
-    if (watch_storage(tensor, route, storage) < 0) Py_CLEAR(tensor);
+    watch_storage(tensor, route, storage);
     return tensor;
 }
 
@@ -100,7 +100,8 @@ static Py_NO_INLINE Tensor *holding(Tensor *tensor, const Route *route, PyObject
     }
     PyObject *both = storage ? Py_BuildValue("(ON)", source, storage) : NULL;
     if (both) set_owner(tensor, both);
-    if (!both || watch_storage(tensor, route, storage) < 0) Py_CLEAR(tensor);
+    if (both) watch_storage(tensor, route, storage);
+    if (!both) Py_CLEAR(tensor);
     Py_XDECREF(both);
     return tensor;
 }

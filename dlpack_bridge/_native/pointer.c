@@ -67,16 +67,15 @@ static int watch_owner(Tensor *tensor, PyObject *owner) {
     }
     Route *route = route_of(owner);
     if (!route) return -1;
-    int result = 0;
     PyObject *storage = route->storage.object ? ask(&route->storage, owner) : NULL;
     PyErr_Clear(); /* it need not have one */
     if (storage && lies_within(tensor, route, storage)) {
         also_keep(tensor, Py_NewRef(storage));
-        result = watch_storage(tensor, route, storage);
+        watch_storage(tensor, route, storage);
     }
     Py_XDECREF(storage);
     Py_DECREF(route);
-    return result;
+    return 0;
 }
 
 static int apply_owner(Tensor *tensor, uintptr_t address, PyObject *owner) {

@@ -32,20 +32,25 @@ bool lies_within(const Tensor *tensor, const Route *route, PyObject *storage) {
     return false;
 }
 
-int watch_storage(Tensor *tensor, const Route *route, PyObject *storage) {
-    if (!tensor->extent.size || is_opaque(tensor)) return 0;
+void watch_storage(Tensor *tensor, const Route *route, PyObject *storage) {
+    if (!tensor->extent.size || is_opaque(tensor)) return;
+    tensor->own_storage =
+        (Storage){storage, route->storage_address, start_of_storage(storage), NULL};
     tensor->storage = &tensor->own_storage;
-    tensor->own_storage.object = storage;
-    tensor->own_storage.address = route->storage_address;
-    tensor->own_storage.start = start_of_storage(storage);
-    /* With no address to ask for, a move would go unseen. */
-    return route->storage_address ? 0 : hold_bytes(tensor, HOLD_OR_FREEZE);
+}
+
+int reject_moved_storage(void) {
+    raise_error(HOOK_INVALID_TENSOR_ERROR,
+                "the tensor's storage was resized or moved after its import; import it again");
+    return -1;
 }
 
 int check_within_storage(const Tensor *tensor) {
     const Storage *storage = tensor->storage;
     size_t start, size;
-    if (!storage->address) return 0;
+    if (!storage->address) {
+        return start_of_storage(storage->object) == storage->start ? 0 : reject_moved_storage();
+    }
     if (find_bytes(storage->object, storage->address, &start, &size) < 0) return -1;
     if (fits(tensor, start, size)) return 0;
     raise_error(HOOK_INVALID_TENSOR_ERROR,

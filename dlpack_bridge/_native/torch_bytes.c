@@ -81,11 +81,7 @@ int hold_storage_bytes(Storage *storage, Hold how) {
         outcome = add_owner(storage, words);
         Py_END_CRITICAL_SECTION();
     }
-    if (outcome == MOVED) {
-        raise_error(HOOK_INVALID_TENSOR_ERROR,
-                    "the tensor's storage was resized or moved after its import; import it again");
-        return -1;
-    }
+    if (outcome == MOVED) return reject_moved_storage();
     if (outcome == OUT_OF_MEMORY) {
         PyErr_NoMemory();
         return -1;

@@ -163,7 +163,8 @@ def test_the_forward_pass_of_a_custom_gradient_is_taken():
     with forward_ad.dual_level():
         result = Double.apply(forward_ad.make_dual(torch.ones(3), torch.ones(3)))
         assert forward_ad.unpack_dual(result).tangent.tolist() == [2, 2, 2]
-    assert torch.jit.trace(Double.apply, torch.ones(3))(torch.zeros(3)).tolist() == [0, 0, 0]
+    traced = torch.jit.trace(lambda x: Double.apply(x), torch.ones(3))
+    assert traced(torch.zeros(3)).tolist() == [0, 0, 0]
 
 
 def test_the_forward_pass_of_a_paddle_layer_is_taken():

@@ -24,3 +24,4 @@ dependencies:
       - pytest==9.2.0
       - pytest-xdist==3.9.0
       - safetensors==0.8.0
+      - scipy==1.18.1
