@@ -186,7 +186,7 @@ def report(row: Row, names: dict[str, object], large: dict[str, object] | None =
     ratio = median_ratio(rounds[row.ours], rounds[peer])
     verdict = f"{row.most:6.2f} {targets.verdict(row.ours, ratio <= row.most)}" if row.most else ""
     print(
-        f"{times[row.ours] * 1e9:7.0f}{f'{at_size * 1e9:.0f}' if at_size else '':>7}"
+        f"{times[row.ours] * 1e9:7.0f}{f'{at_size * 1e9:.0f}' if at_size else '':>9}"
         f"{times[peer] * 1e9:7.0f}{ratio:7.2f}{verdict:14}"
         f"{row.ours}  beside  {peer}"
     )
@@ -194,7 +194,7 @@ def report(row: Row, names: dict[str, object], large: dict[str, object] | None =
 
 def report_calls() -> None:
     small, large = namespace(SMALL), namespace((16, 64, 128, 128))
-    print(f"{'ns':>7}{'64 MB':>7}{'peer':>7}{'ratio':>7}{'most':>6}")
+    print(f"{'ns':>7}{'64 MB':>9}{'peer':>7}{'ratio':>7}{'most':>6}")
     for row in SHARING:
         report(row, small, large)
     for row in COPYING + KEYWORDS + LIKES + SPELLINGS:

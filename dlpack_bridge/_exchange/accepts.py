@@ -107,7 +107,7 @@ class _Contract:
                 raise
             if writes:
                 written.append(x)
-        if LATER in extents:
+        if extents and LATER in extents:
             for check in extents[LATER]:
                 check(extents)
         if written:
