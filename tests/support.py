@@ -25,6 +25,12 @@ def need(module):
         return missing(f"{module} ({error})")
 
 
+def need_drjit():
+    drjit = need("drjit")
+    if not drjit.has_backend(drjit.JitBackend.LLVM):
+        missing("the LLVM library, for Dr.Jit")
+
+
 def release(module):
     """The installed version, as numbers."""
     return tuple(map(int, re.findall(r"\d+", need(module).__version__)[:3]))

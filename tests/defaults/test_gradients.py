@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dlpack_bridge as db
-from tests.support import need, run_child
+from tests.support import need, need_drjit, run_child
 
 pytestmark = pytest.mark.filterwarnings(
     "error::dlpack_bridge.BridgeWarning", "ignore::DeprecationWarning"
@@ -293,7 +293,7 @@ def test_a_keras_variable_behaves_as_the_tensor_inside_it(back_end):
 
 
 def test_a_drjit_array_with_gradients_on():
-    need("drjit")
+    need_drjit()
     code = """
         import drjit as dr
         from drjit.llvm.ad import Float, TensorXf

@@ -5,7 +5,7 @@ import pytest
 
 import dlpack_bridge as db
 from dlpack_bridge.conformance import Forged
-from tests.support import aligned, need, run_child
+from tests.support import aligned, need, need_drjit, run_child
 
 pytestmark = pytest.mark.filterwarnings("error::dlpack_bridge.BridgeWarning")
 
@@ -97,7 +97,7 @@ def test_a_legacy_producer_that_lends_its_memory_is_one():
 
 
 def test_a_drjit_vector_is_no_destination():
-    need("drjit")
+    need_drjit()
     code = """
         from drjit.llvm import Array3f
         vector = Array3f([1, 2], [3, 4], [5, 6])
