@@ -39,7 +39,9 @@ def _address_of_array(x: Any) -> ctypes.c_void_p:
     offset = ctypes.c_int32.from_address(id(x) + object.__basicsize__).value
     if not object.__basicsize__ < offset < type(x).__basicsize__:
         raise ValueError("the array lies elsewhere")
-    return ctypes.c_void_p(id(x) + offset)
+    address = ctypes.c_void_p(id(x) + offset)
+    vars(address)["array"] = x  # so that it lives as long as its address is used
+    return address
 
 
 class Mlx(Adapter):
@@ -114,8 +116,7 @@ class Mlx(Adapter):
             is_tracer = ctypes.PyDLL(mx.__file__)[_IS_TRACER]
             is_tracer.restype = ctypes.c_bool
             mx.grad(leave_one)(mx.array(0.0))
-            self._tracer = left[0]
-            array = _address_of_array(self._tracer)
+            array = _address_of_array(left[0])
             mx.grad(ask)(mx.array(0.0))
         except (AttributeError, OSError, ValueError):
             pass
