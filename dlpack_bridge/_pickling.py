@@ -14,7 +14,7 @@ from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DeviceError, InvalidTensorError
 from dlpack_bridge._model.host_copy import copy_on_host
 from dlpack_bridge._model.tracking import note_copy
-from dlpack_bridge._model.views import READ_ONLY, outline_of, span_of, view
+from dlpack_bridge._model.views import READ_ONLY, outline_of, span_of, view, without_repeats
 from dlpack_bridge._native import Tensor
 
 _IN_BAND = "a pickle before protocol 5 holds its own bytes"
@@ -38,8 +38,7 @@ def _without_gaps(tensor: Tensor) -> Tensor:
     reason = "a pickle leaves out the gaps"
     if tensor.is_dense:
         return copy_on_host(tensor, tensor.strides, reason=reason)
-    once = [n if stride else 1 for n, stride in zip(tensor.shape, tensor.strides, strict=True)]
-    copy = copy_on_host(view(tensor, geometry=(once, tensor.strides)), reason=reason)
+    copy = copy_on_host(without_repeats(tensor), reason=reason)
     strides = [new if old else 0 for new, old in zip(copy.strides, tensor.strides, strict=True)]
     return view(copy, geometry=(tensor.shape, strides))
 

@@ -12,7 +12,7 @@ from dlpack_bridge._adapters.wrap_check import WrapCheck
 from dlpack_bridge._loading import load_framework, once
 from dlpack_bridge._model.device import CPU_TYPE, Device, parse_device, types_by_name
 from dlpack_bridge._model.dtype import DType
-from dlpack_bridge._model.errors import BridgeError
+from dlpack_bridge._model.errors import BridgeError, DeviceError
 from dlpack_bridge._model.public import public
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._request import Kernels, Streams
@@ -214,6 +214,12 @@ def module_name(adapter: Adapter) -> str:
 
 def package_names(adapter: Adapter) -> Collection[str]:
     return adapter.packages or (module_name(adapter).partition(".")[0],)
+
+
+def check_gpu_is_seen(device: Device, framework: str, count: int) -> None:
+    """A build for the CPU sees none, and may crash if it is given a GPU's memory."""
+    if device.id >= count:
+        raise DeviceError(f"this {framework} sees {count} GPUs, so not {device}")
 
 
 def kernels_of(

@@ -77,7 +77,10 @@ class OpenCL(Adapter):
 
     def _as_source(self, cls: type) -> Source:
         source = super()._as_source(cls)
-        return source._replace(stream_as_target=lambda x: getattr(x, "queue", None))
+        return source._replace(
+            will_write=None,  # it wraps no other framework's tensor, and `unwrap` queues a marker
+            stream_as_target=lambda x: getattr(x, "queue", None),
+        )
 
     def _on_devices(self) -> Streams:
         return Streams(device_of=_device_of_queue)

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from dlpack_bridge import _native
-from dlpack_bridge._adapters.base import STANDARD, Adapter
+from dlpack_bridge._adapters.base import STANDARD, Adapter, check_gpu_is_seen
 from dlpack_bridge._adapters.records import (
     BEFORE,
     Guard,
@@ -100,8 +100,8 @@ class Paddle(Adapter):
         )
 
     def _supports(self, tensor: Tensor, stream: object) -> None:
-        if not tensor._on_host and tensor.device.id >= self._gpu_count:
-            raise DeviceError(f"this Paddle sees {self._gpu_count} GPUs, so not {tensor.device}")
+        if not tensor._on_host:
+            check_gpu_is_seen(tensor.device, "Paddle", self._gpu_count)
 
     @once
     def _gpu_count(self) -> int:

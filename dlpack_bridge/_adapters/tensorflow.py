@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dlpack_bridge import _native
-from dlpack_bridge._adapters.base import STANDARD, Adapter, dtype_set
+from dlpack_bridge._adapters.base import STANDARD, Adapter, check_gpu_is_seen, dtype_set
 from dlpack_bridge._adapters.records import (
     BEFORE,
     GRADIENT,
@@ -221,10 +221,8 @@ class TensorFlow(Adapter):
 
     def _supports(self, tensor: Tensor, stream: object) -> None:
         dtype = tensor.dtype
-        if not tensor._on_host and tensor.device.id >= self._gpu_count:
-            raise DeviceError(
-                f"this TensorFlow sees {self._gpu_count} GPUs, so not {tensor.device}"
-            )
+        if not tensor._on_host:
+            check_gpu_is_seen(tensor.device, "TensorFlow", self._gpu_count)
         if dtype not in _THROUGH_NUMPY:
             return
         if not hasattr(self.framework.dtypes.experimental, str(dtype)):

@@ -53,9 +53,8 @@ def _relayout(has_gradient: Callable[[Any], bool], x: Any, change: Relayout) -> 
 
 def _tell_inner_of_write(unwrap: Callable[[Any], object], written: tuple[Any]) -> None:
     inner = unwrap(written[0])
-    source = _native.route_of(inner).source
-    if source.will_write and source.unwrap != unwrap:
-        source.will_write((inner,))
+    if _native.route_of(inner).source.unwrap != unwrap:
+        _native.tell_of_write(inner)
 
 
 def source_for(cls: type, unwrap: Callable[[Any], object] | None = None) -> Source:

@@ -6,7 +6,14 @@ from operator import attrgetter
 from typing import Any
 
 from dlpack_bridge import _native
-from dlpack_bridge._adapters.base import FLOAT8_COMMON, STANDARD, Adapter, dtype_set, kernels_of
+from dlpack_bridge._adapters.base import (
+    FLOAT8_COMMON,
+    STANDARD,
+    Adapter,
+    check_gpu_is_seen,
+    dtype_set,
+    kernels_of,
+)
 from dlpack_bridge._adapters.records import (
     BEFORE,
     GRADIENT,
@@ -33,7 +40,7 @@ from dlpack_bridge._model.device import (
     known_device,
 )
 from dlpack_bridge._model.dtype import DType
-from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
+from dlpack_bridge._model.errors import BridgeError, DTypeError
 from dlpack_bridge._model.views import defer, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._request import Streams
@@ -297,8 +304,8 @@ class Torch(Adapter):
         return target._replace(moves_itself=bool(where), copies=not where), where or CPU
 
     def _supports(self, tensor: Tensor, stream: object) -> None:
-        if tensor.device.type in _GPUS and tensor.device.id >= self._gpu_count:
-            raise DeviceError(f"this PyTorch sees {self._gpu_count} GPUs, so not {tensor.device}")
+        if tensor.device.type in _GPUS:
+            check_gpu_is_seen(tensor.device, "PyTorch", self._gpu_count)
 
     @once
     def _gpu_count(self) -> int:

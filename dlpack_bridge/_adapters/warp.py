@@ -4,7 +4,7 @@ from operator import attrgetter
 from typing import Any
 
 from dlpack_bridge import _native
-from dlpack_bridge._adapters.base import REAL, Adapter
+from dlpack_bridge._adapters.base import REAL, Adapter, check_gpu_is_seen
 from dlpack_bridge._adapters.records import (
     ON_FAILURE,
     Guard,
@@ -18,7 +18,7 @@ from dlpack_bridge._adapters.records import (
 from dlpack_bridge._model.byte_strided import import_byte_strided
 from dlpack_bridge._model.device import CPU, CUDA, Device
 from dlpack_bridge._model.dtype import DType
-from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError, LayoutError
+from dlpack_bridge._model.errors import BridgeError, DTypeError, LayoutError
 from dlpack_bridge._model.layout import row_major
 from dlpack_bridge._model.views import view
 from dlpack_bridge._native import Tensor
@@ -120,9 +120,8 @@ class Warp(Adapter):
         return self.framework.get_cuda_device(device.id).stream.cuda_stream or 1
 
     def _supports(self, tensor: Tensor, stream: object) -> None:
-        count = self.framework.get_cuda_device_count()
-        if not tensor._on_host and tensor.device.id >= count:
-            raise DeviceError(f"this Warp sees {count} GPUs, so not {tensor.device}")
+        if not tensor._on_host:
+            check_gpu_is_seen(tensor.device, "Warp", self.framework.get_cuda_device_count())
 
     def _detach(self, x: Any) -> object:
         alias = self.framework.array(

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple, Never, TypeVar, cast
 
 from dlpack_bridge._exchange.arguments import LATER, apart_from, mend
 from dlpack_bridge._exchange.contracts import Spec
-from dlpack_bridge._exchange.copyto import tell_of_write
 from dlpack_bridge._exchange.overlap import check_exclusive, memory_if_any
 from dlpack_bridge._exchange.tracers import frozen, meet_described
 from dlpack_bridge._model.errors import located
-from dlpack_bridge._native import any_spans_meet
+from dlpack_bridge._native import any_spans_meet, tell_of_write
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -47,16 +47,10 @@ def plan_and_copy(x: Any, destination: Tensor, source: Tensor) -> None:
         note_copy(source.nbytes, "copyto was called")
         if known.adds_bool_bytes:
             _native.clean_bools(destination)
-        tell_of_write(x)
+        _native.tell_of_write(x)
     elif source.strides == destination.strides:
         known.rebind(x, source)
     else:
         strides = _native.nearest_dense_strides(destination)
         ordered = copy_on_host(source, strides, reason="copyto keeps its destination's order")
         known.rebind(x, ordered)
-
-
-def tell_of_write(x: object) -> None:
-    """So that a backward pass which needs the old values fails."""
-    if will_write := _native.route_of(x).source.will_write:
-        will_write((x,))

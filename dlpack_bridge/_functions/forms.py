@@ -34,10 +34,7 @@ def is_tensor(leaf: Any) -> bool:
         return True
     if (adapter := route_of(leaf).adapter) and adapter.name in _ALWAYS_NUMBERS:
         return True
-    if isinstance(leaf, leaves.NEVER_TENSORS):
-        return False
-    looks_like_one = leaves.has_tensor_type(leaf) or leaves.has_own_protocol(leaf)
-    return looks_like_one and not leaves.holds_no_numbers(leaf)
+    return leaves.is_tensor(leaf) and not leaves.holds_no_numbers(leaf)
 
 
 class Walk:

@@ -73,9 +73,7 @@ class Inputs:
 
     def meet(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """Conforms the callee's tensors. Returns the new `args`, and changes `kwargs` in place."""
-        extents: dict[str, Any] = {}
-
-        args = self._mapped(partial(conform, extents=extents), args, kwargs)
+        args = self._mapped(partial(conform, extents={}), args, kwargs)
         if not self.writes:
             return args
         written = [x for key, x in self._each(args, kwargs) if self._is_written(key)]

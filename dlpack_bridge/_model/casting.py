@@ -13,7 +13,7 @@ from dlpack_bridge._model.dtype import DType, from_fields, to_numpy
 from dlpack_bridge._model.errors import DTypeError
 from dlpack_bridge._model.layout import row_major, slabs
 from dlpack_bridge._model.recoding import recode, recoded_shape
-from dlpack_bridge._model.views import is_outline, view
+from dlpack_bridge._model.views import is_outline, view, without_repeats
 from dlpack_bridge._native import Tensor
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
@@ -101,17 +101,9 @@ def cast_into(
 
 def check_values(tensor: Tensor, dtype: DType) -> None:
     """Raise as `cast` would, and keep nothing."""
-    tensor, dtype = _without_repeats(_as_values(tensor)), value_type(dtype)
+    tensor, dtype = without_repeats(_as_values(tensor)), value_type(dtype)
     scratch = _flat(_scratch(tensor, dtype))
     _run(tensor, dtype, tensor.layout.dim_order, lambda start, n: scratch[:n], lambda at: at)
-
-
-def _without_repeats(tensor: Tensor) -> Tensor:
-    """Only the first element along each broadcast axis."""
-    if 0 not in (strides := tensor.strides):
-        return tensor
-    shape = [n if stride else min(n, 1) for n, stride in zip(tensor.shape, strides, strict=True)]
-    return view(tensor, geometry=(shape, strides))
 
 
 def _run(

@@ -41,6 +41,14 @@ def view(
     )
 
 
+def without_repeats(tensor: Tensor) -> Tensor:
+    """Only the first element along each broadcast axis."""
+    if 0 not in (strides := tensor.strides):
+        return tensor
+    shape = [n if stride else min(n, 1) for n, stride in zip(tensor.shape, strides, strict=True)]
+    return view(tensor, geometry=(shape, strides))
+
+
 def span_of(tensor: Tensor) -> Tensor:
     """Every byte from the lowest element to the highest, as a flat tensor. Not for handles."""
     low, high = tensor._span

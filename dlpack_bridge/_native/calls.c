@@ -170,6 +170,13 @@ static PyObject *copyto(PyObject *Py_UNUSED(module), PyObject *const *args, Py_s
     return result;
 }
 
+static PyObject *tell_source_of_write(PyObject *Py_UNUSED(module), PyObject *source) {
+    Route *route = route_of(source);
+    bool failed = !route || tell_of_write(route, source) < 0;
+    Py_XDECREF(route);
+    return failed ? NULL : Py_NewRef(Py_None);
+}
+
 /* For explain and convert_tree: the arguments are those of convert, without the source. */
 static PyObject *need_of_convert(PyObject *Py_UNUSED(module), PyObject *const *args,
                                  Py_ssize_t nargs, PyObject *kwnames) {
@@ -184,6 +191,7 @@ PyMethodDef call_functions[] = {
     FUNCTION(convert),
     FUNCTION(require),
     FUNCTION(copyto),
+    {"tell_of_write", tell_source_of_write, METH_O, NULL},
     {"need_of_convert", DLB_METHOD(need_of_convert), METH_FASTCALL | METH_KEYWORDS, NULL},
     {NULL, NULL, 0, NULL},
 };

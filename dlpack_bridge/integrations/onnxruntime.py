@@ -8,13 +8,13 @@ from typing import Any
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.onnxruntime import ADAPTER, apart_from_binding
 from dlpack_bridge._exchange.contracts import Spec
-from dlpack_bridge._exchange.copyto import DESTINATION, tell_of_write
+from dlpack_bridge._exchange.copyto import DESTINATION
 from dlpack_bridge._exchange.execute import execute
 from dlpack_bridge._exchange.needs import AS_IT_IS, Need, check_copy_argument
 from dlpack_bridge._model.dtype import DType, scalar_types
 from dlpack_bridge._model.errors import DTypeError, LayoutError, copy_required, located
 from dlpack_bridge._model.host_copy import copy_on_host
-from dlpack_bridge._native import Tensor, copyto, share_an_element
+from dlpack_bridge._native import Tensor, copyto, share_an_element, tell_of_write
 from dlpack_bridge.integrations._operands import check_on_host, element_alignment, host_input
 
 __all__ = ["run"]

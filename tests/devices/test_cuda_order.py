@@ -4,7 +4,9 @@ import ctypes
 import enum
 import gc
 import itertools
+import sys
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -25,7 +27,7 @@ from tests.devices.mocks import (
     working_on,
 )
 from tests.devices.simulator import FOREIGN, PRIMARY
-from tests.support import read_only
+from tests.support import need, read_only
 
 VERSIONED = {"max_version": (1, 3)}
 
@@ -374,6 +376,18 @@ def test_map_host(cuda):
     cuda.memory_is_pinned = True
     db.devices.cuda.map_host(Forged(device=(3, 0)))
     assert cuda.calls() == ["map", "map", "map", "sync device"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a storage's owners are not counted")
+def test_a_mapping_keeps_its_bytes_when_pytorch_moves_their_storage(cuda):
+    array = np.ones(8, "f")
+    x, alive = need("torch").from_numpy(array), weakref.ref(array)
+    mapped = db.devices.cuda.map_host(x)
+    del array
+    x.share_memory_()
+    assert alive() is not None
+    del mapped
+    assert alive() is None
 
 
 def test_views_share_a_mapping(cuda):
