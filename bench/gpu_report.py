@@ -3,8 +3,10 @@
 import ctypes
 import os
 import platform
+import site
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -41,10 +43,18 @@ def cuda_release() -> int:
     return version.value // 1000
 
 
+def create_environment(folder: Path) -> None:
+    """It also sees this interpreter's packages, even if those are in a virtual environment."""
+    subprocess.run([sys.executable, "-m", "venv", str(folder)], check=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder.resolve()}))
+    folders = [*site.getsitepackages(), site.getusersitepackages()]
+    lines = [f"import site; site.addsitedir({each!r})\n" for each in folders]
+    (packages / "inherited.pth").write_text("".join(lines))
+
+
 def install(release: int) -> None:
-    """A framework that the system has already is used as it is."""
-    venv = [sys.executable, "-m", "venv", "--system-site-packages", str(ENVIRONMENT)]
-    subprocess.run(venv, check=True)
+    """A framework that this interpreter has already is used as it is."""
+    create_environment(ENVIRONMENT)
     frameworks = {
         "cupy": f"cupy-cuda{release}x[ctk]",
         "jax": f"jax[cuda{release}]",
@@ -76,7 +86,8 @@ def write_report(path: Path, sections: dict[str, list[str]]) -> list[str]:
         for title, command in sections.items():
             print(f"{title}...", flush=True)
             passed, output = run(command)
-            failed += [title] * (not passed)
+            if not passed:
+                failed.append(title)
             print(f"\n== {title}{'' if passed else ': FAILED'}\n{output}", file=report, flush=True)
     return failed
 

@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bench.gpu_report import write_report
+import numpy
+
+from bench.gpu_report import create_environment, write_report
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -20,6 +22,12 @@ def test_with_no_gpu_it_fails_before_it_installs_anything(tmp_path):
     assert done.returncode
     assert "make gpu needs an NVIDIA GPU" in done.stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["Makefile", "bench"]
+
+
+def test_the_environment_sees_the_packages_of_a_virtual_one(tmp_path):
+    create_environment(tmp_path)
+    command = [tmp_path / "bin/python", "-I", "-c", "import numpy; print(numpy.__file__)"]
+    assert subprocess.check_output(command, text=True).strip() == numpy.__file__
 
 
 def test_the_report_goes_on_after_a_failure(tmp_path):
