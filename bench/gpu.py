@@ -15,7 +15,7 @@ from typing import Any
 import dlpack_bridge as db
 from bench._timing import Targets, machine, median_ratio, seconds_by_round
 from dlpack_bridge import _native
-from dlpack_bridge._adapters.records import Source
+from dlpack_bridge._adapters.source import Source
 
 SHAPE = (2, 3, 4, 5)
 MOST_FOR_TORCH_IMPORT, MOST_OVER_HOST = 3e-6, 1e-6

@@ -75,23 +75,23 @@ _HOMES = {
     "DType": "_model.dtype",
     "Device": "_model.device",
     "Layout": "_model.layout",
-    "Plan": "_exchange.explain",
-    "Spec": "_exchange.contracts",
-    "accepts": "_exchange.accepts",
-    "convert_tree": "_exchange.trees",
-    "empty": "_exchange.empty",
-    "explain": "_exchange.explain",
+    "Plan": "_convert.explain",
+    "Spec": "_contracts.spec",
+    "accepts": "_contracts.accepts",
+    "convert_tree": "_convert.trees",
+    "empty": "_convert.empty",
+    "explain": "_convert.explain",
     "get_include": "_include",
     "get_num_threads": "_model.host_copy",
     "inspect": "conformance",
     "load": "_storage.reader",
     "load_metadata": "_storage.reader",
-    "overlaps": "_exchange.overlap",
+    "overlaps": "_convert.overlap",
     "register": "_adapters.registry",
     "save": "_storage.writer",
     "set_num_threads": "_model.host_copy",
     "track_copies": "_model.tracking",
-    "wrap": "_functions.wrap",
+    "wrap": "_wrap.wrapper",
 }
 _SUBMODULES = ("_hooks", "abi", "conformance", "devices", "integrations", "testing")
 
@@ -103,13 +103,12 @@ if _typing.TYPE_CHECKING:
     from dlpack_bridge import testing as testing
     from dlpack_bridge._adapters.base import Adapter
     from dlpack_bridge._adapters.registry import register
-    from dlpack_bridge._exchange.accepts import accepts
-    from dlpack_bridge._exchange.contracts import Spec
-    from dlpack_bridge._exchange.empty import empty
-    from dlpack_bridge._exchange.explain import Plan, explain
-    from dlpack_bridge._exchange.overlap import overlaps
-    from dlpack_bridge._exchange.trees import convert_tree
-    from dlpack_bridge._functions.wrap import wrap
+    from dlpack_bridge._contracts.accepts import accepts
+    from dlpack_bridge._contracts.spec import Spec
+    from dlpack_bridge._convert.empty import empty
+    from dlpack_bridge._convert.explain import Plan, explain
+    from dlpack_bridge._convert.overlap import overlaps
+    from dlpack_bridge._convert.trees import convert_tree
     from dlpack_bridge._include import get_include
     from dlpack_bridge._model.device import Device
     from dlpack_bridge._model.dtype import DType
@@ -118,6 +117,7 @@ if _typing.TYPE_CHECKING:
     from dlpack_bridge._model.tracking import track_copies
     from dlpack_bridge._storage.reader import load, load_metadata
     from dlpack_bridge._storage.writer import save
+    from dlpack_bridge._wrap.wrapper import wrap
     from dlpack_bridge.conformance import inspect
 else:
 

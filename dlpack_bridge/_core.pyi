@@ -31,12 +31,12 @@ import torch
 from typing_extensions import disjoint_base
 
 from dlpack_bridge._adapters.base import Adapter
-from dlpack_bridge._adapters.records import Guard, Sign, Source
-from dlpack_bridge._exchange import needs
+from dlpack_bridge._adapters.source import Guard, Source, StateCheck
+from dlpack_bridge._convert import requirements
 from dlpack_bridge._model.device import Device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.layout import Layout, Order
-from dlpack_bridge.devices._request import Streams
+from dlpack_bridge._model.streams import Streams
 
 _Array = TypeVar("_Array")
 _Dims: TypeAlias = tuple[int, ...]
@@ -56,9 +56,9 @@ DLB_ORDER_CHANNELS_LAST: Final[int]
 DLB_ORDER_DENSE: Final[int]
 TENSOR_READ_ONLY: Final[int]
 TENSOR_IS_COPY: Final[int]
-TENSOR_VOUCHED_OVERLAP: Final[int]
-TENSOR_VOUCHED_DENSE: Final[int]
-TENSOR_OUTLINE: Final[int]
+TENSOR_ASSERTED_NON_OVERLAPPING: Final[int]
+TENSOR_ASSERTED_DENSE: Final[int]
+TENSOR_META: Final[int]
 TENSOR_PEEKED: Final[int]
 TENSOR_IMMUTABLE: Final[int]
 LAYOUTS_ANY: Final[int]
@@ -73,34 +73,34 @@ DELIVER_BARE_CAPSULE: Final[int]
 ASK_BEFORE: Final[int]
 ASK_AFTER: Final[int]
 ASK_ON_FAILURE: Final[int]
-CARRIED_GRADIENT: Final[int]
-CARRIED_MASK: Final[int]
-CARRIED_TRACE: Final[int]
-CARRIED_ALL: Final[int]
-MISMATCH_DEVICE: Final[int]
+STATE_GRADIENT: Final[int]
+STATE_MASK: Final[int]
+STATE_TRACE: Final[int]
+STATE_ALL: Final[int]
+DIFFERENT_DEVICE: Final[int]
+DIFFERENT_DTYPE: Final[int]
+DIFFERENT_SHAPE: Final[int]
+MISMATCH_ALWAYS: Final[int]
+MISMATCH_META: Final[int]
+MISMATCH_PEEKED: Final[int]
+MISMATCH_OFF_HOST: Final[int]
+MISMATCH_ELSEWHERE: Final[int]
+MISMATCH_SHARED: Final[int]
+MISMATCH_READ_ONLY: Final[int]
+MISMATCH_PADDED: Final[int]
+MISMATCH_NOT_DENSE: Final[int]
+MISMATCH_OVERLAP: Final[int]
 MISMATCH_DTYPE: Final[int]
-MISMATCH_SHAPE: Final[int]
-OBSTACLE_ALWAYS: Final[int]
-OBSTACLE_OUTLINE: Final[int]
-OBSTACLE_PEEKED: Final[int]
-OBSTACLE_OFF_HOST: Final[int]
-OBSTACLE_ELSEWHERE: Final[int]
-OBSTACLE_SHARED: Final[int]
-OBSTACLE_READ_ONLY: Final[int]
-OBSTACLE_PADDED: Final[int]
-OBSTACLE_NOT_DENSE: Final[int]
-OBSTACLE_OVERLAP: Final[int]
-OBSTACLE_DTYPE: Final[int]
-OBSTACLE_RANK: Final[int]
-OBSTACLE_LAYOUT: Final[int]
-OBSTACLE_ALIGNMENT: Final[int]
-OBSTACLE_PERMUTED: Final[int]
-OBSTACLE_UNCLEAN_BOOLS: Final[int]
-OBSTACLE_CAST: Final[int]
-OBSTACLE_MUTABLE: Final[int]
-OBSTACLE_TRACKED: Final[int]
-OBSTACLE_BREACH: Final[int]
-OBSTACLE_MENDABLE_BREACH: Final[int]
+MISMATCH_RANK: Final[int]
+MISMATCH_LAYOUT: Final[int]
+MISMATCH_ALIGNMENT: Final[int]
+MISMATCH_PERMUTED: Final[int]
+MISMATCH_UNCLEAN_BOOLS: Final[int]
+MISMATCH_CAST: Final[int]
+MISMATCH_MUTABLE: Final[int]
+MISMATCH_TRACKED: Final[int]
+MISMATCH_CONTRACT: Final[int]
+MISMATCH_CONTRACT_LAYOUT: Final[int]
 
 @final
 class Tensor:
@@ -179,7 +179,7 @@ class Tensor:
     def __reduce_ex__(self, protocol: SupportsIndex, /) -> tuple[Any, ...]: ...
 
 @final
-class Route:
+class DispatchEntry:
     def __new__(
         cls,
         *,
@@ -187,13 +187,13 @@ class Route:
         source: Source,
         streams: Streams,
         guards: tuple[Guard, ...],
-        signs: tuple[Sign, ...],
+        state_checks: tuple[StateCheck, ...],
         table: object,
         export: Callable[[Any], object] | None,
         unwrap: Callable[[Any], object] | None,
         storage: object,
         storage_address: object,
-        carries: Callable[[Any], object] | None,
+        has_state: Callable[[Any], object] | None,
         will_write: Callable[[tuple[Any]], object] | None,
         like: object,
         is_usual: object,
@@ -254,10 +254,10 @@ class Contract:
         names_repeat: bool,
         naturally_aligned: bool,
     ) -> Self: ...
-    def breach(self, tensor: Tensor, /) -> Any: ...
+    def mismatch(self, tensor: Tensor, /) -> Any: ...
 
 @disjoint_base
-class Need:
+class Requirements:
     def __new__(
         cls,
         *,
@@ -266,8 +266,8 @@ class Need:
         device: tuple[int, int],
         watched: int,
         replayed: int,
-        vouched: int,
-        leaves: int,
+        asserted: int,
+        may_discard: int,
         forbids_copy: bool,
         has_stream: bool,
         stays_own: bool,
@@ -281,17 +281,17 @@ class Need:
     @property
     def own_type(self) -> type | None: ...
     @property
-    def leaves(self) -> int: ...
+    def may_discard(self) -> int: ...
     @property
     def adapter(self) -> Adapter | None: ...
-    def exchange(self, x: object, /) -> Any: ...
-    def exchange_once(self, x: object, tied: dict[Any, Any], /) -> Any: ...
+    def convert(self, x: object, /) -> Any: ...
+    def convert_once(self, x: object, tied: dict[Any, Any], /) -> Any: ...
     def bind_names(self, tensor: Tensor, extents: dict[str, int], /) -> None: ...
     def conform(
         self, x: object, extents: dict[str, int], imports: list[Tensor] | None, /
     ) -> Any: ...
     def import_source(self, x: object, /) -> Tensor: ...
-    def examine(self, tensor: Tensor, /) -> int: ...
+    def find_mismatches(self, tensor: Tensor, /) -> int: ...
     def copy_strides(self, tensor: Tensor, /) -> _Dims: ...
     def copy_alignment(self, tensor: Tensor, /) -> int: ...
     def fit(self, tensor: Tensor, /) -> Tensor: ...
@@ -300,9 +300,9 @@ class Need:
 
 @disjoint_base
 class SpecBase:
-    def __init__(self, need: needs.Need, /) -> None: ...
+    def __init__(self, reqs: requirements.Requirements, /) -> None: ...
     @property
-    def _need(self) -> needs.Need: ...
+    def _requirements(self) -> requirements.Requirements: ...
     def require(
         self, x: object, /, *, copy: bool | None = None, stream: object = None
     ) -> Tensor: ...
@@ -337,7 +337,7 @@ UNNAMED_IS_LEGACY: int
 UNNAMED_IS_HOST: int
 
 @final
-class Passage:
+class StreamPolicy:
     def __new__(
         cls,
         *,
@@ -354,7 +354,7 @@ class Passage:
         unnamed: int,
     ) -> Self: ...
     def stream_to_ask(self) -> int | None: ...
-    def depart(self, need: object, tensor: Tensor, /) -> Tensor: ...
+    def depart(self, reqs: object, tensor: Tensor, /) -> Tensor: ...
 
 @final
 class Finalizer:
@@ -446,8 +446,8 @@ def from_pointer(
     readonly: bool = False,
     nbytes: int | None = None,
 ) -> Tensor: ...
-def need_of_convert(to: object, /, **keywords: object) -> needs.Need: ...
-def route_of(x: object, /) -> Route: ...
+def requirements_of_convert(to: object, /, **keywords: object) -> requirements.Requirements: ...
+def dispatch_entry(x: object, /) -> DispatchEntry: ...
 def tell_of_write(x: object, /) -> None: ...
 def forget() -> None: ...
 def ask_producer(
@@ -479,7 +479,7 @@ def allocate(
 def nearest_dense_strides(tensor: Tensor, /) -> _Dims: ...
 def copy_into(destination: Tensor, source: Tensor, /) -> bool: ...
 def count_trackers(change: int, /) -> None: ...
-def mismatch(destination: Tensor, source: Tensor, /) -> int: ...
+def difference(destination: Tensor, source: Tensor, /) -> int: ...
 def bit_union(block: npt.NDArray[Any], mask: int, addend: int, /) -> int: ...
 def clean_bools(tensor: Tensor, /) -> None: ...
 def share_an_element(a: Tensor, b: Tensor, /) -> bool: ...

@@ -7,21 +7,21 @@ import numpy as np
 
 from dlpack_bridge import _pickling
 from dlpack_bridge._adapters.base import Adapter
-from dlpack_bridge._exchange import (
+from dlpack_bridge._contracts import kernels
+from dlpack_bridge._contracts.spec import Spec
+from dlpack_bridge._convert import (
     carried,
     copyto,
     export,
-    kernels,
-    needs,
+    importing,
     own,
     plan,
-    sources,
+    requirements,
     targets,
     values,
 )
-from dlpack_bridge._exchange import execute as executor
-from dlpack_bridge._exchange.contracts import Spec
-from dlpack_bridge._exchange.needs import Need, Terms
+from dlpack_bridge._convert import execute as executor
+from dlpack_bridge._convert.requirements import Requirements, Terms
 from dlpack_bridge._loading import load
 from dlpack_bridge._model import byte_strided, device_names, errors, views
 from dlpack_bridge._model import device as devices
@@ -29,8 +29,9 @@ from dlpack_bridge._model import dtype as dtypes
 from dlpack_bridge._model.device import Device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.layout import Layout
-from dlpack_bridge._native import Passage, Route, Tensor
-from dlpack_bridge.devices._request import Streams
+from dlpack_bridge._model.options import Options
+from dlpack_bridge._model.streams import Streams
+from dlpack_bridge._native import DispatchEntry, StreamPolicy, Tensor
 
 BridgeError = errors.BridgeError
 DeviceError = errors.DeviceError
@@ -58,12 +59,12 @@ order_for_table: Callable[[Tensor], None] = export.order_for_table
 
 # What each call needs, from its arguments but the source. C remembers the answer if each argument
 # is constant. The functions bear the calls' names, which a misspelt keyword's error shows.
-is_constant: Callable[[object], bool] = needs.is_constant
+is_constant: Callable[[object], bool] = requirements.is_constant
 canonical_device: Callable[[object], object] = device_names.canonical
 like: Callable[[object], object] = targets.like
-spec_require: Callable[[Need, object, object], Need] = needs.for_spec_with
-copyto_destination: Need = copyto.DESTINATION
-copyto_source: Need = needs.AS_IT_IS
+spec_require: Callable[[Requirements, object, object], Requirements] = requirements.for_spec_with
+copyto_destination: Requirements = copyto.DESTINATION
+copyto_source: Requirements = requirements.AS_IT_IS
 
 
 def from_dlpack(
@@ -73,8 +74,8 @@ def from_dlpack(
     stream: object = None,
     non_overlapping: object = False,
     dense: object = False,
-) -> Need:
-    return needs.for_tensor(device, copy, stream, bool(non_overlapping), bool(dense))
+) -> Requirements:
+    return requirements.for_tensor(device, copy, stream, bool(non_overlapping), bool(dense))
 
 
 def convert(
@@ -88,16 +89,24 @@ def convert(
     narrow: object = False,
     order: object = None,
     detach: object = False,
-) -> Need:
+) -> Requirements:
     wanted = None if dtype is None else DType(dtype)
-    keywords = needs.Keywords(
-        device, copy, stream, bool(assume_no_writes), wanted, bool(narrow), bool(detach)
+    options = Options(
+        given_device=device,
+        copy=requirements.check_copy_argument(copy),
+        stream=stream,
+        assume_no_writes=bool(assume_no_writes),
+        dtype=wanted,
+        narrow=bool(narrow),
+        detach=bool(detach),
     )
-    return targets.for_convert(to, keywords, order)
+    return targets.for_convert(to, options, order)
 
 
-def to_dlpack(*, legacy: object = False, copy: object = None, stream: object = None) -> Need:
-    return export.need_for_capsule(bool(legacy), None, copy, stream)
+def to_dlpack(
+    *, legacy: object = False, copy: object = None, stream: object = None
+) -> Requirements:
+    return export.requirements_for_capsule(bool(legacy), None, copy, stream)
 
 
 def __dlpack__(
@@ -106,8 +115,10 @@ def __dlpack__(
     max_version: object = None,
     dl_device: object = None,
     copy: object = None,
-) -> Need:
-    return export.need_for_capsule(export.wants_legacy(max_version), dl_device, copy, stream)
+) -> Requirements:
+    return export.requirements_for_capsule(
+        export.wants_legacy(max_version), dl_device, copy, stream
+    )
 
 
 def require(
@@ -121,20 +132,22 @@ def require(
     writable: Any = False,
     copy: Any = None,
     stream: object = None,
-) -> Need:
+) -> Requirements:
     terms = {"strides": strides, "dtype": dtype, "shape": shape, "device": device, "align": align}
-    return Spec(order, **terms, writable=writable, copy=copy, stream=stream)._need
+    return Spec(order, **terms, writable=writable, copy=copy, stream=stream)._requirements
 
 
 def from_pointer(dtype: object, device: object, /) -> tuple[int, int, int, bool, int, int]:
     return *DType(dtype)._fields, *devices.parse_device(device)
 
 
-def dltensor(*, writable: Any = False, stream: object = None) -> Need:
-    return needs.for_spec(Spec(writable=True)._need.terms if writable else Terms(), None, stream)
+def dltensor(*, writable: Any = False, stream: object = None) -> Requirements:
+    return requirements.for_spec(
+        Spec(writable=True)._requirements.terms if writable else Terms(), None, stream
+    )
 
 
-ready_for_dltensor: Callable[[Tensor, Need], Tensor] = export.ready_for_dltensor
+ready_for_dltensor: Callable[[Tensor, Requirements], Tensor] = export.ready_for_dltensor
 
 
 def pointer_maker() -> tuple[Callable[[object, object], Any], object]:
@@ -144,34 +157,42 @@ def pointer_maker() -> tuple[Callable[[object, object], Any], object]:
 
 
 # For extensions.
-for_kernel: Callable[..., Need] = kernels.for_kernel
+for_kernel: Callable[..., Requirements] = kernels.for_kernel
 stream_for_kernel: Callable[[Tensor, Tensor, Streams], int] = kernels.stream_for_kernel
 caller_of: Callable[[object, Tensor], object] = kernels.caller_of
-empty_for_kernel: Callable[[Tensor, Need, Need, int], object] = kernels.empty_for_kernel
-answer_from_device: Callable[[Tensor, int, Need], Any] = kernels.answer_from_device
+empty_for_kernel: Callable[[Tensor, Requirements, Requirements, int], object] = (
+    kernels.empty_for_kernel
+)
+answer_from_device: Callable[[Tensor, int, Requirements], Any] = kernels.answer_from_device
 
 # The importer's questions. Of two frameworks, the first exports and the second owns the memory.
-route_for: Callable[[type], Route] = sources.route_for
+entry_for: Callable[[type], DispatchEntry] = importing.entry_for
 import_byte_strided: Callable[[Any], Tensor] = byte_strided.import_array
-import_interface: Callable[[object, object, Streams, Need], Tensor] = sources.by_interface
-import_cuda_interface: Callable[[object, object, Streams, Need], Tensor] = sources.by_cuda_interface
-stream_to_ask: Callable[[object, Streams, Streams, Need], object] = sources.stream_to_ask
-passage: Callable[[tuple[int, int], Streams, Streams, Need], Passage] = sources.passage
-arrived: Callable[[Tensor, object, Need], Tensor] = sources.arrived
-pointer_arrived: Callable[[Tensor], Tensor] = sources.pointer_arrived
-stand_in: Callable[[object, Need], object] = sources.stand_in
-arrived_as_copy: Callable[[Tensor, object, Need], Tensor] = sources.arrived_as_copy
-export_failed: Callable[[object, Adapter, Exception], Any] = sources.export_failed
+import_interface: Callable[[object, object, Streams, Requirements], Tensor] = importing.by_interface
+import_cuda_interface: Callable[[object, object, Streams, Requirements], Tensor] = (
+    importing.by_cuda_interface
+)
+stream_to_ask: Callable[[object, Streams, Streams, Requirements], object] = importing.stream_to_ask
+stream_policy: Callable[[tuple[int, int], Streams, Streams, Requirements], StreamPolicy] = (
+    importing.stream_policy
+)
+arrived: Callable[[Tensor, object, Requirements], Tensor] = importing.arrived
+pointer_arrived: Callable[[Tensor], Tensor] = importing.pointer_arrived
+stand_in: Callable[[object, Requirements], object] = importing.stand_in
+arrived_as_copy: Callable[[Tensor, object, Requirements], Tensor] = importing.arrived_as_copy
+export_failed: Callable[[object, Adapter, Exception], Any] = importing.export_failed
 
 # For a source that carries more than its values.
-refuse_loss: Callable[[object, Need], None] = carried.refuse_loss
-keep_own: Callable[[object, Need], Any] = own.keep
-keep_refused: Callable[[object, Need], Any] = own.keep_refused
+refuse_loss: Callable[[object, Requirements], None] = carried.refuse_loss
+keep_own: Callable[[object, Requirements], Any] = own.keep
+keep_refused: Callable[[object, Requirements], Any] = own.keep_refused
 
 # For the plan that C replays on a device.
-order_step: Callable[[Tensor, Need], Callable[[Need, Tensor], Any] | None] = plan.order_step
-delivery_failed: Callable[[Need, Tensor, Exception], Any] = Need.delivery_failed
+order_step: Callable[[Tensor, Requirements], Callable[[Requirements, Tensor], Any] | None] = (
+    plan.order_step
+)
+delivery_failed: Callable[[Requirements, Tensor, Exception], Any] = Requirements.delivery_failed
 
 # What C has no plan to replay for.
-execute: Callable[[Tensor, Need, object], Any] = executor.execute
+execute: Callable[[Tensor, Requirements, object], Any] = executor.execute
 execute_copyto: Callable[[object, Tensor, Tensor], None] = copyto.plan_and_copy

@@ -14,7 +14,7 @@ from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DeviceError, InvalidTensorError
 from dlpack_bridge._model.host_copy import copy_on_host
 from dlpack_bridge._model.tracking import note_copy
-from dlpack_bridge._model.views import READ_ONLY, outline_of, span_of, view, without_repeats
+from dlpack_bridge._model.views import READ_ONLY, meta_tensor, span_of, view, without_repeats
 from dlpack_bridge._native import Tensor
 
 _IN_BAND = "a pickle before protocol 5 holds its own bytes"
@@ -85,7 +85,7 @@ def rebuild_v1(
     dtype, memory = DType(dtype_name, padded=padded), memoryview(span)
     if not memory.c_contiguous:
         raise InvalidTensorError("the buffer given for a pickled tensor is not contiguous")
-    low, high = outline_of(shape, dtype, strides=strides)._span
+    low, high = meta_tensor(shape, dtype, strides=strides)._span
     if high - low != memory.nbytes:
         raise InvalidTensorError(
             f"a pickled {dtype} tensor of shape {shape} and strides {strides} needs {high - low} "

@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from dlpack_bridge._adapters.base import STANDARD, Adapter, dtype_set
-from dlpack_bridge._adapters.records import Target
+from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._model.device import CPU, Device, known_device
 from dlpack_bridge._model.errors import DTypeError, LayoutError
 from dlpack_bridge._native import Tensor

@@ -5,8 +5,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
 from dlpack_bridge import _native
-from dlpack_bridge._adapters.records import Source, Target
 from dlpack_bridge._adapters.releases import Release, parse_release
+from dlpack_bridge._adapters.source import Source
+from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._adapters.third_party import source_for
 from dlpack_bridge._adapters.wrap_check import WrapCheck
 from dlpack_bridge._loading import load_framework, once
@@ -14,8 +15,8 @@ from dlpack_bridge._model.device import CPU_TYPE, Device, parse_device, types_by
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DeviceError
 from dlpack_bridge._model.public import public
+from dlpack_bridge._model.streams import Kernels, Streams
 from dlpack_bridge._native import Tensor
-from dlpack_bridge.devices._request import Kernels, Streams
 
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 FLOATS = ("float16", "float32", "float64")
@@ -170,8 +171,8 @@ class Adapter:
             target = self._as_target()
         if self._outdated and target.wrap:
             blaming = self._blaming_old_release()
-            detour = target.detour._replace(wrap=blaming(target.detour.wrap))
-            target = target._replace(wrap=blaming(target.wrap), detour=detour)
+            fallback = target.fallback._replace(wrap=blaming(target.fallback.wrap))
+            target = target._replace(wrap=blaming(target.wrap), fallback=fallback)
         return target, target.compiled()
 
     @once

@@ -6,16 +6,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from dlpack_bridge._adapters.base import STANDARD, Adapter, dtype_set, kernels_of
-from dlpack_bridge._adapters.records import BEFORE, Guard, Operations, Source, Target
+from dlpack_bridge._adapters.operations import Operations
+from dlpack_bridge._adapters.source import BEFORE, Guard, Source
+from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._model import rounding
 from dlpack_bridge._model.byte_strided import import_byte_strided
 from dlpack_bridge._model.device import CPU_TYPE, CUDA, ROCM, Device, known_device
 from dlpack_bridge._model.dtype import DType, to_numpy
 from dlpack_bridge._model.errors import DeviceError
 from dlpack_bridge._model.patterns import undoing
+from dlpack_bridge._model.streams import Streams
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
-from dlpack_bridge.devices._request import Streams
 
 # A probe would need a GPU, and would start a context on it.
 _VERSIONED_FROM, _BFLOAT16_FROM = (13, 4), (14,)
@@ -74,13 +76,13 @@ class CuPy(Adapter):
             empty=self._empty,
         )
 
-    def _empty(self, outline: Tensor, device: object) -> Any:
-        cupy, dtype, where = self.framework, to_numpy(outline.dtype), known_device(device)
+    def _empty(self, meta: Tensor, device: object) -> Any:
+        cupy, dtype, where = self.framework, to_numpy(meta.dtype), known_device(device)
         if device is not None and not (where and where.type in (CUDA, ROCM)):
             raise DeviceError(f"cupy cannot allocate on {device}")
-        order = outline.layout.dim_order
+        order = meta.layout.dim_order
         with cupy.cuda.Device(where.id if where else None):
-            made = cupy.empty([outline.shape[axis] for axis in order], dtype)
+            made = cupy.empty([meta.shape[axis] for axis in order], dtype)
             if dtype.kind == "b":  # not every byte is a bool
                 made.fill(False)
         return made.transpose(undoing(order)) if order else made

@@ -8,26 +8,19 @@ import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import FLOAT8_COMMON, STANDARD, Adapter, dtype_set, kernels_of
-from dlpack_bridge._adapters.records import (
-    ON_FAILURE,
-    Description,
-    Detour,
-    Guard,
-    Operations,
-    Relayout,
-    Source,
-    Target,
-)
+from dlpack_bridge._adapters.operations import Operations, Relayout, TensorMeta
 from dlpack_bridge._adapters.releases import importable, probe, succeeds
+from dlpack_bridge._adapters.source import ON_FAILURE, Guard, Source
+from dlpack_bridge._adapters.target import Fallback, Target
 from dlpack_bridge._loading import once
 from dlpack_bridge._model import rounding
 from dlpack_bridge._model.device import CPU, CPU_TYPE, CUDA, Device, known_device, parse_device
 from dlpack_bridge._model.dtype import DType, from_numpy, to_numpy
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
 from dlpack_bridge._model.ranges import NARROWER
+from dlpack_bridge._model.streams import Streams
 from dlpack_bridge._model.views import READ_ONLY, defer, view
 from dlpack_bridge._native import Tensor
-from dlpack_bridge.devices._request import Streams
 
 _SUB_BYTE = dtype_set("float4_e2m1fn", "int4", "uint4", "int2", "uint2", padded=True)
 _FLOAT8 = dtype_set(*FLOAT8_COMMON, "float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz")
@@ -96,7 +89,7 @@ class Jax(Adapter):
 
     def _as_source(self, cls: type) -> Source:
         operations = Operations(
-            carries=lambda x: self._is_tracer(x) or not x.is_deleted(),
+            has_state=lambda x: self._is_tracer(x) or not x.is_deleted(),
             is_plain=self._is_plain,
             detach=self.framework.lax.stop_gradient,
             device_of=self._device_of,
@@ -190,12 +183,12 @@ class Jax(Adapter):
         is_spread = isinstance(x, self.framework.Array) and len(x.devices()) > 1
         return np.asarray(x) if is_spread else x
 
-    def _describe(self, x: Any) -> Description | None:
+    def _describe(self, x: Any) -> TensorMeta | None:
         if self._is_tracer(x):
-            return Description(x.shape, x.dtype)
+            return TensorMeta(x.shape, x.dtype)
         if x.is_deleted() or not isinstance(x.dtype, np.dtype) or len(x.devices()) == 1:
             return None
-        return Description(x.shape, x.dtype, parts=_shards(x))
+        return TensorMeta(x.shape, x.dtype, parts=_shards(x))
 
     def _relayout(self, x: Any, change: Relayout) -> Any:
         result = change.make()
@@ -267,7 +260,7 @@ class Jax(Adapter):
         target = target._replace(
             wrap=self._import,
             dtypes=self._dlpack_dtypes,
-            detour=Detour(held, self._put, copied=_SUB_BYTE),
+            fallback=Fallback(held, self._put, copied=_SUB_BYTE),
             withholds=self._would_narrow,
             check_support=self._supports,
             unclean_bools="copy",

@@ -3,7 +3,7 @@
 from typing import Any
 
 from dlpack_bridge._adapters.base import Adapter
-from dlpack_bridge._adapters.records import Source
+from dlpack_bridge._adapters.source import Source
 
 
 class Keras(Adapter):

@@ -7,20 +7,16 @@ from typing import Any
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import REAL, Adapter, dtype_set
-from dlpack_bridge._adapters.records import (
+from dlpack_bridge._adapters.operations import Operations, Relayout, RequiredLayout, TensorMeta
+from dlpack_bridge._adapters.source import (
     GRADIENT,
     ON_FAILURE,
-    Description,
-    Detour,
     Guard,
-    Operations,
-    Recording,
-    Relayout,
-    Sign,
     Source,
-    Target,
-    Wanted,
+    StateCheck,
+    TracingState,
 )
+from dlpack_bridge._adapters.target import Fallback, Target
 from dlpack_bridge._loading import once
 from dlpack_bridge._model import rounding
 from dlpack_bridge._model.device import Device
@@ -59,13 +55,13 @@ class Mlx(Adapter):
     def _as_source(self, cls: type) -> Source:
         bfloat16 = Guard(lambda x: x.dtype == self.framework.bfloat16, self._as_bits, ON_FAILURE)
         operations = Operations(
-            carries=lambda x: True,  # an import would only cost it a copy
+            has_state=lambda x: True,  # an import would only cost it a copy
             copy=self._copy,
             detach=self.framework.stop_gradient,
             cast=self._cast,
             nudged=self._nudged,
             relayout=self._relayout,
-            describe=lambda x: Description(x.shape, x.dtype),
+            describe=lambda x: TensorMeta(x.shape, x.dtype),
             arrange=self._arrange,
             bar_gradient=self._bar_gradient,
         )
@@ -73,7 +69,7 @@ class Mlx(Adapter):
             (bfloat16,),
             # In 0.31 an export holds only the Python object, and `x[0] = 1` frees its old memory.
             unwrap=self.framework.array.__copy__,
-            recording=Recording((self._in_transform,), self._carried_by),
+            tracing=TracingState((self._in_transform,), self._state_of),
             operations=operations,
             read_only=True,  # its copies and its pending results share the memory
             rebind=self._rebind,
@@ -84,7 +80,7 @@ class Mlx(Adapter):
             device_as_target=lambda x: "cpu",
         )
 
-    def _carried_by(self, x: Any) -> int:
+    def _state_of(self, x: Any) -> int:
         mx = self.framework
         if not mx.issubdtype(x.dtype, mx.inexact):
             return 0
@@ -95,8 +91,8 @@ class Mlx(Adapter):
         return 0
 
     @once
-    def _in_transform(self) -> Sign:
-        """`_carried_by` takes 30 times as long as an import, so it is asked only in a transform.
+    def _in_transform(self) -> StateCheck:
+        """`_state_of` takes 30 times as long as an import, so it is asked only in a transform.
 
         MLX has no call that tells. But an array that one transform has left behind counts as a
         tracer whenever another is under way, and its C++ library answers that quickly.
@@ -120,7 +116,9 @@ class Mlx(Adapter):
             mx.grad(ask)(mx.array(0.0))
         except (AttributeError, OSError, ValueError):
             pass
-        return Sign(is_tracer, False, (array,)) if answers == [True] else Sign(bool, None)
+        return (
+            StateCheck(is_tracer, False, (array,)) if answers == [True] else StateCheck(bool, None)
+        )
 
     def _in_order(self, x: Any, order: Sequence[int], *, copy: bool) -> Any:
         mx = self.framework
@@ -158,7 +156,7 @@ class Mlx(Adapter):
         order = _native.dim_order((x.shape, change.strides))
         return x if change.is_view else self._in_order(x, order, copy=True)
 
-    def _arrange(self, x: Any, wanted: Wanted) -> Any:
+    def _arrange(self, x: Any, wanted: RequiredLayout) -> Any:
         if wanted.copy is False or not (wanted.copy or wanted.dim_order or wanted.dense):
             return x
         return self._in_order(x, wanted.dim_order or (), copy=bool(wanted.copy))
@@ -184,11 +182,11 @@ class Mlx(Adapter):
 
     def _as_target(self) -> Target:
         # from_dlpack would narrow it.
-        float64 = Detour(dtype_set("float64"), lambda tensor, stream: self._wrap_array(tensor))
+        float64 = Fallback(dtype_set("float64"), lambda tensor, stream: self._wrap_array(tensor))
         target = super()._as_target()
         target = target._replace(
             layouts="gapless",  # it would copy the gaps too, and keep them
-            detour=float64,
+            fallback=float64,
             unclean_bools="copy",
             copies=True,
             copying_type=self.framework.array,

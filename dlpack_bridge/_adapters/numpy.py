@@ -7,15 +7,9 @@ import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import Adapter
-from dlpack_bridge._adapters.records import (
-    MASK,
-    Guard,
-    Operations,
-    Relayout,
-    Source,
-    Target,
-    Wanted,
-)
+from dlpack_bridge._adapters.operations import Operations, Relayout, RequiredLayout
+from dlpack_bridge._adapters.source import MASK, Guard, Source
+from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._model import rounding
 from dlpack_bridge._model.dtype import DType, scalar_types, to_numpy
 from dlpack_bridge._model.errors import BridgeError
@@ -78,7 +72,7 @@ def _holds_text(array: Any) -> bool:
     return array.dtype.kind in "SUT"
 
 
-def _arrange_text(array: Any, wanted: Wanted) -> Any:
+def _arrange_text(array: Any, wanted: RequiredLayout) -> Any:
     order = wanted.dim_order or _native.dim_order((array.shape, array.strides))
     permuted = array.transpose(order)
     if permuted.flags.c_contiguous:
@@ -115,9 +109,9 @@ class NumPy(Adapter):
         if not _is_masked(cls):
             return source
         return source._replace(
-            guards=(Guard(_hides_values, _refuse_mask, carried=MASK, detach=np.asarray),),
+            guards=(Guard(_hides_values, _refuse_mask, state=MASK, detach=np.asarray),),
             operations=source.operations._replace(
-                carries=lambda array: True,
+                has_state=lambda array: True,
                 cast=_cast_masked,
                 nudged=_nudged_masked,
                 values=lambda array: array.filled(0),

@@ -10,15 +10,16 @@ import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import Adapter
-from dlpack_bridge._adapters.records import BEFORE, ON_FAILURE, Detour, Guard, Source, Target
 from dlpack_bridge._adapters.releases import importable, succeeds
+from dlpack_bridge._adapters.source import BEFORE, ON_FAILURE, Guard, Source
+from dlpack_bridge._adapters.target import Fallback, Target
 from dlpack_bridge._loading import once
 from dlpack_bridge._model.device import CPU, CPU_TYPE
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
+from dlpack_bridge._model.streams import Streams
 from dlpack_bridge._model.views import READ_ONLY, view
 from dlpack_bridge._native import Tensor
-from dlpack_bridge.devices._request import Streams
 
 _NAMES = {
     1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64",
@@ -170,11 +171,11 @@ class OnnxRuntime(Adapter):
         # OrtValue.from_dlpack does just this, after asking whether it was given a capsule.
         wrapper, from_capsule = self.framework.OrtValue, self._inner.from_dlpack
         direct = importable(target.dtypes, lambda x: from_capsule(_native.capsule_of(x, True)))
-        indirect = importable(target.dtypes - direct, self._detour)
+        indirect = importable(target.dtypes - direct, self._fallback)
         return target._replace(
             wrap=lambda capsule: wrapper(from_capsule(capsule)),
             dtypes=direct,
-            detour=Detour(indirect, self._detour),
+            fallback=Fallback(indirect, self._fallback),
             check_support=self._supports,
         )
 
@@ -186,12 +187,12 @@ class OnnxRuntime(Adapter):
         if not (tensor._on_host or self._has_gpu_support):
             raise DeviceError(f"this onnxruntime is a CPU build, so it cannot take {tensor.device}")
         dtype = tensor.dtype
-        if dtype != _BOOL and not tensor._on_host and dtype in self._target[0].detour.dtypes:
+        if dtype != _BOOL and not tensor._on_host and dtype in self._target[0].fallback.dtypes:
             raise DTypeError(
                 f'this onnxruntime takes {dtype} only from the host; pass device="cpu"'
             )
 
-    def _detour(self, tensor: Tensor, stream: object = None) -> Any:
+    def _fallback(self, tensor: Tensor, stream: object = None) -> Any:
         if tensor.dtype != _BOOL:
             return self._over_array(tensor)
         as_bytes = _native.capsule_of(view(tensor, dtype=_UINT8), True)

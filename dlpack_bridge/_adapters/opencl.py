@@ -6,15 +6,16 @@ import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import STANDARD, Adapter, dtype_set
-from dlpack_bridge._adapters.records import Detour, Source, Target
+from dlpack_bridge._adapters.source import Source
+from dlpack_bridge._adapters.target import Fallback, Target
 from dlpack_bridge._model.byte_strided import element_strides
 from dlpack_bridge._model.device import OPENCL, Device
 from dlpack_bridge._model.dtype import DType, to_numpy
 from dlpack_bridge._model.errors import BridgeError, DeviceError, LayoutError
-from dlpack_bridge._model.views import LINEAR, READ_ONLY, is_outline
+from dlpack_bridge._model.streams import Streams
+from dlpack_bridge._model.views import LINEAR, READ_ONLY, is_meta
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices import _opencl as backend
-from dlpack_bridge.devices._request import Streams
 
 
 def _device_of_queue(stream: Any) -> Device | None:
@@ -28,7 +29,7 @@ def _memory_of(tensor: Tensor, stream: object) -> backend.Memory:
 
 
 def _check_known(tensor: Tensor, stream: object) -> None:
-    if not is_outline(tensor):
+    if not is_meta(tensor):
         _memory_of(tensor, stream)
 
 
@@ -89,7 +90,7 @@ class OpenCL(Adapter):
         target = super()._as_target()
         return target._replace(
             devices=frozenset([OPENCL]),
-            detour=Detour(dtype_set(*STANDARD), self._wrap_array),
+            fallback=Fallback(dtype_set(*STANDARD), self._wrap_array),
             check_support=_check_known,
         )
 

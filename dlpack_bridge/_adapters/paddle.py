@@ -5,15 +5,9 @@ from typing import Any
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import STANDARD, Adapter, check_gpu_is_seen
-from dlpack_bridge._adapters.records import (
-    BEFORE,
-    Guard,
-    Operations,
-    Relayout,
-    Source,
-    Target,
-    gradient_guard,
-)
+from dlpack_bridge._adapters.operations import Operations, Relayout
+from dlpack_bridge._adapters.source import BEFORE, Guard, Source, gradient_guard
+from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._loading import once
 from dlpack_bridge._model import rounding
 from dlpack_bridge._model.device import CPU_TYPE, CUDA, Device
@@ -73,7 +67,7 @@ class Paddle(Adapter):
         return Source(
             (gradient, has_memory),
             operations=Operations(
-                carries=lambda x: not x.stop_gradient,
+                has_state=lambda x: not x.stop_gradient,
                 copy=lambda x: x.clone(),
                 detach=base.detach,
                 device_of=lambda x: x.place,

@@ -6,11 +6,13 @@ import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import FLOATS, INTEGERS, Adapter
-from dlpack_bridge._adapters.records import BEFORE, Guard, Operations, Source, Target
+from dlpack_bridge._adapters.operations import Operations
 from dlpack_bridge._adapters.releases import succeeds
+from dlpack_bridge._adapters.source import BEFORE, Guard, Source
+from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._loading import once
 from dlpack_bridge._model.errors import DTypeError
-from dlpack_bridge._model.views import Deferred, defer, realised, view
+from dlpack_bridge._model.views import Deferred, defer, materialised, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge._sources import arrow
 
@@ -89,7 +91,7 @@ class Arrow(Adapter):
                 deferred.reason,
                 column.shape[1:],
                 column.dtype,
-                lambda: row(realised(column, _native.from_dlpack)),
+                lambda: row(materialised(column, _native.from_dlpack)),
             )
         return row(column)
 

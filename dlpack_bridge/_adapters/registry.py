@@ -32,7 +32,7 @@ from dlpack_bridge._loading import load_framework, loading
 from dlpack_bridge._model.device import parse_device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import warn
-from dlpack_bridge.devices._request import Streams
+from dlpack_bridge._model.streams import Streams
 
 _ENTRY_POINT_GROUP = "dlpack_bridge.adapters"
 BUILT_IN: dict[str, Adapter] = {

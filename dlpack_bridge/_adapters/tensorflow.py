@@ -8,26 +8,16 @@ import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import STANDARD, Adapter, check_gpu_is_seen, dtype_set
-from dlpack_bridge._adapters.records import (
-    BEFORE,
-    GRADIENT,
-    Description,
-    Detour,
-    Guard,
-    Operations,
-    Recording,
-    Relayout,
-    Sign,
-    Source,
-    Target,
-)
+from dlpack_bridge._adapters.operations import Operations, Relayout, TensorMeta
+from dlpack_bridge._adapters.source import BEFORE, GRADIENT, Guard, Source, StateCheck, TracingState
+from dlpack_bridge._adapters.target import Fallback, Target
 from dlpack_bridge._loading import once
 from dlpack_bridge._model import rounding
 from dlpack_bridge._model.device import CPU_TYPE, CUDA, Device
 from dlpack_bridge._model.dtype import DType, to_numpy
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
+from dlpack_bridge._model.streams import Streams
 from dlpack_bridge._native import Tensor
-from dlpack_bridge.devices._request import Streams
 
 _FLOAT8 = ("e4m3fn", "e5m2", "e4m3fnuz", "e4m3b11fnuz", "e5m2fnuz")
 # Its DLPack code and its bitcast lack these, so they cross as NumPy arrays.
@@ -75,9 +65,9 @@ class TensorFlow(Adapter):
         return Source(
             (other_dtype,),
             unwrap=None if cls.__name__ == "EagerTensor" else self._as_eager,
-            recording=self._recording,
+            tracing=self._tracing,
             operations=Operations(
-                carries=self._is_dense,  # a tape may be watching any tensor
+                has_state=self._is_dense,  # a tape may be watching any tensor
                 is_plain=self._is_plain,
                 holds_text=lambda x: self._is_dense(x) and x.dtype.name == "string",
                 keep=_value_of,
@@ -113,7 +103,7 @@ class TensorFlow(Adapter):
         return x
 
     @once
-    def _recording(self) -> Recording:
+    def _tracing(self) -> TracingState:
         tapes = importlib.import_module("tensorflow.python.pywrap_tfe")
         tf = self.framework
 
@@ -122,14 +112,14 @@ class TensorFlow(Adapter):
                 return 0
             return GRADIENT * bool(tapes.TFE_Py_TapeSetPossibleGradientTypes([_strong(x)]))
 
-        signs = (Sign(tapes.TFE_Py_TapeSetIsEmpty, True),)
-        return Recording(signs, recorded, "tf.stop_gradient(tensor)")
+        state_checks = (StateCheck(tapes.TFE_Py_TapeSetIsEmpty, True),)
+        return TracingState(state_checks, recorded, "tf.stop_gradient(tensor)")
 
     def _is_dense(self, x: Any) -> bool:
         return isinstance(x, self.framework.Tensor | self.framework.Variable) or _is_weak(x)
 
     def _is_plain(self, x: Any) -> bool:
-        if _is_weak(x) or not self.framework.executing_eagerly() or self._recording.carried_by(x):
+        if _is_weak(x) or not self.framework.executing_eagerly() or self._tracing.state_of(x):
             return False
         return x.dtype.name in self.dtypes or x.dtype.name.startswith(("float", "int", "uint"))
 
@@ -145,10 +135,10 @@ class TensorFlow(Adapter):
         with tf.device(name):
             return tf.identity(x)
 
-    def _describe(self, x: Any) -> Description | None:
+    def _describe(self, x: Any) -> TensorMeta | None:
         if not self._is_dense(x) or self.framework.executing_eagerly():
             return None
-        return Description(None if x.shape.rank is None else x.shape.as_list(), x.dtype)
+        return TensorMeta(None if x.shape.rank is None else x.shape.as_list(), x.dtype)
 
     def _check_when_run(self, x: Any, pattern: Sequence[Any], extents: dict[str, Any]) -> None:
         tf, shape = self.framework, self.framework.shape(x, "int64")
@@ -207,7 +197,7 @@ class TensorFlow(Adapter):
             unprotected="the memory is read-only, and a tf.Variable made from it would write "
             "through it (assume_no_writes=True shares it anyway)",
             unclean_bools="copy",
-            detour=Detour(_THROUGH_NUMPY, self._wrap_array, copied=_THROUGH_NUMPY),
+            fallback=Fallback(_THROUGH_NUMPY, self._wrap_array, copied=_THROUGH_NUMPY),
             check_support=self._supports,
             frozen_type=self.framework.__internal__.EagerTensor,
         )

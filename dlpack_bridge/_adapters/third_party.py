@@ -6,13 +6,8 @@ from functools import partial
 from typing import Any
 
 from dlpack_bridge import _native
-from dlpack_bridge._adapters.records import (
-    Operations,
-    Relayout,
-    Source,
-    gradient_guard,
-    refuse_gradient,
-)
+from dlpack_bridge._adapters.operations import Operations, Relayout
+from dlpack_bridge._adapters.source import Source, gradient_guard, refuse_gradient
 
 
 def own_table(cls: type) -> object:
@@ -28,7 +23,7 @@ def _requires_grad(x: Any) -> bool:
         return False
     # A proxy that forwards a known tensor's `__dlpack__` is left to that framework's guards.
     exporter = getattr(getattr(x, "__dlpack__", None), "__self__", x)
-    return exporter is x or _native.route_of(exporter).adapter is None
+    return exporter is x or _native.dispatch_entry(exporter).adapter is None
 
 
 def _gradient_test(cls: type) -> Callable[[Any], bool] | None:
@@ -53,7 +48,7 @@ def _relayout(has_gradient: Callable[[Any], bool], x: Any, change: Relayout) -> 
 
 def _tell_inner_of_write(unwrap: Callable[[Any], object], written: tuple[Any]) -> None:
     inner = unwrap(written[0])
-    if _native.route_of(inner).source.unwrap != unwrap:
+    if _native.dispatch_entry(inner).source.unwrap != unwrap:
         _native.tell_of_write(inner)
 
 

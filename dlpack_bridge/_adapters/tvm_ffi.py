@@ -2,11 +2,12 @@
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import Adapter
-from dlpack_bridge._adapters.records import BEFORE, Guard, Source, Target
+from dlpack_bridge._adapters.source import BEFORE, Guard, Source
+from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._model.device import types_by_name
 from dlpack_bridge._model.dtype import scalar_types
 from dlpack_bridge._model.errors import BridgeError
-from dlpack_bridge.devices._request import Streams
+from dlpack_bridge._model.streams import Streams
 
 
 def _refuse_null(x: object) -> object:

@@ -5,16 +5,15 @@ from typing import Any
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import REAL, Adapter, check_gpu_is_seen
-from dlpack_bridge._adapters.records import (
+from dlpack_bridge._adapters.operations import Operations, Relayout
+from dlpack_bridge._adapters.source import (
     ON_FAILURE,
     Guard,
-    Operations,
-    Relayout,
     Source,
-    Target,
     gradient_guard,
     refuse_gradient,
 )
+from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._model.byte_strided import import_byte_strided
 from dlpack_bridge._model.device import CPU, CUDA, Device
 from dlpack_bridge._model.dtype import DType
@@ -51,7 +50,7 @@ class Warp(Adapter):
                 Guard(None, _exportable, ON_FAILURE),
             ),
             operations=Operations(
-                carries=has_gradient,
+                has_state=has_gradient,
                 copy=self.framework.clone,
                 detach=self._detach,
                 device_of=attrgetter("device"),

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from dlpack_bridge import _native
-from dlpack_bridge._adapters.records import Target
+from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._model.casting import value_shape, value_type
 from dlpack_bridge._model.errors import DTypeError, LayoutError, copy_required, warn
 from dlpack_bridge._model.tracking import note_copy
-from dlpack_bridge._model.views import is_outline
+from dlpack_bridge._model.views import is_meta
 from dlpack_bridge._native import Tensor
 
 _MOST_KINDS = 256
@@ -20,10 +20,10 @@ def _kind(tensor: Tensor) -> tuple[object, ...]:
 
 def _imported(result: object) -> Tensor | None:
     """None if it shows no memory of its own."""
-    if not (hasattr(result, "__dlpack__") or _native.route_of(result).adapter):
+    if not (hasattr(result, "__dlpack__") or _native.dispatch_entry(result).adapter):
         return None
     try:
-        return _native.need_of_convert(Tensor, detach=True).import_source(result)
+        return _native.requirements_of_convert(Tensor, detach=True).import_source(result)
     except Exception:  # a target need not be a source
         return None
 
@@ -74,7 +74,7 @@ class WrapCheck:
 
     @staticmethod
     def _is_elsewhere(made: Tensor, given: Tensor, result: object) -> bool:
-        if not given.size or made.is_copy or is_outline(made) or made.data_ptr == given.data_ptr:
+        if not given.size or made.is_copy or is_meta(made) or made.data_ptr == given.data_ptr:
             return False
         # If a second import gives another address, it is the export that copies, and not `wrap`.
         again = _imported(result)

@@ -8,7 +8,7 @@ from dlpack_bridge import _native
 from dlpack_bridge._comparison import values
 from dlpack_bridge._comparison.reordering import find_reordering
 from dlpack_bridge._comparison.tolerance import Limit, Number, Tolerance, in_digits
-from dlpack_bridge._exchange.needs import READING
+from dlpack_bridge._convert.requirements import READING
 from dlpack_bridge._model.errors import LayoutError
 from dlpack_bridge._model.layout import Layout, in_words, one_word
 from dlpack_bridge._native import Tensor
@@ -43,7 +43,7 @@ class Imported(NamedTuple):
 
 
 def imported(x: object) -> Imported:
-    tensor: Tensor = READING.exchange(x)
+    tensor: Tensor = READING.convert(x)
     on_host = tensor if tensor._on_host else _native.from_dlpack(tensor, device="cpu")
     return Imported(on_host, _layout_of(x, tensor))
 

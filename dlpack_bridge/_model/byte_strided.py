@@ -45,7 +45,7 @@ def import_byte_strided(
     device: Device = CPU,
     check: Callable[[Tensor], None] = lambda memory: None,
 ) -> Tensor:
-    """An outline if DLPack cannot describe it. `check` is given a tensor that spans its memory."""
+    """A meta tensor if DLPack cannot describe it. `check` gets a tensor that spans its memory."""
     shape = tuple(map(operator.index, shape))
     itemsize = _native.element_bits(dtype) // 8
     flags = READ_ONLY * readonly

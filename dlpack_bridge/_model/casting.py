@@ -13,7 +13,7 @@ from dlpack_bridge._model.dtype import DType, from_fields, to_numpy
 from dlpack_bridge._model.errors import DTypeError
 from dlpack_bridge._model.layout import row_major, slabs
 from dlpack_bridge._model.recoding import recode, recoded_shape
-from dlpack_bridge._model.views import is_outline, view, without_repeats
+from dlpack_bridge._model.views import is_meta, view, without_repeats
 from dlpack_bridge._native import Tensor
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
@@ -67,7 +67,7 @@ def check_castable(source: DType, target: DType, tensor: Tensor | None = None) -
 
 def _example(tensor: Tensor | None) -> str:
     """Only the first block is searched, so that a refusal is quick whatever the shape."""
-    if tensor is None or not tensor.size or not tensor._on_host or is_outline(tensor):
+    if tensor is None or not tensor.size or not tensor._on_host or is_meta(tensor):
         return ""
     if tensor._flags & _native.TENSOR_PEEKED:
         return ""

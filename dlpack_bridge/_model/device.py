@@ -82,3 +82,10 @@ def known_device(device: object) -> Device | None:
         return parse_device(device)
     except (TypeError, ValueError):
         return None
+
+
+def is_relabelling(source: Device, target: Device) -> bool:
+    """Whether the same memory counts as being on both."""
+    if target.type == CPU_TYPE:  # JAX numbers several devices in the one host memory
+        return is_host(source.type)
+    return source.type == CUDA_MANAGED and target == (CUDA, source.id)

@@ -12,8 +12,8 @@ from dlpack_bridge._model.layout import one_word
 from dlpack_bridge._native import Tensor
 
 READ_ONLY, IS_COPY = _native.TENSOR_READ_ONLY, _native.TENSOR_IS_COPY
-LINEAR = _native.TENSOR_VOUCHED_OVERLAP | _native.TENSOR_VOUCHED_DENSE
-OUTLINE, IMMUTABLE = _native.TENSOR_OUTLINE, _native.TENSOR_IMMUTABLE
+LINEAR = _native.TENSOR_ASSERTED_NON_OVERLAPPING | _native.TENSOR_ASSERTED_DENSE
+META, IMMUTABLE = _native.TENSOR_META, _native.TENSOR_IMMUTABLE
 
 
 def view(
@@ -55,7 +55,7 @@ def span_of(tensor: Tensor) -> Tensor:
     return view(tensor, geometry=((high - low,), None), dtype=DType("uint8"), shift=low)
 
 
-def outline_of(
+def meta_tensor(
     shape: Sequence[int],
     dtype: DType,
     device: Device = CPU,
@@ -67,13 +67,13 @@ def outline_of(
     middle = sys.maxsize + 1  # aligned to anything, and every valid span fits around it
     offset = 0
     if device != CPU and strides and min(strides) < 0:  # a handle starts at its lowest element
-        offset = -outline_of(shape, dtype, strides=strides)._span[0]
-    flags |= OUTLINE
+        offset = -meta_tensor(shape, dtype, strides=strides)._span[0]
+    flags |= META
     return _native.from_fields(middle, offset, shape, strides, dtype, device, flags, None, context)
 
 
-def is_outline(tensor: Tensor) -> bool:
-    return bool(tensor._flags & OUTLINE)
+def is_meta(tensor: Tensor) -> bool:
+    return bool(tensor._flags & META)
 
 
 class Deferred(NamedTuple):
@@ -96,16 +96,16 @@ def defer(
     device: Device = CPU,
     parts: Callable[[], Iterable[object]] = tuple,
 ) -> Tensor:
-    return outline_of(shape, dtype, device, context=Deferred(reason, make, parts))
+    return meta_tensor(shape, dtype, device, context=Deferred(reason, make, parts))
 
 
 def integers_of(tensor: Tensor) -> Callable[[], Any] | None:
     return deferred.integers if isinstance(deferred := tensor._context, Deferred) else None
 
 
-def realised(tensor: Tensor, load: Callable[[object], Tensor]) -> Tensor:
-    """Make the copy, if it is the outline of one. `load` is the importer."""
-    outline = tensor
+def materialised(tensor: Tensor, load: Callable[[object], Tensor]) -> Tensor:
+    """Make the copy, if it is the meta tensor of one. `load` is the importer."""
+    meta = tensor
     while isinstance(deferred := tensor._context, Deferred):
         try:
             made = deferred.make()
@@ -114,9 +114,9 @@ def realised(tensor: Tensor, load: Callable[[object], Tensor]) -> Tensor:
         except Exception as error:
             raise BridgeError(f"{deferred.reason}, and the copy failed: {error}") from error
         tensor = load(made)
-    if (tensor.shape, tensor.dtype) != (outline.shape, outline.dtype):
+    if (tensor.shape, tensor.dtype) != (meta.shape, meta.dtype):
         raise InvalidTensorError(
-            f"the source declares {outline.dtype} of shape {outline.shape}, but gave "
+            f"the source declares {meta.dtype} of shape {meta.shape}, but gave "
             f"{tensor.dtype} of shape {tensor.shape}; compute it first, and pass the result"
         )
     return tensor

@@ -1,9 +1,9 @@
-/* Remembers Python's answers: the Route of a type, and the Need of a call's arguments or of a
- * kernel's contract.
+/* Remembers Python's answers: the DispatchEntry of a type, and the Requirements of a call's
+ * arguments or of a kernel's contract.
  *
  * The table is bounded, and is emptied when it fills. It refers to types weakly, and keeps only
  * arguments that are plain data or that Python calls constant. */
-#include "exchange.h"
+#include "conversion/conversion.h"
 
 #define SLOT_BITS 11
 #define SLOTS (1 << SLOT_BITS)
@@ -14,10 +14,10 @@ typedef struct {
     PyObject *key;    /* a tuple of arguments, a weak reference to a type, or bytes */
     PyObject *kwnames;
     Hook hook;
-} Entry;
+} Cached;
 
-static Entry entries[SLOTS];
-static Entry *latest[HOOK_COUNT]; /* most calls repeat the one before */
+static Cached table[SLOTS];
+static Cached *latest[HOOK_COUNT]; /* most calls repeat the one before */
 static int entry_count;
 static _Atomic unsigned generation;
 
@@ -33,79 +33,81 @@ static PyMutex mutex;
 #define IS_LIST(object) PyList_CheckExact(object)
 #endif
 
-static Entry *slot_for(uint64_t hash) {
-    return &entries[hash * 0x9E3779B97F4A7C15u >> (64 - SLOT_BITS)];
+static Cached *slot_for(uint64_t hash) {
+    return &table[hash * 0x9E3779B97F4A7C15u >> (64 - SLOT_BITS)];
 }
 
-static Entry *next_slot(Entry *entry) {
-    return entry + 1 == entries + SLOTS ? entries : entry + 1;
+static Cached *next_slot(Cached *cached) {
+    return cached + 1 == table + SLOTS ? table : cached + 1;
 }
 
-static void release_entry(Entry entry) {
-    Py_XDECREF(entry.answer);
-    Py_XDECREF(entry.key);
-    Py_XDECREF(entry.kwnames);
+static void release_entry(Cached cached) {
+    Py_XDECREF(cached.answer);
+    Py_XDECREF(cached.key);
+    Py_XDECREF(cached.kwnames);
 }
 
 /* A release can run any code, so each entry leaves the table first. */
 static void empty_the_table(void) {
-    for (Entry *slot = entries; slot < entries + SLOTS; slot++) {
+    for (Cached *slot = table; slot < table + SLOTS; slot++) {
         LOCK();
-        Entry entry = *slot;
-        *slot = (Entry){0};
-        entry_count -= entry.answer != NULL;
+        Cached cached = *slot;
+        *slot = (Cached){0};
+        entry_count -= cached.answer != NULL;
         UNLOCK();
-        release_entry(entry);
+        release_entry(cached);
     }
 }
 
 /* Steals the entry's references. An answer from before the last `forget` may be out of date. */
-static void remember(uint64_t hash, Entry entry, unsigned asked_in) {
+static void remember(uint64_t hash, Cached cached, unsigned asked_in) {
     LOCK();
     bool full = entry_count >= ENTRY_LIMIT;
     bool kept = !full && asked_in == atomic_load(&generation);
     if (kept) {
-        Entry *slot = slot_for(hash);
+        Cached *slot = slot_for(hash);
         while (slot->answer) slot = next_slot(slot);
-        *slot = entry;
+        *slot = cached;
         entry_count++;
     }
     UNLOCK();
-    if (!kept) release_entry(entry);
+    if (!kept) release_entry(cached);
     if (full) empty_the_table();
 }
 
-static DLB_RARE PyObject *ask_for_route(PyObject *type) {
+static DLB_RARE PyObject *ask_for_entry(PyObject *type) {
     unsigned asked_in = atomic_load(&generation);
     PyObject *key = PyWeakref_NewRef(type, NULL);
-    PyObject *route = key ? expect_type(call_hook(HOOK_ROUTE, "(O)", type), &RouteType) : NULL;
-    if (route) {
-        remember((uintptr_t)type, (Entry){Py_NewRef(route), key, NULL, HOOK_ROUTE}, asked_in);
+    PyObject *entry =
+        key ? expect_type(call_hook(HOOK_ENTRY_FOR, "(O)", type), &DispatchEntryType) : NULL;
+    if (entry) {
+        remember((uintptr_t)type, (Cached){Py_NewRef(entry), key, NULL, HOOK_ENTRY_FOR}, asked_in);
     } else {
         Py_XDECREF(key);
     }
-    return route;
+    return entry;
 }
 
-Route *route_of(PyObject *source) {
+DispatchEntry *dispatch_entry(PyObject *source) {
     PyObject *type = (PyObject *)Py_TYPE(source);
     LOCK();
-    Entry *entry = slot_for((uintptr_t)type);
-    while (entry->answer && !(entry->hook == HOOK_ROUTE && refers_to(entry->key, type))) {
-        entry = next_slot(entry);
+    Cached *cached = slot_for((uintptr_t)type);
+    while (cached->answer && !(cached->hook == HOOK_ENTRY_FOR && refers_to(cached->key, type))) {
+        cached = next_slot(cached);
     }
-    PyObject *route = Py_XNewRef(entry->answer);
+    PyObject *entry = Py_XNewRef(cached->answer);
     UNLOCK();
-    return (Route *)(route ? route : ask_for_route(type));
+    return (DispatchEntry *)(entry ? entry : ask_for_entry(type));
 }
 
-static bool has_words(const Entry *entry, Hook hook, const int64_t *words, Py_ssize_t count) {
-    if (entry->hook != hook || PyBytes_GET_SIZE(entry->key) != count * (Py_ssize_t)sizeof *words) {
+static bool has_words(const Cached *cached, Hook hook, const int64_t *words, Py_ssize_t count) {
+    if (cached->hook != hook ||
+        PyBytes_GET_SIZE(cached->key) != count * (Py_ssize_t)sizeof *words) {
         return false;
     }
     /* Word by word: a wider load would stall, as they have only just been stored. */
     for (int64_t at = 0, kept; at < count; at++) {
-        memcpy(&kept, PyBytes_AS_STRING(entry->key) + at * (int64_t)sizeof kept, sizeof kept);
+        memcpy(&kept, PyBytes_AS_STRING(cached->key) + at * (int64_t)sizeof kept, sizeof kept);
         if (kept != words[at]) return false;
     }
     return true;
@@ -116,16 +118,16 @@ PyObject *recall_words(Hook hook, const int64_t *words, Py_ssize_t count,
     uint64_t hash = hook;
     for (Py_ssize_t at = 0; at < count; at++) hash = hash * 31 + (uint64_t)words[at];
     LOCK();
-    Entry *entry = slot_for(hash);
-    while (entry->answer && !has_words(entry, hook, words, count)) entry = next_slot(entry);
-    PyObject *answer = Py_XNewRef(entry->answer);
+    Cached *cached = slot_for(hash);
+    while (cached->answer && !has_words(cached, hook, words, count)) cached = next_slot(cached);
+    PyObject *answer = Py_XNewRef(cached->answer);
     UNLOCK();
     if (answer) return answer;
     unsigned asked_in = atomic_load(&generation);
     PyObject *key =
         PyBytes_FromStringAndSize((const char *)words, count * (Py_ssize_t)sizeof *words);
     if (key && (answer = ask(question))) {
-        remember(hash, (Entry){Py_NewRef(answer), key, NULL, hook}, asked_in);
+        remember(hash, (Cached){Py_NewRef(answer), key, NULL, hook}, asked_in);
     } else {
         Py_XDECREF(key);
     }
@@ -185,16 +187,16 @@ static inline bool same_keywords(PyObject *a, PyObject *b) {
     return true;
 }
 
-static inline bool answers(const Entry *entry, Hook hook, PyObject *const *args, Py_ssize_t count,
+static inline bool answers(const Cached *cached, Hook hook, PyObject *const *args, Py_ssize_t count,
                            PyObject *kwnames) {
-    if (!entry->answer || entry->hook != hook || PyTuple_GET_SIZE(entry->key) != count) {
+    if (!cached->answer || cached->hook != hook || PyTuple_GET_SIZE(cached->key) != count) {
         return false;
     }
     for (Py_ssize_t at = 0; at < count; at++) {
-        PyObject *kept = PyTuple_GET_ITEM(entry->key, at);
+        PyObject *kept = PyTuple_GET_ITEM(cached->key, at);
         if (kept != args[at] && !equal_values(kept, args[at])) return false;
     }
-    return same_keywords(entry->kwnames, kwnames);
+    return same_keywords(cached->kwnames, kwnames);
 }
 
 static uint64_t hash_of_call(Hook hook, PyObject *const *args, Py_ssize_t count) {
@@ -245,19 +247,20 @@ static DLB_RARE PyObject *ask_python(Hook hook, PyObject *const *args, Py_ssize_
     int constant = answer ? 1 : -1;
     for (Py_ssize_t at = 0; constant == 1 && at < count; at++) constant = is_constant(values[at]);
     if (constant == 1) {
-        Entry entry = {Py_NewRef(answer), Py_NewRef(key), Py_XNewRef(kwnames), hook};
-        remember(hash_of_call(hook, values, count), entry, asked_in);
+        Cached cached = {Py_NewRef(answer), Py_NewRef(key), Py_XNewRef(kwnames), hook};
+        remember(hash_of_call(hook, values, count), cached, asked_in);
     }
     Py_DECREF(key);
     if (constant < 0) Py_CLEAR(answer);
     return answer;
 }
 
-static Py_NO_INLINE Entry *search(Hook hook, PyObject *const *args, Py_ssize_t count,
-                                  PyObject *kwnames) {
-    Entry *entry = slot_for(hash_of_call(hook, args, count));
-    while (entry->answer && !answers(entry, hook, args, count, kwnames)) entry = next_slot(entry);
-    return latest[hook] = entry;
+static Py_NO_INLINE Cached *search(Hook hook, PyObject *const *args, Py_ssize_t count,
+                                   PyObject *kwnames) {
+    Cached *cached = slot_for(hash_of_call(hook, args, count));
+    while (cached->answer && !answers(cached, hook, args, count, kwnames))
+        cached = next_slot(cached);
+    return latest[hook] = cached;
 }
 
 /* Some values are made anew at each call, and are looked up as a constant that means the same: a
@@ -303,11 +306,11 @@ static Py_NO_INLINE PyObject *recall_anew(Hook hook, PyObject *const *args, Py_s
 PyObject *recall(Hook hook, PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames) {
     Py_ssize_t count = nargs + (kwnames ? PyTuple_GET_SIZE(kwnames) : 0);
     LOCK();
-    Entry *entry = latest[hook];
-    if (!entry || !answers(entry, hook, args, count, kwnames)) {
-        entry = search(hook, args, count, kwnames);
+    Cached *cached = latest[hook];
+    if (!cached || !answers(cached, hook, args, count, kwnames)) {
+        cached = search(hook, args, count, kwnames);
     }
-    PyObject *answer = Py_XNewRef(entry->answer);
+    PyObject *answer = Py_XNewRef(cached->answer);
     UNLOCK();
     return answer ? answer : recall_anew(hook, args, nargs, count, kwnames);
 }
@@ -318,12 +321,12 @@ static PyObject *forget(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing
     Py_RETURN_NONE;
 }
 
-static PyObject *get_route(PyObject *Py_UNUSED(module), PyObject *source) {
-    return (PyObject *)route_of(source);
+static PyObject *get_entry(PyObject *Py_UNUSED(module), PyObject *source) {
+    return (PyObject *)dispatch_entry(source);
 }
 
 PyMethodDef cache_functions[] = {
     {"forget", forget, METH_NOARGS, NULL},
-    {"route_of", get_route, METH_O, NULL},
+    {"dispatch_entry", get_entry, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

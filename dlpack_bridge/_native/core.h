@@ -13,12 +13,12 @@ enum {
     TENSOR_IS_COPY = DLPACK_FLAG_BITMASK_IS_COPIED,
     TENSOR_PADDED = DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED,
     /* An opaque tensor's strides say nothing about its storage until someone vouches for them. */
-    TENSOR_VOUCHED_OVERLAP = 1 << 8,
-    TENSOR_VOUCHED_DENSE = 1 << 9,
+    TENSOR_ASSERTED_NON_OVERLAPPING = 1 << 8,
+    TENSOR_ASSERTED_DENSE = 1 << 9,
     /* These two only describe memory, and so do their views. Nothing may read or export them. */
-    TENSOR_OUTLINE = 1 << 10, /* the memory has yet to be made */
-    TENSOR_PEEKED = 1 << 11,  /* it is in a capsule that is not consumed yet: the owner */
-    TENSOR_NO_MEMORY = TENSOR_OUTLINE | TENSOR_PEEKED,
+    TENSOR_META = 1 << 10,   /* the memory has yet to be made */
+    TENSOR_PEEKED = 1 << 11, /* it is in a capsule that is not consumed yet: the owner */
+    TENSOR_NO_MEMORY = TENSOR_META | TENSOR_PEEKED,
     TENSOR_IMMUTABLE = 1 << 12, /* nobody can write to it; read-only says only that we cannot */
 };
 
@@ -38,7 +38,7 @@ typedef struct Tensor {
     PyObject *owner;                 /* keeps the memory alive, or NULL */
     void *resource;                  /* likewise, until release(resource) */
     void (*release)(void *resource); /* or NULL */
-    PyObject *context;               /* pending device work, or how to make an outline */
+    PyObject *context;               /* pending device work, or how to make a meta tensor */
     Storage *storage;                /* its own, that of the tensor which it views, or NULL */
     Storage own_storage;
     PyObject *weak_references;
@@ -46,7 +46,8 @@ typedef struct Tensor {
     int64_t dims[];
 } Tensor;
 
-extern PyTypeObject TensorType, RouteType, TargetType, ContractType, NeedType, SpecBaseType;
+extern PyTypeObject TensorType, DispatchEntryType, TargetType, ContractType, RequirementsType,
+    SpecBaseType;
 
 static inline dlb_layout layout_of(const Tensor *tensor) {
     return (dlb_layout){tensor->view.ndim, tensor->view.shape, tensor->view.strides};
@@ -139,10 +140,10 @@ typedef union {
     X(HOOK_CALLER_OF, caller_of)                         \
     X(HOOK_EMPTY_FOR_KERNEL, empty_for_kernel)           \
     X(HOOK_ANSWER_FROM_DEVICE, answer_from_device)       \
-    X(HOOK_ROUTE, route_for)                             \
+    X(HOOK_ENTRY_FOR, entry_for)                         \
     X(HOOK_STREAM_TO_ASK, stream_to_ask)                 \
     X(HOOK_ARRIVED, arrived)                             \
-    X(HOOK_PASSAGE, passage)                             \
+    X(HOOK_STREAM_POLICY, stream_policy)                 \
     X(HOOK_POINTER_ARRIVED, pointer_arrived)             \
     X(HOOK_IMPORT_BYTE_STRIDED, import_byte_strided)     \
     X(HOOK_IMPORT_CUDA_INTERFACE, import_cuda_interface) \
@@ -176,7 +177,7 @@ PyObject *recall(Hook hook, PyObject *const *args, Py_ssize_t nargs, PyObject *k
 /* Likewise for a question that is all numbers, which `ask(question)` puts to Python. */
 PyObject *recall_words(Hook hook, const int64_t *words, Py_ssize_t count,
                        PyObject *(*ask)(const void *), const void *question);
-struct Route *route_of(PyObject *source);
+struct DispatchEntry *dispatch_entry(PyObject *source);
 extern PyMethodDef cache_functions[];
 
 /* arguments.c */
@@ -270,7 +271,7 @@ extern const char LEGACY_NAME[], VERSIONED_NAME[];
 extern PyMethodDef adopt_functions[];
 
 /* views.c */
-Tensor *twin_of(const Tensor *base); /* the same fields, holding nothing yet */
+Tensor *shallow_copy(const Tensor *base); /* the same fields, holding nothing yet */
 void share_memory(Tensor *view, Tensor *base);
 Py_NO_INLINE Tensor *view_of(Tensor *base);
 Tensor *view_holding(Tensor *base, PyObject *other);
@@ -363,13 +364,13 @@ static inline bool is_tracking(void) {
     return atomic_load_explicit(&tracker_count, memory_order_relaxed) != 0;
 }
 void nearest_dense_strides(const Tensor *tensor, int64_t *strides);
-Tensor *outline_on_host(dlb_layout layout, ElementType type);
-Tensor *outline_of_copy(const Tensor *source, const int64_t *strides);
-/* For an outline that nobody else holds. The second also gives it values. */
-int give_memory(Tensor *outline, uint64_t align);
-int make_copy(Tensor *outline, const Tensor *source, uint64_t align);
-enum { MISMATCH_DEVICE = 1, MISMATCH_DTYPE, MISMATCH_SHAPE };
-int find_mismatch(const Tensor *destination, const Tensor *source); /* 0 if there is none */
+Tensor *meta_on_host(dlb_layout layout, ElementType type);
+Tensor *meta_of_copy(const Tensor *source, const int64_t *strides);
+/* For a meta tensor that nobody else holds. The second also gives it values. */
+int give_memory(Tensor *meta, uint64_t align);
+int make_copy(Tensor *meta, const Tensor *source, uint64_t align);
+enum { DIFFERENT_DEVICE = 1, DIFFERENT_DTYPE, DIFFERENT_SHAPE };
+int find_difference(const Tensor *destination, const Tensor *source); /* 0 if there is none */
 /* 1 if the source had to be copied aside first, else 0, or -1 on error. */
 int overwrite(const Tensor *destination, const Tensor *source);
 extern PyMethodDef copy_functions[];

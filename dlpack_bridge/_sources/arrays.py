@@ -9,7 +9,7 @@ import numpy as np
 from dlpack_bridge._model.dtype import DType, from_numpy
 from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._model.tracking import note_copy
-from dlpack_bridge._model.views import Deferred, integers_of, outline_of
+from dlpack_bridge._model.views import Deferred, integers_of, meta_tensor
 from dlpack_bridge._sources.reading import Reading, unread
 
 
@@ -80,7 +80,7 @@ def _declared(x: Any) -> tuple[tuple[int, ...], DType] | None:
 
 
 def read(x: Any, reading: Reading, *, is_lazy: bool | None = None) -> object:
-    """Its own memory if it lends that, or else the outline of a copy."""
+    """Its own memory if it lends that, or else the meta tensor of a copy."""
     name = type(x).__name__
     reason = f"{name} gives out only a copy of its values"
     held = [None if (is_chunked(x) if is_lazy is None else is_lazy) else _if_lent(x)]
@@ -95,7 +95,7 @@ def read(x: Any, reading: Reading, *, is_lazy: bool | None = None) -> object:
     elif declared := _declared(x):
         caution = "it is read only by the call itself, and what it gives may be refused"
         deferred = Deferred(reason, lambda: _private([_computed(x)], name), caution=caution)
-        return outline_of(*declared, context=deferred)
+        return meta_tensor(*declared, context=deferred)
     elif reading.copy_refusal:
         raise reading.copy_refusal([reason])
     elif reading.only_looks:
@@ -104,4 +104,4 @@ def read(x: Any, reading: Reading, *, is_lazy: bool | None = None) -> object:
         held = [_computed(x)]
     made = reading.load(held[0])
     deferred = Deferred(reason, lambda: _private(held, name), integers=integers_of(made))
-    return outline_of(made.shape, made.dtype, context=deferred)
+    return meta_tensor(made.shape, made.dtype, context=deferred)

@@ -13,7 +13,7 @@ from dlpack_bridge._model import casting, ranges, rounding
 from dlpack_bridge._model.casting import Index
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DTypeError, LayoutError, located
-from dlpack_bridge._model.views import Deferred, outline_of, view
+from dlpack_bridge._model.views import Deferred, meta_tensor, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge._sources.reading import Reading
 from dlpack_bridge._sources.stacking import EXACT_IN_FLOATS, inexact, stacked
@@ -112,7 +112,7 @@ class _Level:
 
 
 def read(x: Any, reading: Reading) -> Tensor:
-    """The outline of its copy. The time grows with the list's own memory, and not its shape."""
+    """The meta tensor of its copy. The time grows with the list's own memory, and not its shape."""
     _first_item(x)  # for its limits, before the list is flattened
     reason = f"a Python {type(x).__name__} has no memory to share"
     if isinstance(x, range) and len(x) > _SHORT_RANGE:
@@ -147,7 +147,7 @@ def _read_numbers(level: _Level, reading: Reading, reason: str) -> Tensor:
 
     is_mixed = _is_mixed(flat, level.kinds)
     deferred = Deferred(reason, make, narrows=True, integers=integers if is_mixed else None)
-    return outline_of(shape, _native.from_dlpack(flat).dtype, context=deferred)
+    return meta_tensor(shape, _native.from_dlpack(flat).dtype, context=deferred)
 
 
 def _read_rows(x: Any, reading: Reading, reason: str) -> Tensor:
@@ -179,7 +179,7 @@ def _read_range(x: range, reading: Reading, reason: str) -> Tensor:
     ends = x[0], x[-1]
     if all(-(2**63) <= end < 2**63 for end in ends):
         deferred = Deferred(reason, partial(arange, x), narrows=True)
-        return outline_of((len(x),), DType("int64"), context=deferred)
+        return meta_tensor((len(x),), DType("int64"), context=deferred)
     # Its ends settle the dtype.
     of_ends = _array_of(ends, {int}, lambda at: (at * (len(x) - 1),), reading.dtype)
     dtype = casting.value_type(reading.dtype or DType(of_ends.dtype))
@@ -190,7 +190,7 @@ def _read_range(x: range, reading: Reading, reason: str) -> Tensor:
 
     integers = None if ranges.is_integer(dtype) else lambda: True
     deferred = Deferred(reason, make, narrows=True, integers=integers)
-    return outline_of((len(x),), dtype, context=deferred)
+    return meta_tensor((len(x),), dtype, context=deferred)
 
 
 def _is_null_type(cls: type) -> bool:

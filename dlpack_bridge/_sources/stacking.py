@@ -17,9 +17,9 @@ from dlpack_bridge._model.views import (
     READ_ONLY,
     Deferred,
     integers_of,
-    is_outline,
-    outline_of,
-    realised,
+    is_meta,
+    materialised,
+    meta_tensor,
     view,
 )
 from dlpack_bridge._native import Tensor
@@ -96,7 +96,7 @@ def stacked(
     as_columns: bool = False,
     narrows: bool = False,
 ) -> Tensor:
-    """The outline of `parts`, which each have `shape`, along a new first axis or as columns."""
+    """The meta tensor of `parts`, which each have `shape`, along a new first axis or as columns."""
     distinct = {id(part): part for part in parts}.values()
     for part in distinct:
         if not part._on_host:
@@ -129,7 +129,7 @@ def stacked(
             if (first := filled.setdefault(id(part), room)) is not room:
                 _native.copy_into(room, first)
                 continue
-            part, where = realised(part, reading.load), partial(place, number)
+            part, where = materialised(part, reading.load), partial(place, number)
             if casting.value_type(part.dtype) == dtype:
                 _native.copy_into(room, part)
             else:
@@ -152,8 +152,8 @@ def stacked(
         reason, make, lambda: distinct, caution, narrows, integers if is_mixed else None
     )
     if as_columns:
-        return outline_of(whole[::-1], dtype, strides=strides[::-1], context=deferred)
-    return outline_of(whole, dtype, context=deferred)
+        return meta_tensor(whole[::-1], dtype, strides=strides[::-1], context=deferred)
+    return meta_tensor(whole, dtype, context=deferred)
 
 
 def table_of(
@@ -176,7 +176,7 @@ def table_of(
 def _lie_end_to_end(columns: Sequence[Tensor]) -> bool:
     first = columns[0]
     return all(
-        not is_outline(column)
+        not is_meta(column)
         and not column.is_copy
         and column.dtype == first.dtype
         and (len(columns) == 1 or column.strides == (1,))

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import BinaryIO, NamedTuple
 
 from dlpack_bridge._model.errors import BridgeError, InvalidTensorError
-from dlpack_bridge._model.views import outline_of
+from dlpack_bridge._model.views import meta_tensor
 from dlpack_bridge._storage.fields import (
     brief,
     fault_in,
@@ -60,10 +60,10 @@ def _check_limits(name: str, value: object, depth: int = 0) -> None:
 def _checked_form(code: str, shape: tuple[int, ...]) -> tuple[Form, int]:
     """It and its size in bytes. Most models repeat just a few."""
     dtype = DTYPES[code]
-    outline = outline_of(shape, dtype)
-    if outline.size * dtype.bits % 8:
+    meta = meta_tensor(shape, dtype)
+    if meta.size * dtype.bits % 8:
         raise InvalidTensorError(f"shape {shape} of {code} does not fill a whole number of bytes")
-    return Form(dtype, shape, outline.strides), outline.nbytes
+    return Form(dtype, shape, meta.strides), meta.nbytes
 
 
 def _parse_entry(value: object) -> Stored:

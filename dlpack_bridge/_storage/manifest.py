@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from dlpack_bridge._model.dtype import DType, spelled_out
 from dlpack_bridge._model.errors import BridgeError, InvalidTensorError
 from dlpack_bridge._model.layout import in_words, one_word
-from dlpack_bridge._model.views import outline_of
+from dlpack_bridge._model.views import meta_tensor
 from dlpack_bridge._storage.fields import (
     brief,
     fault_in,
@@ -45,14 +45,14 @@ class Manifest(NamedTuple):
 
 
 def _check_dense(form: Form) -> None:
-    outline = outline_of(form.shape, form.dtype, strides=form.strides)
-    (low, high), layout = outline._span, outline.layout
-    if (low, high) != (0, outline.nbytes):
+    meta = meta_tensor(form.shape, form.dtype, strides=form.strides)
+    (low, high), layout = meta._span, meta.layout
+    if (low, high) != (0, meta.nbytes):
         raise InvalidTensorError(
             f"{in_words(layout)} of {spelled_out(form.dtype)} reach bytes {low} to {high}, "
-            f"but {outline.nbytes} are stored"
+            f"but {meta.nbytes} are stored"
         )
-    if not outline.is_dense:
+    if not meta.is_dense:
         raise InvalidTensorError(f"{in_words(layout)} is {one_word(layout)}; it must be dense")
 
 

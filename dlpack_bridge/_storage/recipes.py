@@ -8,7 +8,7 @@ from dlpack_bridge import _native
 from dlpack_bridge._model.dtype import DType, from_fields, spelled_out
 from dlpack_bridge._model.errors import DTypeError
 from dlpack_bridge._model.layout import row_major
-from dlpack_bridge._model.views import outline_of
+from dlpack_bridge._model.views import meta_tensor
 from dlpack_bridge._storage.format import (
     ALIGNMENT,
     DTYPES,
@@ -93,7 +93,7 @@ def plain_recipe(dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...])
     """Row-major and packed, with a vector's lanes as a last axis. Raises if no entry holds it."""
     form = Form(DType(dtype, padded=False), shape, row_major(shape))
     lane = from_fields(dtype.code, dtype.bits, 1, False)
-    values = outline_of((*shape, dtype.lanes) if dtype.lanes > 1 else shape, lane)
+    values = meta_tensor((*shape, dtype.lanes) if dtype.lanes > 1 else shape, lane)
     # Pairs merge into the last axis instead, which is how PyTorch's reader expects them.
     are_pairs = bool(shape) and form.dtype == FLOAT4_PAIR
     entry = entry_for(form if are_pairs else Form(lane, values.shape, values.strides))

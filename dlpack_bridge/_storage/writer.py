@@ -8,12 +8,12 @@ import shutil
 from collections.abc import Callable, Iterable, Mapping
 from typing import BinaryIO, Literal
 
-from dlpack_bridge._exchange.execute import run
-from dlpack_bridge._exchange.needs import READING
-from dlpack_bridge._exchange.plan import plan
+from dlpack_bridge._convert.execute import run
+from dlpack_bridge._convert.plan import plan
+from dlpack_bridge._convert.requirements import READING
 from dlpack_bridge._model.device import CPU
 from dlpack_bridge._model.errors import located
-from dlpack_bridge._model.views import is_outline
+from dlpack_bridge._model.views import is_meta
 from dlpack_bridge._native import Tensor
 from dlpack_bridge._storage.atomic import replacing
 from dlpack_bridge._storage.format import (
@@ -69,7 +69,7 @@ def _is_plain(order: object) -> bool:
 def _import_all(
     tensors: Mapping[str, object], plain: bool
 ) -> tuple[dict[str, Tensor], dict[str, Callable[[], Tensor]]]:
-    """The tensors, and how to make each that is still the outline of a copy.
+    """The tensors, and how to make each that is still the meta of a copy.
 
     No capsule is consumed until every source has been accepted.
     """
@@ -83,10 +83,10 @@ def _import_all(
             _check_text(name, "a tensor's name")
         try:
             tensor = READING.import_source(x)
-            if READING.examine(tensor):
+            if READING.find_mismatches(tensor):
                 plans[name] = plan(tensor, READING)
             if not tensor._on_host:
-                plan_move(tensor, CPU, READING.request)  # it is moved only when its turn comes
+                plan_move(tensor, CPU, READING.options)  # it is moved only when its turn comes
             if plain:
                 plain_recipe(tensor.dtype, tensor.shape, tensor.strides)
         except Exception as error:
@@ -95,7 +95,7 @@ def _import_all(
         imported[name] = tensor
     deferred: dict[str, Callable[[], Tensor]] = {}
     for name, steps in plans.items():
-        if is_outline(imported[name]):
+        if is_meta(imported[name]):
             deferred[name] = functools.partial(run, steps, imported[name], READING)
         else:
             imported[name] = run(steps, imported[name], READING)

@@ -30,7 +30,7 @@ def is_tensor(leaf: object) -> bool:
 def has_tensor_type(leaf: object) -> bool:
     """Whether every instance of its class is a tensor. A plain buffer is none."""
     cls = type(leaf)
-    if cls is _native.Capsule or _native.route_of(leaf).adapter is not None:
+    if cls is _native.Capsule or _native.dispatch_entry(leaf).adapter is not None:
         return True
     return any(hasattr(cls, name) for name in _PROTOCOLS)
 

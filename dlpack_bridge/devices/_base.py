@@ -4,12 +4,21 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from dlpack_bridge import _native
-from dlpack_bridge._model.device import CPU, CUDA_HOST, ROCM, ROCM_HOST, Device, is_host
+from dlpack_bridge._model.device import (
+    CPU,
+    CUDA_HOST,
+    ROCM,
+    ROCM_HOST,
+    Device,
+    is_host,
+    is_relabelling,
+)
 from dlpack_bridge._model.errors import DeviceError, StreamError
 from dlpack_bridge._model.host_copy import copy_on_host
+from dlpack_bridge._model.options import Options
+from dlpack_bridge._model.streams import UNKNOWN, Streams
 from dlpack_bridge._model.views import IS_COPY, READ_ONLY, view
 from dlpack_bridge._native import Tensor
-from dlpack_bridge.devices._request import UNKNOWN, Request, Streams, is_relabelling
 
 Departure: TypeAlias = Callable[[Any, Tensor], Tensor]  # of a need and a tensor
 NO_SYNC = -1
@@ -28,9 +37,9 @@ def check_numbered_stream(stream: object, device: Device, reserved: Sequence[int
         )
 
 
-def _is_leaving(device: Device, request: Request) -> bool:
+def _is_leaving(device: Device, options: Options) -> bool:
     """Whether it goes to another accelerator, to which the request's stream then belongs."""
-    target = request.device
+    target = options.device
     return bool(target and target not in (CPU, device) and not is_relabelling(device, target))
 
 
@@ -47,34 +56,34 @@ class Backend:
         if device.type == ROCM:
             check_numbered_stream(stream, device, reserved=(1, 2))
 
-    def stream_given(self, device: Device, request: Request) -> object:
+    def stream_given(self, device: Device, options: Options) -> object:
         """The checked stream that the caller named for `device`, or None."""
-        if request.stream is None or _is_leaving(device, request):
+        if options.stream is None or _is_leaving(device, options):
             return None
-        self.check_stream(request.stream, device)
-        return request.stream
+        self.check_stream(options.stream, device)
+        return options.stream
 
-    def consumer_on(self, device: Device, request: Request) -> Streams | None:
+    def consumer_on(self, device: Device, options: Options) -> Streams | None:
         """The framework whose current stream stands in for one that the caller left open."""
-        has_say = request.stream is None and not is_host(device.type)
-        return request.consumer if has_say and not _is_leaving(device, request) else None
+        has_say = options.stream is None and not is_host(device.type)
+        return options.consumer if has_say and not _is_leaving(device, options) else None
 
-    def stream_for(self, device: Device, request: Request) -> object:
+    def stream_for(self, device: Device, options: Options) -> object:
         """The stream for work on `device`, or None if nobody names one."""
-        consumer = self.consumer_on(device, request)
-        return consumer.current(device) if consumer else self.stream_given(device, request)
+        consumer = self.consumer_on(device, options)
+        return consumer.current(device) if consumer else self.stream_given(device, options)
 
     def stream_to_ask(
-        self, device: Device, exporter: Streams, owner: Streams, request: Request
+        self, device: Device, exporter: Streams, owner: Streams, options: Options
     ) -> object:
         """What to pass to a producer's `__dlpack__`."""
-        return self._explicit(self.stream_for(device, request), device)
+        return self._explicit(self.stream_for(device, options), device)
 
-    def departure(self, device: Device, request: Request, *, orders_itself: bool) -> Departure:
-        """The step that makes a consumer wait. It is remembered, so it holds no `request`."""
+    def departure(self, device: Device, options: Options, *, orders_itself: bool) -> Departure:
+        """The step that makes a consumer wait. It is remembered, so it holds no `options`."""
 
-        def depart(need: Any, tensor: Tensor) -> Tensor:
-            self.order(tensor, self.stream_for(device, need.request), default=not orders_itself)
+        def depart(reqs: Any, tensor: Tensor) -> Tensor:
+            self.order(tensor, self.stream_for(device, reqs.options), default=not orders_itself)
             return tensor
 
         return depart
@@ -99,17 +108,17 @@ class Backend:
         return device
 
     def copy(
-        self, tensor: Tensor, strides: Sequence[int] | None, request: Request, align: int = 0
+        self, tensor: Tensor, strides: Sequence[int] | None, options: Options, align: int = 0
     ) -> Tensor:
         """A private copy on the same device; with no `strides`, in the nearest dense layout."""
-        self.check_copy(tensor, strides, request)
-        stream = self._explicit(self.stream_for(tensor.device, request), tensor.device)
+        self.check_copy(tensor, strides, options)
+        stream = self._explicit(self.stream_for(tensor.device, options), tensor.device)
         copy = self._ask_producer(tensor, tensor.device, stream)
         if tensor.size and not copy.is_copy and copy.data_ptr == tensor.data_ptr:
             raise DeviceError(f"the producer of this {tensor.device} tensor ignored copy=True")
         return view(copy, add=IS_COPY)
 
-    def check_copy(self, tensor: Tensor, strides: Sequence[int] | None, request: Request) -> None:
+    def check_copy(self, tensor: Tensor, strides: Sequence[int] | None, options: Options) -> None:
         if strides is not None and not (tensor.layout.is_dense and strides == tensor.strides):
             raise DeviceError(
                 f"cannot rearrange memory on {tensor.device}; do that in the framework that owns it"
@@ -127,29 +136,29 @@ class Backend:
             return tensor
         return view(shared, add=tensor._flags & READ_ONLY)
 
-    def check_download(self, tensor: Tensor, request: Request) -> None:
+    def check_download(self, tensor: Tensor, options: Options) -> None:
         self._producer(tensor)
 
-    def download(self, tensor: Tensor, request: Request) -> Tensor:
+    def download(self, tensor: Tensor, options: Options) -> Tensor:
         """A copy in host memory, complete on return."""
         return view(self._ask_producer(tensor, CPU, None), add=IS_COPY)
 
-    def for_way_back(self, tensor: Tensor, request: Request) -> Request:
+    def for_way_back(self, tensor: Tensor, options: Options) -> Options:
         """The request that uploads to where `tensor` is."""
-        return request
+        return options
 
-    def check_upload(self, device: Device, request: Request) -> None:
+    def check_upload(self, device: Device, options: Options) -> None:
         raise DeviceError(f"cannot move data to {device}; do that in a framework that supports it")
 
-    def shares_host_memory(self, tensor: Tensor, request: Request) -> bool:
+    def shares_host_memory(self, tensor: Tensor, options: Options) -> bool:
         """Whether `upload` needs no copy."""
         return False
 
-    def upload(self, tensor: Tensor, device: Device, request: Request) -> Tensor:
+    def upload(self, tensor: Tensor, device: Device, options: Options) -> Tensor:
         raise NotImplementedError
 
-    def allocate(self, outline: Tensor, device: Device, request: Request) -> Tensor | None:
-        """Fresh memory on `device` for a dense outline. None if it can only come by an upload."""
+    def allocate(self, meta: Tensor, device: Device, options: Options) -> Tensor | None:
+        """Fresh memory on `device` for a dense meta tensor. None if only an upload makes any."""
         return None
 
     @staticmethod
@@ -184,7 +193,7 @@ class HostBackend(Backend):
             )
 
     def stream_to_ask(
-        self, device: Device, exporter: Streams, owner: Streams, request: Request
+        self, device: Device, exporter: Streams, owner: Streams, options: Options
     ) -> object:
         return None
 
@@ -194,10 +203,10 @@ class HostBackend(Backend):
     def device_of_copy(self, device: Device) -> Device:
         return CPU
 
-    def check_copy(self, tensor: Tensor, strides: Sequence[int] | None, request: Request) -> None:
+    def check_copy(self, tensor: Tensor, strides: Sequence[int] | None, options: Options) -> None:
         pass
 
     def copy(
-        self, tensor: Tensor, strides: Sequence[int] | None, request: Request, align: int = 0
+        self, tensor: Tensor, strides: Sequence[int] | None, options: Options, align: int = 0
     ) -> Tensor:
         return copy_on_host(tensor, strides, align=align)

@@ -10,13 +10,14 @@ from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DeviceError, LayoutError, StreamError
 from dlpack_bridge._model.host_copy import copy_on_host
 from dlpack_bridge._model.layout import Layout, in_words
+from dlpack_bridge._model.options import Options
+from dlpack_bridge._model.streams import UNKNOWN, Kernels, Streams
 from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._model.views import IS_COPY, READ_ONLY, span_of, view
-from dlpack_bridge._native import Passage, Pending, Tensor
+from dlpack_bridge._native import Pending, StreamPolicy, Tensor
 from dlpack_bridge.devices._base import NO_SYNC, STAGED, Backend, Departure, check_numbered_stream
 from dlpack_bridge.devices._cuda_driver import LEGACY_STREAM, PER_THREAD_STREAM, driver, has_driver
 from dlpack_bridge.devices._cuda_gpu import gpu_for, gpu_if_any
-from dlpack_bridge.devices._request import UNKNOWN, Kernels, Request, Streams
 
 _SAME_SIZE_INTEGERS = {8: "uint8", 16: "int16", 32: "int32"}
 
@@ -52,17 +53,17 @@ class CudaBackend(Backend):
         if isinstance(stream, int) and PER_THREAD_STREAM < stream < 4096 and has_driver():
             raise StreamError(f"stream {stream} is not valid on {device}: it is no stream's handle")
 
-    def passage(
+    def stream_policy(
         self,
         device: Device,
-        request: Request,
+        options: Options,
         exporter: Streams = UNKNOWN,
         owner: Streams = UNKNOWN,
         *,
         may_be_kept: bool = False,
-    ) -> Passage:
+    ) -> StreamPolicy:
         """How the call orders a tensor. `may_be_kept` is for a consumer that gets the `Tensor`."""
-        consumer, given = request.consumer, self.stream_given(device, request)
+        consumer, given = options.consumer, self.stream_given(device, options)
         # Who waits if nobody names a stream. For most frameworks that is the host, since their
         # own streams do not wait for the legacy one.
         if consumer is UNKNOWN:  # DLPack promises that a bare capsule is ready on the legacy stream
@@ -71,13 +72,13 @@ class CudaBackend(Backend):
             unnamed = _native.UNNAMED_IS_LEFT
         else:
             unnamed = _native.UNNAMED_IS_HOST
-        return Passage(
+        return StreamPolicy(
             gpu=gpu_if_any(device.id),
             device=device,
             exporter=exporter,
             owner=owner,
             owners_stream=_current_of(owner),
-            consumers_stream=_current_of(self.consumer_on(device, request)),
+            consumers_stream=_current_of(self.consumer_on(device, options)),
             given=given if isinstance(given, int) else None,
             orders_exports=exporter.orders_exports,
             # Its event is recorded at once, as the stream may be gone when it is next used.
@@ -87,12 +88,12 @@ class CudaBackend(Backend):
         )
 
     def stream_to_ask(
-        self, device: Device, exporter: Streams, owner: Streams, request: Request
+        self, device: Device, exporter: Streams, owner: Streams, options: Options
     ) -> object:
-        return self.passage(device, request, exporter, owner).stream_to_ask()
+        return self.stream_policy(device, options, exporter, owner).stream_to_ask()
 
-    def departure(self, device: Device, request: Request, *, orders_itself: bool) -> Departure:
-        return self.passage(device, request).depart
+    def departure(self, device: Device, options: Options, *, orders_itself: bool) -> Departure:
+        return self.stream_policy(device, options).depart
 
     def adopt(self, tensor: Tensor, stream: object, owner: Streams = UNKNOWN) -> Tensor:
         return ready_on(tensor, stream, owner)
@@ -105,43 +106,43 @@ class CudaBackend(Backend):
         device = tensor.device
         return owner.current(device) or pending_of(tensor).owner.current(device) or LEGACY_STREAM
 
-    def _begin_work(self, tensor: Tensor, request: Request) -> int:
+    def _begin_work(self, tensor: Tensor, options: Options) -> int:
         """A stream on which the tensor may now be read. Our own work waits even under -1."""
-        stream = self.stream_for(tensor.device, request)
+        stream = self.stream_for(tensor.device, options)
         if not isinstance(stream, int) or stream == NO_SYNC:
             stream = self.stream_of_owner(tensor, UNKNOWN)
         pending_of(tensor).order(stream)
         return stream
 
-    def check_copy(self, tensor: Tensor, strides: Sequence[int] | None, request: Request) -> None:
+    def check_copy(self, tensor: Tensor, strides: Sequence[int] | None, options: Options) -> None:
         driver()
         wanted = tensor.layout if strides is None else Layout(tensor.shape, strides)
         if strides is not None and not wanted.is_dense:
             raise LayoutError(f"a copy on {tensor.device} is dense, unlike {in_words(wanted)}")
         if not tensor.layout.matches(wanted.dim_order):
-            _kernels_for(tensor, request)
+            _kernels_for(tensor, options)
 
     def device_of_copy(self, device: Device) -> Device:
         return Device(CUDA, device.id)
 
     def copy(
-        self, tensor: Tensor, strides: Sequence[int] | None, request: Request, align: int = 0
+        self, tensor: Tensor, strides: Sequence[int] | None, options: Options, align: int = 0
     ) -> Tensor:
-        self.check_copy(tensor, strides, request)
+        self.check_copy(tensor, strides, options)
         order = (tensor.layout if strides is None else Layout(tensor.shape, strides)).dim_order
-        stream = self._begin_work(tensor, request)
+        stream = self._begin_work(tensor, options)
         if tensor.layout.matches(order) and not _can_flatten(pending_of(tensor).owner, tensor):
             copy = _allocate_like(tensor, self.device_of_copy(tensor.device), stream)
             _transfer("cuMemcpyDtoDAsync_v2", copy, tensor, tensor.device.id, stream)
             copy = ready_on(copy, stream)
         else:
-            copy = _relayout(tensor, order, _kernels_for(tensor, request), stream)
+            copy = _relayout(tensor, order, _kernels_for(tensor, options), stream)
         if not _is_owners_stream(tensor, stream):
             pending_of(copy).hold(tensor)
         return copy
 
     @contextlib.contextmanager
-    def detour(self, device: Device, stream: int, by: int) -> Iterator[None]:
+    def ordered_as(self, device: Device, stream: int, by: int) -> Iterator[None]:
         """What is queued on `by` meanwhile is ordered as if it were queued on `stream`."""
         Pending(gpu_for(device.id), UNKNOWN, stream).order(by)
         try:
@@ -153,36 +154,36 @@ class CudaBackend(Backend):
         """Copy a row-major tensor into another. Both must be ready on `stream`."""
         _transfer("cuMemcpyDtoDAsync_v2", destination, source, destination.device.id, stream)
 
-    def check_download(self, tensor: Tensor, request: Request) -> None:
+    def check_download(self, tensor: Tensor, options: Options) -> None:
         driver()
 
-    def download(self, tensor: Tensor, request: Request) -> Tensor:
+    def download(self, tensor: Tensor, options: Options) -> Tensor:
         low, high = tensor._span
         if high - low > 4 * tensor.nbytes and _can_flatten(pending_of(tensor).owner, tensor):
-            tensor = self.copy(tensor, None, request)  # cheaper than moving all the gaps
+            tensor = self.copy(tensor, None, options)  # cheaper than moving all the gaps
             note_copy(tensor.nbytes, STAGED)
         span = span_of(tensor)
         host = _native.allocate(span.shape, (1,), span.dtype, 0)
-        stream = self._begin_work(tensor, request)
+        stream = self._begin_work(tensor, options)
         _transfer("cuMemcpyDtoHAsync_v2", host, span, tensor.device.id, stream, wait=True)
         geometry = tensor.shape, tensor.strides
         host = view(host, geometry=geometry, dtype=tensor.dtype, shift=-tensor._span[0])
         return host if host.is_dense else copy_on_host(host, reason=STAGED)
 
-    def check_upload(self, device: Device, request: Request) -> None:
+    def check_upload(self, device: Device, options: Options) -> None:
         if device.type != CUDA:
             raise DeviceError(f"cannot move data to {device}; use cuda:{device.id}")
         driver().primary_context(device.id)
 
-    def _stream_of_arrival(self, device: Device, request: Request) -> int:
-        stream = self.stream_for(device, request)
+    def _stream_of_arrival(self, device: Device, options: Options) -> int:
+        stream = self.stream_for(device, options)
         return stream if isinstance(stream, int) and stream != NO_SYNC else LEGACY_STREAM
 
-    def allocate(self, outline: Tensor, device: Device, request: Request) -> Tensor | None:
-        return finished(_allocate_like(outline, device, self._stream_of_arrival(device, request)))
+    def allocate(self, meta: Tensor, device: Device, options: Options) -> Tensor | None:
+        return finished(_allocate_like(meta, device, self._stream_of_arrival(device, options)))
 
-    def upload(self, tensor: Tensor, device: Device, request: Request) -> Tensor:
-        stream = self._stream_of_arrival(device, request)
+    def upload(self, tensor: Tensor, device: Device, options: Options) -> Tensor:
+        stream = self._stream_of_arrival(device, options)
         if not tensor.is_dense:
             tensor = copy_on_host(tensor, reason=STAGED)
         copy = _allocate_like(tensor, device, stream)
@@ -245,10 +246,10 @@ def _can_flatten(framework: Streams, tensor: Tensor) -> bool:
     )
 
 
-def _kernels_for(tensor: Tensor, request: Request) -> Kernels:
+def _kernels_for(tensor: Tensor, options: Options) -> Kernels:
     """The owner's, or failing that those of any loaded framework that can read the layout."""
-    owner, consumer = pending_of(tensor).owner, request.consumer or UNKNOWN
-    for framework in owner, consumer, *request.loaded_frameworks():
+    owner, consumer = pending_of(tensor).owner, options.consumer or UNKNOWN
+    for framework in owner, consumer, *options.loaded_frameworks():
         if framework.kernels and _can_flatten(framework, tensor):
             return framework.kernels
     raise DeviceError(

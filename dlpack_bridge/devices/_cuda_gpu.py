@@ -72,7 +72,9 @@ class Gpu(_native.Gpu):
     def _live_streams(self) -> set[int]:
         """Those that are sure to exist: the default ones, and each framework's current one."""
         streams = {LEGACY_STREAM, PER_THREAD_STREAM}
-        for framework in _native.need_of_convert(_native.Tensor).request.loaded_frameworks():
+        for framework in _native.requirements_of_convert(
+            _native.Tensor
+        ).options.loaded_frameworks():
             with contextlib.suppress(Exception):  # it may not work on this device
                 streams.add(framework.current(self._device) or LEGACY_STREAM)
         return {stream for stream in streams if isinstance(stream, int) and stream > 0}

@@ -8,13 +8,13 @@ from dlpack_bridge._model.array_interface import import_interface
 from dlpack_bridge._model.device import CUDA, CUDA_MANAGED, Device
 from dlpack_bridge._model.dtype import to_numpy
 from dlpack_bridge._model.errors import DTypeError, InvalidTensorError, StreamError
+from dlpack_bridge._model.streams import Streams
 from dlpack_bridge._model.views import view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices import _cuda_driver as cuda_driver
 from dlpack_bridge.devices._base import NO_SYNC, check_numbered_stream
 from dlpack_bridge.devices._cuda import CudaBackend, finished, pending_of, ready_on
 from dlpack_bridge.devices._cuda_driver import driver
-from dlpack_bridge.devices._request import Streams
 
 
 def _device_holding(address: int) -> Device:

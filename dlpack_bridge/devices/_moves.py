@@ -11,13 +11,14 @@ from dlpack_bridge._model.device import (
     OPENCL,
     Device,
     is_host,
+    is_relabelling,
     type_name,
 )
 from dlpack_bridge._model.errors import DeviceError
-from dlpack_bridge._model.views import IS_COPY, outline_of, view
+from dlpack_bridge._model.options import Options
+from dlpack_bridge._model.views import IS_COPY, meta_tensor, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
-from dlpack_bridge.devices._request import Request, is_relabelling
 
 
 def label_for(
@@ -38,28 +39,28 @@ def label_for(
 
 
 def plan_move(
-    tensor: Tensor, target: Device, request: Request
+    tensor: Tensor, target: Device, options: Options
 ) -> tuple[Callable[[Tensor], Tensor], Tensor, bool]:
     """The move, what it will give, and whether that is a copy. Raises if there is no way."""
     source = tensor.device
     if is_relabelling(source, target):
         return (lambda tensor: view(tensor, device=target)), view(tensor, device=target), False
     if not tensor._on_host:
-        backend_for(source.type).check_download(tensor, request)
+        backend_for(source.type).check_download(tensor, options)
     shares = False
     if target.type != CPU_TYPE:
         if is_host(target.type):
             raise DeviceError(f"cannot move a tensor from {source} to {target}; use cpu")
-        backend_for(target.type).check_upload(target, request)
-        shares = tensor._on_host and backend_for(target.type).shares_host_memory(tensor, request)
+        backend_for(target.type).check_upload(target, options)
+        shares = tensor._on_host and backend_for(target.type).shares_host_memory(tensor, options)
 
     def move(tensor: Tensor) -> Tensor:
         if not tensor._on_host:
-            tensor = backend_for(source.type).download(tensor, request)
+            tensor = backend_for(source.type).download(tensor, options)
         if target.type == CPU_TYPE:
             return tensor if target == CPU else view(tensor, device=target)
-        return backend_for(target.type).upload(tensor, target, request)
+        return backend_for(target.type).upload(tensor, target, options)
 
     strides = tensor.strides if shares else _native.nearest_dense_strides(tensor)
     flags = tensor._flags & ~_native.TENSOR_PEEKED if shares else IS_COPY
-    return move, outline_of(tensor.shape, tensor.dtype, target, strides, flags), not shares
+    return move, meta_tensor(tensor.shape, tensor.dtype, target, strides, flags), not shares

@@ -14,11 +14,11 @@ from dlpack_bridge._model.device import OPENCL, Device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DeviceError, InvalidTensorError, StreamError
 from dlpack_bridge._model.host_copy import copy_on_host
+from dlpack_bridge._model.options import Options
 from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._model.views import IS_COPY, LINEAR, READ_ONLY, span_of, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._base import NO_SYNC, STAGED, Backend
-from dlpack_bridge.devices._request import Request
 
 _PAGE, _CACHE_LINE = 4096, 64
 
@@ -106,37 +106,37 @@ class OpenCLBackend(Backend):
         elif memory.events and stream != NO_SYNC and (default or stream is not None):
             sys.modules["pyopencl"].wait_for_events(memory.events)  # there is no default queue
 
-    def check_copy(self, tensor: Tensor, strides: Sequence[int] | None, request: Request) -> None:
-        if memory_of(tensor, request.stream) is None:
-            super().check_copy(tensor, strides, request)
+    def check_copy(self, tensor: Tensor, strides: Sequence[int] | None, options: Options) -> None:
+        if memory_of(tensor, options.stream) is None:
+            super().check_copy(tensor, strides, options)
 
     def copy(
-        self, tensor: Tensor, strides: Sequence[int] | None, request: Request, align: int = 0
+        self, tensor: Tensor, strides: Sequence[int] | None, options: Options, align: int = 0
     ) -> Tensor:
-        memory = memory_of(tensor, request.stream)
+        memory = memory_of(tensor, options.stream)
         if memory is None:
-            return super().copy(tensor, strides, request, align)
+            return super().copy(tensor, strides, options, align)
         # pyopencl cannot copy a strided array, so the host rearranges it.
         reason = "OpenCL memory is rearranged on the host"
-        host = copy_on_host(self.download(tensor, request), strides, reason=reason)
+        host = copy_on_host(self.download(tensor, options), strides, reason=reason)
         note_copy(host.nbytes, reason)
-        return _to_buffer(host, queue_for(memory, request.stream), share=False)
+        return _to_buffer(host, queue_for(memory, options.stream), share=False)
 
-    def check_download(self, tensor: Tensor, request: Request) -> None:
-        if memory_of(tensor, request.stream) is None and tensor._context is None:
+    def check_download(self, tensor: Tensor, options: Options) -> None:
+        if memory_of(tensor, options.stream) is None and tensor._context is None:
             raise DeviceError(
                 f"cannot read an unknown handle on {tensor.device}; pass its queue as stream="
             )
 
-    def download(self, tensor: Tensor, request: Request) -> Tensor:
-        memory = memory_of(tensor, request.stream)
+    def download(self, tensor: Tensor, options: Options) -> Tensor:
+        memory = memory_of(tensor, options.stream)
         if memory is None:
-            return super().download(tensor, request)
+            return super().download(tensor, options)
         low, high = tensor._span
         host = _native.allocate((high - low,), (1,), DType("uint8"), 0)
         if tensor.size:
             sys.modules["pyopencl"].enqueue_copy(
-                queue_for(memory, request.stream),
+                queue_for(memory, options.stream),
                 np.asarray(host),
                 memory.buffer,
                 src_offset=tensor.byte_offset + low,
@@ -145,22 +145,22 @@ class OpenCLBackend(Backend):
         host = view(host, geometry=(tensor.shape, tensor.strides), dtype=tensor.dtype, shift=-low)
         return host if host.is_dense else copy_on_host(host, reason=STAGED)
 
-    def for_way_back(self, tensor: Tensor, request: Request) -> Request:
-        memory = memory_of(tensor, request.stream)
-        return request._replace(stream=queue_for(memory, request.stream)) if memory else request
+    def for_way_back(self, tensor: Tensor, options: Options) -> Options:
+        memory = memory_of(tensor, options.stream)
+        return options._replace(stream=queue_for(memory, options.stream)) if memory else options
 
-    def check_upload(self, device: Device, request: Request) -> None:
-        queue: Any = request.stream
+    def check_upload(self, device: Device, options: Options) -> None:
+        queue: Any = options.stream
         if not is_queue(queue):
             raise DeviceError(f"moving data to {device} needs stream=, a pyopencl.CommandQueue")
         if device_of(queue.device) != device:
             raise DeviceError(f"the queue is on {device_of(queue.device)}, not {device}")
 
-    def shares_host_memory(self, tensor: Tensor, request: Request) -> bool:
-        queue: Any = request.stream
+    def shares_host_memory(self, tensor: Tensor, options: Options) -> bool:
+        queue: Any = options.stream
         low, high = tensor._span
         # OpenCL C needs each element aligned to its size.
-        if request.copy or tensor.data_ptr % max(_native.element_bits(tensor.dtype) // 8, 1):
+        if options.copy or tensor.data_ptr % max(_native.element_bits(tensor.dtype) // 8, 1):
             return False
         if queue.device.type & sys.modules["pyopencl"].device_type.CPU:
             return True
@@ -168,11 +168,11 @@ class OpenCLBackend(Backend):
         whole = (tensor.data_ptr + low) % _PAGE == 0 and (high - low) % _CACHE_LINE == 0
         return bool(whole and queue.device.host_unified_memory)
 
-    def upload(self, tensor: Tensor, device: Device, request: Request) -> Tensor:
-        share = self.shares_host_memory(tensor, request)
+    def upload(self, tensor: Tensor, device: Device, options: Options) -> Tensor:
+        share = self.shares_host_memory(tensor, options)
         if not share and not tensor.is_dense:
             tensor = copy_on_host(tensor, reason=STAGED)
-        return _to_buffer(tensor, request.stream, share=share)
+        return _to_buffer(tensor, options.stream, share=share)
 
 
 @functools.cache

@@ -1,14 +1,14 @@
 """What the runtime integrations ask of every tensor that they hand over."""
 
-from dlpack_bridge._exchange.needs import READING, Need
+from dlpack_bridge._convert.requirements import READING, Requirements
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DeviceError
-from dlpack_bridge._native import OBSTACLE_UNCLEAN_BOOLS, Tensor
+from dlpack_bridge._native import MISMATCH_UNCLEAN_BOOLS, Tensor
 
 
-def _reading(copy: bool | None) -> Need:
-    request = READING.request._replace(copy=copy)
-    return Need(request, watched=OBSTACLE_UNCLEAN_BOOLS, leaves=READING.leaves)
+def _reading(copy: bool | None) -> Requirements:
+    options = READING.options._replace(copy=copy)
+    return Requirements(options, watched=MISMATCH_UNCLEAN_BOOLS, may_discard=READING.may_discard)
 
 
 _INPUT, _IN_PLACE = _reading(None), _reading(False)
@@ -29,6 +29,6 @@ def check_on_host(tensor: Tensor) -> None:
 
 def host_input(x: object, copy: bool | None) -> Tensor:
     """The values of `x`, without its gradient or trace. A requested copy is not made yet."""
-    tensor: Tensor = (_IN_PLACE if copy is False else _INPUT).exchange(x)
+    tensor: Tensor = (_IN_PLACE if copy is False else _INPUT).convert(x)
     check_on_host(tensor)
     return tensor

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dlpack_bridge import _native
-from dlpack_bridge._exchange.contracts import Spec
+from dlpack_bridge._contracts.spec import Spec
 from dlpack_bridge._model.errors import LayoutError, located
 from dlpack_bridge._model.layout import Layout
 from dlpack_bridge._model.views import view

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from dlpack_bridge._exchange.needs import READING, check_copy_argument
+from dlpack_bridge._convert.requirements import READING, check_copy_argument
 from dlpack_bridge._model.errors import BridgeError, located
 from dlpack_bridge._model.layout import Layout
 from dlpack_bridge.integrations._bundles import Case, read_bundle, write_bundle
@@ -70,7 +70,7 @@ class Method:
                 f"({error}); its log on stderr names the operator"
             ) from error
         return [
-            y if port.layout is None else READING.exchange(y)
+            y if port.layout is None else READING.convert(y)
             for port, y in zip(self._outputs, outputs, strict=True)
         ]
 

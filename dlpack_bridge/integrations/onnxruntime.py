@@ -7,10 +7,10 @@ from typing import Any
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.onnxruntime import ADAPTER, apart_from_binding
-from dlpack_bridge._exchange.contracts import Spec
-from dlpack_bridge._exchange.copyto import DESTINATION
-from dlpack_bridge._exchange.execute import execute
-from dlpack_bridge._exchange.needs import AS_IT_IS, Need, check_copy_argument
+from dlpack_bridge._contracts.spec import Spec
+from dlpack_bridge._convert.copyto import DESTINATION
+from dlpack_bridge._convert.execute import execute
+from dlpack_bridge._convert.requirements import AS_IT_IS, Requirements, check_copy_argument
 from dlpack_bridge._model.dtype import DType, scalar_types
 from dlpack_bridge._model.errors import DTypeError, LayoutError, copy_required, located
 from dlpack_bridge._model.host_copy import copy_on_host
@@ -69,8 +69,8 @@ def _find(ports: dict[str, Spec | str], name: str) -> Spec:
 def _destination(x: object, port: Spec, earlier: dict[str, Tensor]) -> Tensor:
     """It may be in any layout, as the result can reach it through a copy."""
     imported = DESTINATION.import_source(x)
-    if port._need.examine(imported) & _native.OBSTACLE_BREACH:
-        raise port._need.contract.breach(imported)
+    if port._requirements.find_mismatches(imported) & _native.MISMATCH_CONTRACT:
+        raise port._requirements.contract.mismatch(imported)
     tensor: Tensor = execute(imported, DESTINATION)
     check_on_host(tensor)
     for name, other in earlier.items():
@@ -81,14 +81,14 @@ def _destination(x: object, port: Spec, earlier: dict[str, Tensor]) -> Tensor:
 
 def _is_rebound(x: object) -> bool:
     """Whether a write gives it new memory, as in MLX, instead of changing what it has."""
-    return _native.route_of(x).source.rebind is not None
+    return _native.dispatch_entry(x).source.rebind is not None
 
 
 def _why_not_in_place(
     x: object, tensor: Tensor, port: Spec, inputs: dict[str, Tensor]
 ) -> str | None:
-    if breach := port._need.contract.breach(tensor):
-        return str(breach)
+    if mismatch := port._requirements.contract.mismatch(tensor):
+        return str(mismatch)
     if _is_rebound(x):
         return "other arrays of its framework may share its memory"
     for name, other in inputs.items():
@@ -98,9 +98,9 @@ def _why_not_in_place(
 
 
 @functools.cache
-def _in_place() -> Need:
+def _in_place() -> Requirements:
     """Makes an `OrtValue` without a copy, even of read-only memory or of unclean bools."""
-    return Need(AS_IT_IS.request, ADAPTER._target)
+    return Requirements(AS_IT_IS.options, ADAPTER._target)
 
 
 def _deliver(
@@ -158,7 +158,7 @@ def run(
         for name, x in inputs.items():
             spec = _find(signature.inputs, name)
             bound[name] = spec.require(host_input(x, copy), copy=copy)
-            binding.bind_ortvalue_input(name, _in_place().exchange(bound[name]))
+            binding.bind_ortvalue_input(name, _in_place().convert(bound[name]))
         side = "output"
         for name, x in outputs.items():
             port = _find(signature.outputs, name)
@@ -168,7 +168,7 @@ def run(
                 if reason and copy is False:
                     raise copy_required([reason])
                 if not (reason or copy or name in bound):
-                    binding.bind_ortvalue_output(name, _in_place().exchange(tensor))
+                    binding.bind_ortvalue_output(name, _in_place().convert(tensor))
                     continue
                 staged[name] = tensor
             binding.bind_output(name)

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, overload
 
 from dlpack_bridge._adapters.registry import BUILT_IN
-from dlpack_bridge._exchange.arguments import conform
-from dlpack_bridge._exchange.contracts import Spec
-from dlpack_bridge._exchange.overlap import check_exclusive
-from dlpack_bridge._exchange.tracers import wanted_at
+from dlpack_bridge._contracts.conform import conform
+from dlpack_bridge._contracts.spec import Spec
+from dlpack_bridge._contracts.tracers import required_layout
+from dlpack_bridge._convert.overlap import check_exclusive
 from dlpack_bridge._model.errors import LayoutError, located
 from dlpack_bridge._model.layout import check_non_overlapping
 from dlpack_bridge._model.patterns import completed_strides
@@ -97,7 +97,7 @@ def _parameters(op: Any, specs: dict[str, Spec]) -> list[_Parameter]:
 
 def _restride(x: Any, spec: Spec) -> Any:
     """What `spec` makes of a tensor without memory. The real call makes the checks."""
-    torch, wanted = _torch(), wanted_at(spec, x.ndim)
+    torch, wanted = _torch(), required_layout(spec, x.ndim)
     if wanted.dense:
         return torch.empty_like(x)
     if wanted.dim_order is not None:

@@ -9,8 +9,8 @@ import numpy as np
 import dlpack_bridge as db
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import kernels_of
+from dlpack_bridge._model.streams import Streams
 from dlpack_bridge.conformance import inspect
-from dlpack_bridge.devices._request import Streams
 from tests.devices.mocks import framework
 from tests.devices.simulator import LEGACY, MAPPED
 

@@ -160,12 +160,12 @@ def test_a_copy_on_its_sources_stream_holds_nothing_and_never_blocks(cuda, world
 def test_a_callback_of_xla_is_ordered_both_ways(cuda, world, promise):
     """XLA works on B, the function's framework on A, and the function itself ends on a third."""
     need("jax")
-    from dlpack_bridge._adapters.records import Description
-    from dlpack_bridge._functions.arguments import Arguments
-    from dlpack_bridge._functions.callbacks import Callback
-    from dlpack_bridge._functions.callee import Callee
-    from dlpack_bridge._functions.crossing import Crossing, Ways
-    from dlpack_bridge._functions.programs import Applied
+    from dlpack_bridge._adapters.operations import TensorMeta
+    from dlpack_bridge._wrap.arguments import Arguments
+    from dlpack_bridge._wrap.callee import Callee
+    from dlpack_bridge._wrap.crossing import Conversions, Crossing
+    from dlpack_bridge._wrap.jax_callbacks import Callback
+    from dlpack_bridge._wrap.programs import Applied
 
     def buffer_of(array):
         return types.SimpleNamespace(
@@ -185,8 +185,8 @@ def test_a_callback_of_xla_is_ordered_both_ways(cuda, world, promise):
     world.stream = A
     callee = Callee("producer", "flatten", may_write=not promise)
     program = Applied(function, callee, None, Arguments((VALUES,), {}).whole)
-    crossing = Crossing(program, (), Ways.to("producer", assume_no_writes=promise))
-    callback = Callback(crossing, [Description((6,), db.DType("int32"))])
+    crossing = Crossing(program, (), Conversions.to("producer", assume_no_writes=promise))
+    callback = Callback(crossing, [TensorMeta((6,), db.DType("int32"))])
     callback.on_device(types.SimpleNamespace(stream=B), [buffer_of(output)], buffer_of(given))
     assert not any(call.startswith(("sync", "down", "up")) for call in cuda.calls())
     cuda.launch(B, "XLA's reuse of the input", writes=[given.region.span])

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import dlpack_bridge as db
-from dlpack_bridge._adapters.records import Operations, Source
+from dlpack_bridge._adapters.operations import Operations
+from dlpack_bridge._adapters.source import Source
 from dlpack_bridge.conformance import inspect
 from tests.devices.mocks import A, B, GpuArray, framework, on_gpu, working_on
 

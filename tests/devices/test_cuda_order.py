@@ -13,9 +13,9 @@ import pytest
 
 import dlpack_bridge as db
 from dlpack_bridge._adapters.base import kernels_of
-from dlpack_bridge._adapters.records import Source
+from dlpack_bridge._adapters.source import Source
+from dlpack_bridge._model.streams import Streams
 from dlpack_bridge.conformance import Forged, inspect
-from dlpack_bridge.devices._request import Streams
 from tests.devices.mocks import (
     A,
     B,

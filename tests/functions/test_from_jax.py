@@ -17,7 +17,7 @@ STAGES = pytest.mark.parametrize("stage", [lambda f: f, jax.jit], ids=["eager", 
 
 @pytest.fixture(autouse=True, params=["buffer_callback", "pure_callback"])
 def callback(request, monkeypatch):
-    callbacks = need("dlpack_bridge._functions.callbacks")
+    callbacks = need("dlpack_bridge._wrap.jax_callbacks")
     if request.param == "pure_callback":
         monkeypatch.setattr(callbacks, "_buffer_callback", None)
     elif callbacks._buffer_callback is None:
@@ -250,7 +250,7 @@ def test_a_result_that_the_function_changes_later(stage):
 def test_a_kept_argument_outlives_its_callback(framework, callback):
     code = f"""
         import jax, jax.numpy as jnp
-        from dlpack_bridge._functions import callbacks
+        from dlpack_bridge._wrap import jax_callbacks as callbacks
         if {callback == "pure_callback"}:
             callbacks._buffer_callback = None
         kept = []

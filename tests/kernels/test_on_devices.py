@@ -48,8 +48,8 @@ def test_a_misaligned_input_is_copied_on_the_stream(binder, cuda):
 def test_empty_uses_the_frameworks_allocator(door, cuda):
     made = []
 
-    def allocate(outline, device):
-        made.append(gpu_array(shape=outline.shape, strides=outline.strides))
+    def allocate(meta, device):
+        made.append(gpu_array(shape=meta.shape, strides=meta.strides))
         return made[-1]
 
     def as_target(self):

@@ -139,7 +139,7 @@ def test_the_first_call_may_come_after_the_main_thread_has_ended():
     assert run_child(code) == "[97]"
 
 
-def test_a_new_class_at_a_dead_ones_address_gets_its_own_route():
+def test_a_new_class_at_a_dead_ones_address_gets_its_own_dispatch_entry():
     for turn in range(50):
         is_buffer = turn % 2
         cls = type("Passing", (bytearray if is_buffer else np.ndarray,), {})
@@ -185,8 +185,8 @@ def test_registering_while_another_thread_asks_the_old_adapter(held_in):
 @pytest.mark.parametrize(
     ("module", "call"),
     [
-        ("dlpack_bridge._exchange.plan", "db.from_dlpack(np.ones(2))"),
-        ("dlpack_bridge._exchange.accepts", "db.accepts"),
+        ("dlpack_bridge._convert.plan", "db.from_dlpack(np.ones(2))"),
+        ("dlpack_bridge._contracts.accepts", "db.accepts"),
         ("dlpack_bridge.devices._opencl", "db.from_pointer(8, (1,), 'int8', device='opencl')"),
         ("slow_framework", "db.register(Slow), db.convert(np.ones(2), 'slow_framework')"),
     ],

@@ -9,7 +9,7 @@ static Held *held_by(Orphan *orphan) {
     return orphan ? (Held *)((char *)orphan - offsetof(Held, orphan)) : NULL;
 }
 
-Held *hold(Tensor *tensor, Need *need) {
+Held *hold(Tensor *tensor, Requirements *reqs) {
     Held *held = tensor ? spares : NULL;
     if (held) {
         spares = held_by(held->orphan.next);
@@ -17,7 +17,7 @@ Held *hold(Tensor *tensor, Need *need) {
     } else if (!tensor || !(held = PyMem_Malloc(sizeof *held))) {
         if (tensor) PyErr_NoMemory();
         Py_XDECREF(tensor);
-        Py_DECREF(need);
+        Py_DECREF(reqs);
         return NULL;
     }
     held->visible.stream = NULL;
@@ -25,8 +25,8 @@ Held *hold(Tensor *tensor, Need *need) {
     atomic_init(&held->references, 1);
     held->tensor = tensor;
     held->source = NULL;
-    held->route = NULL;
-    held->need = need;
+    held->entry = NULL;
+    held->reqs = reqs;
     return held;
 }
 
@@ -39,8 +39,8 @@ void show_to_extension(Held *held) {
 void drop_held(Held *held) {
     Py_DECREF(held->tensor);
     Py_XDECREF(held->source);
-    Py_XDECREF(held->route);
-    Py_DECREF(held->need);
+    Py_XDECREF(held->entry);
+    Py_DECREF(held->reqs);
     if (spare_count < SPARE_LIMIT) {
         held->orphan.next = spares ? &spares->orphan : NULL;
         spares = held;
@@ -71,8 +71,8 @@ static DLB_FLATTEN const dlb_tensor *inspect(PyObject *source, const dlb_contrac
                                              dlb_verdict_ *verdict) {
     free_orphans();
     *verdict = DLB_SUITS_; /* a fault of the contract is no reason to try another overload */
-    Need *need = need_of_contract(contract, contract->writable);
-    return need ? (dlb_tensor *)inspect_argument(source, need, verdict) : NULL;
+    Requirements *reqs = requirements_of_contract(contract, contract->writable);
+    return reqs ? (dlb_tensor *)inspect_argument(source, reqs, verdict) : NULL;
 }
 
 static DLB_FLATTEN int accept_inspected(const dlb_tensor *inspected) {

@@ -2,7 +2,7 @@
 #ifndef DLB_KERNELS_H
 #define DLB_KERNELS_H
 
-#include "../exchange.h"
+#include "../conversion/conversion.h"
 
 #include <dlpack_bridge/python.h>
 
@@ -10,25 +10,27 @@ typedef struct {
     dlb_tensor visible; /* filled in once it is accepted */
     _Atomic Py_ssize_t references;
     Tensor *tensor;
-    PyObject *source; /* the caller's object, with its route; NULL for memory that we allocated */
-    Route *route;
-    Need *need;     /* that of its contract; for our own memory, that of convert to the caller */
-    unsigned found; /* its obstacles, until it is accepted */
+    PyObject *source; /* the caller's object, with its dispatch entry; NULL for memory that we
+                         allocated */
+    DispatchEntry *entry;
+    Requirements
+        *reqs;      /* that of its contract; for our own memory, that of convert to the caller */
+    unsigned found; /* its mismatches, until it is accepted */
     Orphan orphan;
 } Held;
 
 /* api.c */
 /* Steals both. */
-Held *hold(Tensor *tensor, Need *need);
+Held *hold(Tensor *tensor, Requirements *reqs);
 void show_to_extension(Held *held);
 void drop_held(Held *held); /* the last reference, from a thread that may run Python */
 
 /* needs.c */
-Need *need_of_contract(const dlb_contract *contract, bool writable);
+Requirements *requirements_of_contract(const dlb_contract *contract, bool writable);
 
 /* arguments.c */
-/* Steals `need`. */
-Held *inspect_argument(PyObject *source, Need *need, dlb_verdict_ *verdict);
+/* Steals `reqs`. */
+Held *inspect_argument(PyObject *source, Requirements *reqs, dlb_verdict_ *verdict);
 int accept_argument(Held *held);
 
 /* results.c */

@@ -1,0 +1,115 @@
+"""What a framework takes, and how it is handed a tensor."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from dlpack_bridge import _native
+from dlpack_bridge._model.dtype import DType, spelled_out
+from dlpack_bridge._model.errors import DTypeError
+from dlpack_bridge._model.ranges import NARROWER
+from dlpack_bridge._native import Tensor
+
+LAYOUTS = {
+    "any": _native.LAYOUTS_ANY,
+    "non_negative": _native.LAYOUTS_NON_NEGATIVE,
+    "gapless": _native.LAYOUTS_GAPLESS,  # non-negative, and spanning no more than its elements
+    "dense": _native.LAYOUTS_DENSE,
+    "contiguous": _native.LAYOUTS_CONTIGUOUS,
+}
+
+
+class Fallback(NamedTuple):
+    """Dtypes that a framework has, but cannot take by its usual way in."""
+
+    dtypes: frozenset[DType] = frozenset()
+    wrap: Callable[[Tensor, object], Any] = lambda tensor, stream: None
+    copied: frozenset[DType] = frozenset()  # those of them that it takes only by copying
+
+
+class Target(NamedTuple):
+    """What a framework takes, and how it is handed a tensor."""
+
+    name: str
+    delivery: int
+    legacy: bool
+    unprotected: str | None  # why it may not share read-only memory; None if it may
+    wrap: Callable[[Any], Any] | None = None
+    table: object = None  # a C exchange table, which takes host memory in place of `wrap`
+    dtypes: frozenset[DType] = frozenset()
+    withholds: Callable[[DType], bool] | None = None  # whether a setting now rules one out
+    takes_vectors: bool = False  # any number of lanes
+    fallback: Fallback = Fallback()
+    layouts: str = "any"
+    immutable: bool = False  # it shares memory, and relies on that never changing
+    prefers_row_major: bool = False  # it gets a permuted tensor only if the caller asks for one
+    # How it gets permuted tensors wrong, if it does. It then never gets one.
+    misreads_permuted: str | None = None
+    misreads_own: bool = False  # even a tensor of its own may be in a layout that it gets wrong
+    # What to do with a True whose byte is not 1, which some add up. "refuse" is for a framework
+    # that is often given `np.empty` to write to, where a copy would lose those writes.
+    unclean_bools: Literal["share", "copy", "refuse"] = "share"
+    donates: bool = False  # a call may use up a tensor, so two leaves of a tree are never one
+    alignment: int = 1
+    alignments: Mapping[str, int] = {}  # dtypes that need more than `alignment`
+    ranks: tuple[int, int] = (0, _native.DLB_MAX_NDIM)
+    devices: frozenset[int] = frozenset(range(_native.DLB_DEVICE_TYPES))  # their types
+    orders_itself: bool = False  # it asks the Tensor to order its own stream
+    check: Callable[[Tensor], None] | None = None  # of the tensor that will be delivered
+    # Raises for a device or a fallback that is not to be had. It is also given the stream.
+    check_support: Callable[[Tensor, object], None] = lambda tensor, stream: None
+    copies: bool = False  # it copies all that it imports
+    copying_type: type | None = None  # if so, its own tensor type, which is passed on as it is
+    # Whether it was seen to copy a tensor like this one, although `copies` is false.
+    was_copied: Callable[[Tensor], bool] = lambda tensor: False
+    moves_itself: bool = False  # `wrap` takes host memory to the device that was asked for
+    empty: Callable[[Tensor, object], Any] | None = (
+        None  # its allocator, for a meta tensor and device
+    )
+    frozen_type: type | None = None  # its tensor type, if one's description never changes
+
+    @property
+    def is_bare_capsule(self) -> bool:
+        """Whether it is no framework, and the capsule itself is the result."""
+        return self.delivery == _native.DELIVER_BARE_CAPSULE
+
+    def lacks(self, dtype: DType) -> bool:
+        if dtype not in self.dtypes and dtype not in self.fallback.dtypes:
+            return True
+        return bool(self.withholds and self.withholds(dtype))
+
+    def cannot_represent(self, dtype: DType) -> DTypeError:
+        fix = f"narrow=True for {NARROWER[dtype]}, or " if dtype in NARROWER else ""
+        return DTypeError(
+            f"{self.name} cannot represent {spelled_out(dtype)}, and nothing is cast unasked; "
+            f"pass {fix}dtype= for one that it has"
+        )
+
+    def wrapping(self, outer: Callable[[Callable[[Any], Any], Any], Any]) -> "Target":
+        """With `outer(wrap, source)` around each of its ways in."""
+        wrap, fallback = self.wrap, self.fallback
+        assert wrap
+        return self._replace(
+            table=None,
+            wrap=partial(outer, wrap),
+            fallback=fallback._replace(
+                wrap=lambda tensor, stream: outer(lambda x: fallback.wrap(x, stream), tensor)
+            ),
+        )
+
+    def compiled(self) -> _native.Target:
+        """The form in which C tests a tensor against it, for the planner too."""
+        return _native.Target(
+            dtypes=tuple(
+                (dtype, self.alignments.get(str(dtype), self.alignment)) for dtype in self.dtypes
+            ),
+            layouts=LAYOUTS[self.layouts],
+            alignment=self.alignment,
+            ranks=self.ranks,
+            delivery=self.delivery,
+            legacy=self.legacy,
+            table=self.table,
+            frozen_type=self.frozen_type,
+            check=self.check,
+            wrap=self.wrap,
+        )

@@ -1,0 +1,5 @@
+"""PyTorch. Only `adapter` may be imported before PyTorch itself is."""
+
+from dlpack_bridge._adapters.torch.adapter import ADAPTER
+
+__all__ = ["ADAPTER"]

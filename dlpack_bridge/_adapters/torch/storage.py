@@ -1,0 +1,58 @@
+"""Finding where a PyTorch storage keeps its deleter, so that C can count who shares its bytes."""
+
+import ctypes
+import sys
+from typing import Any
+
+from dlpack_bridge import _native
+from dlpack_bridge._adapters.torch.tracing import torch, untraced
+
+_WORD = ctypes.sizeof(ctypes.c_size_t)
+_LEADING_WORDS = 6  # a StorageImpl starts with its counts, and then has its DataPtr
+_SAMPLE_BYTES = 64
+
+
+def _words(address: int, count: int) -> list[int]:
+    return [*(ctypes.c_size_t * count).from_address(address)]
+
+
+def _probe() -> tuple[tuple[int, int, int, int], tuple[int, ...]]:
+    """The places of four words, and the deleters that may be replaced.
+
+    It raises unless every sample has the layout that the first one suggests.
+    """
+    plain, other = (torch.UntypedStorage(_SAMPLE_BYTES, device="cpu") for _ in range(2))
+    borrowed = torch.frombuffer(bytearray(_SAMPLE_BYTES), dtype=torch.uint8).untyped_storage()
+    samples = plain, other, borrowed, plain[1:]
+    count = torch._C.StorageBase.__basicsize__ // _WORD
+    (handle,) = {_words(id(each), count).index(each._cdata) for each in samples}
+    contents = [_words(each._cdata, _LEADING_WORDS) for each in samples]
+    # The default allocator's context is the address of the bytes, so that stands there twice.
+    data, context = (at for at, word in enumerate(contents[0]) if word == plain.data_ptr())
+    (deleter,) = {data + 1, data + 2} - {context}
+    deleters = [words[deleter] for words in contents]
+    if [words[data] for words in contents] != [each.data_ptr() for each in samples]:
+        raise ValueError("the address is in another word")
+    if deleters[0] != deleters[1] or len(set(deleters) - {0}) != len(samples) - 1:
+        raise ValueError("the deleter is in another word")
+    return (handle, data, deleter, context), tuple(set(deleters))
+
+
+@untraced
+def _freeze(storage: Any) -> None:
+    """Make it refuse resizes for good. `Tensor.numpy()` is the only call that does."""
+    if not storage.resizable() or storage.device.type != "cpu":
+        return
+    inner = torch._C
+    with inner._DisableTorchDispatch(), inner._DisableFuncTorch(), inner.DisableTorchFunction():
+        alias = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+        if not inner._is_cow_tensor(alias):  # which that call would move
+            alias.numpy()
+
+
+def describe_to_extension() -> None:
+    try:
+        words, deleters = _probe() if sys.platform == "linux" else (None, ())
+    except Exception:  # an unknown layout; every shared storage is then frozen instead
+        words, deleters = None, ()
+    _native.describe_torch_storage(torch._C.StorageBase, _freeze, words, deleters)

@@ -1,0 +1,102 @@
+"""What an extension in C, C++ or Cython needs of its arguments, and where its results go."""
+
+from typing import Any
+
+from dlpack_bridge import _native
+from dlpack_bridge._adapters.base import Adapter
+from dlpack_bridge._contracts.spec import Spec
+from dlpack_bridge._convert import targets
+from dlpack_bridge._convert.requirements import Requirements, Terms, make_options
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.errors import DeviceError, LayoutError
+from dlpack_bridge._model.layout import NAMED_ORDERS, check_non_overlapping, in_words
+from dlpack_bridge._model.options import Options
+from dlpack_bridge._model.streams import UNKNOWN, Streams
+from dlpack_bridge._model.views import meta_tensor
+from dlpack_bridge._native import Tensor
+from dlpack_bridge.devices._backends import backend_for
+
+_Dims = tuple[int, ...]
+_ORDER_NAMES = {number: name for name, number in NAMED_ORDERS.items()}
+
+
+class _KernelSpec(Spec):
+    """Compiled code may rely on each element's alignment, and on a bool being 0 or 1."""
+
+    _reads_elements = True
+
+    def _requirements_for(self, terms: Terms, copy: object, stream: object) -> Requirements:
+        # As its consumer, the kernel runs on the owner's stream, so no event is recorded.
+        options = make_options(None, False if terms.writable else None, None, UNKNOWN)
+        watched = _native.MISMATCH_UNCLEAN_BOOLS * (not terms.writable)
+        return Requirements(options, terms=terms, watched=watched)
+
+
+def _decoded(pattern: _Dims | None, anything: int) -> list[Any] | None:
+    marks = {anything: None, _native.DLB_ELLIPSIS: ...}
+    return None if pattern is None else [marks.get(n, n) for n in pattern]
+
+
+def for_kernel(
+    order: int,
+    dim_order: _Dims | None,
+    shape: _Dims | None,
+    strides: _Dims | None,
+    dtypes: tuple[DType, ...],
+    device: tuple[int, int],
+    align: int,
+    writable: bool,
+) -> Requirements:
+    """The arguments are the fields of a `dlb_contract`."""
+    if order != _native.DLB_ORDER_ANY and (order not in _ORDER_NAMES or dim_order is not None):
+        raise ValueError(f"a dlb_contract has a dlb_order or a dim_order, and found order {order}")
+    device_type, device_id = device
+    known = _native.device_info(device_type) if device_id == _native.DLB_ANY else None
+    return _KernelSpec(
+        _ORDER_NAMES.get(order, dim_order),  # type: ignore[arg-type]
+        strides=_decoded(strides, _native.DLB_ANY_STRIDE),
+        dtype=dtypes or None,
+        shape=_decoded(shape, _native.DLB_ANY),
+        device=None if not device_type else known[0] if known else device,
+        align=align or None,
+        writable=writable,
+    )._requirements
+
+
+def stream_for_kernel(tensor: Tensor, imported: Tensor, owner: Streams) -> int:
+    """The current stream of the owner of `imported`, on which it or its copy is then ready."""
+    backend = backend_for(tensor.device.type)
+    stream = backend.stream_of_owner(imported, owner)
+    backend.order(tensor, stream)
+    return stream or 0
+
+
+def caller_of(x: object, tensor: Tensor) -> object:
+    """The `to` of `convert` that answers whoever passed `x`, and moves nothing to the host."""
+    found = targets.like(x, tensor)
+    if isinstance(found, targets.Like) and (tensor._on_host or isinstance(found.to, Adapter)):
+        return found
+    return "numpy" if tensor._on_host else Tensor
+
+
+def empty_for_kernel(meta: Tensor, reqs: Requirements, answer: Requirements, stream: int) -> object:
+    """For what C leaves to us: given strides, or a device. The framework's tensor, or a Tensor."""
+    shape, dtype, strides = meta.shape, meta.dtype, reqs.copy_strides(meta)
+    check_non_overlapping((shape, strides), "no fresh memory can have those strides")
+    if meta._on_host:
+        return _native.allocate(shape, strides, dtype, reqs.copy_alignment(meta))
+    backend = backend_for(meta.device.type)
+    device = backend.device_of_copy(meta.device)
+    meta, target = meta_tensor(shape, dtype, device, strides), answer.target
+    if not meta.is_dense or min(strides, default=0) < 0:
+        raise LayoutError(f"fresh memory on {device} is dense, unlike {in_words(meta.layout)}")
+    if target and target.empty and not target.lacks(dtype):
+        return target.empty(meta, device)
+    if (memory := backend.allocate(meta, device, Options(stream=stream or None))) is None:
+        raise DeviceError(f"cannot allocate on {device}; have the caller pass the output")
+    return memory
+
+
+def answer_from_device(tensor: Tensor, stream: int, answer: Requirements) -> Any:
+    """The kernel has queued its work by now, and the caller's framework must wait for that."""
+    return answer.convert(backend_for(tensor.device.type).adopt(tensor, stream or None))

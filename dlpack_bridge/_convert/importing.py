@@ -1,0 +1,174 @@
+"""The importer's questions: how to import a type, and what to do for a tensor on a device."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+
+from dlpack_bridge._adapters import registry
+from dlpack_bridge._adapters.base import Adapter
+from dlpack_bridge._adapters.third_party import source_for
+from dlpack_bridge._convert import targets
+from dlpack_bridge._convert.requirements import Requirements
+from dlpack_bridge._loading import loading
+from dlpack_bridge._model.array_interface import import_interface
+from dlpack_bridge._model.device import CPU, METAL, from_fields, type_number
+from dlpack_bridge._model.errors import BridgeError, StreamError, copy_required
+from dlpack_bridge._model.streams import UNKNOWN, Streams
+from dlpack_bridge._model.tracking import note_copy
+from dlpack_bridge._model.views import IMMUTABLE, IS_COPY, READ_ONLY, is_meta, view
+from dlpack_bridge._native import (
+    Capsule,
+    DispatchEntry,
+    StreamPolicy,
+    Tensor,
+    dispatch_entry,
+    with_context,
+)
+from dlpack_bridge._sources import choice
+from dlpack_bridge._sources.reading import Reading
+from dlpack_bridge.devices._backends import backend_for
+from dlpack_bridge.devices._base import Producer
+
+
+@loading()
+def entry_for(cls: type) -> DispatchEntry:
+    adapter = registry.for_type(cls)
+    if adapter:
+        with adapter._blaming_old_release():
+            source = adapter._as_source(cls)
+    else:
+        source = source_for(cls)
+    export = getattr(cls, "__dlpack__", None)
+    return DispatchEntry(
+        adapter=adapter,
+        source=source,
+        streams=adapter._streams_record if adapter else UNKNOWN,
+        guards=source.guards,
+        state_checks=source.tracing.state_checks,
+        table=source.table,
+        export=source.export,
+        unwrap=source.unwrap,
+        storage=source.storage.owner,
+        storage_address=source.storage.address,
+        has_state=source.operations.has_state,
+        will_write=source.will_write,
+        like=targets.usual_like(adapter, source),
+        is_usual=source.is_usual,
+        unwrap_copies=source.unwrap_copies,
+        rebinds=source.rebind is not None,
+        is_ndarray=issubclass(cls, np.ndarray) and export is np.ndarray.__dlpack__,
+        has_dlpack=callable(export),
+        lends_buffer=source.lends_buffer,
+        export_holds_memory=source.export_holds_memory,
+        exports_eagerly=source.exports_eagerly,
+        takes_version=source.takes_version,
+        takes_copy=source.takes_copy,
+        flags=READ_ONLY | IMMUTABLE if source.immutable else READ_ONLY if source.read_only else 0,
+        is_proxy=source.is_proxy,
+        adds_bool_bytes=source.adds_bool_bytes,
+        may_export_elsewhere=source.storage.may_export_elsewhere,
+        is_target=adapter is not None and adapter._is_target,
+    )
+
+
+def stand_in(x: object, reqs: Requirements) -> object:
+    """The last resort, for a source that speaks no protocol for memory."""
+    options = reqs.options
+    refusal = reqs.copy_forbidden if reqs.options.copy is False else None
+    dtype = options.dtype and reqs.dtype_for(options.dtype)
+    reading = Reading(
+        reqs.import_source, dtype, options.only_looks, refusal, options.assume_no_writes
+    )
+    return choice.stand_in(x, reading)
+
+
+def arrived_as_copy(tensor: Tensor, x: object, reqs: Requirements) -> Tensor:
+    reason = f"{type(x).__name__} exported a copy"
+    note_copy(tensor.nbytes, reason)
+    if reqs.options.copy is False:
+        raise copy_required([reason])
+    return tensor
+
+
+def export_failed(x: object, adapter: Adapter, error: Exception) -> NoReturn:
+    if isinstance(error, BridgeError | MemoryError | StreamError):
+        try:
+            raise error
+        finally:
+            del error  # its traceback holds this frame
+    cause = str(error).partition("\n")[0]
+    raise BridgeError(
+        f"{adapter.name} cannot export this {type(x).__name__}: {cause}{adapter._outdated}"
+    ) from error
+
+
+def stream_to_ask(claim: Any, exporter: Streams, owner: Streams, reqs: Requirements) -> object:
+    """`claim` is what `__dlpack_device__` returned. One that makes no sense is ignored."""
+    try:
+        device_type, device_id = claim
+        device = from_fields(type_number(device_type), int(device_id or 0))  # Paddle may give None
+    except (TypeError, ValueError):
+        return None
+    backend = backend_for(device.type)
+    return backend.stream_to_ask(device, exporter, owner, reqs.options)
+
+
+def stream_policy(
+    pair: tuple[int, int], exporter: Streams, owner: Streams, reqs: Requirements
+) -> StreamPolicy:
+    """How C orders a CUDA tensor that a framework has exported, or one of our own."""
+    backend: Any = backend_for(pair[0])
+    may_be_kept = bool(reqs.target and reqs.target.orders_itself)
+    device = from_fields(*pair)
+    found: StreamPolicy = backend.stream_policy(
+        device, reqs.options, exporter, owner, may_be_kept=may_be_kept
+    )
+    return found
+
+
+def arrived(tensor: Tensor, producer: object, reqs: Requirements) -> Tensor:
+    """For a device tensor that has no `policy`. Its producer has ordered the request's stream."""
+    device, options = tensor.device, reqs.options
+    backend = backend_for(device.type)
+    if type(producer) is Capsule:
+        return reqs.adopted(tensor)
+    if not isinstance(producer, Tensor):
+        tensor = with_context(tensor, Producer(_without_graph(producer)))
+    elif options.consumer is None:  # otherwise its delivery orders it
+        backend.order(tensor, backend.stream_for(device, options), default=False)
+    if device.type == METAL and _needs_host_memory(reqs):
+        return backend.seen_from_host(tensor)
+    return tensor
+
+
+def _without_graph(producer: object) -> object:
+    source = dispatch_entry(producer).source
+    detach = source.operations.detach
+    has_storage = source.storage.owner and not source.storage.may_export_elsewhere
+    return detach(producer) if detach and has_storage else producer
+
+
+def _needs_host_memory(reqs: Requirements) -> bool:
+    if reqs.options.device:
+        return reqs.options.device == CPU
+    return reqs.target is not None and METAL not in reqs.target.devices
+
+
+def pointer_arrived(tensor: Tensor) -> Tensor:
+    return backend_for(tensor.device.type).adopt(tensor, None)
+
+
+def by_interface(x: Any, interface: object, owner: Streams, reqs: Requirements) -> Tensor:
+    tensor = import_interface(x, interface)
+    if reqs.options.copy is not False or not tensor.size or is_meta(tensor):
+        return tensor
+    # If it packs a new buffer each time, two live ones differ in address.
+    is_repacked = import_interface(x, x.__array_interface__).data_ptr != tensor.data_ptr
+    return view(tensor, add=IS_COPY) if is_repacked else tensor
+
+
+def by_cuda_interface(x: object, interface: object, owner: Streams, reqs: Requirements) -> Tensor:
+    with loading():
+        from dlpack_bridge.devices._cuda_interface import import_cuda_interface
+    # Importing the Tensor orders the call's stream, as for any other CUDA source.
+    return reqs.import_source(import_cuda_interface(x, interface, owner))

@@ -1,0 +1,163 @@
+"""What `convert` needs: its `to`, and the keywords that say what the result must be."""
+
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlpack_bridge import _native
+from dlpack_bridge._adapters import registry
+from dlpack_bridge._adapters.base import Adapter
+from dlpack_bridge._adapters.source import GRADIENT, TRACE, Source
+from dlpack_bridge._adapters.target import Target
+from dlpack_bridge._contracts.spec import Spec
+from dlpack_bridge._convert.requirements import LOOKING, Requirements, Terms, make_options
+from dlpack_bridge._model.casting import value_type
+from dlpack_bridge._model.device import CPU, CPU_TYPE, Device
+from dlpack_bridge._model.dtype import DType, scalar_types
+from dlpack_bridge._model.options import Options
+from dlpack_bridge._model.ranges import NARROWER
+from dlpack_bridge._native import Tensor
+from dlpack_bridge._sources.choice import is_array_like
+
+
+class Like(NamedTuple):
+    """What a tensor stands for as a target."""
+
+    to: object
+    device: object
+    stream: object = None
+
+
+def usual_like(adapter: Adapter | None, source: Source) -> Like | None:
+    """What a tensor of this type stands for, if `source.is_usual` holds for it."""
+    if adapter and not adapter._is_target and not source.is_proxy:
+        return Like("numpy", "cpu")
+    return Like(adapter, source.usual_device) if source.usual_device else None
+
+
+def behind_proxy(x: Any) -> Any:
+    source = _native.dispatch_entry(x).source
+    return source.unwrap(x) if source.is_proxy and source.unwrap else x
+
+
+def _device_of(x: object, imported: Tensor | None = None) -> Device:
+    tensor = LOOKING.import_source(x) if imported is None else imported
+    return CPU if tensor._on_host else tensor.device
+
+
+def like(x: Any, imported: Tensor | None = None) -> object:
+    """A `Like`, or `x` itself if it is no tensor."""
+    if isinstance(x, str | type | ModuleType):
+        return x
+    x = behind_proxy(x)
+    entry = _native.dispatch_entry(x)
+    if entry.adapter and entry.adapter._is_target:
+        source = entry.source
+        device = source.device_as_target(x) if source.device_as_target else _device_of(x, imported)
+        return Like(entry.adapter, device, source.stream_as_target(x))
+    if isinstance(x, Tensor):
+        return Like(Tensor, _device_of(x))
+    if hasattr(x, "__dlpack__") or entry.adapter:
+        if namespace := registry.namespace_of(x):
+            return Like(namespace, getattr(x, "device", None))
+    elif not is_array_like(x):
+        return x
+    return Like("numpy", "cpu")  # its library takes no tensors, and would take an array
+
+
+def resolve(to: object) -> tuple[Adapter | None, Like]:
+    """The target's adapter, or None if the result is a Tensor. No framework is imported yet."""
+    found = to if isinstance(to, Like) else like(to)
+    found = found if isinstance(found, Like) else Like(to, None)
+    if isinstance(to, np.dtype) or (isinstance(to, type) and issubclass(to, np.generic)):
+        raise TypeError(f"the target is a framework, and {to!r} is a dtype; pass it as dtype=")
+    if isinstance(found.to, Adapter) and not isinstance(to, Adapter):
+        return found.to, found
+    return None if found.to is Tensor else registry.for_target(found.to), found
+
+
+def for_convert(to: object, options: Options, order: Any = None) -> Requirements:
+    adapter, found = resolve(to)
+    if options.given_device is None:
+        stream = found.stream if options.stream is None else options.stream
+        options = options._replace(given_device=found.device, stream=stream)
+    if order is not None:
+        options = options._replace(order=Spec(order))
+    return for_target(adapter, options)
+
+
+def _kept_dtypes(target: Target | None, options: Options) -> tuple[DType, ...] | None:
+    """The dtypes that surely need no cast, or None if no dtype needs one."""
+    doubtful: set[DType] = set()
+    if options.narrow and target:
+        doubtful = {dtype for dtype in NARROWER if target.withholds or target.lacks(dtype)}
+    if options.dtype:
+        kept = {options.dtype, value_type(options.dtype) if target else options.dtype}
+    elif doubtful:
+        kept = {each for dtype in scalar_types().values() for each in (dtype, value_type(dtype))}
+    else:
+        return None
+    return tuple(kept - doubtful)
+
+
+def _may_be_permuted(target: Target, options: Options) -> bool:
+    if target.misreads_permuted:
+        return False
+    names_order = options.order and options.order._order != "dense"
+    return bool(not target.prefers_row_major or names_order or _insists_on_sharing(options))
+
+
+def _insists_on_sharing(options: Options) -> bool:
+    return options.copy is False or options.assume_no_writes or options.lends
+
+
+def _watched_mismatches(target: Target, options: Options) -> int:
+    """Those that are watched beyond the target's own tests."""
+    watched = 0
+    if target.unprotected and not options.assume_no_writes:
+        watched |= _native.MISMATCH_READ_ONLY
+    if target.immutable and not _insists_on_sharing(options):
+        watched |= _native.MISMATCH_MUTABLE
+    if not _may_be_permuted(target, options):
+        watched |= _native.MISMATCH_PERMUTED
+    if target.unclean_bools != "share":
+        watched |= _native.MISMATCH_UNCLEAN_BOOLS
+    if CPU_TYPE not in target.devices or (target.copies and options.copy is False):
+        watched |= _native.MISMATCH_ALWAYS
+    if target.copies:
+        watched |= _native.MISMATCH_TRACKED
+    return watched
+
+
+def for_target(adapter: Adapter | None, options: Options) -> Requirements:
+    """With no adapter, the result is a Tensor."""
+    device, copy, stream = options.given_device, options.copy, options.stream
+    terms: Terms = options.order._requirements.terms if options.order else Terms()
+    may_discard = GRADIENT | TRACE if options.detach else 0
+    if adapter is None:
+        options = make_options(device, copy, stream, others=options)
+        keeps = _kept_dtypes(None, options)
+        return Requirements(options, terms=terms, keeps=keeps, may_discard=may_discard)
+    streams = adapter._streams_record
+    target, where = adapter._target_on(streams.device_of(stream) if device is None else device)
+    options = make_options(where, copy, stream, streams, others=options)
+    if adapter._wrap_check:
+        target = adapter._wrap_check.applied_to(target, forbids_copy=copy is False)
+    # Importing a copying framework's own tensor would only cost it a copy.
+    asks_more = copy or options.dtype or options.order or options.detach
+    stays = options.device in (None, CPU) and stream is None and not asks_more
+    return Requirements(
+        options,
+        adapter._target if target is adapter._target[0] else (target, target.compiled()),
+        terms,
+        watched=_watched_mismatches(target, options),
+        keeps=_kept_dtypes(target, options),
+        adapter=adapter,
+        own_type=target.copying_type if stays else None,
+        may_discard=may_discard,
+    )
+
+
+def changed(reqs: Requirements, **changes: Any) -> Requirements:
+    return for_target(reqs.adapter, reqs.options._replace(**changes))

@@ -1,0 +1,26 @@
+"""The options of one call."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from dlpack_bridge._model.device import Device
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.streams import Streams
+
+
+class Options(NamedTuple):
+    """Mostly the keywords of `convert`, after their checks. Other calls take a few of them."""
+
+    device: Device | None = None
+    copy: bool | None = None
+    stream: object = None
+    consumer: Streams | None = None  # takes the tensor within this call, and nobody after it
+    loaded_frameworks: Callable[[], Iterable[Streams]] = tuple
+    given_device: object = None  # as the caller named it, which only the target may understand
+    assume_no_writes: bool = False
+    dtype: DType | None = None
+    narrow: bool = False
+    detach: bool = False
+    order: Any = None  # a Spec with only that term
+    lends: bool = False  # the result is used only during a call, while the source stays as it is
+    only_looks: bool = False  # no source may be computed or used up

@@ -1,0 +1,273 @@
+/* The public calls. They differ only in the hook that turns their arguments into a Requirements. */
+#include "conversion.h"
+
+Requirements *recall_requirements(Hook hook, PyObject *const *args, Py_ssize_t nargs,
+                                  PyObject *kwnames) {
+    PyObject *reqs = recall(hook, args, nargs, kwnames);
+    return reqs && Py_TYPE(reqs)->tp_base == &RequirementsType
+               ? (Requirements *)reqs
+               : expect_type(reqs, &RequirementsType);
+}
+
+/* Steals `reqs`. */
+static PyObject *meet(Requirements *reqs, PyObject *source) {
+    if (!reqs) return NULL;
+    PyObject *result = convert_source(reqs, source);
+    Py_DECREF(reqs);
+    return result;
+}
+
+/* The source comes first, and the other arguments say what is needed of it. */
+#define CALL(name, hook, least, most)                                                     \
+    static DLB_FLATTEN PyObject *name(PyObject *Py_UNUSED(module), PyObject *const *args, \
+                                      Py_ssize_t nargs, PyObject *kwnames) {              \
+        if (check_positional(#name, nargs, least, most) < 0) return NULL;                 \
+        return meet(recall_requirements(hook, args + 1, nargs - 1, kwnames), args[0]);    \
+    }
+
+PyDoc_STRVAR(
+    from_dlpack_doc,
+    "from_dlpack(x, /, *, device=None, copy=None, stream=None, non_overlapping=False, dense=False)"
+    "\n--\n\n"
+    "Import `x` as a validated `Tensor`, with its strides exactly as they are.\n\n"
+    "`x` is a tensor, a capsule, a buffer, a data frame, a list or any other kind of array.\n"
+    "`copy=None` copies only if it must, `True` always and `False` never. `device` moves\n"
+    "the data. `stream` is the stream on which you will use a device tensor. `non_overlapping`\n"
+    "and `dense` raise `LayoutError` unless the layout has that property.\n\n"
+    ">>> from_dlpack(numpy.zeros((2, 3)).T).strides\n"
+    "(1, 3)");
+CALL(from_dlpack, HOOK_FROM_DLPACK, 1, 1)
+
+PyDoc_STRVAR(
+    to_dlpack_doc,
+    "to_dlpack(x, /, *, legacy=False, copy=None, stream=None)\n--\n\n"
+    "Import `x` and export it as a capsule, versioned unless `legacy`.\n\n"
+    "Shape (1,) leaves with strides (1,), and every other stride leaves as it came. Read-only\n"
+    "memory is copied for a legacy capsule, which cannot protect it.");
+CALL(to_dlpack, HOOK_TO_DLPACK, 1, 1)
+
+#define CONVERT_ARGUMENTS 9 /* `to` and the keywords */
+
+PyObject *usual_like(const DispatchEntry *entry, PyObject *source) {
+    int is_usual = !entry->like             ? 0
+                   : entry->is_usual.object ? affirms(&entry->is_usual, source)
+                                            : 1;
+    return is_usual > 0 ? Py_NewRef(entry->like) : NULL;
+}
+
+/* A tensor that is given as the target stands for its framework and device, which are constant. */
+static PyObject *like(PyObject *to) {
+    DispatchEntry *entry = dispatch_entry(to);
+    if (!entry) return NULL;
+    PyObject *key = usual_like(entry, to);
+    if (!key && !PyErr_Occurred()) key = call_hook(HOOK_LIKE, "(O)", to);
+    Py_DECREF(entry);
+    return key;
+}
+
+static Py_NO_INLINE DLB_FLATTEN Requirements *recall_for_any_target(PyObject *const *args,
+                                                                    Py_ssize_t nargs,
+                                                                    PyObject *kwnames) {
+    Py_ssize_t count = nargs + (kwnames ? PyTuple_GET_SIZE(kwnames) : 0), at = 0;
+    while (!nargs && at < count && PyUnicode_Compare(PyTuple_GET_ITEM(kwnames, at), names[NAME_to]))
+        at++;
+    if (at == count || count > CONVERT_ARGUMENTS || PyUnicode_CheckExact(args[at]) ||
+        PyModule_CheckExact(args[at]) || PyType_Check(args[at])) {
+        return recall_requirements(HOOK_CONVERT, args, nargs, kwnames);
+    }
+    PyObject *key = like(args[at]), *values[CONVERT_ARGUMENTS];
+    if (!key) return NULL;
+    for (Py_ssize_t each = 0; each < count; each++) values[each] = each == at ? key : args[each];
+    Requirements *reqs = recall_requirements(HOOK_CONVERT, values, nargs, kwnames);
+    Py_DECREF(key);
+    return reqs;
+}
+
+PyDoc_STRVAR(
+    convert_doc,
+    "convert(x, /, to, *, device=None, copy=None, stream=None, assume_no_writes=False, dtype=None, "
+    "narrow=False, order=None, detach=False)\n--\n\n"
+    "Return `x` as a tensor of the framework `to`: a name, a module, a tensor type, or a tensor\n"
+    "whose framework and device the result takes.\n\n"
+    "Memory is shared whenever that is safe and copied otherwise; `copy=True` always copies and\n"
+    "`copy=False` raises `CopyRequiredError` instead. Data moves only to a device that you name.\n"
+    "`dtype` casts, and a value that does not fit is a `DTypeError`. `narrow=True` casts a 64-bit\n"
+    "dtype that the target lacks to its 32-bit one. `order` is that of `require`. `detach=True`\n"
+    "leaves a gradient or a trace behind. `assume_no_writes=True` promises that nobody writes to\n"
+    "the memory, so it is also shared where only one side is immutable, as JAX and TensorFlow "
+    "are.\n"
+    "`explain` tells what this call will do.\n\n"
+    ">>> convert(numpy.arange(3)[::-1], \"torch\", dtype=\"float32\")\n"
+    "tensor([2., 1., 0.])");
+
+static DLB_FLATTEN PyObject *convert(PyObject *Py_UNUSED(module), PyObject *const *args,
+                                     Py_ssize_t nargs, PyObject *kwnames) {
+    if (nargs == 2 && PyUnicode_CheckExact(args[1])) {
+        return meet(recall_requirements(HOOK_CONVERT, args + 1, 1, kwnames), args[0]);
+    }
+    if (check_positional("convert", nargs, 1, 2) < 0) return NULL;
+    return meet(recall_for_any_target(args + 1, nargs - 1, kwnames), args[0]);
+}
+
+PyDoc_STRVAR(
+    require_doc,
+    "require(x, /, order=None, *, strides=None, dtype=None, shape=None, device=None, align=None, "
+    "writable=False, copy=None, stream=None)\n--\n\n"
+    "Return `x` as a `Tensor` that meets a contract, copying only if it must.\n\n"
+    "`order` (\"C\", \"F\", \"channels_last\", \"dense\" or a dim order), `strides` and `align`\n"
+    "are met by a copy. `dtype`, `shape` and `device` are checked, never converted; `dtype` may "
+    "be\n"
+    "a set. In `shape` and `strides`, None is any and `...` any number of axes; in `shape`, a "
+    "string\n"
+    "is a name. `writable=True` never copies.\n\n"
+    ">>> require(numpy.zeros((2, 3)), \"F\").strides\n"
+    "(1, 2)");
+CALL(require, HOOK_REQUIRE, 1, 2)
+
+DLB_FLATTEN PyObject *tensor_dlpack(PyObject *self, PyObject *const *args, Py_ssize_t nargs,
+                                    PyObject *kwnames) {
+    if (check_positional("__dlpack__", nargs, 0, 0) < 0 || check_has_memory((Tensor *)self) < 0) {
+        return NULL;
+    }
+    Requirements *reqs = recall_requirements(HOOK_DLPACK, args, 0, kwnames);
+    PyObject *capsule = reqs ? finish_our_own(reqs, (Tensor *)self) : NULL;
+    Py_XDECREF(reqs);
+    return capsule;
+}
+
+PyDoc_STRVAR(
+    copyto_doc,
+    "copyto(destination, source)\n--\n\n"
+    "Copy `source` into `destination`: any host layouts, of the same shape and dtype.\n\n"
+    "The two may share memory. The destination must be writable and must not overlap itself.");
+
+static PyObject *copy_imported(const DispatchEntry *entry, PyObject *destination,
+                               Tensor *const tensors[2], Requirements *const needs[2]) {
+    bool must_clean = entry->adds_bool_bytes && tensors[1]->view.dtype.code == kDLBool;
+    if (entry->rebinds || must_clean || is_tracking() || find_mismatches(needs[0], tensors[0]) ||
+        find_mismatches(needs[1], tensors[1]) || find_difference(tensors[0], tensors[1])) {
+        return call_hook(HOOK_EXECUTE_COPYTO, "(OOO)", destination, tensors[0], tensors[1]);
+    }
+    if (overwrite(tensors[0], tensors[1]) < 0 || tell_of_write(entry, destination) < 0) return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *copyto(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs,
+                        PyObject *kwnames) {
+    static const Signature signature = {"copyto", 2, 2, {NAME_destination, NAME_source}};
+    PyObject *sources[2] = {NULL, NULL};
+    if (parse_arguments(&signature, args, nargs, kwnames, sources) < 0) return NULL;
+    Requirements *needs[2] = {(Requirements *)find_hook(HOOK_COPYTO_DESTINATION)};
+    if (!needs[0] || !(needs[1] = (Requirements *)find_hook(HOOK_COPYTO_SOURCE))) return NULL;
+    DispatchEntry *entries[2] = {NULL, NULL};
+    Tensor *tensors[2] = {NULL, NULL};
+    for (int at = 0; at < 2 && (at == 0 || tensors[0]); at++) {
+        if (!(entries[at] = dispatch_entry(sources[at]))) break;
+        tensors[at] = import_unless_followed(entries[at], sources[at], needs[at]);
+    }
+    PyObject *result = tensors[1] ? copy_imported(entries[0], sources[0], tensors, needs) : NULL;
+    for (int at = 0; at < 2; at++) {
+        Py_XDECREF(tensors[at]);
+        Py_XDECREF(entries[at]);
+    }
+    return result;
+}
+
+static PyObject *tell_source_of_write(PyObject *Py_UNUSED(module), PyObject *source) {
+    DispatchEntry *entry = dispatch_entry(source);
+    bool failed = !entry || tell_of_write(entry, source) < 0;
+    Py_XDECREF(entry);
+    return failed ? NULL : Py_NewRef(Py_None);
+}
+
+/* For explain and convert_tree: the arguments are those of convert, without the source. */
+static PyObject *requirements_of_convert(PyObject *Py_UNUSED(module), PyObject *const *args,
+                                         Py_ssize_t nargs, PyObject *kwnames) {
+    return (PyObject *)recall_for_any_target(args, nargs, kwnames);
+}
+
+#define FUNCTION(name) {#name, DLB_METHOD(name), METH_FASTCALL | METH_KEYWORDS, name##_doc}
+
+PyMethodDef call_functions[] = {
+    FUNCTION(from_dlpack),
+    FUNCTION(to_dlpack),
+    FUNCTION(convert),
+    FUNCTION(require),
+    FUNCTION(copyto),
+    {"tell_of_write", tell_source_of_write, METH_O, NULL},
+    {"requirements_of_convert", DLB_METHOD(requirements_of_convert), METH_FASTCALL | METH_KEYWORDS,
+     NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+/* The base of Spec, which has its Requirements at hand. */
+typedef struct {
+    PyObject_HEAD
+    PyObject *reqs;
+} SpecBase;
+
+PyDoc_STRVAR(spec_require_doc,
+             "require($self, x, /, *, copy=None, stream=None)\n--\n\n"
+             "Return `x` as a `Tensor` that meets this contract, copying only if it must.\n\n"
+             "`copy` and `stream`, when given, take the place of the contract's own.");
+
+static PyObject *get_requirements(PyObject *self, void *Py_UNUSED(closure)) {
+    PyObject *reqs;
+    Py_BEGIN_CRITICAL_SECTION(self);
+    reqs = Py_XNewRef(((SpecBase *)self)->reqs);
+    Py_END_CRITICAL_SECTION();
+    return reqs ? reqs : PyErr_Format(PyExc_AttributeError, "this Spec was never initialised");
+}
+
+static PyObject *spec_require(PyObject *self, PyObject *const *args, Py_ssize_t nargs,
+                              PyObject *kwnames) {
+    static const Signature signature = {"require", 0, 2, {NAME_copy, NAME_stream}};
+    PyObject *values[] = {NULL, Py_None, Py_None};
+    if (check_positional("require", nargs, 1, 1) < 0 ||
+        (kwnames && parse_arguments(&signature, args + 1, 0, kwnames, values + 1) < 0) ||
+        !(values[0] = get_requirements(self, NULL))) {
+        return NULL;
+    }
+    if (values[1] == Py_None && values[2] == Py_None)
+        return meet((Requirements *)values[0], args[0]);
+    Requirements *reqs = recall_requirements(HOOK_SPEC_REQUIRE, values, 3, NULL);
+    Py_DECREF(values[0]);
+    return meet(reqs, args[0]);
+}
+
+static int spec_init(PyObject *self, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+    PyObject *reqs, *old;
+    if (!PyArg_ParseTuple(args, "O!", &RequirementsType, &reqs)) return -1;
+    Py_BEGIN_CRITICAL_SECTION(self);
+    old = ((SpecBase *)self)->reqs;
+    ((SpecBase *)self)->reqs = Py_NewRef(reqs);
+    Py_END_CRITICAL_SECTION();
+    Py_XDECREF(old);
+    return 0;
+}
+
+static void spec_dealloc(PyObject *self) {
+    Py_XDECREF(((SpecBase *)self)->reqs);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMethodDef spec_methods[] = {
+    {"require", DLB_METHOD(spec_require), METH_FASTCALL | METH_KEYWORDS, spec_require_doc},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyGetSetDef spec_attributes[] = {
+    {"_requirements", get_requirements, NULL, NULL, NULL},
+    {NULL, NULL, NULL, NULL, NULL},
+};
+
+PyTypeObject SpecBaseType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "dlpack_bridge._core.SpecBase",
+    .tp_basicsize = sizeof(SpecBase),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .tp_new = PyType_GenericNew,
+    .tp_init = spec_init,
+    .tp_dealloc = spec_dealloc,
+    .tp_methods = spec_methods,
+    .tp_getset = spec_attributes,
+};

@@ -1,0 +1,58 @@
+/* Ordering CUDA streams as a middleman: one event on import, for which each consumer waits.
+ * Python loads the driver, and hands over the addresses of the few functions that run per call. */
+#ifndef DLB_CUDA_STREAMS_H
+#define DLB_CUDA_STREAMS_H
+
+#include "../conversion/conversion.h"
+
+/* A context, an event or a stream. Streams are numbered as in DLPack, with 0 for none. */
+typedef uintptr_t Handle;
+#define LEGACY_STREAM ((Handle)1)
+#define PER_THREAD_STREAM ((Handle)2)
+#define NO_SYNC ((Handle)(-1))
+
+/* gpu.c. Each function returns 0, or -1 with an exception set. */
+typedef struct Gpu Gpu;
+typedef struct {
+    Handle handle;
+    bool is_pooled;
+} Event;
+/* The event stays empty if the stream is capturing: in a graph it would mean nothing outside. */
+int record_event(Gpu *gpu, Handle stream, Event *event);
+/* If `is_complete` is given, it also asks that of the event. */
+int wait_on_stream(Gpu *gpu, Handle stream, Handle event, bool *is_complete);
+int wait_on_host(Gpu *gpu, Handle event);
+/* `stream` is the one that is about to use the device's results. */
+int wait_for_device(Gpu *gpu, Handle stream);
+void release_event(Gpu *gpu, Event event);
+bool may_call_driver(const Gpu *gpu);                 /* false at shutdown, and in a forked child */
+int convert_gpu(PyObject *optional, void *gpu);       /* for "O&" */
+int convert_stream(PyObject *optional, void *stream); /* for "O&" */
+
+/* pending.c: a CUDA tensor's context, which is the work that still writes it. */
+typedef struct Pending Pending;
+/* With no `gpu` nothing is pending. Unless it is `lasting`, it is used within the present call
+ * only, and may never need an event. */
+Pending *new_pending(Gpu *gpu, PyObject *owner, Handle ready_on, bool lasting);
+int order_stream(Pending *pending, Handle stream);
+int order_host(Pending *pending);
+
+/* stream policy.c: how one kind of call orders its tensors. */
+enum { UNNAMED_IS_LEFT, UNNAMED_IS_LEGACY, UNNAMED_IS_HOST };
+typedef struct StreamPolicy StreamPolicy;
+static inline bool is_cuda(long device_type) {
+    return device_type == kDLCUDA || device_type == kDLCUDAManaged;
+}
+/* `exporter` and `owner` are the `Streams` of two frameworks. */
+StreamPolicy *recall_stream_policy(Requirements *reqs, PyObject *exporter, PyObject *owner,
+                                   DLDevice device);
+PyObject *stream_for_producer(const StreamPolicy *policy);
+/* These three steal `tensor`. The second returns NULL with no exception if the producer must be
+ * asked again, for a stream. */
+Tensor *receive(const StreamPolicy *policy, Tensor *tensor, PyObject *asked);
+Tensor *receive_unordered(const StreamPolicy *policy, Tensor *tensor);
+Tensor *receive_our_own(const StreamPolicy *policy, Tensor *tensor);
+
+extern PyTypeObject GpuType, PendingType, StreamPolicyType;
+
+#endif

@@ -1,0 +1,69 @@
+/* A kernel's argument takes the one path in two halves. The first only looks, so that a binder can
+ * go on to another overload. The second consumes, copies and orders. */
+#include "kernels.h"
+
+/* A framework's signs are about the thread, not a tensor. This one's were last asked after the
+ * latest import, and showed nothing; so they are asked once for all of a call's arguments. */
+static DLB_THREAD_LOCAL const DispatchEntry *quiet_entry;
+
+static DLB_RARE dlb_verdict_ verdict_on_failure(void) {
+    if (!failed_ordinarily()) return DLB_SUITS_; /* an interrupt must not be passed over */
+    PyObject *failure = take_exception(), *no_such_dtype = find_hook(HOOK_DTYPE_ERROR);
+    restore_exception(failure);
+    return PyErr_ExceptionMatches(PyExc_TypeError) || PyErr_ExceptionMatches(no_such_dtype)
+               ? DLB_OTHER_TYPE_
+               : DLB_REFUSED_;
+}
+
+/* Raises for what no copy could mend. */
+static int check_argument(Held *held) {
+    const Requirements *reqs = held->reqs;
+    if (check_storage(held->tensor) < 0) return -1;
+    held->found = find_mismatches(reqs, held->tensor);
+    if (!(held->found & MISMATCH_CONTRACT)) return 0;
+    dlb_error error;
+    raise_status(report_mismatch(reqs->contract, held->tensor, &error), &error);
+    return -1;
+}
+
+Held *inspect_argument(PyObject *source, Requirements *reqs, dlb_verdict_ *verdict) {
+    DispatchEntry *entry = dispatch_entry(source);
+    Held *held = hold(entry ? import_along(entry, source, reqs) : NULL, reqs);
+    if (held) {
+        held->source = Py_NewRef(source);
+        held->entry = entry;
+        if (entry->state_check_count) quiet_entry = NULL;
+        if (check_argument(held) == 0) return held;
+        drop_held(held);
+    } else {
+        Py_XDECREF(entry);
+    }
+    *verdict = verdict_on_failure();
+    return NULL;
+}
+
+static Py_NO_INLINE int find_stream(Held *held, Tensor *imported) {
+    PyObject *stream =
+        call_hook(HOOK_STREAM_FOR_KERNEL, "(OOO)", held->tensor, imported, held->entry->streams);
+    if (stream) held->visible.stream = PyLong_AsVoidPtr(stream);
+    Py_XDECREF(stream);
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+int accept_argument(Held *held) {
+    Tensor *imported = held->tensor;
+    if (held->entry->state_check_count && held->entry != quiet_entry) {
+        int shown = refuse_loss(held->entry, held->source, held->reqs);
+        if (shown < 0) return -1;
+        if (!shown) quiet_entry = held->entry;
+    }
+    PyObject *finished = finish_with_mismatches(held->reqs, held->source, imported, held->found);
+    if (!finished) return -1;
+    held->tensor = (Tensor *)finished; /* a Spec's need has no target */
+    bool failed = !is_on_host(held->tensor) && find_stream(held, imported) < 0;
+    Py_DECREF(imported);
+    /* The kernel may keep it. Most only borrow it, which is no reason to freeze a storage. */
+    if (failed || hold_bytes(held->tensor, HOLD_IF_COUNTABLE) < 0) return -1;
+    show_to_extension(held);
+    return is_written(held->reqs) ? tell_of_write(held->entry, held->source) : 0;
+}

@@ -1,0 +1,157 @@
+"""A program as its caller sees it: the tensors are converted on the way in and on the way out."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from dlpack_bridge import _native
+from dlpack_bridge._adapters.operations import TensorMeta
+from dlpack_bridge._convert import targets
+from dlpack_bridge._convert.overlap import overlaps
+from dlpack_bridge._convert.requirements import Requirements
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.errors import DTypeError, LayoutError, located
+from dlpack_bridge._model.views import READ_ONLY, view
+from dlpack_bridge._wrap.callee import Indices, Pull, Tensors
+from dlpack_bridge._wrap.programs import Kept, Program
+
+Where: TypeAlias = Callable[[int, bool], str]  # names the argument or the result of an index
+_WORTH_SHARING = 2**14  # elements. For fewer, a copy is quicker than the test for overlap.
+
+
+class Conversions(NamedTuple):
+    """The needs by which tensors reach the callee."""
+
+    plain: Requirements
+    detaching: Requirements  # for a caller that looks after the gradient itself
+    private: Requirements  # always a copy
+    sharing: Requirements  # never one
+
+    @classmethod
+    def to(cls, framework: object, **keywords: object) -> "Conversions":
+        others: list[dict[str, bool]] = [{}, {"detach": True}, {"copy": True}, {"copy": False}]
+        needs = [
+            _native.requirements_of_convert(framework, **keywords, **other) for other in others
+        ]
+        plain, detaching = (targets.changed(reqs, lends=True) for reqs in needs[:2])
+        return cls(plain, detaching, *needs[2:])
+
+
+class Crossing:
+    """JAX's caches hold a primitive's parameter weakly only if it is callable, as this is."""
+
+    __slots__ = ("__weakref__", "constants", "conversions", "program", "where")
+
+    def __init__(
+        self,
+        program: Program,
+        constants: Tensors,
+        conversions: Conversions,
+        where: Where | None = None,
+    ) -> None:
+        self.program, self.constants, self.conversions, self.where = (
+            program,
+            constants,
+            conversions,
+            where,
+        )
+
+    def __repr__(self) -> str:
+        """`torch.jit.trace` compares those of two runs."""
+        return self.program.callee.label
+
+    def of(self, program: Program, where: Where | None = None) -> "Crossing":
+        return Crossing(program, self.constants, self.conversions, where)
+
+    def locate(self, error: Exception, index: int, *, is_result: bool = False) -> None:
+        where = self.where(index, is_result) if self.where else "gradient"
+        located(error, f"{self.program.callee.label}() {where}")
+
+    def converted(
+        self, tensors: Tensors, reqs: Requirements, *, is_result: bool = False
+    ) -> list[Any]:
+        found: list[Any] = []
+        try:
+            for x in tensors:
+                found.append(reqs.convert(x))
+        except Exception as error:
+            self.locate(error, len(found), is_result=is_result)
+            raise
+        return found
+
+    def protected(self, x: Any) -> Any:
+        """A tensor that the function must not change. A read-only one is shared or copied."""
+        adapter = self.conversions.plain.adapter
+        if not self.program.callee.may_write or (adapter and adapter.immutable):
+            return x
+        return view(_native.convert(x, _native.Tensor, detach=True), add=READ_ONLY)
+
+    def way_back(self, to: object, **keywords: object) -> Requirements:
+        narrow = self.conversions.plain.options.narrow
+        return _native.requirements_of_convert(to, narrow=narrow, detach=True, **keywords)
+
+    def __call__(self, tensors: Tensors, to: object, **keywords: object) -> list[Any]:
+        """The caller looks after the gradient. `keywords` say how the results are converted."""
+        inputs = self.converted(tensors, self.conversions.detaching)
+        return self.answered(self.program(self.constants, inputs), inputs, to, **keywords)
+
+    def answered(
+        self, results: Tensors, inputs: Tensors, to: object, **keywords: object
+    ) -> list[Any]:
+        if self.program.is_fresh and any(math.prod(x.shape) >= _WORTH_SHARING for x in results):
+            # Nobody else has what a compiled function has just made, unless it hands on an input.
+            given = [x for x in (*inputs, *self.constants) if type(x) is type(results[0])]
+            if not any(overlaps(x, other) for x in results for other in given):
+                keywords |= {"copy": None, "assume_no_writes": True}
+        return self.converted(results, self.way_back(to, **keywords), is_result=True)
+
+    def linearise(self, tensors: Tensors, wrt: Indices, to: object, **keywords: object) -> Any:
+        """The results, and a `Run`."""
+        inputs = self.converted(tensors, self.conversions.detaching)
+        results, pull = self.program.linearise(self.constants, inputs, wrt)
+        run = Run(self, pull, [inputs[at] for at in wrt], () if self.program.is_pure else results)
+        return self.answered(results, inputs, to, **keywords), run
+
+    def infer(self, given: Sequence[TensorMeta], to: str) -> list[TensorMeta]:
+        """What it will return to the framework `to`."""
+        found = self.in_dtypes_of(self.conversions.plain, given)
+        found = self.program.infer(self.constants, found)
+        return self.in_dtypes_of(self.way_back(to), found, is_result=True)
+
+    def in_dtypes_of(
+        self, reqs: Requirements, given: Sequence[TensorMeta], *, is_result: bool = False
+    ) -> list[TensorMeta]:
+        found = [each._replace(dtype=reqs.dtype_for(DType(each.dtype))) for each in given]
+        for at, each in enumerate(found):
+            if reqs.target and reqs.target.lacks(dtype := DType(each.dtype)):
+                error = reqs.target.cannot_represent(dtype)
+                self.locate(error, at, is_result=is_result)
+                raise error
+        return found
+
+    def check(self, at: int, found: TensorMeta, expected: TensorMeta) -> None:
+        """Raises unless the result is what was inferred or declared."""
+        if found[:2] == expected[:2]:
+            return
+        kind = LayoutError if found.shape != expected.shape else DTypeError
+        error = kind(
+            f"found {found.dtype} of shape {found.shape}, where returns= or the function's trace "
+            f"gave {expected.dtype} of shape {expected.shape}"
+        )
+        self.locate(error, at, is_result=True)
+        raise error
+
+
+class Run(NamedTuple):
+    """What one call has kept for its gradient, in the callee's tensors."""
+
+    crossing: Crossing
+    pull: Pull
+    primals: Tensors  # those that have a gradient
+    witnesses: Tensors
+
+    def pullback(self, given: Indices) -> Crossing:
+        program = self.crossing.program
+        kept = Kept(program.callee, self.pull, self.primals, given)
+        kept.is_fresh = program.is_fresh
+        return Crossing(kept, (), self.crossing.conversions)

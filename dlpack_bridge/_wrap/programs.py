@@ -1,0 +1,206 @@
+"""A wrapped function and its derivatives, each from flat lists of the callee's tensors to another.
+
+A derivative is a program like any other, so it has its own, to any order.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from dlpack_bridge._adapters.operations import TensorMeta
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.errors import BridgeError, located
+from dlpack_bridge._native import convert
+from dlpack_bridge._wrap import forms
+from dlpack_bridge._wrap.arguments import is_flat
+from dlpack_bridge._wrap.callee import Callee, Indices, Pull, Tensors, described
+from dlpack_bridge._wrap.inputs import Inputs
+
+
+class Program:
+    """`constants` are the tensors of other frameworks than the caller's, and have no gradient."""
+
+    callee: Callee
+    is_derivative = True
+    is_pure = False  # it is compiled, and depends on its arguments alone
+    is_fresh = False  # each result is new memory, or else one of the inputs
+
+    def __call__(self, constants: Tensors, tensors: Tensors) -> list[Any]:
+        raise NotImplementedError
+
+    def infer(self, constants: Tensors, given: Sequence[TensorMeta]) -> list[TensorMeta]:
+        raise NotImplementedError
+
+    def linearise(
+        self, constants: Tensors, primals: Tensors, wrt: Indices
+    ) -> tuple[list[Any], Pull]:
+        function = partial(self, constants)
+        return self.callee.linearise(function, primals, wrt, is_derivative=self.is_derivative)
+
+    def recorded(self) -> "Program":
+        """One whose results are the *witnesses* of its run, which begin with those of this one."""
+        return Recorded(self) if self.callee.state_size else self
+
+    def pullback(self, count: int, wrt: Indices, given: Indices) -> "Program":
+        return Pullback(self, count, wrt, given)
+
+    def batched(self, axes: tuple[int | None, ...]) -> "Program":
+        """Only a pure program has one. Any other is called once for each element."""
+        raise NotImplementedError
+
+
+class _Results(forms.Walk):
+    keeps_containers = False
+
+
+class _Examples(_Results):
+    def index(self, leaf: Any) -> int | None:
+        if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
+            return super().index(leaf)
+        self.tensors.append(leaf)
+        return len(self.tensors) - 1
+
+
+class Applied(Program):
+    """The function itself, on arguments of one form. Its first run sets its results' form."""
+
+    is_derivative = False
+
+    def __init__(
+        self, function: Callable[..., Any], callee: Callee, inputs: Inputs | None, form: forms.Form
+    ) -> None:
+        self._function, self.callee, self._inputs, self.form = function, callee, inputs, form
+        self.results: forms.Form | None = None
+        self.declared: list[TensorMeta] | None = None
+
+    def declare(self, examples: object) -> None:
+        """Take the results to be like these."""
+        walk = _Examples()
+        self.results = walk.form(examples)
+        self.declared = [*map(described, walk.tensors)]
+
+    def whole_result(self, constants: Tensors, tensors: Tensors) -> Any:
+        if is_flat(self.form, len(tensors)):
+            args, kwargs = tensors, {}
+        else:
+            args, kwargs = forms.rebuilt(self.form, [*tensors, *constants[::-1]])
+        if self._inputs:
+            args = self._inputs.meet(args, kwargs)
+        try:
+            return self._function(*args, **kwargs)
+        except (TypeError, AttributeError) as error:  # as from a function of another framework
+            error.add_note(
+                f"wrap was told that this function is written for {self.callee.name}, "
+                "and passed it that framework's tensors"
+            )
+            raise
+
+    def __call__(self, constants: Tensors, tensors: Tensors) -> list[Any]:
+        result = self.whole_result(constants, tensors)
+        if self.declared is None and self.results in (None, 0) and forms.is_tensor(result):
+            self.results = 0
+            return [result]
+        if self.results is None:
+            walk = _Results()
+            self.results = walk.form(result)
+            return walk.tensors
+        found: list[Any] = []
+        try:
+            forms.gather(result, self.results, found)
+        except forms.Mismatch as error:
+            before = "what returns= gave" if self.declared is not None else "its first run"
+            raise BridgeError(
+                f"the result of {self.callee.label}() differs from {before}: {error}. Under a "
+                "transform, only the values of its tensors may vary"
+            ) from None
+        for at, each in enumerate(self.declared or ()):
+            if type(found[at]) in forms.NUMBERS:
+                found[at] = self._as_array(found[at], each.dtype)
+        return found
+
+    def _as_array(self, number: Any, dtype: object) -> Any:
+        try:
+            return convert(number, "numpy", dtype=dtype)
+        except BridgeError as error:
+            located(error, f"{self.callee.label}() result")
+            raise
+
+    def infer(self, constants: Tensors, given: Sequence[TensorMeta]) -> list[TensorMeta]:
+        if self.declared is not None:
+            return self.declared
+        return self.callee.trace(partial(self, constants), given)
+
+    def refuse_number(self) -> None:
+        """A Python number has no gradient, and as the whole result would pass for a constant."""
+        if any(
+            getattr(leaf, "kind", None) in (float, complex)
+            for _, leaf in forms.leaves_of(self.results)
+        ):
+            raise BridgeError(
+                f"{self.callee.label}() returned a Python number, which cannot carry the gradient "
+                "that is being recorded; return a tensor, or detach its inputs"
+            )
+
+
+class Recorded(Program):
+    def __init__(self, inner: Program) -> None:
+        self._inner, self.callee = inner, inner.callee
+        self.is_derivative = inner.is_derivative
+
+    def __call__(self, constants: Tensors, tensors: Tensors) -> list[Any]:
+        return self.callee.record(partial(self._inner, constants), tensors)
+
+    def infer(self, constants: Tensors, given: Sequence[TensorMeta]) -> list[TensorMeta]:
+        state = TensorMeta((self.callee.state_size,), DType("uint8"))
+        return [*self._inner.infer(constants, given), state]
+
+
+def _pulled(callee: Callee, pull: Pull, given: Indices, cotangents: Tensors) -> list[Any]:
+    """In the caller's convention: a gradient of PyTorch is the conjugate of that of JAX."""
+    conjugate = callee.conjugate
+    return [*map(conjugate, pull(given, [*map(conjugate, cotangents)]))]
+
+
+class Pullback(Program):
+    """The gradients of the primals `wrt`, by running the function again.
+
+    It takes `count` primals, the witnesses of the run whose gradient is wanted (none if that is
+    pure), and the cotangents of the results `given`.
+    """
+
+    def __init__(self, inner: Program, count: int, wrt: Indices, given: Indices) -> None:
+        self._inner, self.callee = inner, inner.callee
+        self._count, self._wrt, self._given = count, wrt, given
+
+    def __call__(self, constants: Tensors, tensors: Tensors) -> list[Any]:
+        callee, end = self.callee, len(tensors) - len(self._given)
+        primals, witnesses = tensors[: self._count], [*tensors[self._count : end]]
+        state = witnesses.pop() if callee.state_size else None
+        with callee.replaying(state):
+            results, pull = self._inner.linearise(constants, primals, self._wrt)
+        if witnesses and not callee.agree(results, witnesses):
+            with callee.replaying(state):  # a run for a gradient may use other kernels
+                results = self._inner(constants, primals)
+            if not callee.agree(results, witnesses):
+                raise BridgeError(
+                    f"{callee.label}() gave other results when it was run again for its gradient: "
+                    "it draws random numbers from a generator of its own, or something that it "
+                    "uses has changed. Pass the random numbers or that state as arguments"
+                )
+        return _pulled(callee, pull, self._given, tensors[end:])
+
+    def infer(self, constants: Tensors, given: Sequence[TensorMeta]) -> list[TensorMeta]:
+        return [given[at] for at in self._wrt]
+
+
+class Kept(Program):
+    """The same gradients from the cotangents alone, by what the run itself has kept."""
+
+    def __init__(self, callee: Callee, pull: Pull, primals: Tensors, given: Indices) -> None:
+        self.callee, self._pull, self._primals, self._given = callee, pull, primals, given
+
+    def __call__(self, constants: Tensors, tensors: Tensors) -> list[Any]:
+        return _pulled(self.callee, self._pull, self._given, tensors)
+
+    def infer(self, constants: Tensors, given: Sequence[TensorMeta]) -> list[TensorMeta]:
+        return [*map(described, self._primals)]

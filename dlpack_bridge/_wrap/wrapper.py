@@ -1,0 +1,128 @@
+"""`wrap`, and the object that it returns: how that is called, bound, copied and pickled."""
+
+import copy
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+from dlpack_bridge._contracts.spec import Spec
+from dlpack_bridge._wrap.call import Wrapped
+
+
+def wrap(
+    function: Callable[..., Any],
+    /,
+    framework: object,
+    *,
+    inputs: Spec | Mapping[str, Spec] | None = None,
+    returns: Callable[..., Any] | None = None,
+    narrow: bool = False,
+    assume_no_writes: bool = False,
+    device: object = None,
+) -> Callable[..., Any]:
+    """Make a function that is written for `framework` take and return any framework's tensors.
+
+    Arguments and results are trees, and the answer is in the framework of the first tensor.
+    Gradients cross between PyTorch and JAX, and the call works under their transforms.
+
+    `inputs` is a `Spec` for every tensor, or a dict of them by parameter name. `returns` maps the
+    arguments to examples of the results, for a function that cannot be traced. `narrow` and
+    `device` are those of `convert`. `assume_no_writes` promises that the function neither changes
+    nor keeps its inputs, which spares copies.
+
+    >>> wrap(numpy.cumsum, "numpy")(convert(numpy.arange(4), "torch"))
+    tensor([0, 1, 3, 6])
+    """
+    if not callable(function):
+        raise TypeError(f"wrap takes a function and then its framework, and found {function!r}")
+    if returns is not None and not callable(returns):
+        raise TypeError(
+            "returns is a function from the arguments to examples of the results, such as "
+            f"lambda x: x, not {type(returns).__name__}"
+        )
+    keywords: dict[str, Any] = {
+        "narrow": narrow,
+        "assume_no_writes": assume_no_writes,
+        "device": device,
+    }
+    wrapper = Wrapper(entry_to(Wrapped(function, framework, inputs, returns, keywords)))
+    wrapper._made_by = functools.partial(
+        wrap, function, framework, inputs=inputs, returns=returns, **keywords
+    )
+    return functools.update_wrapper(wrapper, function, updated=())
+
+
+wrap.__module__ = "dlpack_bridge"  # a pickle then has the public path, which outlasts this module
+
+
+def entry_to(wrapped: Wrapped) -> Callable[..., Any]:
+    """The first function of ours that `torch.compile` or `tf.function` meets in a call."""
+    key = wrapped.key
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" not in sys.modules:
+            return wrapped(args, kwargs)
+        if not sys.modules["torch"].compiler.is_dynamo_compiling():
+            return wrapped.hidden_from_dynamo(args, kwargs)
+        from dlpack_bridge._wrap.dynamo import call_while_compiling
+
+        return call_while_compiling(key, wrapped, args, kwargs)
+
+    # torch.compile allows each code object only a few compilations.
+    call.__code__ = call.__code__.replace()
+    vars(call)["autograph_info__"] = None  # or tf.function would rewrite all that it calls
+    return functools.update_wrapper(call, wrapped.function, updated=())
+
+
+class Wrapper(functools.partial[Any]):
+    """A plain function would be pickled only by its name, and shared by a deep copy.
+
+    This is a `partial` with no arguments, because compilers see through one to its function.
+    """
+
+    _made_by: functools.partial[Any]  # the call of `wrap`, which a copy or a pickle repeats
+
+    # With these, torch.compile(wrapper) compiles that function, and not a frame that all share.
+    _torchdynamo_orig_callable = property(lambda self: self.func)
+    _torchdynamo_wrapper_id = property(id)
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        """In a class body it becomes an ordinary method."""
+        setattr(owner, name, self.func)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """For one that is put in a class later. torch.compile cannot trace making a method."""
+        return self if instance is None else functools.partial(self.func, instance)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """Only the functions are copied: a framework's module or device may not allow it."""
+        made_by = self._made_by
+        function, framework = made_by.args
+        function, returns = copy.deepcopy((function, made_by.keywords["returns"]), memo)
+        return made_by.func(function, framework, **made_by.keywords | {"returns": returns})
+
+    def __reduce__(self) -> Any:
+        name = getattr(self, "__qualname__", "")
+        found: object = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if found is self:  # it has taken the name by which the function would be pickled
+            return name
+        made_by = self._made_by
+        function, framework = made_by.args
+        if isinstance(framework, ModuleType):
+            framework = _ModuleByName(framework.__name__)
+        return functools.partial(made_by.func, **made_by.keywords), (function, framework)
+
+
+class _ModuleByName:
+    """It is unpickled as the module, which cannot be pickled itself."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return importlib.import_module, (self._name,)
