@@ -5,6 +5,7 @@ The oracle for values and addresses is the NumPy array that each source is built
 
 import contextlib
 import random
+import re
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import dlpack_bridge as db
+from dlpack_bridge import _native
+from dlpack_bridge._convert.execute import execute
 from dlpack_bridge.conformance import Forged, inspect
 from tests.support import aligned, read_only
 
@@ -36,6 +39,15 @@ def draw_array(rng, dtypes):
     if rng.random() < 0.1:
         array = np.lib.stride_tricks.as_strided(array, (2, *array.shape), (0, *array.strides))
     return array if rng.random() < 0.75 else read_only(array)
+
+
+def draw_keywords(rng, ndim):
+    """Every value of `draw_array` fits each of these dtypes."""
+    return {
+        "dtype": rng.choice([None, None, None, "float32", "uint8"]),
+        "order": rng.choice([None, None, "C", "F", "dense", tuple(rng.sample(range(ndim), ndim))]),
+        "assume_no_writes": rng.random() < 0.3,
+    }
 
 
 class Producer:
@@ -186,7 +198,7 @@ class Trial:
         self.to = rng.choice(list(readers))
         self.read = readers[self.to]
         self.copy = rng.choice([None, None, False, True])
-        self.address = None
+        self.address, self.has_passed = None, False
         with contextlib.suppress(db.BridgeError):
             self.held = db.from_dlpack(self.source())
             copied = self.held.is_copy and "copying" not in self.kind
@@ -197,7 +209,7 @@ class Trial:
         layout = array.dtype, array.shape, array.strides, array.flags.writeable
         return f"{self.kind} {layout} to {self.to}, copy={self.copy}"
 
-    def outcome(self, call, read=np.asarray):
+    def outcome(self, call, read=np.asarray, dtype=None):
         try:
             result = call(self.source())
         except BufferError as error:
@@ -207,6 +219,8 @@ class Trial:
             result = db.from_dlpack(result)
         values = read(result)
         assert (values.shape, values.tolist()) == (self.array.shape, self.array.tolist())
+        assert dtype in (None, values.dtype.name)
+        self.has_passed = True
         if not values.size:
             return Outcome("empty")
         tensor = db.from_dlpack(result)
@@ -241,6 +255,36 @@ class Trial:
         empty_the_caches()
         assert self.convert(copy=self.copy) == self.convert(copy=self.copy)
 
+    def c_and_python_agree_tracked_or_not(self):
+        keywords = {"copy": self.copy, **draw_keywords(self.rng, self.array.ndim)}
+        reqs = _native.requirements_of_convert(self.to, **keywords)
+        if _native.dispatch_entry(self.source()).adapter is reqs.adapter:
+            return  # it may stay in its framework, which test_one_planner.py covers
+
+        def in_c(x):
+            return db.convert(x, self.to, **keywords)
+
+        def in_python(x):
+            return execute(reqs.import_source(x), reqs, x)
+
+        def tracked(call):
+            copies = []
+
+            def watched(x):
+                with db.track_copies() as seen:
+                    result = call(x)
+                copies.extend((copy.nbytes, re.sub(r"0x\w+", "", copy.reason)) for copy in seen)
+                return result
+
+            return self.outcome(watched, self.read, keywords["dtype"]), copies
+
+        outcome, copies = tracked(in_c)
+        assert tracked(in_python) == (outcome, copies)
+        assert self.outcome(in_c, self.read) == outcome
+        assert self.outcome(in_python, self.read) == outcome
+        if outcome.kind in ("shared", "copied") and "copying" not in self.kind:
+            assert bool(copies) == (outcome.kind == "copied")
+
     def the_doors_agree(self):
         copy = self.copy
         imported = self.outcome(lambda x: db.from_dlpack(x, copy=copy))
@@ -271,12 +315,14 @@ PROPERTIES = [
     Trial.explain_foretells_convert,
     Trial.idle_keywords_change_nothing,
     Trial.the_first_call_and_a_cached_one_agree,
+    Trial.c_and_python_agree_tracked_or_not,
     Trial.the_doors_agree,
 ]
 
 
 def check(holds, seeds, sources=SOURCES, readers=READERS, dtypes=DTYPES):
     register_adapters()
+    working_sources, working_targets = {"failing"}, set()
     for seed in seeds:
         trial = Trial(seed, sources, readers, dtypes)
         try:
@@ -284,3 +330,9 @@ def check(holds, seeds, sources=SOURCES, readers=READERS, dtypes=DTYPES):
         except Exception as error:
             error.add_note(f"seed {seed}: {trial}")
             raise
+        if trial.has_passed:
+            working_sources.add(trial.kind)
+            working_targets.add(trial.to)
+    # Calls also agree if all of them are refused.
+    assert set(sources) - working_sources == set()
+    assert set(readers) - working_targets == set()
