@@ -94,11 +94,9 @@ MISMATCH_DTYPE: Final[int]
 MISMATCH_RANK: Final[int]
 MISMATCH_LAYOUT: Final[int]
 MISMATCH_ALIGNMENT: Final[int]
-MISMATCH_PERMUTED: Final[int]
 MISMATCH_UNCLEAN_BOOLS: Final[int]
 MISMATCH_CAST: Final[int]
 MISMATCH_MUTABLE: Final[int]
-MISMATCH_TRACKED: Final[int]
 MISMATCH_CONTRACT: Final[int]
 MISMATCH_CONTRACT_LAYOUT: Final[int]
 
@@ -236,7 +234,7 @@ class Target:
     def takes(self, tensor: Tensor, /) -> bool: ...
     def deliver(self, tensor: Tensor, /) -> Any: ...
 
-@final
+@disjoint_base
 class Contract:
     def __new__(
         cls,
@@ -255,6 +253,7 @@ class Contract:
         naturally_aligned: bool,
     ) -> Self: ...
     def mismatch(self, tensor: Tensor, /) -> Any: ...
+    def bind_names(self, shape: tuple[Any, ...], extents: dict[str, Any], /) -> None: ...
 
 @disjoint_base
 class Requirements:
@@ -271,13 +270,14 @@ class Requirements:
         forbids_copy: bool,
         has_stream: bool,
         stays_own: bool,
+        target_copies: bool,
         ties: bool,
         adapter: Adapter | None,
         own_type: type | None,
-        keeps: tuple[DType, ...] | None,
+        uncast: tuple[DType, ...] | None,
     ) -> Self: ...
     @property
-    def contract(self) -> Contract | Any: ...
+    def contract(self) -> Any: ...
     @property
     def own_type(self) -> type | None: ...
     @property
@@ -286,7 +286,6 @@ class Requirements:
     def adapter(self) -> Adapter | None: ...
     def convert(self, x: object, /) -> Any: ...
     def convert_once(self, x: object, tied: dict[Any, Any], /) -> Any: ...
-    def bind_names(self, tensor: Tensor, extents: dict[str, int], /) -> None: ...
     def conform(
         self, x: object, extents: dict[str, int], imports: list[Tensor] | None, /
     ) -> Any: ...
@@ -354,7 +353,7 @@ class StreamPolicy:
         unnamed: int,
     ) -> Self: ...
     def stream_to_ask(self) -> int | None: ...
-    def depart(self, reqs: object, tensor: Tensor, /) -> Tensor: ...
+    def order_consumer(self, reqs: object, tensor: Tensor, /) -> Tensor: ...
 
 @final
 class Finalizer:

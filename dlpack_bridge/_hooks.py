@@ -7,21 +7,21 @@ import numpy as np
 
 from dlpack_bridge import _pickling
 from dlpack_bridge._adapters.base import Adapter
-from dlpack_bridge._contracts import kernels
 from dlpack_bridge._contracts.spec import Spec
 from dlpack_bridge._convert import (
     carried,
     copyto,
     export,
     importing,
-    own,
+    kernels,
     plan,
     requirements,
+    same_framework,
     targets,
     values,
 )
 from dlpack_bridge._convert import execute as executor
-from dlpack_bridge._convert.requirements import Requirements, Terms
+from dlpack_bridge._convert.requirements import Requirements
 from dlpack_bridge._loading import load
 from dlpack_bridge._model import byte_strided, device_names, errors, views
 from dlpack_bridge._model import device as devices
@@ -62,7 +62,7 @@ order_for_table: Callable[[Tensor], None] = export.order_for_table
 is_constant: Callable[[object], bool] = requirements.is_constant
 canonical_device: Callable[[object], object] = device_names.canonical
 like: Callable[[object], object] = targets.like
-spec_require: Callable[[Requirements, object, object], Requirements] = requirements.for_spec_with
+spec_require: Callable[[Requirements, object, object], Requirements] = requirements.overridden
 copyto_destination: Requirements = copyto.DESTINATION
 copyto_source: Requirements = requirements.AS_IT_IS
 
@@ -142,9 +142,7 @@ def from_pointer(dtype: object, device: object, /) -> tuple[int, int, int, bool,
 
 
 def dltensor(*, writable: Any = False, stream: object = None) -> Requirements:
-    return requirements.for_spec(
-        Spec(writable=True)._requirements.terms if writable else Terms(), None, stream
-    )
+    return Spec(writable=writable, stream=stream)._requirements
 
 
 ready_for_dltensor: Callable[[Tensor, Requirements], Tensor] = export.ready_for_dltensor
@@ -184,8 +182,8 @@ export_failed: Callable[[object, Adapter, Exception], Any] = importing.export_fa
 
 # For a source that carries more than its values.
 refuse_loss: Callable[[object, Requirements], None] = carried.refuse_loss
-keep_own: Callable[[object, Requirements], Any] = own.keep
-keep_refused: Callable[[object, Requirements], Any] = own.keep_refused
+convert_own: Callable[[object, Requirements], Any] = same_framework.convert_own
+convert_refused: Callable[[object, Requirements], Any] = same_framework.convert_refused
 
 # For the plan that C replays on a device.
 order_step: Callable[[Tensor, Requirements], Callable[[Requirements, Tensor], Any] | None] = (
@@ -195,4 +193,9 @@ delivery_failed: Callable[[Requirements, Tensor, Exception], Any] = Requirements
 
 # What C has no plan to replay for.
 execute: Callable[[Tensor, Requirements, object], Any] = executor.execute
-execute_copyto: Callable[[object, Tensor, Tensor], None] = copyto.plan_and_copy
+prepare_copyto: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = copyto.prepared
+rebind: Callable[[object, Tensor, Tensor], None] = copyto.rebind
+
+# For `track_copies`.
+note_replayed: Callable[[Tensor, Requirements, int], None] = executor.note_replayed
+note_copyto: Callable[[Tensor, bool], None] = copyto.note

@@ -14,6 +14,7 @@ from dlpack_bridge._loading import load_framework, once
 from dlpack_bridge._model.device import CPU_TYPE, Device, parse_device, types_by_name
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DeviceError
+from dlpack_bridge._model.options import Options
 from dlpack_bridge._model.public import public
 from dlpack_bridge._model.streams import Kernels, Streams
 from dlpack_bridge._native import Tensor
@@ -153,6 +154,10 @@ class Adapter:
     def _target_on(self, device: object) -> tuple[Target, Device | None]:
         """The target for the caller's `device`, and where the memory must be brought for it."""
         return self._target[0], None if device is None else parse_device(device)
+
+    def _target_for(self, target: Target, options: Options, order: object) -> Target:
+        """The target for a call with these options, whose result must have `order`."""
+        return target
 
     @once
     def _wrap_check(self) -> WrapCheck | None:

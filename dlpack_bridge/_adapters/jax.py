@@ -17,6 +17,7 @@ from dlpack_bridge._model import rounding
 from dlpack_bridge._model.device import CPU, CPU_TYPE, CUDA, Device, known_device, parse_device
 from dlpack_bridge._model.dtype import DType, from_numpy, to_numpy
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
+from dlpack_bridge._model.options import Options
 from dlpack_bridge._model.ranges import NARROWER
 from dlpack_bridge._model.streams import Streams
 from dlpack_bridge._model.views import READ_ONLY, defer, view
@@ -43,6 +44,10 @@ def _cpu_of(x: Any) -> Device:
 def _export_from_cpu(x: Any) -> Tensor:
     """Some releases call every CPU device the first."""
     return view(_native.ask_producer(x, None, None, None), device=_cpu_of(x))
+
+
+def _import_lazily(x: Any) -> Tensor:
+    return _native.requirements_of_convert(Tensor).import_source(x)
 
 
 def _shards(x: Any) -> list[Any]:
@@ -91,6 +96,7 @@ class Jax(Adapter):
         operations = Operations(
             has_state=lambda x: self._is_tracer(x) or not x.is_deleted(),
             is_plain=self._is_plain,
+            is_misread=self._is_misread,
             detach=self.framework.lax.stop_gradient,
             device_of=self._device_of,
             move=self._move,
@@ -191,7 +197,7 @@ class Jax(Adapter):
         return TensorMeta(x.shape, x.dtype, parts=_shards(x))
 
     def _relayout(self, x: Any, change: Relayout) -> Any:
-        result = change.make()
+        result = change.by_engine()
         if result.devices() != x.devices():  # it was made on the default CPU device
             if from_numpy(x.dtype) in self._dlpack_dtypes:
                 result = self._import(
@@ -264,23 +270,41 @@ class Jax(Adapter):
             withholds=self._would_narrow,
             check_support=self._supports,
             unclean_bools="copy",
-            prefers_row_major=True,
             donates=True,
         )
-        if not self._takes_permuted():
+        if not self._takes_permuted:
             return target._replace(
-                layouts="contiguous",
-                misreads_own=True,
-                wrap=lambda x: self._import(_plainly_strided(x)),
+                layouts="contiguous", wrap=lambda x: self._import(_plainly_strided(x))
             )
-        if any(first <= self._release < mended for first, mended in _COPIES_PERMUTED_WRONGLY):
+        if self._scrambles_permuted:
             return target._replace(
-                misreads_permuted="this jax scrambles an array that is not row-major when it "
-                "copies it, as device_put may; 0.11.2 does not",
-                misreads_own=True,
+                why_row_major="this jax scrambles an array that is not row-major when it copies "
+                "it, as device_put may; 0.11.2 does not"
             )
         return target
 
+    def _target_for(self, target: Target, options: Options, order: object) -> Target:
+        """JAX gets a permuted array only if it is right for one, and the caller asks for one."""
+        is_asked_for = order not in (None, "dense") or options.insists_on_sharing
+        if target.layouts == "contiguous" or (is_asked_for and not target.why_row_major):
+            return target
+        why = target.why_row_major or "code that is written for jax assumes row-major"
+        return target._replace(layouts="contiguous", why_row_major=why)
+
+    def _is_misread(self, x: Any) -> bool:
+        """A release that gets permuted imports wrong gets its own permuted arrays wrong too."""
+        if (self._takes_permuted and not self._scrambles_permuted) or not self._is_plain(x):
+            return False
+        try:
+            return x.ndim > 1 and not _import_lazily(x).layout.is_contiguous
+        except BufferError:
+            return False
+
+    @once
+    def _scrambles_permuted(self) -> bool:
+        return any(first <= self._release < fixed for first, fixed in _COPIES_PERMUTED_WRONGLY)
+
+    @once
     def _takes_permuted(self) -> bool:
         def reads_a_transpose() -> bool:
             given = probe(shape=(2, 3), strides=(1, 2))

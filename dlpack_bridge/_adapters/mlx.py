@@ -7,7 +7,7 @@ from typing import Any
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import REAL, Adapter, dtype_set
-from dlpack_bridge._adapters.operations import Operations, Relayout, RequiredLayout, TensorMeta
+from dlpack_bridge._adapters.operations import Operations, Relayout, TensorMeta
 from dlpack_bridge._adapters.source import (
     GRADIENT,
     ON_FAILURE,
@@ -120,13 +120,17 @@ class Mlx(Adapter):
             StateCheck(is_tracer, False, (array,)) if answers == [True] else StateCheck(bool, None)
         )
 
-    def _in_order(self, x: Any, order: Sequence[int], *, copy: bool) -> Any:
+    def _arrange(
+        self, x: Any, order: Sequence[int], dtype: DType | None = None, copy: bool = False
+    ) -> Any:
         mx = self.framework
         x = x.transpose(order) if order else x
-        if copy:  # MLX has no call that promises one; this is exact, and works in every transform
+        if dtype:
+            x = self._cast(x, dtype)
+        elif copy:  # MLX has no call that promises one; this is exact, and works in every transform
             flip = mx.logical_not if x.dtype == mx.bool_ else mx.negative
             x = flip(flip(x))
-        x = mx.contiguous(x)
+        x = mx.contiguous(x, stream=mx.cpu if x.dtype == mx.float64 else None)
         return x.transpose(undoing(order)) if order else x
 
     def _copy(self, x: Any) -> Any:
@@ -134,7 +138,7 @@ class Mlx(Adapter):
             order = _native.convert(x, Tensor, detach=True).layout.dim_order
         except BridgeError:  # it is being traced
             order = ()
-        return self._in_order(x, order, copy=True)
+        return self._arrange(x, order, copy=True)
 
     def _cast(self, x: Any, dtype: DType) -> Any:
         mx = self.framework
@@ -154,12 +158,7 @@ class Mlx(Adapter):
 
     def _relayout(self, x: Any, change: Relayout) -> Any:
         order = _native.dim_order((x.shape, change.strides))
-        return x if change.is_view else self._in_order(x, order, copy=True)
-
-    def _arrange(self, x: Any, wanted: RequiredLayout) -> Any:
-        if wanted.copy is False or not (wanted.copy or wanted.dim_order or wanted.dense):
-            return x
-        return self._in_order(x, wanted.dim_order or (), copy=bool(wanted.copy))
+        return x if change.is_view else self._arrange(x, order, copy=True)
 
     def _bar_gradient(
         self, inputs: Sequence[Any], results: Sequence[Any], refusal: Callable[[], Exception]

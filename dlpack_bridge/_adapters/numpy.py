@@ -1,13 +1,14 @@
 """NumPy, with ml_dtypes for the types that it lacks."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import Adapter
-from dlpack_bridge._adapters.operations import Operations, Relayout, RequiredLayout
+from dlpack_bridge._adapters.operations import Operations, Relayout, TensorMeta
 from dlpack_bridge._adapters.source import MASK, Guard, Source
 from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._model import rounding
@@ -45,15 +46,15 @@ def _refuse_mask(array: object) -> object:
 
 def _in_own_class(array: Any, change: Relayout) -> Any:
     # The base's method makes it as NumPy makes any result, which a subclass's own might not.
-    result = np.ndarray.__array_wrap__(array, change.make())
+    result = np.ndarray.__array_wrap__(array, change.by_engine())
     for name, value in getattr(array, "__dict__", {}).items():
         vars(result).setdefault(name, value)
     return result
 
 
-def _cast_masked(array: Any, dtype: DType) -> Any:
+def _cast_masked(array: Any, dtype: DType, order: str = "K") -> Any:
     with np.errstate(all="ignore"):  # a hidden value need not fit
-        return array.astype(to_numpy(dtype))
+        return array.astype(to_numpy(dtype), order=order)
 
 
 def _nudged_masked(array: Any, source: DType, target: DType) -> Any:
@@ -65,19 +66,26 @@ def _nudged_masked(array: Any, source: DType, target: DType) -> Any:
     return result
 
 
-def _holds_text(array: Any) -> bool:
+def _describe_text(array: Any) -> TensorMeta | None:
     if array.dtype.kind == "O":
         items = _unbroadcast(array).flat
-        return array.size > 0 and all(isinstance(item, str | bytes) for item in items)
-    return array.dtype.kind in "SUT"
+        is_text = array.size > 0 and all(isinstance(item, str | bytes) for item in items)
+    else:
+        is_text = array.dtype.kind in "SUT"
+    if not is_text:
+        return None
+    strides = [stride // max(array.itemsize, 1) for stride in array.strides]
+    return TensorMeta(array.shape, array.dtype, strides=strides)
 
 
-def _arrange_text(array: Any, wanted: RequiredLayout) -> Any:
-    order = wanted.dim_order or _native.dim_order((array.shape, array.strides))
+def _arrange(
+    array: Any, order: Sequence[int], dtype: DType | None = None, copy: bool = False
+) -> Any:
     permuted = array.transpose(order)
-    if permuted.flags.c_contiguous:
+    if not (dtype or copy) and permuted.flags.c_contiguous:
         return array
-    return None if wanted.copy is False else permuted.copy(order="C").transpose(undoing(order))
+    result = _cast_masked(permuted, dtype, "C") if dtype else permuted.copy(order="C")
+    return result.transpose(undoing(order))
 
 
 class NumPy(Adapter):
@@ -100,10 +108,10 @@ class NumPy(Adapter):
         if issubclass(cls, np.generic):
             return Source(unwrap=_as_read_only_array, usual_device="cpu")
         operations = Operations(
-            holds_text=_holds_text,
+            describe=_describe_text,
             copy=lambda array: array.copy(order="K"),
             relayout=_in_own_class,
-            arrange=_arrange_text,
+            arrange=_arrange,
         )
         source = Source(operations=operations, takes_copy=False, usual_device="cpu")
         if not _is_masked(cls):

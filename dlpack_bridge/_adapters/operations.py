@@ -7,56 +7,50 @@ from dlpack_bridge._model.dtype import DType
 
 
 class TensorMeta(NamedTuple):
-    """A tensor with no one piece of memory, such as a tracer or a sharded array."""
+    """What is known of a tensor that cannot be imported, such as a tracer or a sharded array."""
 
-    shape: Sequence[Any] | None  # its extents may be symbols; None is unknown
+    shape: Sequence[Any] | None  # an extent may be a symbol; None is unknown
     dtype: object
     device: str | None = None
     parts: Sequence[Any] = ()  # the tensors that hold its memory
-
-
-class RequiredLayout(NamedTuple):
-    """The layout that a contract asks for, in terms that hold for any extents."""
-
-    dim_order: tuple[int, ...] | None
-    strides: tuple[int | None, ...] | None
-    dense: bool
-    align: int
-    copy: bool | None
+    strides: Sequence[Any] | None = None  # in elements. None if its framework has none to show.
+    value_of: Callable[[Any], int | None] | None = None  # what a symbol stands for in this run
 
 
 class Relayout(NamedTuple):
-    """The view or copy that a contract asks for, of a tensor that has memory."""
+    """A view or a copy with given strides."""
 
     strides: tuple[int, ...]
     align: int
     is_view: bool
-    make: Callable[[], Any]  # makes it our way, as a plain tensor that carries nothing
+    # Has our engine make it, as a plain tensor with no state. None if the source has no memory.
+    by_engine: Any
 
 
 class Operations(NamedTuple):
-    """A framework's own ways to do what we would, which keep whatever its tensor carries."""
+    """A framework's own ways to do what we would. They keep a gradient, a trace or a mask."""
 
-    # Whether `convert` to its own framework must use these.
+    # Whether `convert` to its own framework must ask the planner, and not simply import it.
     has_state: Callable[[Any], object] | None = None
-    # Whether it carries nothing after all, so that it may be imported if it has to change.
+    # Whether it has no state after all, so that it may be imported if it has to change.
     is_plain: Callable[[Any], bool] = lambda x: False
-    # Whether it holds strings, and so is served by these although its import has failed.
-    holds_text: Callable[[Any], bool] = lambda x: False
+    # Whether the framework would get its own plain tensor wrong, which an import then prevents.
+    is_misread: Callable[[Any], bool] = lambda x: False
+    describe: Callable[[Any], TensorMeta | None] = lambda x: None  # None if it can be imported
     keep: Callable[[Any], Any] = lambda x: x  # the result when nothing has to change
     copy: Callable[[Any], Any] = lambda x: x.copy()
     detach: Callable[[Any], Any] | None = None
     device_of: Callable[[Any], object] = lambda x: "cpu"  # None if it is on none yet
     move: Callable[[Any, Any], Any] | None = None  # to a Device, or to one of its own
     cast: Callable[[Any, DType], Any] | None = None  # unchecked
-    # Given it and a cast's two dtypes, gives a tensor from which `cast` gets the nearest values.
+    # Given a tensor and a cast's two dtypes, gives one from which `cast` rounds only once.
     nudged: Callable[[Any, DType, DType], Any] = lambda x, source, target: x
     values: Callable[[Any], object] = lambda x: x  # those that a cast must check; None if traced
     extremes: Callable[[Any], object] | None = None  # a tensor of its least and greatest value
-    relayout: Callable[[Any, Relayout], Any] = lambda x, change: change.make()
-    describe: Callable[[Any], TensorMeta | None] = lambda x: None
-    # Lays out a tensor that is not imported. It returns None if that needs a forbidden copy.
-    arrange: Callable[[Any, RequiredLayout], Any] | None = None
+    relayout: Callable[[Any, Relayout], Any] = lambda x, change: change.by_engine()
+    # arrange(x, dim_order, dtype=None, copy=False) makes it dense in that order, for any extents.
+    # It copies only if it must, or casts, or `copy` is true.
+    arrange: Callable[..., Any] | None = None
     # For extents that are known only when a trace runs. It takes a shape's pattern and the names.
     check_when_run: Callable[[Any, Sequence[Any], dict[str, Any]], None] | None = None
     assemble: Callable[[Any, list[Any]], Any] | None = None  # a tensor like this, of these parts

@@ -1,5 +1,6 @@
 """Paddle. Its Python layer takes "uint16" to mean bfloat16, so that dtype is refused."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from dlpack_bridge._model.device import CPU_TYPE, CUDA, Device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DeviceError
 from dlpack_bridge._model.layout import row_major
+from dlpack_bridge._model.patterns import undoing
 from dlpack_bridge._model.views import view
 from dlpack_bridge._native import Tensor
 
@@ -35,6 +37,11 @@ def _refuse(x: Any) -> object:
     if x.is_dist():
         raise BridgeError("this paddle tensor is distributed; pass unshard_dtensor(tensor)")
     raise BridgeError("this paddle tensor has no data: it was cleared or never initialised")
+
+
+def _arrange(x: Any, order: Sequence[int], dtype: DType) -> Any:
+    """Paddle has no tracers here, so this serves only a cast, whose result is row-major."""
+    return x.transpose(order).astype(str(dtype)).transpose(undoing(order))
 
 
 class Paddle(Adapter):
@@ -75,6 +82,7 @@ class Paddle(Adapter):
                 cast=lambda x, dtype: x.astype(str(dtype)),
                 nudged=partial(rounding.nudged, where=self.framework.where, detach=base.detach),
                 relayout=self._relayout,
+                arrange=_arrange,
             ),
             usual_device="cpu",
             is_usual=lambda x: x.place.is_cpu_place(),
@@ -141,7 +149,7 @@ class Paddle(Adapter):
         return result.view(getattr(self.framework, str(dtype))) if dtype in _CARRIERS else result
 
     def _relayout(self, x: Any, change: Relayout) -> Any:
-        replacement = change.make()
+        replacement = change.by_engine()
         if x.stop_gradient:
             return replacement
         methods = {

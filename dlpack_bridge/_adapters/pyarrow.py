@@ -6,7 +6,7 @@ import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import FLOATS, INTEGERS, Adapter
-from dlpack_bridge._adapters.operations import Operations
+from dlpack_bridge._adapters.operations import Operations, TensorMeta
 from dlpack_bridge._adapters.releases import succeeds
 from dlpack_bridge._adapters.source import BEFORE, Guard, Source
 from dlpack_bridge._adapters.target import Target
@@ -20,6 +20,11 @@ from dlpack_bridge._sources import arrow
 def _has_odd_strides(tensor: Any) -> bool:
     """Arrow's export would round them down to whole elements."""
     return not tensor.is_contiguous and any(s % tensor.type.byte_width for s in tensor.strides)
+
+
+def _describe_text(x: Any) -> TensorMeta | None:
+    is_text = str(x.type) in ("string", "large_string", "string_view")
+    return TensorMeta((len(x),), x.type) if is_text else None
 
 
 class Arrow(Adapter):
@@ -45,9 +50,7 @@ class Arrow(Adapter):
 
     def _as_source(self, cls: type) -> Source:
         pa = self.framework
-        operations = Operations(
-            holds_text=self._holds_text, copy=lambda x: x.take(np.arange(len(x)))
-        )
+        operations = Operations(describe=_describe_text, copy=lambda x: x.take(np.arange(len(x))))
         source = Source(
             operations=operations,
             exports_eagerly=True,
@@ -94,9 +97,6 @@ class Arrow(Adapter):
                 lambda: row(materialised(column, _native.from_dlpack)),
             )
         return row(column)
-
-    def _holds_text(self, x: Any) -> bool:
-        return str(x.type) in ("string", "large_string", "string_view")
 
     def _as_target(self) -> Target:
         tensor = self.framework.Tensor

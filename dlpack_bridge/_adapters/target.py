@@ -42,10 +42,7 @@ class Target(NamedTuple):
     fallback: Fallback = Fallback()
     layouts: str = "any"
     immutable: bool = False  # it shares memory, and relies on that never changing
-    prefers_row_major: bool = False  # it gets a permuted tensor only if the caller asks for one
-    # How it gets permuted tensors wrong, if it does. It then never gets one.
-    misreads_permuted: str | None = None
-    misreads_own: bool = False  # even a tensor of its own may be in a layout that it gets wrong
+    why_row_major: str | None = None  # why it gets no permuted tensor, if `layouts` does not say
     # What to do with a True whose byte is not 1, which some add up. "refuse" is for a framework
     # that is often given `np.empty` to write to, where a copy would lose those writes.
     unclean_bools: Literal["share", "copy", "refuse"] = "share"

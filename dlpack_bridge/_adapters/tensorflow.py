@@ -69,7 +69,6 @@ class TensorFlow(Adapter):
             operations=Operations(
                 has_state=self._is_dense,  # a tape may be watching any tensor
                 is_plain=self._is_plain,
-                holds_text=lambda x: self._is_dense(x) and x.dtype.name == "string",
                 keep=_value_of,
                 copy=self._copy,
                 detach=lambda x: _as_weak_as(x, self.framework.stop_gradient(x)),
@@ -136,7 +135,7 @@ class TensorFlow(Adapter):
             return tf.identity(x)
 
     def _describe(self, x: Any) -> TensorMeta | None:
-        if not self._is_dense(x) or self.framework.executing_eagerly():
+        if not self._is_dense(x) or (self.framework.executing_eagerly() and x.dtype != "string"):
             return None
         return TensorMeta(None if x.shape.rank is None else x.shape.as_list(), x.dtype)
 
@@ -171,7 +170,7 @@ class TensorFlow(Adapter):
     def _relayout(self, x: Any, change: Relayout) -> Any:
         if change.is_view:  # it has no strides to change
             return x
-        return _as_weak_as(x, self._with_gradient_of(_value_of(x), change.make))
+        return _as_weak_as(x, self._with_gradient_of(_value_of(x), change.by_engine))
 
     def _with_gradient_of(self, x: Any, make: Callable[[], Any]) -> Any:
         return self.framework.grad_pass_through(lambda x: make())(x)

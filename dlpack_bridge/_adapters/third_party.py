@@ -43,7 +43,7 @@ def _detached(x: Any) -> object:
 def _relayout(has_gradient: Callable[[Any], bool], x: Any, change: Relayout) -> Any:
     if has_gradient(x):
         refuse_gradient("it in the required layout")
-    return change.make()
+    return change.by_engine()
 
 
 def _tell_inner_of_write(unwrap: Callable[[Any], object], written: tuple[Any]) -> None:

@@ -132,7 +132,7 @@ class Warp(Adapter):
     def _relayout(self, x: Any, change: Relayout) -> Any:
         if x.requires_grad:
             refuse_gradient("it in the required layout")
-        replacement = change.make()
+        replacement = change.by_engine()
         if _scalar_type(x) is x.dtype:
             return replacement
         try:

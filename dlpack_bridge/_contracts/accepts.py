@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Never, TypeVar, cast
 
 from dlpack_bridge._contracts.conform import LATER, apart_from, fix
 from dlpack_bridge._contracts.spec import Spec
-from dlpack_bridge._contracts.tracers import frozen, meet_described
 from dlpack_bridge._convert.overlap import check_exclusive, memory_if_any
 from dlpack_bridge._model.errors import located
 from dlpack_bridge._native import any_spans_meet, tell_of_write
@@ -53,7 +52,7 @@ class _Contract:
 
     def __init__(self, label: str, names: list[str], parameters: list[_Parameter]) -> None:
         self._label, self._names, self._parameters = label, names, parameters
-        self._exclusive = [each for each in parameters if each.spec._terms["exclusive"]]
+        self._exclusive = [each for each in parameters if each.spec._keywords["exclusive"]]
         self._checks: list[tuple[Any, ...]] = [
             (
                 name,
@@ -61,12 +60,11 @@ class _Contract:
                 *rest,
                 spec,
                 spec._argument_requirements.conform,
-                spec._requirements.terms.writable,
+                spec._contract.writable,
             )
             for name, at, *rest, spec in parameters
         ]
-        self._writes = any(each.spec._requirements.terms.writable for each in parameters)
-        self._frozen = {each.name: frozen(each.spec) for each in parameters}
+        self._writes = any(each.spec._contract.writable for each in parameters)
 
     def __reduce__(self) -> tuple[object, ...]:
         return _Contract, (self._label, self._names, self._parameters)

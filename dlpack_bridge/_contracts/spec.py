@@ -1,102 +1,33 @@
-"""Layout contracts: what a callee needs, met by a view where possible and else by a copy."""
+"""`Spec`: a contract, and whether a copy may be made to meet it."""
 
 import functools
-import operator
-from collections.abc import Sequence, Set
-from types import EllipsisType
-from typing import Any, TypeAlias
+from typing import Any
 
 from dlpack_bridge import _native
-from dlpack_bridge._convert.requirements import Requirements, Terms, for_argument, for_spec
+from dlpack_bridge._convert.requirements import Requirements, for_contract
 from dlpack_bridge._loading import once
-from dlpack_bridge._model import device_names
-from dlpack_bridge._model.device import parse_device
-from dlpack_bridge._model.dtype import DType
-from dlpack_bridge._model.layout import NAMED_ORDERS, Layout, Order, parse_order
-from dlpack_bridge._model.patterns import Pattern, at_one_length
+from dlpack_bridge._model.contract import Contract, Shape, Strides
+from dlpack_bridge._model.layout import Order
 from dlpack_bridge._model.public import public
-from dlpack_bridge._model.views import LINEAR
-
-Shape: TypeAlias = Sequence[int | str | EllipsisType | None]
-Strides: TypeAlias = Sequence[int | EllipsisType | None]
-_MAX_ALIGN = 2**30
-
-
-def _parse_shape(shape: Shape) -> Pattern:
-    if isinstance(shape, str) or not isinstance(shape, Sequence):
-        raise TypeError(f"shape is a sequence of extents, names, None and ..., not {shape!r}")
-    extents = tuple(
-        n if n is None or isinstance(n, str | EllipsisType) else operator.index(n) for n in shape
-    )
-    if any(isinstance(n, int) and not 0 <= n < 2**63 for n in extents):
-        raise ValueError(f"shape {extents} has an impossible extent; None stands for any")
-    return extents
-
-
-def _parse_strides(strides: Strides) -> Pattern:
-    steps = tuple(s if s is None or s is ... else operator.index(s) for s in strides)
-    if any(isinstance(s, int) and not _native.DLB_ANY_STRIDE < s < 2**63 for s in steps):
-        raise ValueError(f"strides {steps} do not fit in 64 bits")
-    return steps
-
-
-def _parse_dtypes(dtype: object) -> tuple[DType, ...]:
-    if not isinstance(dtype, Set | list | tuple):
-        return () if dtype is None else (DType(dtype),)
-    if not dtype:
-        raise ValueError("no tensor has one of no dtypes; None stands for any")
-    return tuple(sorted(set(map(DType, dtype)), key=lambda each: each._fields))
-
-
-def _check_rank(order: object, pattern: Pattern) -> None:
-    if len(pattern) > _native.DLB_MAX_NDIM:
-        raise ValueError(
-            f"a tensor has at most {_native.DLB_MAX_NDIM} dimensions, not {len(pattern)}"
-        )
-    least = len(pattern) - (... in pattern)
-    rank = max(least, 3) if ... in pattern else least
-    if order == "channels_last" and not _native.named_dim_order(NAMED_ORDERS[order], rank):
-        raise ValueError(f"channels_last needs 3 to 5 dimensions, and the shape has {least}")
-
-
-def _encoded(pattern: Pattern | None, anything: int) -> list[int] | None:
-    if pattern is None:
-        return None
-    return [
-        _native.DLB_ELLIPSIS if n is ... else n if isinstance(n, int) else anything for n in pattern
-    ]
-
-
-def _named_axes(shape: Pattern) -> tuple[tuple[int, str], ...]:
-    """Those after an ellipsis count from the end."""
-    return tuple(
-        (axis - len(shape) * (... in shape[:axis]), name)
-        for axis, name in enumerate(shape)
-        if isinstance(name, str)
-    )
-
-
-def _can_be_written(shape: Pattern, strides: Pattern) -> bool:
-    """Open extents could be 1, which overlaps least."""
-    if ... in shape:  # the two may then meet on other axes at another rank
-        return True
-    axes = zip(shape, strides, strict=True)
-    fixed = [(n, stride) for n, stride in axes if isinstance(n, int) and stride is not None]
-    return Layout([n for n, _ in fixed], [stride for _, stride in fixed]).is_non_overlapping
 
 
 @public
 class Spec(_native.SpecBase):
-    """A contract, parsed once. The keywords are those of `require`, and `exclusive`.
+    """What a tensor must be like, parsed once for any number of calls.
 
-    With `exclusive=True`, `accepts` refuses an argument that shares an element with another one,
-    unless the two are the very same view.
+    Parameters
+    ----------
+    order, strides, dtype, shape, device, align, writable, copy, stream
+        As in `require`.
+    exclusive
+        `accepts` refuses an argument that shares an element with another one, unless the two are
+        the very same view. It needs `writable=True`.
 
+    Examples
+    --------
     >>> Spec("C", dtype="float32", shape=(None, 3)).require(numpy.zeros((3, 2), "f").T).strides
     (3, 1)
     """
-
-    _reads_elements = False  # so they must be aligned. Naming a dtype says the same.
 
     def __init__(
         self,
@@ -112,74 +43,35 @@ class Spec(_native.SpecBase):
         copy: bool | None = None,
         stream: object = None,
     ) -> None:
-        parsed = None if order is None else parse_order(order)
-        strides = None if strides is None else _parse_strides(strides)
-        shape = None if shape is None else _parse_shape(shape)
-        dtypes = _parse_dtypes(dtype)
-        dim_order = None if isinstance(parsed, str) else parsed
-        patterns = at_one_length(order=dim_order, strides=strides, shape=shape)
-        for pattern in patterns.values():
-            _check_rank(parsed, pattern)
-        extents, steps = patterns.get("shape"), patterns.get("strides")
-        if parsed is not None and strides is not None:
-            raise ValueError("give an order or exact strides, not both")
-        if align is not None and not (0 < operator.index(align) <= _MAX_ALIGN and _is_pow2(align)):
-            raise ValueError(f"align must be a power of two up to {_MAX_ALIGN}, not {align}")
-        if writable and extents and steps and not _can_be_written(extents, steps):
-            raise ValueError(f"strides {strides} overlap at shape {shape}: never writable")
+        contract = self._contract = Contract(
+            order,
+            strides=strides,
+            dtype=dtype,
+            shape=shape,
+            device=device,
+            align=align,
+            writable=writable,
+        )
         if exclusive and not writable:
             raise ValueError("exclusive=True is for an argument that is written; add writable=True")
-
-        self._order = parsed
-        self._terms: dict[str, Any] = {
-            "order": parsed,
-            "strides": strides,
-            "dtype": dtypes[0] if len(dtypes) == 1 else dtypes or None,
-            "shape": shape,
-            "device": device_names.from_object(device) or device,  # which need not pickle
-            "align": align,
-            "writable": bool(writable) or None,
+        self._keywords: dict[str, Any] = {
+            **contract.keywords,
             "exclusive": bool(exclusive) or None,
             "copy": copy,
             "stream": stream,
         }
-        named_axes = _named_axes(extents or ())
-        contract = _native.Contract(
-            order=NAMED_ORDERS[parsed] if isinstance(parsed, str) else _native.DLB_ORDER_ANY,
-            ndim=max(map(len, patterns.values()), default=0),
-            shape=_encoded(extents, _native.DLB_ANY),
-            dim_order=dim_order,
-            strides=_encoded(steps, _native.DLB_ANY_STRIDE),
-            dtypes=dtypes,
-            device=(0, 0) if device is None else parse_device(device, default_id=_native.DLB_ANY),
-            align=int(align or 0),
-            writable=bool(writable),
-            named_axes=named_axes,
-            names_repeat=len({name for _, name in named_axes}) < len(named_axes),
-            naturally_aligned=bool(dtypes) or self._reads_elements,
-        )
-        asserted = _native.TENSOR_ASSERTED_NON_OVERLAPPING * bool(writable)
-        asserted |= LINEAR * (parsed is not None or strides is not None)
-        terms = Terms(contract, asserted, bool(writable), steps)
-        super().__init__(self._requirements_for(terms, copy, stream))
-
-    def _requirements_for(self, terms: Terms, copy: object, stream: object) -> Requirements:
-        return for_spec(terms, copy, stream)
+        super().__init__(for_contract(contract, copy, stream))
 
     def __repr__(self) -> str:
-        given = (f"{name}={term!r}" for name, term in self._terms.items() if term is not None)
+        given = (f"{name}={value!r}" for name, value in self._keywords.items() if value is not None)
         return f"Spec({', '.join(given)})"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return functools.partial(Spec, **self._terms), ()
+        return functools.partial(Spec, **self._keywords), ()
 
     @once
     def _argument_requirements(self) -> Requirements:
-        return for_argument(self._requirements)
+        return self._requirements.for_owner(self._requirements.options.copy)
 
-    def _with(self, **terms: object) -> "Spec":
-        return Spec(**{**self._terms, **terms})
-
-
-def _is_pow2(number: int) -> bool:
-    return number & (number - 1) == 0
+    def _with(self, **changes: object) -> "Spec":
+        return Spec(**{**self._keywords, **changes})

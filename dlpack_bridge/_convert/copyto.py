@@ -1,24 +1,24 @@
-"""Writing one tensor's values into another. C does it alone when neither has a mismatch."""
+"""What `copyto` needs of Python: its refusals, and the rarer ways to prepare its tensors."""
 
 from typing import Any
 
 from dlpack_bridge import _native
-from dlpack_bridge._contracts.spec import Spec
 from dlpack_bridge._convert.execute import execute, run
 from dlpack_bridge._convert.plan import plan
-from dlpack_bridge._convert.requirements import AS_IT_IS, Requirements
+from dlpack_bridge._convert.requirements import AS_IT_IS, Requirements, for_contract
+from dlpack_bridge._model.contract import Contract
 from dlpack_bridge._model.dtype import spelled_out
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError, LayoutError, located
 from dlpack_bridge._model.host_copy import copy_on_host
 from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._native import Tensor
 
-_WRITABLE = Spec(writable=True)._requirements
-DESTINATION = Requirements(_WRITABLE.options, terms=_WRITABLE.terms, stays_own=True)
+_WRITABLE = for_contract(Contract(writable=True), None, None)
+DESTINATION = Requirements(_WRITABLE.options, contract=_WRITABLE.contract, stays_own=True)
 
 
-def plan_and_copy(x: Any, destination: Tensor, source: Tensor) -> None:
-    """`destination` is the import of `x`."""
+def prepared(destination: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+    """The two imports, consumed or materialised if need be. Raises unless they fit each other."""
     try:
         to_destination = plan(destination, DESTINATION)
     except BridgeError as error:
@@ -39,18 +39,20 @@ def plan_and_copy(x: Any, destination: Tensor, source: Tensor) -> None:
             raise LayoutError(
                 f"found source shape {source.shape}, needed shape {destination.shape}"
             )
-    destination, source = run(to_destination, destination, DESTINATION), execute(source, AS_IT_IS)
-    known = _native.dispatch_entry(x).source
-    if known.rebind is None:
-        if _native.copy_into(destination, source):
-            note_copy(source.nbytes, "the source of copyto may overlap its destination")
-        note_copy(source.nbytes, "copyto was called")
-        if known.adds_bool_bytes:
-            _native.clean_bools(destination)
-        _native.tell_of_write(x)
-    elif source.strides == destination.strides:
-        known.rebind(x, source)
-    else:
+    return run(to_destination, destination, DESTINATION), execute(source, AS_IT_IS)
+
+
+def rebind(x: Any, destination: Tensor, source: Tensor) -> None:
+    """Give `x`, whose import is `destination`, new memory in the same order."""
+    if source.strides != destination.strides:
         strides = _native.nearest_dense_strides(destination)
-        ordered = copy_on_host(source, strides, reason="copyto keeps its destination's order")
-        known.rebind(x, ordered)
+        source = copy_on_host(source, strides, reason="copyto keeps its destination's order")
+    give_values = _native.dispatch_entry(x).source.rebind
+    assert give_values
+    give_values(x, source)
+
+
+def note(source: Tensor, went_aside: bool) -> None:
+    if went_aside:
+        note_copy(source.nbytes, "the source of copyto may overlap its destination")
+    note_copy(source.nbytes, "copyto was called")

@@ -2,9 +2,11 @@
 
 from typing import Literal, NamedTuple
 
-from dlpack_bridge._convert import own, targets
-from dlpack_bridge._convert.plan import copy_reasons, plan
-from dlpack_bridge._convert.requirements import COPY_WAS_ASKED_FOR, Requirements
+from dlpack_bridge._convert import same_framework, targets
+from dlpack_bridge._convert.draft import Step, copy_reasons
+from dlpack_bridge._convert.plan import plan
+from dlpack_bridge._convert.reasons import COPY_WAS_ASKED_FOR
+from dlpack_bridge._convert.requirements import Requirements
 from dlpack_bridge._model.layout import Order
 from dlpack_bridge._model.public import public
 from dlpack_bridge._model.views import IMMUTABLE
@@ -42,6 +44,13 @@ def explain(
     No data moves, no capsule is consumed, no lazy source is computed and no cast is tried. If the
     values may still cause a refusal, a reason says so.
 
+    Parameters
+    ----------
+    x, to, device, copy, stream, assume_no_writes, dtype, narrow, order, detach
+        As in `convert`.
+
+    Examples
+    --------
     >>> explain(numpy.arange(3)[::-1], "torch").action
     'copy'
     """
@@ -58,10 +67,11 @@ def explain(
     )
     x = targets.behind_proxy(x)
     try:
-        if type(x) is reqs.own_type or own.is_own(x, reqs) or own.is_own_text(x, reqs):
-            if (operations := own.plan_own(x, reqs)) is not None:
-                return _of_own(operations, reqs)
-            reqs = own.placed_like(x, reqs)
+        if type(x) is reqs.own_type or same_framework.may_stay(x, reqs):
+            if (steps := same_framework.plan_to_stay(x, reqs)) is not None:
+                why_shared = f"it is {_name(reqs)}'s already, and keeps all that it carries"
+                return _in_words(steps, copy_reasons(steps), why_shared)
+            reqs = same_framework.keeping_device(x, reqs)
         return _of_import(x, reqs)
     except Unread as unknown:
         action: Literal["share", "copy"] = "share" if copy is False else "copy"
@@ -75,27 +85,22 @@ def _name(reqs: Requirements) -> str:
     return reqs.target.name if reqs.target else "a Tensor"
 
 
-def _of_own(operations: list[own.Operation], reqs: Requirements) -> Plan:
-    cautions = [each.caution for each in operations if each.caution]
-    if reasons := [each.reason for each in operations if each.reason]:
-        return Plan("copy", (*reasons, *cautions))
-    return Plan("share", (f"it is {_name(reqs)}'s already, and keeps all that it carries",))
+def _in_words(steps: list[Step], reasons: list[str], why_shared: str) -> Plan:
+    cautions = dict.fromkeys(step.caution for step in steps if step.caution)
+    return Plan("copy" if reasons else "share", (*(reasons or [why_shared]), *cautions))
 
 
 def _of_import(x: object, reqs: Requirements) -> Plan:
-    if reqs.looking is None:
-        reqs.looking = targets.changed(reqs, only_looks=True)
-    tensor, target = reqs.looking.import_source(x), reqs.target
+    tensor, target = targets.changed(reqs, only_looks=True).import_source(x), reqs.target
     steps = plan(tensor, reqs, x)
     reasons = copy_reasons(steps)
     if target and not reasons and target.was_copied(tensor):
         reasons = [f"{target.name} has copied such a tensor before"]
         if reqs.options.copy is False:
             raise reqs.copy_forbidden(reasons)
-    cautions = [*dict.fromkeys(step.caution for step in steps if step.caution)]
-    if reasons or reqs.options.copy:
-        return Plan("copy", (*(reasons or [COPY_WAS_ASKED_FOR]), *cautions))
-    return Plan("share", (_why_shared(tensor, reqs), *cautions))
+    if reqs.options.copy and not reasons:  # a bare capsule may hold a copy already
+        reasons = [COPY_WAS_ASKED_FOR]
+    return _in_words(steps, reasons, _why_shared(tensor, reqs))
 
 
 def _why_shared(tensor: Tensor, reqs: Requirements) -> str:

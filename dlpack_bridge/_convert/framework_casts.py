@@ -1,5 +1,6 @@
 """A cast by the framework that owns a tensor. Its values get the checks that ours would."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from dlpack_bridge import _native
@@ -68,8 +69,8 @@ def _extremes_fit(values: Any, source: DType, dtype: DType, operations: Operatio
     return limits.surely_hold(least, most)
 
 
-def cast(x: Any, source: DType, dtype: DType) -> Any:
-    """`x` has the dtype `source`. Raises if a value that can be seen does not fit."""
+def cast(x: Any, source: DType, dtype: DType, order: Sequence[int] | None = None) -> Any:
+    """Cast `x` from `source`, into a dim `order` if one is given. Raises for a misfit."""
     entry = _native.dispatch_entry(x)
     operations = entry.source.operations
     assert operations.cast
@@ -81,6 +82,8 @@ def cast(x: Any, source: DType, dtype: DType) -> Any:
     try:
         if seen:
             x = operations.nudged(x, casting.value_type(source), casting.value_type(dtype))
+        if order is not None and operations.arrange:
+            return operations.arrange(x, order, dtype)
         return operations.cast(x, dtype)
     except (RuntimeError, TypeError, ValueError, AttributeError) as error:
         name, cause = entry.adapter and entry.adapter.name, str(error).partition("\n")[0]

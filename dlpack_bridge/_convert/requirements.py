@@ -1,9 +1,9 @@
-"""What a call needs of a tensor. Its keywords are read here, once, and C remembers the result."""
+"""What one call requires of a tensor. It is built once from the arguments, and C remembers it."""
 
 import enum
 import sys
 from types import ModuleType
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -13,112 +13,115 @@ from dlpack_bridge._adapters.base import Adapter
 from dlpack_bridge._adapters.source import GRADIENT, TRACE
 from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._model import device_names
+from dlpack_bridge._model.contract import Contract
 from dlpack_bridge._model.device import is_host, parse_device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DeviceError, LayoutError, copy_required
 from dlpack_bridge._model.options import Options
-from dlpack_bridge._model.patterns import Pattern, at_rank, completed_strides
+from dlpack_bridge._model.patterns import completed_strides
 from dlpack_bridge._model.ranges import NARROWER
 from dlpack_bridge._model.streams import Streams
+from dlpack_bridge._model.views import LINEAR
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
 
-MISARRANGED = _native.MISMATCH_LAYOUT | _native.MISMATCH_PERMUTED | _native.MISMATCH_CONTRACT_LAYOUT
-MISPLACED = MISARRANGED | _native.MISMATCH_ALIGNMENT
+# Groups of the bits that `find_mismatches` gives. conversion.h says what each bit means.
+WRONG_STRIDES = _native.MISMATCH_LAYOUT | _native.MISMATCH_CONTRACT_LAYOUT
+WRONG_LAYOUT = WRONG_STRIDES | _native.MISMATCH_ALIGNMENT
 _UNSHAREABLE = _native.MISMATCH_READ_ONLY | _native.MISMATCH_MUTABLE | _native.MISMATCH_SHARED
-_FIXED_BY_PLAIN_COPY = MISPLACED | _UNSHAREABLE
-FIXED_BY_COPY = _FIXED_BY_PLAIN_COPY | _native.MISMATCH_UNCLEAN_BOOLS
-_OF_THE_SOURCE = _native.MISMATCH_META | _native.MISMATCH_PEEKED | _native.MISMATCH_OFF_HOST
-_UNFIXABLE = _native.MISMATCH_RANK | _native.MISMATCH_CONTRACT
-
-COPY_WAS_ASKED_FOR = "copy=True was passed"
-
-
-class Terms(NamedTuple):
-    """What a `Spec` asks of the tensor itself."""
-
-    contract: _native.Contract | None = None
-    asserted: int = 0  # what they state of an opaque tensor's strides
-    writable: bool = False
-    strides: Pattern | None = None
+FIXED_BY_COPY = WRONG_LAYOUT | _UNSHAREABLE | _native.MISMATCH_UNCLEAN_BOOLS
+NOT_READABLE = _native.MISMATCH_META | _native.MISMATCH_PEEKED | _native.MISMATCH_OFF_HOST
+_NEVER_FIXED = _native.MISMATCH_RANK | _native.MISMATCH_CONTRACT
+_ALWAYS_WATCHED = NOT_READABLE | WRONG_LAYOUT | _NEVER_FIXED | _native.MISMATCH_DTYPE
 
 
 class Requirements(_native.Requirements):
     """The mismatches that matter to a call, and where its result goes: to `target`, or as a Tensor.
 
-    `may_discard` is what the source may carry although the result does not. With `stays_own`, the
-    source's own framework keeps that, and makes any write.
+    `watched` adds mismatches to those that always matter. `uncast` lists the dtypes that surely
+    need no cast, or is None if none needs one. `asserted` are the flags that the caller states
+    of an opaque tensor. `may_discard` is the autograd and tracing state that the result may lack.
+    With `stays_own` the source's framework keeps that state, and makes any write.
     """
 
     options: Options
     target: Target | None
-    terms: Terms
-    looking: "Requirements | None"  # its twin for `explain`, once that has asked
-    plans: dict[object, Any]  # those that the planner may use again
+    cache: dict[object, Any]  # variants of itself, and plans that can be used again
 
     def __new__(
         cls,
         options: Options,
         target: tuple[Target, _native.Target] | tuple[None, None] = (None, None),
-        terms: Terms = Terms(),  # noqa: B008 - it is immutable
+        contract: Contract | None = None,
         *,
-        keeps: tuple[DType, ...] | None = None,
         watched: int = 0,
+        uncast: tuple[DType, ...] | None = None,
+        asserted: int = 0,
         may_discard: int = 0,
         stays_own: bool = False,
         adapter: Adapter | None = None,
         own_type: type | None = None,
     ) -> Self:
-        watched |= _OF_THE_SOURCE | _UNFIXABLE | _native.MISMATCH_DTYPE
-        watched |= MISPLACED & ~_native.MISMATCH_PERMUTED
-        watched |= _native.MISMATCH_ELSEWHERE if options.device else 0
-        watched |= _native.MISMATCH_ALWAYS if options.stream is not None else 0
-        watched |= _native.MISMATCH_CAST if keeps is not None else 0
-        if options.copy and not (target[0] and target[0].copies):
+        target_copies = bool(target[0] and target[0].copies)
+        if options.device:
+            watched |= _native.MISMATCH_ELSEWHERE
+        if options.stream is not None:
+            watched |= _native.MISMATCH_ALWAYS
+        if uncast is not None:
+            watched |= _native.MISMATCH_CAST
+        if options.copy and not target_copies:
             watched |= _native.MISMATCH_SHARED
-        # Given strides may overlap, which the planner must rule out before it copies.
-        copies_freely = options.copy is not False and not terms.strides
-        replayed = _FIXED_BY_PLAIN_COPY if copies_freely else 0
+        if contract and (contract.order is not None or contract.strides is not None):
+            asserted |= LINEAR
+        if contract and contract.writable:
+            asserted |= _native.TENSOR_ASSERTED_NON_OVERLAPPING
+        replayed = _native.MISMATCH_PEEKED
+        # A contract's strides may overlap, which only the planner rules out before it copies.
+        if options.copy is not False and not (contract and contract.strides):
+            replayed |= WRONG_LAYOUT | _UNSHAREABLE
         reqs = super().__new__(
             cls,
             target=target[1],
-            contract=terms.contract,
+            contract=contract,
             device=options.device or (0, 0),
-            watched=watched,
-            replayed=replayed | _native.MISMATCH_PEEKED,
-            asserted=terms.asserted,
+            watched=watched | _ALWAYS_WATCHED,
+            replayed=replayed,
+            asserted=asserted,
             may_discard=may_discard,
             forbids_copy=options.copy is False,
             has_stream=options.stream is not None,
             stays_own=stays_own,
+            target_copies=target_copies,
             ties=not (options.copy or (target[0] and target[0].donates)),
             adapter=adapter,
             own_type=own_type,
-            keeps=keeps,
+            uncast=uncast,
         )
-        reqs.options, reqs.target, reqs.terms = options, target[0], terms
-        reqs.looking, reqs.plans = None, {}
+        reqs.options, reqs.target, reqs.cache = options, target[0], {}
         return reqs
 
-    def dtype_for(self, dtype: DType, *, narrows: bool = False) -> DType:
-        """What a source of `dtype` must become. `narrows` is for one whose dtype nobody chose."""
-        options = self.options
-        wanted = options.dtype or dtype
-        may_narrow = options.narrow or (narrows and not options.dtype)
-        if may_narrow and wanted in NARROWER and self.target and self.target.lacks(wanted):
-            return NARROWER[wanted]
-        return wanted
+    def for_owner(self, copy: bool | None) -> "Requirements":
+        """Only the contract, for a tensor that stays in its framework with its gradient."""
+        if (found := self.cache.get(key := ("owner", copy))) is None:
+            options = make_options(None, copy, self.options.stream)
+            found = self.cache[key] = Requirements(
+                options, contract=self.contract, may_discard=_native.STATE_ALL, stays_own=True
+            )
+        return found
 
-    def why_cast(self, dtype: DType, wanted: DType) -> str:
-        if self.options.dtype or not self.target:
-            return f"the tensor is {dtype}, and {wanted} was asked for"
-        return f"{self.target.name} lacks {dtype}, so it is narrowed to {wanted}"
+    def dtype_for(self, dtype: DType, *, narrows: bool = False) -> DType:
+        """What a source of `dtype` must become. `narrows` is for a list, which has no dtype."""
+        options = self.options
+        required = options.dtype or dtype
+        may_narrow = options.narrow or (narrows and not options.dtype)
+        if may_narrow and required in NARROWER and self.target and self.target.lacks(required):
+            return NARROWER[required]
+        return required
 
     def copy_strides(self, tensor: Tensor, /) -> tuple[int, ...]:
-        if not self.terms.strides:
-            return super().copy_strides(tensor)
-        pattern = at_rank(self.terms.strides, tensor.ndim)
-        return completed_strides(tensor.shape, pattern)
+        if self.contract and self.contract.strides:
+            return completed_strides(tensor.shape, self.contract.strides)
+        return super().copy_strides(tensor)
 
     def adopted(self, tensor: Tensor) -> Tensor:
         """Take over the tensor of a bare capsule, whose stream only the caller can name."""
@@ -136,7 +139,7 @@ class Requirements(_native.Requirements):
         raise DeviceError(message) from error
 
     def copy_forbidden(self, reasons: list[str]) -> BridgeError:
-        if self.terms.writable:
+        if self.contract and self.contract.writable:
             return LayoutError(f"{reasons[0]}; writes to a copy would be lost, so none is made")
         return copy_required(reasons)
 
@@ -170,34 +173,29 @@ def make_options(
 def for_tensor(
     device: object, copy: object, stream: object, non_overlapping: bool, dense: bool
 ) -> Requirements:
-    asserted = _native.TENSOR_ASSERTED_NON_OVERLAPPING * (non_overlapping or dense)
-    terms = Terms(asserted=asserted | _native.TENSOR_ASSERTED_DENSE * dense)
-    watched = _native.MISMATCH_OVERLAP * non_overlapping | _native.MISMATCH_NOT_DENSE * dense
-    options = make_options(device, copy, stream)
-    return Requirements(options, terms=terms, watched=watched)
+    """For `from_dlpack`."""
+    watched = asserted = 0
+    if non_overlapping:
+        watched, asserted = _native.MISMATCH_OVERLAP, _native.TENSOR_ASSERTED_NON_OVERLAPPING
+    if dense:
+        watched, asserted = watched | _native.MISMATCH_NOT_DENSE, LINEAR
+    return Requirements(make_options(device, copy, stream), watched=watched, asserted=asserted)
 
 
-def for_spec(terms: Terms, copy: object, stream: object) -> Requirements:
-    if copy and terms.writable:
+def for_contract(contract: Contract, copy: object, stream: object) -> Requirements:
+    if copy and contract.writable:
         raise ValueError("writable=True never copies, as writes would be lost; drop copy=True")
-    options = make_options(None, False if terms.writable else copy, stream)
-    return Requirements(options, terms=terms)
+    options = make_options(None, False if contract.writable else copy, stream)
+    return Requirements(options, contract=contract)
 
 
-def for_spec_with(reqs: Requirements, copy: object, stream: object) -> Requirements:
-    """A Spec's need, with the keywords of one call in place of its own."""
+def overridden(reqs: Requirements, copy: object, stream: object) -> Requirements:
+    """For `Spec.require`, whose keywords take the place of the Spec's own."""
     options = reqs.options
-    return for_spec(
-        reqs.terms,
+    return for_contract(
+        reqs.contract,
         options.copy if copy is None else copy,
         options.stream if stream is None else stream,
-    )
-
-
-def for_argument(reqs: Requirements) -> Requirements:
-    """A Spec's need, for a tensor that is handed on in its own framework with all it carries."""
-    return Requirements(
-        reqs.options, terms=reqs.terms, may_discard=_native.STATE_ALL, stays_own=True
     )
 
 
@@ -209,7 +207,7 @@ LOOKING = Requirements(AS_IT_IS.options._replace(only_looks=True), may_discard=_
 
 
 def is_constant(value: object) -> bool:
-    """Whether an argument never changes, and keeps alive nothing that could otherwise be freed."""
+    """Whether C may keep an argument in its cache: it never changes, and stays alive anyway."""
     if isinstance(value, Requirements):
         return isinstance(value.options.stream, int | None)
     if value is ... or device_names.is_canonical(value):

@@ -1,4 +1,4 @@
-"""What `convert` needs: its `to`, and the keywords that say what the result must be."""
+"""The requirements of `convert`, from its target and its options."""
 
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -10,9 +10,9 @@ from dlpack_bridge._adapters import registry
 from dlpack_bridge._adapters.base import Adapter
 from dlpack_bridge._adapters.source import GRADIENT, TRACE, Source
 from dlpack_bridge._adapters.target import Target
-from dlpack_bridge._contracts.spec import Spec
-from dlpack_bridge._convert.requirements import LOOKING, Requirements, Terms, make_options
+from dlpack_bridge._convert.requirements import LOOKING, Requirements, make_options
 from dlpack_bridge._model.casting import value_type
+from dlpack_bridge._model.contract import Contract
 from dlpack_bridge._model.device import CPU, CPU_TYPE, Device
 from dlpack_bridge._model.dtype import DType, scalar_types
 from dlpack_bridge._model.options import Options
@@ -82,12 +82,10 @@ def for_convert(to: object, options: Options, order: Any = None) -> Requirements
     if options.given_device is None:
         stream = found.stream if options.stream is None else options.stream
         options = options._replace(given_device=found.device, stream=stream)
-    if order is not None:
-        options = options._replace(order=Spec(order))
-    return for_target(adapter, options)
+    return for_target(adapter, options, None if order is None else Contract(order))
 
 
-def _kept_dtypes(target: Target | None, options: Options) -> tuple[DType, ...] | None:
+def _uncast_dtypes(target: Target | None, options: Options) -> tuple[DType, ...] | None:
     """The dtypes that surely need no cast, or None if no dtype needs one."""
     doubtful: set[DType] = set()
     if options.narrow and target:
@@ -101,58 +99,45 @@ def _kept_dtypes(target: Target | None, options: Options) -> tuple[DType, ...] |
     return tuple(kept - doubtful)
 
 
-def _may_be_permuted(target: Target, options: Options) -> bool:
-    if target.misreads_permuted:
-        return False
-    names_order = options.order and options.order._order != "dense"
-    return bool(not target.prefers_row_major or names_order or _insists_on_sharing(options))
-
-
-def _insists_on_sharing(options: Options) -> bool:
-    return options.copy is False or options.assume_no_writes or options.lends
-
-
 def _watched_mismatches(target: Target, options: Options) -> int:
-    """Those that are watched beyond the target's own tests."""
+    """Those that matter for this target, besides its dtypes, ranks, layouts and alignment."""
     watched = 0
     if target.unprotected and not options.assume_no_writes:
         watched |= _native.MISMATCH_READ_ONLY
-    if target.immutable and not _insists_on_sharing(options):
+    if target.immutable and not options.insists_on_sharing:
         watched |= _native.MISMATCH_MUTABLE
-    if not _may_be_permuted(target, options):
-        watched |= _native.MISMATCH_PERMUTED
     if target.unclean_bools != "share":
         watched |= _native.MISMATCH_UNCLEAN_BOOLS
     if CPU_TYPE not in target.devices or (target.copies and options.copy is False):
-        watched |= _native.MISMATCH_ALWAYS
-    if target.copies:
-        watched |= _native.MISMATCH_TRACKED
+        watched |= _native.MISMATCH_ALWAYS  # the planner then refuses even a plain host tensor
     return watched
 
 
-def for_target(adapter: Adapter | None, options: Options) -> Requirements:
+def for_target(
+    adapter: Adapter | None, options: Options, contract: Contract | None = None
+) -> Requirements:
     """With no adapter, the result is a Tensor."""
     device, copy, stream = options.given_device, options.copy, options.stream
-    terms: Terms = options.order._requirements.terms if options.order else Terms()
     may_discard = GRADIENT | TRACE if options.detach else 0
     if adapter is None:
         options = make_options(device, copy, stream, others=options)
-        keeps = _kept_dtypes(None, options)
-        return Requirements(options, terms=terms, keeps=keeps, may_discard=may_discard)
+        uncast = _uncast_dtypes(None, options)
+        return Requirements(options, contract=contract, uncast=uncast, may_discard=may_discard)
     streams = adapter._streams_record
     target, where = adapter._target_on(streams.device_of(stream) if device is None else device)
     options = make_options(where, copy, stream, streams, others=options)
+    target = adapter._target_for(target, options, contract and contract.order)
     if adapter._wrap_check:
         target = adapter._wrap_check.applied_to(target, forbids_copy=copy is False)
-    # Importing a copying framework's own tensor would only cost it a copy.
-    asks_more = copy or options.dtype or options.order or options.detach
+    # If a framework copies all that it imports, C gives its own tensors straight back.
+    asks_more = copy or options.dtype or contract or options.detach
     stays = options.device in (None, CPU) and stream is None and not asks_more
     return Requirements(
         options,
         adapter._target if target is adapter._target[0] else (target, target.compiled()),
-        terms,
+        contract,
         watched=_watched_mismatches(target, options),
-        keeps=_kept_dtypes(target, options),
+        uncast=_uncast_dtypes(target, options),
         adapter=adapter,
         own_type=target.copying_type if stays else None,
         may_discard=may_discard,
@@ -160,4 +145,9 @@ def for_target(adapter: Adapter | None, options: Options) -> Requirements:
 
 
 def changed(reqs: Requirements, **changes: Any) -> Requirements:
-    return for_target(reqs.adapter, reqs.options._replace(**changes))
+    """The requirements of the same call of `convert`, with some of its options changed."""
+    key = tuple(changes.items())
+    if (found := reqs.cache.get(key)) is None:
+        found = for_target(reqs.adapter, reqs.options._replace(**changes), reqs.contract)
+        reqs.cache[key] = found
+    return found

@@ -1,7 +1,7 @@
 """The options of one call."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dlpack_bridge._model.device import Device
 from dlpack_bridge._model.dtype import DType
@@ -21,6 +21,10 @@ class Options(NamedTuple):
     dtype: DType | None = None
     narrow: bool = False
     detach: bool = False
-    order: Any = None  # a Spec with only that term
     lends: bool = False  # the result is used only during a call, while the source stays as it is
     only_looks: bool = False  # no source may be computed or used up
+
+    @property
+    def insists_on_sharing(self) -> bool:
+        """Whether the caller accepts the risks of sharing memory that can change."""
+        return self.copy is False or self.assume_no_writes or self.lends

@@ -42,6 +42,7 @@ def completed_strides(shape: Sequence[Any], pattern: Pattern) -> tuple[Any, ...]
     An open axis goes inside the given ones while it fits between their elements, and else outside.
     The extents may be symbols.
     """
+    pattern = at_rank(pattern, len(shape))
     strides, step = list(pattern), 1
     outside = sorted([(abs(s), axis) for axis, s in enumerate(pattern) if s and shape[axis] > 1])
     for axis in reversed(range(len(pattern))):

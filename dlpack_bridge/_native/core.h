@@ -152,12 +152,15 @@ typedef union {
     X(HOOK_ARRIVED_AS_COPY, arrived_as_copy)             \
     X(HOOK_EXPORT_FAILED, export_failed)                 \
     X(HOOK_REFUSE_LOSS, refuse_loss)                     \
-    X(HOOK_KEEP_OWN, keep_own)                           \
-    X(HOOK_KEEP_REFUSED, keep_refused)                   \
+    X(HOOK_CONVERT_OWN, convert_own)                     \
+    X(HOOK_CONVERT_REFUSED, convert_refused)             \
     X(HOOK_ORDER_STEP, order_step)                       \
     X(HOOK_DELIVERY_FAILED, delivery_failed)             \
     X(HOOK_EXECUTE, execute)                             \
-    X(HOOK_EXECUTE_COPYTO, execute_copyto)
+    X(HOOK_PREPARE_COPYTO, prepare_copyto)               \
+    X(HOOK_REBIND, rebind)                               \
+    X(HOOK_NOTE_REPLAYED, note_replayed)                 \
+    X(HOOK_NOTE_COPYTO, note_copyto)
 #define HOOK_ENUMERATOR(hook, name) hook,
 typedef enum { HOOKS(HOOK_ENUMERATOR) HOOK_COUNT } Hook;
 PyObject *find_hook(Hook hook); /* borrowed */
@@ -310,6 +313,7 @@ extern PyMethodDef torch_bytes_functions[];
 
 /* bools.c */
 bool has_unclean_bools(const Tensor *tensor);
+void clean_bools(const Tensor *tensor); /* makes each True a 1, in place */
 extern PyMethodDef bit_union_functions[], bool_functions[];
 
 /* pointer.c */
@@ -359,7 +363,6 @@ const DLPackExchangeAPI *table_in(PyObject *capsule); /* NULL, with no exception
 
 /* copy.c */
 extern _Atomic int tracker_count; /* of the blocks of track_copies that are open, in any thread */
-/* Python knows why a copy is made, so it makes them all while they are tracked. */
 static inline bool is_tracking(void) {
     return atomic_load_explicit(&tracker_count, memory_order_relaxed) != 0;
 }

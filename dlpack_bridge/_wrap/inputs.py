@@ -52,7 +52,7 @@ class Inputs:
             if name not in self._all_names and not self._takes_any_keyword():
                 raise TypeError(f"{label} has no parameter named {name}")
         specs = filter(None, [self._for_all, *self._by_name.values()])
-        self.writes = any(spec._terms["writable"] for spec in specs)
+        self.writes = any(spec._keywords["writable"] for spec in specs)
 
     def _takes_any_keyword(self) -> bool:
         """Not if it also takes `*args`: the argument could come by position, and go unchecked."""
@@ -80,7 +80,7 @@ class Inputs:
         return self._mapped(partial(apart_from, written), args, kwargs)
 
     def _is_written(self, key: int | str) -> bool:
-        return bool((spec := self.spec_of(key)) and spec._terms["writable"])
+        return bool((spec := self.spec_of(key)) and spec._keywords["writable"])
 
     def _mapped(
         self, change: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
@@ -108,11 +108,11 @@ class Inputs:
         """Refuses any of the caller's tensors that would not see the function's writes."""
         given = [*self._each(args, kwargs)]
         for at, (key, x) in enumerate(given):
-            if (spec := self.spec_of(key)) is None or not spec._terms["writable"]:
+            if (spec := self.spec_of(key)) is None or not spec._keywords["writable"]:
                 continue
             others = [(self.name_of(key), other) for key, other in given[:at] + given[at + 1 :]]
             try:
-                if spec._terms["exclusive"]:
+                if spec._keywords["exclusive"]:
                     check_exclusive(x, others)
                 _prepare_write(x, spec, sharing)
             except Exception as error:

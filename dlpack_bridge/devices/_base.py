@@ -20,7 +20,7 @@ from dlpack_bridge._model.streams import UNKNOWN, Streams
 from dlpack_bridge._model.views import IS_COPY, READ_ONLY, view
 from dlpack_bridge._native import Tensor
 
-Departure: TypeAlias = Callable[[Any, Tensor], Tensor]  # of a need and a tensor
+Ordering: TypeAlias = Callable[[Any, Tensor], Tensor]  # of the requirements and a tensor
 NO_SYNC = -1
 STAGED = "its gaps are closed on the way between host and device"
 
@@ -79,14 +79,14 @@ class Backend:
         """What to pass to a producer's `__dlpack__`."""
         return self._explicit(self.stream_for(device, options), device)
 
-    def departure(self, device: Device, options: Options, *, orders_itself: bool) -> Departure:
+    def ordering(self, device: Device, options: Options, *, orders_itself: bool) -> Ordering:
         """The step that makes a consumer wait. It is remembered, so it holds no `options`."""
 
-        def depart(reqs: Any, tensor: Tensor) -> Tensor:
+        def order_consumer(reqs: Any, tensor: Tensor) -> Tensor:
             self.order(tensor, self.stream_for(device, reqs.options), default=not orders_itself)
             return tensor
 
-        return depart
+        return order_consumer
 
     def adopt(self, tensor: Tensor, stream: object, owner: Streams = UNKNOWN) -> Tensor:
         """Take a tensor with no producer to ask; if `stream` is given, it is ready there."""

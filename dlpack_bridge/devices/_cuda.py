@@ -15,7 +15,7 @@ from dlpack_bridge._model.streams import UNKNOWN, Kernels, Streams
 from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._model.views import IS_COPY, READ_ONLY, span_of, view
 from dlpack_bridge._native import Pending, StreamPolicy, Tensor
-from dlpack_bridge.devices._base import NO_SYNC, STAGED, Backend, Departure, check_numbered_stream
+from dlpack_bridge.devices._base import NO_SYNC, STAGED, Backend, Ordering, check_numbered_stream
 from dlpack_bridge.devices._cuda_driver import LEGACY_STREAM, PER_THREAD_STREAM, driver, has_driver
 from dlpack_bridge.devices._cuda_gpu import gpu_for, gpu_if_any
 
@@ -92,8 +92,8 @@ class CudaBackend(Backend):
     ) -> object:
         return self.stream_policy(device, options, exporter, owner).stream_to_ask()
 
-    def departure(self, device: Device, options: Options, *, orders_itself: bool) -> Departure:
-        return self.stream_policy(device, options).depart
+    def ordering(self, device: Device, options: Options, *, orders_itself: bool) -> Ordering:
+        return self.stream_policy(device, options).order_consumer
 
     def adopt(self, tensor: Tensor, stream: object, owner: Streams = UNKNOWN) -> Tensor:
         return ready_on(tensor, stream, owner)

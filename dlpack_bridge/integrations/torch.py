@@ -67,7 +67,7 @@ def _holds_tensors(kind: Any) -> bool:
 def _under_tag(spec: Spec | None) -> Spec:
     if spec is None:
         return _ROW_MAJOR
-    if spec._order is None and spec._terms["strides"] is None:
+    if spec._contract.order is None and spec._keywords["strides"] is None:
         return spec._with(order="C")
     return spec
 
@@ -166,7 +166,7 @@ class _Contract:
     def __init__(self, op: Any, specs: dict[str, Spec]) -> None:
         self._op, self._parameters = op, _parameters(op, specs)
         self._backend_select = _torch().DispatchKey.BackendSelect
-        self._exclusive = {name for name, spec in specs.items() if spec._terms["exclusive"]}
+        self._exclusive = {name for name, spec in specs.items() if spec._keywords["exclusive"]}
 
     def _replace(
         self, args: list[Any], kwargs: dict[str, Any], meet: Callable[[Any, _Parameter], Any]

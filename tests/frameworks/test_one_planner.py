@@ -138,8 +138,11 @@ def test_a_tensor_without_memory_gets_the_verdict_of_one_with_it(terms):
         try:
             result = checked(x)
         except db.BridgeError as error:
-            return type(error), str(error)
+            return type(error), str(error).partition("n=")[0]  # a named extent may be a symbol
         return [int(s) for s, n in zip(result.stride(), result.shape, strict=True) if n > 1]
+
+    def under_a_symbolic_trace(function, x):
+        make_fx(lambda x: function(x), tracing_mode="symbolic")(x)
 
     for seed in range(30):
         rng = random.Random(seed)
@@ -152,5 +155,5 @@ def test_a_tensor_without_memory_gets_the_verdict_of_one_with_it(terms):
 
         look(torch.tensor(base))
         look(torch.tensor(base, device="meta"))
-        make_fx(lambda x, look=look: look(x), tracing_mode="symbolic")(torch.tensor(base))
+        under_a_symbolic_trace(look, torch.tensor(base))
         assert verdicts == [verdicts[0]] * 3, f"seed {seed}"

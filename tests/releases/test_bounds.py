@@ -64,7 +64,7 @@ def test_an_unknown_release_gets_the_newest_behaviour(version, monkeypatch):
     monkeypatch.setattr(need("jax"), "__version__", version)
     adapter = jax.Jax()
     monkeypatch.setattr(adapter, "_takes_permuted", lambda: True)
-    assert (adapter._target[0].misreads_permuted, adapter._outdated) == (None, "")
+    assert (adapter._target[0].why_row_major, adapter._outdated) == (None, "")
 
 
 def test_an_older_release_is_tried_and_only_a_failure_names_the_bound():

@@ -1,20 +1,17 @@
-"""PyTorch's own operations, which keep a gradient or a trace. Loaded once PyTorch is.
-
-`torch.compile` traces `meta_of` and `arranged`.
-"""
+"""PyTorch's own operations, which keep a gradient or a trace. Loaded once PyTorch is."""
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dlpack_bridge._adapters.operations import Operations, Relayout, RequiredLayout, TensorMeta
+from dlpack_bridge._adapters.operations import Operations, Relayout, TensorMeta
 from dlpack_bridge._adapters.torch.tracing import is_abstract, is_recorded, is_transformed, unhooked
 from dlpack_bridge._model import rounding
 from dlpack_bridge._model.device import CPU_TYPE, CUDA, METAL, ONEAPI, ROCM, known_device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DeviceError
-from dlpack_bridge._model.patterns import completed_strides, undoing
+from dlpack_bridge._model.patterns import undoing
 from dlpack_bridge._native import Tensor
 
 torch: Any = sys.modules["torch"]
@@ -25,53 +22,25 @@ def _has_state(x: Any) -> bool:
     return bool(x.requires_grad or is_recorded(x) or is_abstract(x))
 
 
-def meta_of(x: Any) -> TensorMeta:
-    device = x.device
-    known = f"cuda:{device.index}" if device.type == "cuda" and not torch.version.hip else None
-    return TensorMeta(x.shape, x.dtype, "cpu" if device.type == "cpu" else known)
+def _value_of(symbol: Any) -> int | None:
+    """Unlike `int(symbol)`, this does not tie the trace to that value."""
+    value: int | None = symbol.node.hint
+    return value
 
 
 def _describe(x: Any) -> TensorMeta | None:
-    is_strided = x.layout is torch.strided and not x.is_nested
-    return meta_of(x) if is_strided and is_abstract(x) else None
+    if x.layout is not torch.strided or x.is_nested or not is_abstract(x):
+        return None
+    device = str(x.device) if x.is_cpu or (x.is_cuda and not torch.version.hip) else None
+    return TensorMeta(x.shape, x.dtype, device, strides=x.stride(), value_of=_value_of)
 
 
-def _has_strides(x: Any, strides: Any) -> bool:
-    return all(
-        needed is None or x.shape[axis] < 2 or x.stride(axis) == needed
-        for axis, needed in enumerate(strides)
-    )
-
-
-def _permuted(x: Any, order: Any) -> Any:
+def _permuted(x: Any, order: Sequence[int]) -> Any:
     return x if list(order) == sorted(order) else x.permute(order)
 
 
-def _complies(x: Any, wanted: RequiredLayout) -> bool:
-    if wanted.dim_order is not None:
-        return bool(_permuted(x, wanted.dim_order).is_contiguous())
-    if wanted.strides is not None:
-        return _has_strides(x, wanted.strides)
-    return not wanted.dense or _has_strides(x, torch.empty_like(x).stride())
-
-
-def arranged(x: Any, wanted: RequiredLayout, *, for_any_strides: bool = False) -> Any:
-    """`for_any_strides` is for a trace that will also be run on inputs with other strides."""
-    if wanted.copy is False:
-        return x if _complies(x, wanted) else None
-    # There is no address to test, but new memory is aligned.
-    copies = wanted.copy or wanted.align > x.element_size()
-    order = wanted.dim_order
-    if not copies and not (for_any_strides and order is not None) and _complies(x, wanted):
-        return x
-    if order is not None:
-        x = _permuted(x, order)
-        x = x.clone(memory_format=torch.contiguous_format) if copies else x.contiguous()
-        return _permuted(x, undoing(order))
-    if wanted.strides is None:
-        return x.clone()
-    strides = completed_strides(x.shape, wanted.strides)
-    return x.new_empty_strided(x.shape, strides).copy_(x)
+def _cast(x: Any, dtype: DType, **keywords: object) -> Any:
+    return x.to(getattr(torch, str(dtype)), **keywords)
 
 
 def _keeping_gradient(x: Any) -> Any:
@@ -82,8 +51,6 @@ def _keeping_gradient(x: Any) -> Any:
 
 def _like(x: Any, result: Any) -> Any:
     """`result` with the class and the attributes of `x`."""
-    if result is None or result is x:
-        return result
     if type(result) is torch.Tensor and type(x) is not torch.Tensor:
         result = result.as_subclass(type(x))
     for name, value in vars(x).items():
@@ -91,9 +58,16 @@ def _like(x: Any, result: Any) -> Any:
     return result
 
 
-def _arrange(x: Any, wanted: RequiredLayout) -> Any:
+def _arrange(x: Any, order: Sequence[int], dtype: DType | None = None, copy: bool = False) -> Any:
+    row_major = torch.contiguous_format
+    if dtype:
+        return _permuted(_cast(_permuted(x, order), dtype, memory_format=row_major), undoing(order))
     with _keeping_gradient(x):
-        return _like(x, arranged(x, wanted, for_any_strides=torch._C._is_tracing()))
+        permuted = _permuted(x, order)
+        result = permuted.clone(memory_format=row_major) if copy else permuted.contiguous()
+        if result is permuted and not torch.jit.is_tracing():
+            return x
+        return _like(x, _permuted(result, undoing(order)))
 
 
 def _empty(x: Any, change: Relayout) -> Any:
@@ -107,13 +81,13 @@ def _empty(x: Any, change: Relayout) -> Any:
 
 def _relayout(x: Any, change: Relayout) -> Any:
     with unhooked(), _keeping_gradient(x):
-        if min(change.strides, default=0) < 0:  # which torch does not have
-            return x if change.is_view else change.make()
+        if change.by_engine and min(change.strides, default=0) < 0:  # which torch does not have
+            return x if change.is_view else change.by_engine()
         if change.is_view:
             return _like(x, x.as_strided(x.shape, change.strides))
-        if x.requires_grad or is_recorded(x):
+        if x.requires_grad or is_recorded(x) or not change.by_engine:
             return _like(x, _empty(x, change).copy_(x))
-        return _like(x, change.make())
+        return _like(x, change.by_engine())
 
 
 def _own_device(device: object) -> Any:
@@ -167,7 +141,7 @@ OPERATIONS = Operations(
     detach=lambda x: x.detach(),
     device_of=lambda x: x.device,
     move=moved,
-    cast=lambda x, dtype: x.to(getattr(torch, str(dtype))),
+    cast=_cast,
     nudged=_nudged,
     values=_values,
     extremes=lambda x: torch.stack(torch.aminmax(x.detach())),

@@ -141,15 +141,31 @@ PyDoc_STRVAR(
     "Copy `source` into `destination`: any host layouts, of the same shape and dtype.\n\n"
     "The two may share memory. The destination must be writable and must not overlap itself.");
 
+/* Both tensors are in host memory, and have the same shape and dtype. */
+static PyObject *write_values(const DispatchEntry *entry, PyObject *destination,
+                              Tensor *const tensors[2]) {
+    if (entry->rebinds) return call_hook(HOOK_REBIND, "(OOO)", destination, tensors[0], tensors[1]);
+    int went_aside = overwrite(tensors[0], tensors[1]);
+    if (went_aside < 0) return NULL;
+    if (entry->adds_bool_bytes) clean_bools(tensors[0]);
+    if (tell_of_write(entry, destination) < 0) return NULL;
+    if (!is_tracking()) Py_RETURN_NONE;
+    return call_hook(HOOK_NOTE_COPYTO, "(ON)", tensors[1], PyBool_FromLong(went_aside));
+}
+
 static PyObject *copy_imported(const DispatchEntry *entry, PyObject *destination,
-                               Tensor *const tensors[2], Requirements *const needs[2]) {
-    bool must_clean = entry->adds_bool_bytes && tensors[1]->view.dtype.code == kDLBool;
-    if (entry->rebinds || must_clean || is_tracking() || find_mismatches(needs[0], tensors[0]) ||
-        find_mismatches(needs[1], tensors[1]) || find_difference(tensors[0], tensors[1])) {
-        return call_hook(HOOK_EXECUTE_COPYTO, "(OOO)", destination, tensors[0], tensors[1]);
+                               Tensor *const tensors[2], Requirements *const reqs[2]) {
+    if (!find_mismatches(reqs[0], tensors[0]) && !find_mismatches(reqs[1], tensors[1]) &&
+        !find_difference(tensors[0], tensors[1])) {
+        return write_values(entry, destination, tensors);
     }
-    if (overwrite(tensors[0], tensors[1]) < 0 || tell_of_write(entry, destination) < 0) return NULL;
-    Py_RETURN_NONE;
+    Tensor *ready[2];
+    PyObject *result = NULL, *pair = call_hook(HOOK_PREPARE_COPYTO, "(OO)", tensors[0], tensors[1]);
+    if (pair && PyArg_ParseTuple(pair, "O!O!", &TensorType, &ready[0], &TensorType, &ready[1])) {
+        result = write_values(entry, destination, ready);
+    }
+    Py_XDECREF(pair);
+    return result;
 }
 
 static PyObject *copyto(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs,
@@ -157,15 +173,15 @@ static PyObject *copyto(PyObject *Py_UNUSED(module), PyObject *const *args, Py_s
     static const Signature signature = {"copyto", 2, 2, {NAME_destination, NAME_source}};
     PyObject *sources[2] = {NULL, NULL};
     if (parse_arguments(&signature, args, nargs, kwnames, sources) < 0) return NULL;
-    Requirements *needs[2] = {(Requirements *)find_hook(HOOK_COPYTO_DESTINATION)};
-    if (!needs[0] || !(needs[1] = (Requirements *)find_hook(HOOK_COPYTO_SOURCE))) return NULL;
+    Requirements *reqs[2] = {(Requirements *)find_hook(HOOK_COPYTO_DESTINATION)};
+    if (!reqs[0] || !(reqs[1] = (Requirements *)find_hook(HOOK_COPYTO_SOURCE))) return NULL;
     DispatchEntry *entries[2] = {NULL, NULL};
     Tensor *tensors[2] = {NULL, NULL};
     for (int at = 0; at < 2 && (at == 0 || tensors[0]); at++) {
         if (!(entries[at] = dispatch_entry(sources[at]))) break;
-        tensors[at] = import_unless_followed(entries[at], sources[at], needs[at]);
+        tensors[at] = import_unless_followed(entries[at], sources[at], reqs[at]);
     }
-    PyObject *result = tensors[1] ? copy_imported(entries[0], sources[0], tensors, needs) : NULL;
+    PyObject *result = tensors[1] ? copy_imported(entries[0], sources[0], tensors, reqs) : NULL;
     for (int at = 0; at < 2; at++) {
         Py_XDECREF(tensors[at]);
         Py_XDECREF(entries[at]);

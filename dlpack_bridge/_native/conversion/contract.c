@@ -32,7 +32,7 @@ static int parse_dtypes(Contract *contract, PyObject *dtypes) {
     return 0;
 }
 
-/* Spec has checked that the terms agree with each other. */
+/* _model/contract.py has checked that the fields agree with each other. */
 static int parse_contract(Contract *contract, PyObject *args, PyObject *kwargs) {
     static char *keywords[] = {
         "order", "ndim",     "shape",      "dim_order",    "strides",           "dtypes", "device",
@@ -131,28 +131,43 @@ Tensor *fit_to_contract(const Contract *contract, Tensor *tensor) {
     return view;
 }
 
-/* Adds the tensor's named extents to the dict `extents`, which they must agree with. The tensor's
- * rank meets the terms. */
-int bind_names(const Contract *contract, const Tensor *tensor, PyObject *extents) {
+/* Adds the named extents of the tuple `shape` to the dict `extents`, which they must agree with.
+ * An extent may be a symbol, or None if it is unknown. The rank meets the contract. */
+static int bind_names_of_shape(const Contract *contract, PyObject *shape, PyObject *extents) {
     for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(contract->named_axes); at++) {
         PyObject *pair = PyTuple_GET_ITEM(contract->named_axes, at);
         PyObject *name = PyTuple_GET_ITEM(pair, 1);
-        long axis = PyLong_AsLong(PyTuple_GET_ITEM(pair, 0));
-        if (axis < 0) axis += tensor->view.ndim;
-        PyObject *found = PyLong_FromLongLong(tensor->view.shape[axis]);
+        Py_ssize_t axis = PyLong_AsSsize_t(PyTuple_GET_ITEM(pair, 0));
+        if (axis < 0) axis += PyTuple_GET_SIZE(shape);
+        PyObject *found = PyTuple_GetItem(shape, axis);
+        if (found == Py_None) continue;
         PyObject *bound = found ? PyDict_SetDefault(extents, name, found) : NULL;
         int agrees = bound ? PyObject_RichCompareBool(bound, found, Py_EQ) : -1;
-        PyObject *shape = agrees ? NULL : tuple_of_dims(tensor->view.ndim, tensor->view.shape);
-        if (shape) {
+        if (!agrees) {
             raise_error(HOOK_LAYOUT_ERROR,
-                        "found %S=%S on axis %ld of shape %S, needed %S=%S as before", name, found,
+                        "found %S=%S on axis %zd of shape %S, needed %S=%S as before", name, found,
                         axis, shape, name, bound);
         }
-        Py_XDECREF(shape);
-        Py_XDECREF(found);
         if (agrees <= 0) return -1;
     }
     return 0;
+}
+
+int bind_names(const Contract *contract, const Tensor *tensor, PyObject *extents) {
+    if (!PyTuple_GET_SIZE(contract->named_axes)) return 0;
+    PyObject *shape = tuple_of_dims(tensor->view.ndim, tensor->view.shape);
+    int result = shape ? bind_names_of_shape(contract, shape, extents) : -1;
+    Py_XDECREF(shape);
+    return result;
+}
+
+static PyObject *contract_bind_names(PyObject *self, PyObject *args) {
+    PyObject *shape, *extents;
+    if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &shape, &PyDict_Type, &extents) ||
+        bind_names_of_shape((Contract *)self, shape, extents) < 0) {
+        return NULL;
+    }
+    Py_RETURN_NONE;
 }
 
 /* The error for the first term that the tensor fails, or None. */
@@ -166,6 +181,7 @@ static PyObject *mismatch(PyObject *self, PyObject *args) {
 }
 
 static PyMethodDef methods[] = {
+    {"bind_names", contract_bind_names, METH_VARARGS, NULL},
     {"mismatch", mismatch, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
@@ -173,7 +189,7 @@ static PyMethodDef methods[] = {
 PyTypeObject ContractType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "dlpack_bridge._core.Contract",
     .tp_basicsize = sizeof(Contract),
-    .tp_flags = RECORD_FLAGS,
+    .tp_flags = RECORD_FLAGS | Py_TPFLAGS_BASETYPE,
     .tp_new = contract_new,
     .tp_dealloc = contract_dealloc,
     .tp_traverse = traverse_record,

@@ -147,7 +147,6 @@ enum {
     MISMATCH_META = TENSOR_META,
     MISMATCH_PEEKED = TENSOR_PEEKED,
     MISMATCH_MUTABLE = 1 << 14, /* someone else could write to it */
-    MISMATCH_TRACKED = 1 << 15, /* copies are being tracked */
     MISMATCH_CAST = 1 << 30,    /* its dtype is not among those that the call keeps */
     MISMATCH_ALWAYS = 1 << 16,  /* for a call that only Python can plan */
     MISMATCH_OFF_HOST = 1 << 17,
@@ -155,7 +154,6 @@ enum {
     MISMATCH_SHARED = 1 << 19,    /* not a private, writable copy */
     MISMATCH_NOT_DENSE = 1 << 20,
     MISMATCH_OVERLAP = 1 << 21,
-    MISMATCH_PERMUTED = 1 << 28, /* dense, but not row-major */
     /* A target's. */
     MISMATCH_DTYPE = 1 << 22,
     MISMATCH_RANK = 1 << 23,
@@ -178,10 +176,10 @@ typedef struct {
     unsigned int asserted; /* flags that an opaque result is given */
     int may_discard;       /* of what the source carries, what it may leave behind */
     int stays_own;         /* the source's framework keeps what it carries, and makes any write */
-    int forbids_copy, has_stream, ties;
+    int forbids_copy, has_stream, target_copies, ties;
     PyObject *adapter;  /* the target's, or NULL */
     PyObject *own_type; /* a source of this type is the result */
-    uint8_t keeps[DTYPE_SLOTS];
+    uint8_t uncast[DTYPE_SLOTS];
 } Requirements;
 
 static inline bool is_written(const Requirements *reqs) {

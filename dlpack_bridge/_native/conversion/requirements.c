@@ -4,7 +4,7 @@
 #include "conversion.h"
 
 static int convert_part(PyObject *object, PyTypeObject *type, void *out) {
-    if (object == Py_None || Py_IS_TYPE(object, type)) return convert_optional(object, out);
+    if (object == Py_None || PyObject_TypeCheck(object, type)) return convert_optional(object, out);
     PyErr_Format(PyExc_TypeError, "expected a %s or None", type->tp_name);
     return 0;
 }
@@ -12,18 +12,20 @@ static int convert_part(PyObject *object, PyTypeObject *type, void *out) {
 static _Atomic int64_t requirements_count;
 
 static PyObject *reqs_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    static char *keywords[] = {"target",   "contract",    "device",       "watched",    "replayed",
-                               "asserted", "may_discard", "forbids_copy", "has_stream", "stays_own",
-                               "ties",     "adapter",     "own_type",     "keeps",      NULL};
-    PyObject *target, *contract, *keeps;
+    static char *keywords[] = {"target",     "contract",  "device",        "watched",
+                               "replayed",   "asserted",  "may_discard",   "forbids_copy",
+                               "has_stream", "stays_own", "target_copies", "ties",
+                               "adapter",    "own_type",  "uncast",        NULL};
+    PyObject *target, *contract, *uncast;
     Requirements *reqs = new_record(type, args, kwargs);
     if (!reqs) return NULL;
-    if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "OOO&IIIippppO&O&O", keywords, &target, &contract, convert_device,
-            &reqs->device, &reqs->watched, &reqs->replayed, &reqs->asserted, &reqs->may_discard,
-            &reqs->forbids_copy, &reqs->has_stream, &reqs->stays_own, &reqs->ties, convert_optional,
-            &reqs->adapter, convert_optional, &reqs->own_type, &keeps) ||
-        add_for_dtypes(keeps, 1, reqs->keeps) < 0 ||
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOO&IIIipppppO&O&O", keywords, &target,
+                                     &contract, convert_device, &reqs->device, &reqs->watched,
+                                     &reqs->replayed, &reqs->asserted, &reqs->may_discard,
+                                     &reqs->forbids_copy, &reqs->has_stream, &reqs->stays_own,
+                                     &reqs->target_copies, &reqs->ties, convert_optional,
+                                     &reqs->adapter, convert_optional, &reqs->own_type, &uncast) ||
+        add_for_dtypes(uncast, 1, reqs->uncast) < 0 ||
         !convert_part(target, &TargetType, &reqs->target) ||
         !convert_part(contract, &ContractType, &reqs->contract)) {
         Py_CLEAR(reqs);
@@ -35,8 +37,8 @@ static PyObject *reqs_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
 
 /* Those that few calls watch. */
 static Py_NO_INLINE unsigned find_rare_mismatches(const Requirements *reqs, const Tensor *tensor) {
-    unsigned found = MISMATCH_ALWAYS | (is_tracking() ? MISMATCH_TRACKED : 0);
-    if (!reqs->keeps[dtype_slot(tensor->view.dtype, tensor->flags & TENSOR_PADDED)]) {
+    unsigned found = MISMATCH_ALWAYS;
+    if (!reqs->uncast[dtype_slot(tensor->view.dtype, tensor->flags & TENSOR_PADDED)]) {
         found |= MISMATCH_CAST;
     }
     if ((tensor->flags & (TENSOR_IS_COPY | TENSOR_READ_ONLY)) != TENSOR_IS_COPY) {
@@ -51,11 +53,6 @@ static Py_NO_INLINE unsigned find_rare_mismatches(const Requirements *reqs, cons
     return found;
 }
 
-static bool is_permuted(const Tensor *tensor) {
-    dlb_layout layout = layout_of(tensor);
-    return !dlb_matches(layout, DLB_ORDER_C) && dlb_is_dense(layout);
-}
-
 unsigned find_mismatches(const Requirements *reqs, const Tensor *tensor) {
     unsigned found = tensor->flags & (TENSOR_READ_ONLY | TENSOR_PADDED | TENSOR_NO_MEMORY);
     if (found && tensor->extent.size == 0) found &= ~(unsigned)MISMATCH_READ_ONLY;
@@ -64,11 +61,10 @@ unsigned find_mismatches(const Requirements *reqs, const Tensor *tensor) {
     }
     if (!is_on_host(tensor)) found |= MISMATCH_OFF_HOST;
     if (memcmp(&tensor->view.device, &reqs->device, sizeof(DLDevice))) found |= MISMATCH_ELSEWHERE;
-    if (reqs->watched & (MISMATCH_ALWAYS | MISMATCH_TRACKED | MISMATCH_CAST | MISMATCH_SHARED |
-                         MISMATCH_NOT_DENSE | MISMATCH_OVERLAP)) {
+    if (reqs->watched & (MISMATCH_ALWAYS | MISMATCH_CAST | MISMATCH_SHARED | MISMATCH_NOT_DENSE |
+                         MISMATCH_OVERLAP)) {
         found |= find_rare_mismatches(reqs, tensor);
     }
-    if ((reqs->watched & MISMATCH_PERMUTED) && is_permuted(tensor)) found |= MISMATCH_PERMUTED;
     if ((reqs->watched & MISMATCH_UNCLEAN_BOOLS) && has_unclean_bools(tensor)) {
         found |= MISMATCH_UNCLEAN_BOOLS;
     }
@@ -80,8 +76,7 @@ unsigned find_mismatches(const Requirements *reqs, const Tensor *tensor) {
 /* A copy keeps the source's dim order where that is allowed. */
 static void copy_strides(const Requirements *reqs, const Tensor *tensor, int64_t *strides) {
     if (reqs->contract && required_strides(reqs->contract, tensor, strides)) return;
-    if ((reqs->target && reqs->target->layouts == LAYOUTS_CONTIGUOUS) ||
-        (reqs->watched & MISMATCH_PERMUTED)) {
+    if (reqs->target && reqs->target->layouts == LAYOUTS_CONTIGUOUS) {
         dlb_canonical_strides(tensor->view.ndim, tensor->view.shape, NULL, strides);
     } else {
         nearest_dense_strides(tensor, strides);
@@ -121,7 +116,7 @@ static int check(const Requirements *reqs, Tensor *fitted) {
 }
 
 /* Steals `fitted`. */
-static PyObject *hand_over(const Requirements *reqs, Tensor *fitted) {
+static PyObject *deliver(const Requirements *reqs, Tensor *fitted) {
     if (!fitted || !reqs->target) return (PyObject *)fitted;
     PyObject *result = hand_to_target(reqs->target, fitted);
     Py_DECREF(fitted);
@@ -179,7 +174,7 @@ static Py_NO_INLINE PyObject *order_and_deliver(Requirements *reqs, Tensor *tens
     }
     Py_XDECREF(order);
     if (!ready) return NULL;
-    PyObject *result = hand_over(reqs, ready);
+    PyObject *result = deliver(reqs, ready);
     if (result || !failed_ordinarily()) return result;
     return call_hook(HOOK_DELIVERY_FAILED, "(OON)", reqs, tensor, take_exception());
 }
@@ -199,28 +194,45 @@ PyObject *finish(Requirements *reqs, PyObject *source, Tensor *tensor) {
     return finish_with_mismatches(reqs, source, tensor, find_mismatches(reqs, tensor));
 }
 
+/* Steals `result`, and gives it back once `track_copies` knows of the copies that it took. */
+static DLB_RARE PyObject *note_replayed(Requirements *reqs, Tensor *tensor, unsigned found,
+                                        PyObject *result) {
+    PyObject *noted = result ? call_hook(HOOK_NOTE_REPLAYED, "(OOI)", tensor, reqs, found) : NULL;
+    if (!noted) Py_CLEAR(result);
+    Py_XDECREF(noted);
+    return result;
+}
+
+/* The plan of a tensor with no mismatch. */
+static PyObject *check_and_deliver(Requirements *reqs, PyObject *source, Tensor *tensor) {
+    Tensor *fitted = fit(reqs, tensor);
+    if (fitted && check(reqs, fitted) < 0) Py_CLEAR(fitted);
+    /* An immutable tensor of the target's own type is the result, unless its strides change. */
+    if (fitted && reqs->target && (PyObject *)Py_TYPE(source) == reqs->target->frozen_type &&
+        tensor->extent.size > 1 && !(tensor->flags & TENSOR_IS_COPY)) {
+        Py_DECREF(fitted);
+        return Py_NewRef(source);
+    }
+    return deliver(reqs, fitted);
+}
+
 PyObject *finish_with_mismatches(Requirements *reqs, PyObject *source, Tensor *tensor,
                                  unsigned found) {
+    PyObject *result;
+    Tensor *ready;
     if (!found) {
-        Tensor *fitted = fit(reqs, tensor);
-        if (fitted && check(reqs, fitted) < 0) Py_CLEAR(fitted);
-        /* A second wrapper would equal the first, unless the stride rule has work to do. */
-        if (fitted && reqs->target && (PyObject *)Py_TYPE(source) == reqs->target->frozen_type &&
-            tensor->extent.size > 1 && !(tensor->flags & TENSOR_IS_COPY)) {
-            Py_DECREF(fitted);
-            return Py_NewRef(source);
-        }
-        return hand_over(reqs, fitted);
-    }
-    bool is_copy = tensor->flags & TENSOR_IS_COPY;
-    if (!(found & ~(unsigned)(MISMATCH_OFF_HOST | MISMATCH_ALWAYS)) && !is_copy && !is_tracking()) {
-        return order_and_deliver(reqs, tensor);
-    }
-    Tensor *ready = found & ~reqs->replayed || is_tracking() ? NULL : replay(reqs, tensor, found);
-    if (!ready)
+        result = check_and_deliver(reqs, source, tensor);
+        if (!reqs->target_copies) return result;
+    } else if (!(found & ~(unsigned)(MISMATCH_OFF_HOST | MISMATCH_ALWAYS)) &&
+               !(tensor->flags & TENSOR_IS_COPY)) {
+        result = order_and_deliver(reqs, tensor);
+    } else if (!(found & ~reqs->replayed) && (ready = replay(reqs, tensor, found))) {
+        Py_SETREF(ready, fit(reqs, ready));
+        result = deliver(reqs, ready);
+    } else {
         return PyErr_Occurred() ? NULL : call_hook(HOOK_EXECUTE, "(OOO)", tensor, reqs, source);
-    Py_SETREF(ready, fit(reqs, ready));
-    return hand_over(reqs, ready);
+    }
+    return is_tracking() ? note_replayed(reqs, tensor, found, result) : result;
 }
 
 /* The tensor is ours already, so there is nothing to import. */
@@ -269,19 +281,19 @@ static Py_NO_INLINE PyObject *finish_once(Requirements *reqs, const DispatchEntr
 }
 
 /* For a tensor that is the target's own already. NULL with no exception: it takes the usual way. */
-static Py_NO_INLINE PyObject *keep_own(Requirements *reqs, const DispatchEntry *entry,
-                                       PyObject *source) {
+static Py_NO_INLINE PyObject *convert_own(Requirements *reqs, const DispatchEntry *entry,
+                                          PyObject *source) {
     int has_state = affirms(&entry->has_state, source);
-    PyObject *kept = has_state > 0 ? call_hook(HOOK_KEEP_OWN, "(OO)", source, reqs) : NULL;
+    PyObject *kept = has_state > 0 ? call_hook(HOOK_CONVERT_OWN, "(OO)", source, reqs) : NULL;
     if (kept == Py_None) Py_CLEAR(kept);
     return kept;
 }
 
 /* For one whose import has just failed. That failure stands, unless it may stay as it is. */
-static DLB_RARE PyObject *keep_refused(Requirements *reqs, PyObject *source) {
+static DLB_RARE PyObject *convert_refused(Requirements *reqs, PyObject *source) {
     if (!failed_ordinarily()) return NULL;
     PyObject *failure = take_exception();
-    PyObject *kept = call_hook(HOOK_KEEP_REFUSED, "(OO)", source, reqs);
+    PyObject *kept = call_hook(HOOK_CONVERT_REFUSED, "(OO)", source, reqs);
     kept == Py_None ? restore_exception(failure) : Py_DECREF(failure);
     if (kept == Py_None) Py_CLEAR(kept);
     return kept;
@@ -305,7 +317,7 @@ static inline PyObject *convert_among(Requirements *reqs, PyObject *source, PyOb
     if (!entry) return NULL;
     if (entry->is_proxy) return convert_inner(reqs, entry, source, tied);
     bool is_own = entry->has_state.object && entry->adapter == reqs->adapter;
-    PyObject *result = is_own ? keep_own(reqs, entry, source) : NULL;
+    PyObject *result = is_own ? convert_own(reqs, entry, source) : NULL;
     bool is_settled = is_own && (result || PyErr_Occurred());
     Tensor *tensor = is_settled ? NULL : import_unless_followed(entry, source, reqs);
     if (tensor) {
@@ -314,7 +326,7 @@ static inline PyObject *convert_among(Requirements *reqs, PyObject *source, PyOb
         Py_DECREF(tensor);
         if (result && is_written(reqs) && tell_of_write(entry, source) < 0) Py_CLEAR(result);
     } else if (!is_settled && !tied && entry->adapter == reqs->adapter) {
-        result = keep_refused(reqs, source);
+        result = convert_refused(reqs, source);
     }
     Py_DECREF(entry);
     return result;
@@ -413,7 +425,7 @@ METHOD(copy_strides, tuple_of_copy_strides(reqs, tensor))
 METHOD(copy_alignment, PyLong_FromUnsignedLongLong(copy_alignment(reqs, tensor)))
 METHOD(fit, fit(reqs, tensor))
 METHOD(check, check_planned(reqs, (Tensor *)Py_NewRef(tensor)) < 0 ? NULL : Py_NewRef(Py_None))
-METHOD(deliver, check_readable(tensor) < 0 ? NULL : hand_over(reqs, fit(reqs, tensor)))
+METHOD(deliver, check_readable(tensor) < 0 ? NULL : deliver(reqs, fit(reqs, tensor)))
 
 static PyObject *reqs_find_mismatches(PyObject *self, PyObject *object) {
     if (!Py_IS_TYPE(object, &TensorType)) return PyErr_Format(PyExc_TypeError, "expected a Tensor");
@@ -421,17 +433,7 @@ static PyObject *reqs_find_mismatches(PyObject *self, PyObject *object) {
     return PyLong_FromUnsignedLong(find_mismatches((Requirements *)self, (Tensor *)object));
 }
 
-static PyObject *reqs_bind_names(PyObject *self, PyObject *args) {
-    const Requirements *reqs = (Requirements *)self;
-    PyObject *object, *extents;
-    if (!PyArg_ParseTuple(args, "OO!", &object, &PyDict_Type, &extents)) return NULL;
-    Tensor *tensor = tensor_for(reqs, object);
-    if (!tensor || (reqs->contract && bind_names(reqs->contract, tensor, extents) < 0)) return NULL;
-    Py_RETURN_NONE;
-}
-
 static PyMethodDef methods[] = {
-    {"bind_names", reqs_bind_names, METH_VARARGS, NULL},
     {"convert_once", DLB_METHOD(reqs_convert_once), METH_FASTCALL, NULL},
     {"convert", reqs_convert, METH_O, NULL},
     {"conform", DLB_METHOD(reqs_conform), METH_FASTCALL, NULL},

@@ -60,17 +60,21 @@ bool has_unclean_bools(const Tensor *tensor) {
     return holds_host_bools(tensor) && visit(tensor, false);
 }
 
-static PyObject *clean_bools(PyObject *Py_UNUSED(module), PyObject *args) {
+void clean_bools(const Tensor *tensor) {
+    if (has_unclean_bools(tensor)) visit(tensor, true);
+}
+
+static PyObject *clean(PyObject *Py_UNUSED(module), PyObject *args) {
     Tensor *tensor;
     if (!PyArg_ParseTuple(args, "O!", &TensorType, &tensor) || check_readable(tensor) < 0) {
         return NULL;
     }
     if (tensor->flags & TENSOR_READ_ONLY) return PyErr_Format(PyExc_ValueError, "it is read-only");
-    if (has_unclean_bools(tensor)) visit(tensor, true);
+    clean_bools(tensor);
     Py_RETURN_NONE;
 }
 
 PyMethodDef bool_functions[] = {
-    {"clean_bools", clean_bools, METH_VARARGS, NULL},
+    {"clean_bools", clean, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -145,10 +145,10 @@ static int order_consumer(const StreamPolicy *policy, Pending *pending) {
     return stream && stream != NO_SYNC ? order_stream(pending, stream) : 0;
 }
 
-/* depart(need, tensor), as a step of a plan: the consumer waits for the tensor. */
-static PyObject *policy_depart(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
+/* order_consumer(need, tensor), as a step of a plan: the consumer waits for the tensor. */
+static PyObject *policy_order_consumer(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
     if (nargs != 2 || !Py_IS_TYPE(args[1], &TensorType)) {
-        return PyErr_Format(PyExc_TypeError, "depart needs a need and a Tensor");
+        return PyErr_Format(PyExc_TypeError, "order_consumer needs a need and a Tensor");
     }
     Tensor *tensor = (Tensor *)Py_NewRef(args[1]);
     if (!has_pending(tensor)) tensor = with_pending((StreamPolicy *)self, tensor, 0);
@@ -162,7 +162,7 @@ static PyObject *policy_stream_to_ask(PyObject *self, PyObject *Py_UNUSED(nothin
 }
 
 static PyMethodDef methods[] = {
-    {"depart", DLB_METHOD(policy_depart), METH_FASTCALL, NULL},
+    {"order_consumer", DLB_METHOD(policy_order_consumer), METH_FASTCALL, NULL},
     {"stream_to_ask", policy_stream_to_ask, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

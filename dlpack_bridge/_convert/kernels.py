@@ -4,9 +4,9 @@ from typing import Any
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import Adapter
-from dlpack_bridge._contracts.spec import Spec
 from dlpack_bridge._convert import targets
-from dlpack_bridge._convert.requirements import Requirements, Terms, make_options
+from dlpack_bridge._convert.requirements import Requirements, make_options
+from dlpack_bridge._model.contract import Contract
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DeviceError, LayoutError
 from dlpack_bridge._model.layout import NAMED_ORDERS, check_non_overlapping, in_words
@@ -18,18 +18,6 @@ from dlpack_bridge.devices._backends import backend_for
 
 _Dims = tuple[int, ...]
 _ORDER_NAMES = {number: name for name, number in NAMED_ORDERS.items()}
-
-
-class _KernelSpec(Spec):
-    """Compiled code may rely on each element's alignment, and on a bool being 0 or 1."""
-
-    _reads_elements = True
-
-    def _requirements_for(self, terms: Terms, copy: object, stream: object) -> Requirements:
-        # As its consumer, the kernel runs on the owner's stream, so no event is recorded.
-        options = make_options(None, False if terms.writable else None, None, UNKNOWN)
-        watched = _native.MISMATCH_UNCLEAN_BOOLS * (not terms.writable)
-        return Requirements(options, terms=terms, watched=watched)
 
 
 def _decoded(pattern: _Dims | None, anything: int) -> list[Any] | None:
@@ -52,7 +40,7 @@ def for_kernel(
         raise ValueError(f"a dlb_contract has a dlb_order or a dim_order, and found order {order}")
     device_type, device_id = device
     known = _native.device_info(device_type) if device_id == _native.DLB_ANY else None
-    return _KernelSpec(
+    contract = Contract(
         _ORDER_NAMES.get(order, dim_order),  # type: ignore[arg-type]
         strides=_decoded(strides, _native.DLB_ANY_STRIDE),
         dtype=dtypes or None,
@@ -60,7 +48,13 @@ def for_kernel(
         device=None if not device_type else known[0] if known else device,
         align=align or None,
         writable=writable,
-    )._requirements
+        reads_elements=True,
+    )
+    # The kernel is the consumer, and runs on the owner's stream, so no event is recorded.
+    options = make_options(None, False if writable else None, None, UNKNOWN)
+    # Compiled code relies on a bool being 0 or 1. What it writes is not read first.
+    watched = 0 if writable else _native.MISMATCH_UNCLEAN_BOOLS
+    return Requirements(options, contract=contract, watched=watched)
 
 
 def stream_for_kernel(tensor: Tensor, imported: Tensor, owner: Streams) -> int:

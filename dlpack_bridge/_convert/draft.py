@@ -1,0 +1,74 @@
+"""A plan while it is being made, and the steps that it consists of."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from dlpack_bridge._convert.requirements import Requirements
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.views import Deferred
+from dlpack_bridge._native import Tensor
+
+
+class Step(NamedTuple):
+    """`run` is given the result of the step before: a `Tensor`, or a framework's own tensor."""
+
+    name: str
+    run: Callable[[Requirements, Any], Any]
+    reasons: Sequence[str] = ()  # why it copies
+    caution: str | None = None  # how the values may still cause a refusal
+    reports_itself: bool = False  # it learns only as it runs what to tell `track_copies`
+
+
+def copy_reasons(steps: list[Step]) -> list[str]:
+    return [reason for step in steps for reason in step.reasons]
+
+
+def why_import_copies(tensor: Tensor) -> list[str]:
+    if isinstance(tensor._context, Deferred):
+        return [tensor._context.reason]
+    return ["its producer exported a copy"] if tensor.is_copy else []
+
+
+class Draft(ABC):
+    """The steps so far. The planner decides what must happen, and a subclass adds the step for it.
+
+    `tensor` describes what those steps will give, and `found` are its mismatches.
+    """
+
+    __slots__ = ("found", "layout_is_a_guess", "reqs", "steps", "tensor")
+
+    def __init__(self, tensor: Tensor, reqs: Requirements) -> None:
+        self.reqs, self.steps = reqs, list[Step]()
+        self.layout_is_a_guess = False  # another library will make the memory
+        self.tensor, self.found = tensor, self.mismatches_of(tensor)
+
+    def mismatches_of(self, tensor: Tensor) -> int:
+        return self.reqs.find_mismatches(tensor)
+
+    def add(self, step: Step, result: Tensor) -> None:
+        self.steps.append(step)
+        self.tensor, self.found = result, self.mismatches_of(result)
+
+    @abstractmethod
+    def start(self) -> None:
+        """Make the source ready for the other steps."""
+
+    @abstractmethod
+    def cast(self, dtype: DType, reason: str) -> None: ...
+
+    @abstractmethod
+    def place(self) -> None:
+        """Bring it to the device and into the encoding that are required, if it is not there."""
+
+    @abstractmethod
+    def copy(self, reasons: list[str]) -> None:
+        """Copy it into the required layout."""
+
+    @abstractmethod
+    def share(self) -> None:
+        """Do without a copy, as nothing that is known so far calls for one."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Check and deliver the result."""

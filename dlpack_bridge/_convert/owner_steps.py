@@ -1,0 +1,245 @@
+"""The steps for a tensor that stays in its framework, because an import would lose its state.
+
+That state may be a gradient, a trace, a mask or a subclass. The framework's own operations keep it.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from dlpack_bridge import _native
+from dlpack_bridge._adapters.operations import Relayout, TensorMeta
+from dlpack_bridge._adapters.source import TRACE
+from dlpack_bridge._convert import abstract, framework_casts
+from dlpack_bridge._convert.draft import Draft, Step, copy_reasons, why_import_copies
+from dlpack_bridge._convert.execute import run
+from dlpack_bridge._convert.plan import complete, plan
+from dlpack_bridge._convert.reasons import why_moved
+from dlpack_bridge._convert.requirements import WRONG_LAYOUT, Requirements
+from dlpack_bridge._model.casting import value_type
+from dlpack_bridge._model.contract import Contract
+from dlpack_bridge._model.device import CPU, known_device
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.errors import LayoutError
+from dlpack_bridge._model.layout import dim_order_of
+from dlpack_bridge._model.patterns import completed_strides
+from dlpack_bridge._model.tracking import note_copy
+from dlpack_bridge._model.views import READ_ONLY, is_meta, meta_tensor
+from dlpack_bridge._native import Tensor
+
+_BREAKS_CONTRACT = _native.MISMATCH_CONTRACT | _native.MISMATCH_CONTRACT_LAYOUT
+
+
+def own_destination(x: Any, reqs: Requirements) -> object:
+    """The device to which the framework must move `x`, or None if it is there already."""
+    options, operations = reqs.options, _native.dispatch_entry(x).source.operations
+    if options.device is None or (device := operations.device_of(x)) is None:
+        return None
+    given = options.given_device
+    if reqs.target and reqs.target.copies and not known_device(given):  # only it knows that name
+        return None if device == given or str(device) == given else given
+    return None if known_device(device) == options.device else options.device
+
+
+class OwnerDraft(Draft):
+    """`imported` is the import of `x`, if the caller has one."""
+
+    __slots__ = (
+        *("_described", "_destination", "_layout_only", "_operations"),
+        *("_source", "_x", "shape"),
+    )
+
+    def __init__(self, x: Any, reqs: Requirements, imported: Tensor | None = None) -> None:
+        self._x, self._source = x, _native.dispatch_entry(x).source
+        self._operations = self._source.operations
+        self._destination = own_destination(x, reqs)
+        self._layout_only = reqs.for_owner(reqs.options.copy) if reqs.target else reqs
+        self._described: TensorMeta | None = None  # for a tensor that cannot be imported
+        if imported is None or is_meta(imported):
+            imported = self._import_or_describe(reqs)
+        self.shape = self._described.shape if self._described else imported.shape
+        super().__init__(imported, reqs)
+
+    def _import_or_describe(self, reqs: Requirements) -> Tensor:
+        x, source = self._x, self._source
+        if reqs.contract is None:  # no step depends on its shape, and an import may compute it
+            self._described = TensorMeta((), dtype := getattr(x, "dtype", None) or x.type)
+            return meta_tensor((), abstract.dtype_or_any(dtype, reqs), flags=0)
+        try:
+            imported = self._layout_only.import_source(x)
+        except BufferError:
+            if (described := self._operations.describe(x)) is None:
+                raise
+        else:
+            if not is_meta(imported) or (described := self._operations.describe(x)) is None:
+                return imported
+        self._described = described
+        is_read_only = source.immutable or (source.read_only and not source.rebind)
+        return abstract.meta_tensor_of(described, reqs, READ_ONLY if is_read_only else 0)
+
+    @property
+    def _has_layout(self) -> bool:
+        return self._described is None or self._described.strides is not None
+
+    def mismatches_of(self, tensor: Tensor) -> int:
+        """The framework holds the tensor already, so only the contract and `copy` count."""
+        found = self._layout_only.find_mismatches(tensor)
+        if not self._has_layout:
+            return found & ~WRONG_LAYOUT
+        if self.reqs.target and self.steps and tensor.is_copy:  # a planned copy must suit it too
+            found |= self.reqs.find_mismatches(tensor) & _native.MISMATCH_LAYOUT
+        return found
+
+    def _step(self, name: str, operation: Callable[[Any], Any], *rest: Any) -> Step:
+        return Step(name, lambda _, x: operation(x), *rest)
+
+    def _copy_like(self, dtype: DType) -> Tensor:
+        tensor = self.tensor
+        return meta_tensor(
+            tensor.shape, dtype, tensor.device, self._layout_only.copy_strides(tensor)
+        )
+
+    def start(self) -> None:
+        operations = self._operations
+        self.steps.append(self._step("keep", operations.keep))
+        if self.reqs.options.detach and operations.detach and not operations.is_plain(self._x):
+            self.steps.append(self._step("detach", operations.detach))
+        if self._destination == CPU:  # the host has every dtype, so any cast comes after this
+            self.place()
+
+    def cast(self, dtype: DType, reason: str) -> None:
+        old, target = self.tensor.dtype, self.reqs.target
+        if target and target.lacks(value_type(dtype)):
+            raise target.cannot_represent(dtype)
+        caution = framework_casts.check_cast(self._x, old, dtype)
+        order = self._dim_order() if self._operations.arrange else None
+        step = self._step(
+            "cast", partial(framework_casts.cast, source=old, dtype=dtype, order=order)
+        )
+        self.layout_is_a_guess = True
+        self.add(step._replace(reasons=[reason], caution=caution), self._copy_like(dtype))
+
+    def place(self) -> None:
+        if (device := self._destination) is None:
+            return
+        move, reason = self._operations.move, why_moved(self._operations.device_of(self._x), device)
+        assert move
+        tensor, self._destination, self.layout_is_a_guess = self.tensor, None, True
+        strides = _native.nearest_dense_strides(tensor)
+        result = meta_tensor(tensor.shape, tensor.dtype, tensor.device, strides)
+        self.add(self._step("move", lambda x: move(x, device), [reason]), result)
+
+    def copy(self, reasons: list[str]) -> None:
+        if self.layout_is_a_guess:
+            step = self._recheck(reasons)
+        elif not self._has_layout:
+            self.steps.append(self._step("copy", self._operations.copy, reasons))
+            step = self._recheck()
+        elif self._described is None and not self._is_traced():
+            step = self._relayout(self._layout_only.copy_strides(self.tensor), reasons)
+        else:
+            step = self._step("copy", self._abstract_copy(), reasons)
+        self.add(step, self._copy_like(self.tensor.dtype))
+
+    def share(self) -> None:
+        described, operations = self._described, self._operations
+        if self.reqs.contract is None:
+            return
+        if self.layout_is_a_guess:
+            self.steps.append(self._recheck())
+        elif described and described.parts:
+            self._share_parts(described.parts)
+        elif described is None and (reasons := why_import_copies(self.tensor)):
+            self.copy(reasons)  # it has no memory in a layout that DLPack can describe
+        elif described or self._is_traced():
+            # The trace will also run on inputs with other strides, and must rearrange those.
+            order, arrange = self._dim_order(), operations.arrange
+            may_copy = self.reqs.options.copy is not False
+            if arrange and order is not None and (may_copy or (described and described.value_of)):
+                self.steps.append(self._step("arrange", lambda x: arrange(x, order)))
+        elif (strides := self._layout_only.fit(self.tensor).strides) != self.tensor.strides:
+            self.steps.append(self._relayout(strides, []))
+
+    def finish(self) -> None:
+        """The last step's result is the framework's tensor already."""
+
+    def _is_traced(self) -> bool:
+        return bool(self._operations.arrange and self._source.tracing.state_of(self._x) & TRACE)
+
+    def _dim_order(self) -> Sequence[int] | None:
+        """The one in which a copy meets the contract's order, for any extents."""
+        order = self.reqs.contract.order if self.reqs.contract else None
+        if order == "dense":
+            return self.tensor.layout.dim_order
+        return None if order is None else dim_order_of(order, self.tensor.ndim)
+
+    def _abstract_copy(self) -> Callable[[Any], Any]:
+        """A copy in terms that hold for any extents, as these may be symbols."""
+        operations, order = self._operations, self._dim_order()
+        if pattern := self.reqs.contract.strides:
+            change = Relayout(completed_strides(self.shape or (), pattern), 0, False, None)
+            return lambda x: operations.relayout(x, change)
+        arrange, order = (
+            operations.arrange,
+            self.tensor.layout.dim_order if order is None else order,
+        )
+        assert arrange
+        return lambda x: arrange(x, order, copy=True)
+
+    def _recheck(self, reasons: Sequence[str] = ()) -> Step:
+        """Plan again, once the framework has made its result in a layout of its own choice."""
+        reqs = self.reqs.for_owner(None)
+
+        def recheck(_: Requirements, x: Any) -> Any:
+            return run(complete(OwnerDraft(x, reqs)), x, reqs) if reqs.contract else x
+
+        return Step("recheck", recheck, reasons, reports_itself=True)
+
+    def _share_parts(self, parts: Sequence[Any]) -> None:
+        """Each shard must meet the contract, apart from its shape, which is that of the whole."""
+        contract, assemble = (
+            Contract(**self.reqs.contract.keywords | {"shape": None}),
+            self._operations.assemble,
+        )
+        reqs = Requirements(self._layout_only.options, contract=contract).for_owner(
+            self.reqs.options.copy
+        )
+        plans = [complete(OwnerDraft(part, reqs)) for part in parts]
+        assert assemble
+
+        def arrange(_: Requirements, x: Any) -> Any:
+            results = [run(steps, part, reqs) for steps, part in zip(plans, parts, strict=True)]
+            is_same = all(new is old for new, old in zip(results, parts, strict=True))
+            return x if is_same else assemble(x, results)
+
+        reasons = [*dict.fromkeys(reason for steps in plans for reason in copy_reasons(steps))]
+        self.steps.append(Step("arrange", arrange, reasons, reports_itself=True))
+
+    def _relayout(self, strides: tuple[int, ...], reasons: list[str]) -> Step:
+        """A copy with these strides or, if there are no `reasons` for one, a view."""
+        source, reqs, operations = self.tensor, self._layout_only, self._operations
+        adapter = _native.dispatch_entry(self._x).adapter
+        assert adapter
+
+        def relayout(_: Requirements, x: Any) -> Any:
+            unreported = [*reasons]
+
+            def by_engine() -> Any:
+                unreported.clear()
+                tensor, stream = run(plan(source, reqs), source, reqs), reqs.options.stream
+                return _native.convert(tensor, adapter.name, stream=stream, assume_no_writes=True)
+
+            change = Relayout(strides, reqs.copy_alignment(source), not reasons, by_engine)
+            result = operations.relayout(x, change)
+            if unreported:
+                note_copy(source.nbytes, *unreported)
+            made = reqs.import_source(result)
+            if not reasons and source.size and made.data_ptr != source.data_ptr:
+                return x  # only unused strides differ, which is no reason for a copy
+            if reqs.find_mismatches(made) & _BREAKS_CONTRACT:
+                cause = adapter._target[0].why_row_major
+                cause = cause or f"in its copy, {reqs.contract.mismatch(made)}"
+                raise LayoutError(f"{adapter.name} cannot hold what is needed: {cause}")
+            return result
+
+        return Step("relayout", relayout, reasons, reports_itself=True)
