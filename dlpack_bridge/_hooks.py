@@ -57,7 +57,7 @@ compare: Callable[[Tensor, object, int], Any] = values.compare
 cuda_array_interface: Callable[[Tensor], dict[str, Any]] = export.cuda_array_interface
 order_for_table: Callable[[Tensor], None] = export.order_for_table
 
-# What each call needs, from its arguments but the source. C remembers the answer if each argument
+# Each call's requirements, from all its arguments but the source. C remembers them if each argument
 # is constant. The functions bear the calls' names, which a misspelt keyword's error shows.
 is_constant: Callable[[object], bool] = requirements.is_constant
 canonical_device: Callable[[object], object] = device_names.canonical
@@ -180,7 +180,7 @@ stand_in: Callable[[object, Requirements], object] = importing.stand_in
 arrived_as_copy: Callable[[Tensor, object, Requirements], Tensor] = importing.arrived_as_copy
 export_failed: Callable[[object, Adapter, Exception], Any] = importing.export_failed
 
-# For a source that carries more than its values.
+# For a source with autograd or tracing state.
 refuse_loss: Callable[[object, Requirements], None] = carried.refuse_loss
 convert_own: Callable[[object, Requirements], Any] = same_framework.convert_own
 convert_refused: Callable[[object, Requirements], Any] = same_framework.convert_refused

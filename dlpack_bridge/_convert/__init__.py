@@ -1,1 +1,1 @@
-"""What each call needs of a tensor, the plan that meets it, and the calls built on those."""
+"""The requirements of each call, the one planner, and the calls that are one plan."""

@@ -21,8 +21,9 @@ _ANY_DTYPE = DType("uint8")
 _ANY_EXTENT = 2  # an axis of extent 0 or 1 would meet every layout
 
 
-def dtype_or_any(dtype: object, reqs: Requirements) -> DType:
+def dtype_of(x: Any, reqs: Requirements) -> DType:
     """DLPack has no dtype for text or random keys, which matters only if the call names one."""
+    dtype = x.dtype if hasattr(x, "dtype") else x.type  # Arrow's name for it
     try:
         return DType(dtype)
     except (TypeError, ValueError, DTypeError):
@@ -41,7 +42,7 @@ def meta_tensor_of(described: TensorMeta, reqs: Requirements, flags: int) -> Ten
     extents = [_ANY_EXTENT if n is None else n for n in _numbers(shape, contract.shape, described)]
     tensor = meta_tensor(
         extents,
-        dtype_or_any(described.dtype, reqs),
+        dtype_of(described, reqs),
         parse_device(described.device or contract.keywords["device"] or CPU),
         None if strides is None or None in strides else strides,
         flags,

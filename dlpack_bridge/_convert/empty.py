@@ -56,9 +56,17 @@ def empty(
 ) -> Any:
     """Return a tensor that holds no values yet, with the framework, device and dtype of `like`.
 
-    `like` may be anything that `convert` takes as its target. Without it the result is a `Tensor`
-    on the host, and without a dtype from either it is float32. `order` is that of `require`.
+    Parameters
+    ----------
+    shape, dtype
+        Without a dtype from here or from `like`, it is float32.
+    like
+        Anything that `convert` takes as its target. Without it the result is a `Tensor`.
+    order, device
+        As in `convert`.
 
+    Examples
+    --------
     >>> empty((2, 3), like=numpy.zeros(1, "int8"), order="F").strides
     (1, 2)
     """

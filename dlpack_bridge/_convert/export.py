@@ -46,9 +46,10 @@ def requirements_for_capsule(
             raise DeviceError(f"cannot export to dl_device: {error}") from None
         backend_for(where.type).check_stream(stream, where)  # it belongs to that device
         stream = None if is_host(where.type) else stream
-    flags = _native.MISMATCH_READ_ONLY | _native.MISMATCH_PADDED  # which only a version carries
+    # A legacy capsule has no flags in which to say either.
+    watched = _native.MISMATCH_READ_ONLY | _native.MISMATCH_PADDED if legacy else 0
     options = requirements.make_options(where, copy, stream, UNKNOWN)
-    return requirements.Requirements(options, _capsule(legacy), watched=flags * legacy)
+    return requirements.Requirements(options, _capsule(legacy), watched=watched)
 
 
 def ready_for_dltensor(tensor: Tensor, reqs: requirements.Requirements) -> Tensor:

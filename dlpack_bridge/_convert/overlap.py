@@ -26,6 +26,13 @@ def overlaps(a: object, b: object, /) -> bool:
     The answer is exact, so interleaved views do not overlap. The search has a fixed budget, past
     which the answer is True. Nothing is read or copied.
 
+    Parameters
+    ----------
+    a, b
+        Any two sources of `convert`.
+
+    Examples
+    --------
     >>> values = numpy.arange(6)
     >>> overlaps(values[::2], values[1::2]), overlaps(values[:4], values[3:])
     (False, True)

@@ -15,7 +15,7 @@ from dlpack_bridge._convert.draft import Draft, Step, copy_reasons, why_import_c
 from dlpack_bridge._convert.execute import run
 from dlpack_bridge._convert.plan import complete, plan
 from dlpack_bridge._convert.reasons import why_moved
-from dlpack_bridge._convert.requirements import WRONG_LAYOUT, Requirements
+from dlpack_bridge._convert.requirements import FAILS_CONTRACT, WRONG_LAYOUT, Requirements
 from dlpack_bridge._model.casting import value_type
 from dlpack_bridge._model.contract import Contract
 from dlpack_bridge._model.device import CPU, known_device
@@ -26,8 +26,6 @@ from dlpack_bridge._model.patterns import completed_strides
 from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._model.views import READ_ONLY, is_meta, meta_tensor
 from dlpack_bridge._native import Tensor
-
-_BREAKS_CONTRACT = _native.MISMATCH_CONTRACT | _native.MISMATCH_CONTRACT_LAYOUT
 
 
 def own_destination(x: Any, reqs: Requirements) -> object:
@@ -41,38 +39,43 @@ def own_destination(x: Any, reqs: Requirements) -> object:
     return None if known_device(device) == options.device else options.device
 
 
+def plan_for_owner(x: Any, reqs: Requirements) -> list[Step]:
+    try:
+        # An import may compute a lazy tensor, so one is made only if the layout matters.
+        imported = reqs.for_owner(None).import_source(x) if reqs.contract else None
+    except BufferError:
+        imported = None
+    return complete(OwnerDraft(x, reqs, imported))
+
+
 class OwnerDraft(Draft):
-    """`imported` is the import of `x`, if the caller has one."""
+    """`imported` is the import of `x`, or None if it has none or no contract asks for it."""
 
     __slots__ = (
         *("_described", "_destination", "_layout_only", "_operations"),
         *("_source", "_x", "shape"),
     )
 
-    def __init__(self, x: Any, reqs: Requirements, imported: Tensor | None = None) -> None:
+    def __init__(self, x: Any, reqs: Requirements, imported: Tensor | None) -> None:
         self._x, self._source = x, _native.dispatch_entry(x).source
         self._operations = self._source.operations
         self._destination = own_destination(x, reqs)
         self._layout_only = reqs.for_owner(reqs.options.copy) if reqs.target else reqs
         self._described: TensorMeta | None = None  # for a tensor that cannot be imported
         if imported is None or is_meta(imported):
-            imported = self._import_or_describe(reqs)
+            imported = self._describe(imported, reqs)
         self.shape = self._described.shape if self._described else imported.shape
         super().__init__(imported, reqs)
 
-    def _import_or_describe(self, reqs: Requirements) -> Tensor:
+    def _describe(self, imported: Tensor | None, reqs: Requirements) -> Tensor:
+        """A meta tensor for `x`, which has no import or only a deferred one."""
         x, source = self._x, self._source
-        if reqs.contract is None:  # no step depends on its shape, and an import may compute it
-            self._described = TensorMeta((), dtype := getattr(x, "dtype", None) or x.type)
-            return meta_tensor((), abstract.dtype_or_any(dtype, reqs), flags=0)
-        try:
-            imported = self._layout_only.import_source(x)
-        except BufferError:
-            if (described := self._operations.describe(x)) is None:
-                raise
-        else:
-            if not is_meta(imported) or (described := self._operations.describe(x)) is None:
-                return imported
+        if reqs.contract is None:  # no step depends on its shape
+            self._described = TensorMeta((), dtype := abstract.dtype_of(x, reqs))
+            return meta_tensor((), dtype, flags=0)
+        if (described := self._operations.describe(x)) is None:
+            # Importing it again raises the error that says why it failed.
+            return self._layout_only.import_source(x) if imported is None else imported
         self._described = described
         is_read_only = source.immutable or (source.read_only and not source.rebind)
         return abstract.meta_tensor_of(described, reqs, READ_ONLY if is_read_only else 0)
@@ -174,7 +177,7 @@ class OwnerDraft(Draft):
         return None if order is None else dim_order_of(order, self.tensor.ndim)
 
     def _abstract_copy(self) -> Callable[[Any], Any]:
-        """A copy in terms that hold for any extents, as these may be symbols."""
+        """A copy that is right for any extents, as these may be symbols."""
         operations, order = self._operations, self._dim_order()
         if pattern := self.reqs.contract.strides:
             change = Relayout(completed_strides(self.shape or (), pattern), 0, False, None)
@@ -191,7 +194,7 @@ class OwnerDraft(Draft):
         reqs = self.reqs.for_owner(None)
 
         def recheck(_: Requirements, x: Any) -> Any:
-            return run(complete(OwnerDraft(x, reqs)), x, reqs) if reqs.contract else x
+            return run(plan_for_owner(x, reqs), x, reqs) if reqs.contract else x
 
         return Step("recheck", recheck, reasons, reports_itself=True)
 
@@ -204,7 +207,7 @@ class OwnerDraft(Draft):
         reqs = Requirements(self._layout_only.options, contract=contract).for_owner(
             self.reqs.options.copy
         )
-        plans = [complete(OwnerDraft(part, reqs)) for part in parts]
+        plans = [plan_for_owner(part, reqs) for part in parts]
         assert assemble
 
         def arrange(_: Requirements, x: Any) -> Any:
@@ -236,7 +239,7 @@ class OwnerDraft(Draft):
             made = reqs.import_source(result)
             if not reasons and source.size and made.data_ptr != source.data_ptr:
                 return x  # only unused strides differ, which is no reason for a copy
-            if reqs.find_mismatches(made) & _BREAKS_CONTRACT:
+            if reqs.find_mismatches(made) & FAILS_CONTRACT:
                 cause = adapter._target[0].why_row_major
                 cause = cause or f"in its copy, {reqs.contract.mismatch(made)}"
                 raise LayoutError(f"{adapter.name} cannot hold what is needed: {cause}")

@@ -6,9 +6,8 @@ from dlpack_bridge import _native
 from dlpack_bridge._convert import abstract, targets
 from dlpack_bridge._convert.draft import Step
 from dlpack_bridge._convert.execute import execute, run
-from dlpack_bridge._convert.owner_steps import OwnerDraft, own_destination
-from dlpack_bridge._convert.plan import complete
-from dlpack_bridge._convert.requirements import Requirements
+from dlpack_bridge._convert.owner_steps import own_destination, plan_for_owner
+from dlpack_bridge._convert.requirements import FAILS_CONTRACT, Requirements
 from dlpack_bridge._model.casting import value_type
 
 
@@ -32,8 +31,9 @@ def plan_to_stay(x: Any, reqs: Requirements) -> list[Step] | None:
     ):
         return None
     changes = casts or moves or options.copy
+    unchanged = [Step("keep", lambda _, x: operations.keep(x))]
     if not (changes or options.detach or reqs.contract):
-        return None if operations.is_misread(x) else [Step("keep", lambda _, x: operations.keep(x))]
+        return None if operations.is_misread(x) else unchanged
     # With nothing to keep, our engine is quicker, and casts and rearranges in one pass.
     is_plain = operations.is_plain(x)
     if is_plain and (changes or operations.is_misread(x)):
@@ -41,22 +41,18 @@ def plan_to_stay(x: Any, reqs: Requirements) -> list[Step] | None:
     detach = operations.detach if options.detach else None
     if detach and (casts or reqs.contract) and not may_stay(detach(x), reqs):
         return None
-    if is_plain and reqs.contract and not _meets_contract(x, reqs):
-        return None
-    return complete(OwnerDraft(x, reqs))
+    if is_plain and reqs.contract:
+        layout_only = reqs.for_owner(None)
+        found = layout_only.find_mismatches(layout_only.import_source(x))
+        return None if found & FAILS_CONTRACT else unchanged
+    return plan_for_owner(x, reqs)
 
 
 def _needs_cast(x: Any, reqs: Requirements) -> bool:
     if not (reqs.options.dtype or reqs.options.narrow):
         return False
-    dtype = abstract.dtype_or_any(getattr(x, "dtype", None) or x.type, reqs)
+    dtype = abstract.dtype_of(x, reqs)
     return value_type(reqs.dtype_for(dtype)) != value_type(dtype)
-
-
-def _meets_contract(x: Any, reqs: Requirements) -> bool:
-    layout_only = reqs.for_owner(None)
-    found = layout_only.find_mismatches(layout_only.import_source(x))
-    return not found & (_native.MISMATCH_CONTRACT | _native.MISMATCH_CONTRACT_LAYOUT)
 
 
 def keeping_device(x: object, reqs: Requirements) -> Requirements:

@@ -41,6 +41,8 @@ def track_copies() -> Iterator[list[Copy]]:
 
     Each has `nbytes`, `reason`, `filename` and `lineno`.
 
+    Examples
+    --------
     >>> with track_copies() as copies:
     ...     tensor = convert(numpy.arange(3)[::-1], "torch")
     >>> [copy.nbytes for copy in copies]

@@ -1,4 +1,4 @@
-"""Views and descriptions of Tensors."""
+"""Views of Tensors, and meta tensors: validated Tensors that have no memory."""
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -124,7 +124,10 @@ def materialised(tensor: Tensor, load: Callable[[object], Tensor]) -> Tensor:
 
 def describe(tensor: Tensor) -> str:
     words = [one_word(tensor.layout)]
-    words += ["opaque"] * tensor.is_opaque + ["read-only"] * tensor.readonly
+    if tensor.is_opaque:
+        words.append("opaque")
+    if tensor.readonly:
+        words.append("read-only")
     return (
         f"Tensor({spelled_out(tensor.dtype)}, shape={tensor.shape}, strides={tensor.strides}, "
         f"device={tensor.device}, {', '.join(words)})"

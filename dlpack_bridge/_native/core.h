@@ -12,7 +12,7 @@ enum {
     TENSOR_READ_ONLY = DLPACK_FLAG_BITMASK_READ_ONLY,
     TENSOR_IS_COPY = DLPACK_FLAG_BITMASK_IS_COPIED,
     TENSOR_PADDED = DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED,
-    /* An opaque tensor's strides say nothing about its storage until someone vouches for them. */
+    /* An opaque tensor's strides say nothing about its storage until the caller asserts so. */
     TENSOR_ASSERTED_NON_OVERLAPPING = 1 << 8,
     TENSOR_ASSERTED_DENSE = 1 << 9,
     /* These two only describe memory, and so do their views. Nothing may read or export them. */
@@ -183,7 +183,7 @@ PyObject *recall_words(Hook hook, const int64_t *words, Py_ssize_t count,
 struct DispatchEntry *dispatch_entry(PyObject *source);
 extern PyMethodDef cache_functions[];
 
-/* arguments.c */
+/* parsing.c */
 // clang-format off
 #define NAMES(X)                                                                             \
     X(address) X(byte_offset) X(copy) X(cpu) X(destination) X(device) X(dl_device) X(dtype)  \

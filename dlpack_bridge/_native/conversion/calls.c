@@ -25,25 +25,32 @@ static PyObject *meet(Requirements *reqs, PyObject *source) {
         return meet(recall_requirements(hook, args + 1, nargs - 1, kwnames), args[0]);    \
     }
 
-PyDoc_STRVAR(
-    from_dlpack_doc,
-    "from_dlpack(x, /, *, device=None, copy=None, stream=None, non_overlapping=False, dense=False)"
-    "\n--\n\n"
-    "Import `x` as a validated `Tensor`, with its strides exactly as they are.\n\n"
-    "`x` is a tensor, a capsule, a buffer, a data frame, a list or any other kind of array.\n"
-    "`copy=None` copies only if it must, `True` always and `False` never. `device` moves\n"
-    "the data. `stream` is the stream on which you will use a device tensor. `non_overlapping`\n"
-    "and `dense` raise `LayoutError` unless the layout has that property.\n\n"
-    ">>> from_dlpack(numpy.zeros((2, 3)).T).strides\n"
-    "(1, 3)");
+PyDoc_STRVAR(from_dlpack_doc,
+             "from_dlpack(x, /, *, device=None, copy=None, stream=None, non_overlapping=False, "
+             "dense=False)\n--\n\n"
+             "Import `x` as a validated `Tensor`, with its strides exactly as they are.\n\n"
+             "Parameters\n----------\n"
+             "x, device, copy, stream\n"
+             "    As in `convert`.\n"
+             "non_overlapping, dense\n"
+             "    Raise a `LayoutError` unless the layout has that property.\n\n"
+             "Examples\n--------\n"
+             ">>> from_dlpack(numpy.zeros((2, 3)).T).strides\n"
+             "(1, 3)");
 CALL(from_dlpack, HOOK_FROM_DLPACK, 1, 1)
 
 PyDoc_STRVAR(
     to_dlpack_doc,
     "to_dlpack(x, /, *, legacy=False, copy=None, stream=None)\n--\n\n"
-    "Import `x` and export it as a capsule, versioned unless `legacy`.\n\n"
-    "Shape (1,) leaves with strides (1,), and every other stride leaves as it came. Read-only\n"
-    "memory is copied for a legacy capsule, which cannot protect it.");
+    "Export `x` as a capsule. Shape (1,) leaves with strides (1,); no other stride changes.\n\n"
+    "Parameters\n----------\n"
+    "x, copy, stream\n"
+    "    As in `convert`.\n"
+    "legacy\n"
+    "    Make a capsule with no version or flags. Read-only memory is then copied.\n\n"
+    "Examples\n--------\n"
+    ">>> from_dlpack(to_dlpack(numpy.arange(3)[::-1])).strides\n"
+    "(-1,)");
 CALL(to_dlpack, HOOK_TO_DLPACK, 1, 1)
 
 #define CONVERT_ARGUMENTS 9 /* `to` and the keywords */
@@ -87,16 +94,28 @@ PyDoc_STRVAR(
     convert_doc,
     "convert(x, /, to, *, device=None, copy=None, stream=None, assume_no_writes=False, dtype=None, "
     "narrow=False, order=None, detach=False)\n--\n\n"
-    "Return `x` as a tensor of the framework `to`: a name, a module, a tensor type, or a tensor\n"
-    "whose framework and device the result takes.\n\n"
-    "Memory is shared whenever that is safe and copied otherwise; `copy=True` always copies and\n"
-    "`copy=False` raises `CopyRequiredError` instead. Data moves only to a device that you name.\n"
-    "`dtype` casts, and a value that does not fit is a `DTypeError`. `narrow=True` casts a 64-bit\n"
-    "dtype that the target lacks to its 32-bit one. `order` is that of `require`. `detach=True`\n"
-    "leaves a gradient or a trace behind. `assume_no_writes=True` promises that nobody writes to\n"
-    "the memory, so it is also shared where only one side is immutable, as JAX and TensorFlow "
-    "are.\n"
-    "`explain` tells what this call will do.\n\n"
+    "Return `x` as a tensor of the framework `to`, sharing its memory if that is safe.\n\n"
+    "Parameters\n----------\n"
+    "x\n"
+    "    A tensor, a capsule, a buffer, a data frame, a list or any other kind of array.\n"
+    "to\n"
+    "    A name, a module, a tensor type, or a tensor whose framework and device to take.\n"
+    "device\n"
+    "    Where the result must be. Without it the data stays where it is.\n"
+    "copy\n"
+    "    None copies only if it must, True always, and False raises instead.\n"
+    "stream\n"
+    "    The stream on which you will use a device tensor.\n"
+    "assume_no_writes\n"
+    "    Promises that nobody writes to the memory, so that even JAX may share it.\n"
+    "dtype, narrow\n"
+    "    Cast to `dtype`, or from a 64-bit dtype that the target lacks to its 32-bit one.\n"
+    "    A value that does not fit is a `DTypeError`.\n"
+    "order\n"
+    "    The layout that the result must have, as in `require`.\n"
+    "detach\n"
+    "    Leaves behind a gradient or a trace, which is otherwise refused.\n\n"
+    "Examples\n--------\n"
     ">>> convert(numpy.arange(3)[::-1], \"torch\", dtype=\"float32\")\n"
     "tensor([2., 1., 0.])");
 
@@ -114,12 +133,17 @@ PyDoc_STRVAR(
     "require(x, /, order=None, *, strides=None, dtype=None, shape=None, device=None, align=None, "
     "writable=False, copy=None, stream=None)\n--\n\n"
     "Return `x` as a `Tensor` that meets a contract, copying only if it must.\n\n"
-    "`order` (\"C\", \"F\", \"channels_last\", \"dense\" or a dim order), `strides` and `align`\n"
-    "are met by a copy. `dtype`, `shape` and `device` are checked, never converted; `dtype` may "
-    "be\n"
-    "a set. In `shape` and `strides`, None is any and `...` any number of axes; in `shape`, a "
-    "string\n"
-    "is a name. `writable=True` never copies.\n\n"
+    "Parameters\n----------\n"
+    "x, copy, stream\n"
+    "    As in `convert`.\n"
+    "order, strides, align\n"
+    "    Met by a copy. An order is \"C\", \"F\", \"channels_last\", \"dense\" or a dim order.\n"
+    "dtype, shape, device\n"
+    "    Checked, never converted. `dtype` may be a set. In `shape` and `strides`, None is\n"
+    "    any value and `...` any number of axes. In `shape`, a string names an extent.\n"
+    "writable\n"
+    "    Writes must reach `x`, so no copy is made.\n\n"
+    "Examples\n--------\n"
     ">>> require(numpy.zeros((2, 3)), \"F\").strides\n"
     "(1, 2)");
 CALL(require, HOOK_REQUIRE, 1, 2)
@@ -138,8 +162,14 @@ DLB_FLATTEN PyObject *tensor_dlpack(PyObject *self, PyObject *const *args, Py_ss
 PyDoc_STRVAR(
     copyto_doc,
     "copyto(destination, source)\n--\n\n"
-    "Copy `source` into `destination`: any host layouts, of the same shape and dtype.\n\n"
-    "The two may share memory. The destination must be writable and must not overlap itself.");
+    "Copy `source` into `destination`, between any host layouts. They may share memory.\n\n"
+    "Parameters\n----------\n"
+    "destination, source\n"
+    "    Tensors of one shape and dtype. The first is writable, and does not overlap itself.\n\n"
+    "Examples\n--------\n"
+    ">>> copyto(values := numpy.arange(3), values[::-1])\n"
+    ">>> values.tolist()\n"
+    "[2, 1, 0]");
 
 /* Both tensors are in host memory, and have the same shape and dtype. */
 static PyObject *write_values(const DispatchEntry *entry, PyObject *destination,
@@ -225,7 +255,12 @@ typedef struct {
 PyDoc_STRVAR(spec_require_doc,
              "require($self, x, /, *, copy=None, stream=None)\n--\n\n"
              "Return `x` as a `Tensor` that meets this contract, copying only if it must.\n\n"
-             "`copy` and `stream`, when given, take the place of the contract's own.");
+             "Parameters\n----------\n"
+             "x, copy, stream\n"
+             "    As in `require`. A keyword that is given takes the place of the Spec's own.\n\n"
+             "Examples\n--------\n"
+             ">>> Spec(\"C\").require(numpy.zeros(2), copy=True).is_copy\n"
+             "True");
 
 static PyObject *get_requirements(PyObject *self, void *Py_UNUSED(closure)) {
     PyObject *reqs;

@@ -1,4 +1,4 @@
-/* A Contract: the parsed terms of a Spec, as the headers test them, and its named extents. */
+/* A Contract: a Spec's dlb_contract, which the headers check, and its named extents. */
 #include "conversion.h"
 
 static int parse_axes(Contract *contract, PyObject *shape, PyObject *dim_order, PyObject *strides) {
@@ -96,8 +96,8 @@ dlb_status report_mismatch(const Contract *contract, const Tensor *tensor, dlb_e
     return status;
 }
 
-/* False if the terms leave all strides open; if only some, those are the tensor's own. The tensor's
- * rank meets the terms. */
+/* The strides that the contract asks for, or false if it asks for none. A stride that it leaves
+ * open is the tensor's own. The tensor's rank meets the contract. */
 bool required_strides(const Contract *contract, const Tensor *tensor, int64_t *strides) {
     const dlb_contract *terms = &contract->terms;
     int32_t ndim = tensor->view.ndim, named[DLB_MAX_NDIM];
@@ -170,7 +170,7 @@ static PyObject *contract_bind_names(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-/* The error for the first term that the tensor fails, or None. */
+/* The error for the first requirement that the tensor fails, or None. */
 static PyObject *mismatch(PyObject *self, PyObject *args) {
     Tensor *tensor;
     dlb_error error;

@@ -122,7 +122,7 @@ Tensor *fit_to_target(const Target *target, Tensor *tensor);
 int check_for_target(const Target *target, Tensor *fitted);
 PyObject *hand_to_target(const Target *target, Tensor *fitted);
 
-/* contract.c: the terms of a Spec. */
+/* contract.c: what a Spec requires of the tensor. */
 typedef struct {
     Record record;
     dlb_contract terms;
@@ -139,30 +139,29 @@ bool required_strides(const Contract *contract, const Tensor *tensor, int64_t *s
 Py_NO_INLINE Tensor *fit_to_contract(const Contract *contract, Tensor *tensor);
 Py_NO_INLINE int bind_names(const Contract *contract, const Tensor *tensor, PyObject *extents);
 
-/* need.c. A mismatch is only a fact about a tensor. Python says which ones matter to a call, and
- * what removes each. */
+/* requirements.c. A mismatch is only a fact about a tensor. Python says which ones matter to a
+ * call, and what fixes each. */
 enum {
     MISMATCH_READ_ONLY = TENSOR_READ_ONLY,
     MISMATCH_PADDED = TENSOR_PADDED,
     MISMATCH_META = TENSOR_META,
     MISMATCH_PEEKED = TENSOR_PEEKED,
     MISMATCH_MUTABLE = 1 << 14, /* someone else could write to it */
-    MISMATCH_CAST = 1 << 30,    /* its dtype is not among those that the call keeps */
-    MISMATCH_ALWAYS = 1 << 16,  /* for a call that only Python can plan */
+    MISMATCH_CAST = 1 << 15,    /* its dtype is not among `uncast` */
+    MISMATCH_ALWAYS = 1 << 16,  /* every tensor has this, so that the planner is asked */
     MISMATCH_OFF_HOST = 1 << 17,
     MISMATCH_ELSEWHERE = 1 << 18, /* not on the device that was asked for */
     MISMATCH_SHARED = 1 << 19,    /* not a private, writable copy */
     MISMATCH_NOT_DENSE = 1 << 20,
     MISMATCH_OVERLAP = 1 << 21,
-    /* A target's. */
-    MISMATCH_DTYPE = 1 << 22,
-    MISMATCH_RANK = 1 << 23,
-    MISMATCH_LAYOUT = 1 << 24,
-    MISMATCH_ALIGNMENT = 1 << 25,
-    MISMATCH_UNCLEAN_BOOLS = 1 << 29,
-    /* A contract's. */
-    MISMATCH_CONTRACT = 1 << 26,
-    MISMATCH_CONTRACT_LAYOUT = 1 << 27,
+    MISMATCH_UNCLEAN_BOOLS = 1 << 22, /* some True is a byte other than 1 */
+    /* What the target framework cannot take. */
+    MISMATCH_DTYPE = 1 << 23,
+    MISMATCH_RANK = 1 << 24,
+    MISMATCH_LAYOUT = 1 << 25,
+    MISMATCH_ALIGNMENT = 1 << 26,
+    MISMATCH_CONTRACT = 1 << 27,        /* it fails the contract, and so would a copy */
+    MISMATCH_CONTRACT_LAYOUT = 1 << 28, /* only its strides or its alignment fail the contract */
 };
 
 typedef struct {
@@ -172,10 +171,10 @@ typedef struct {
     Contract *contract;
     DLDevice device;
     unsigned int watched;  /* the mismatches that matter */
-    unsigned int replayed; /* those for which Python's plan is known: consume, copy, deliver */
+    unsigned int replayed; /* those that replay.c fixes without the planner */
     unsigned int asserted; /* flags that an opaque result is given */
-    int may_discard;       /* of what the source carries, what it may leave behind */
-    int stays_own;         /* the source's framework keeps what it carries, and makes any write */
+    int may_discard;       /* the autograd and tracing state that the result may lack */
+    int stays_own;         /* the source's framework keeps that state, and makes any write */
     int forbids_copy, has_stream, target_copies, ties;
     PyObject *adapter;  /* the target's, or NULL */
     PyObject *own_type; /* a source of this type is the result */
@@ -187,11 +186,27 @@ static inline bool is_written(const Requirements *reqs) {
 }
 
 unsigned find_mismatches(const Requirements *reqs, const Tensor *tensor);
+void strides_of_copy(const Requirements *reqs, const Tensor *tensor, int64_t *strides);
+uint64_t alignment_of_copy(const Requirements *reqs, const Tensor *tensor);
+Tensor *final_view(const Requirements *reqs, Tensor *tensor);
+bool has_check(const Requirements *reqs);
+int check_final_view(const Requirements *reqs, Tensor *fitted);
+int check_planned(const Requirements *reqs, Tensor *planned);
+int check_for_use(const Requirements *reqs, const Tensor *tensor);
+PyObject *deliver_view(const Requirements *reqs, Tensor *fitted);
+
+/* replay.c */
 PyObject *finish(Requirements *reqs, PyObject *source, Tensor *tensor);
 PyObject *finish_with_mismatches(Requirements *reqs, PyObject *source, Tensor *tensor,
                                  unsigned found);
 PyObject *finish_our_own(Requirements *reqs, Tensor *source);
+
+/* sources.c. All but the first are methods of Requirements. */
 Py_NO_INLINE PyObject *convert_source(Requirements *reqs, PyObject *source);
+PyObject *reqs_convert(PyObject *self, PyObject *source);
+PyObject *reqs_convert_once(PyObject *self, PyObject *const *args, Py_ssize_t nargs);
+PyObject *reqs_import(PyObject *self, PyObject *source);
+PyObject *reqs_conform(PyObject *self, PyObject *const *args, Py_ssize_t nargs);
 
 /* calls.c */
 Requirements *recall_requirements(Hook hook, PyObject *const *args, Py_ssize_t nargs,

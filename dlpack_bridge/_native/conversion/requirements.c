@@ -1,6 +1,5 @@
-/* A Requirements: what one call asks of a tensor. Here are the tests and steps that Python's
- * planner uses, and the replay of its ordinary plans: deliver, or copy and deliver; and on a
- * device, order and deliver. */
+/* Requirements: what one call requires of a tensor. These tests and steps serve both Python's
+ * planner and replay.c, which is why the two cannot disagree. */
 #include "conversion.h"
 
 static int convert_part(PyObject *object, PyTypeObject *type, void *out) {
@@ -35,7 +34,7 @@ static PyObject *reqs_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
     return (PyObject *)reqs;
 }
 
-/* Those that few calls watch. */
+/* The mismatches that few calls watch. They are kept out of the common path. */
 static Py_NO_INLINE unsigned find_rare_mismatches(const Requirements *reqs, const Tensor *tensor) {
     unsigned found = MISMATCH_ALWAYS;
     if (!reqs->uncast[dtype_slot(tensor->view.dtype, tensor->flags & TENSOR_PADDED)]) {
@@ -74,7 +73,7 @@ unsigned find_mismatches(const Requirements *reqs, const Tensor *tensor) {
 }
 
 /* A copy keeps the source's dim order where that is allowed. */
-static void copy_strides(const Requirements *reqs, const Tensor *tensor, int64_t *strides) {
+void strides_of_copy(const Requirements *reqs, const Tensor *tensor, int64_t *strides) {
     if (reqs->contract && required_strides(reqs->contract, tensor, strides)) return;
     if (reqs->target && reqs->target->layouts == LAYOUTS_CONTIGUOUS) {
         dlb_canonical_strides(tensor->view.ndim, tensor->view.shape, NULL, strides);
@@ -83,13 +82,14 @@ static void copy_strides(const Requirements *reqs, const Tensor *tensor, int64_t
     }
 }
 
-static uint64_t copy_alignment(const Requirements *reqs, const Tensor *tensor) {
+uint64_t alignment_of_copy(const Requirements *reqs, const Tensor *tensor) {
     if (reqs->target) return target_alignment(reqs->target, tensor);
     return reqs->contract ? reqs->contract->terms.align : 0;
 }
 
-/* The view that is delivered, of a tensor that has no mismatch. */
-static Tensor *fit(const Requirements *reqs, Tensor *tensor) {
+/* For a tensor with no mismatch: the view that is delivered. Only its unused strides and the name
+ * of its device may differ. */
+Tensor *final_view(const Requirements *reqs, Tensor *tensor) {
     if (reqs->target && !reqs->contract) return fit_to_target(reqs->target, tensor);
     tensor = reqs->contract ? fit_to_contract(reqs->contract, tensor) : (Tensor *)Py_NewRef(tensor);
     if (tensor && reqs->target) Py_SETREF(tensor, fit_to_target(reqs->target, tensor));
@@ -100,13 +100,13 @@ static Tensor *fit(const Requirements *reqs, Tensor *tensor) {
     return tensor;
 }
 
-static bool has_check(const Requirements *reqs) {
+bool has_check(const Requirements *reqs) {
     if (reqs->target) return reqs->target->check || reqs->target->delivery == DELIVER_NDARRAY;
     return reqs->contract && reqs->contract->names_repeat;
 }
 
-/* Raises for what no mismatch describes. */
-static int check(const Requirements *reqs, Tensor *fitted) {
+/* Raises for what no mismatch bit can express: an adapter's own check, or a repeated name. */
+int check_final_view(const Requirements *reqs, Tensor *fitted) {
     if (!has_check(reqs)) return 0;
     if (reqs->target) return check_for_target(reqs->target, fitted);
     PyObject *extents = PyDict_New();
@@ -116,288 +116,28 @@ static int check(const Requirements *reqs, Tensor *fitted) {
 }
 
 /* Steals `fitted`. */
-static PyObject *deliver(const Requirements *reqs, Tensor *fitted) {
+PyObject *deliver_view(const Requirements *reqs, Tensor *fitted) {
     if (!fitted || !reqs->target) return (PyObject *)fitted;
     PyObject *result = hand_to_target(reqs->target, fitted);
     Py_DECREF(fitted);
     return result;
 }
 
-/* Steals `planned`. */
-static int check_planned(const Requirements *reqs, Tensor *planned) {
-    Tensor *fitted = planned ? fit(reqs, planned) : NULL;
-    int result = fitted ? check(reqs, fitted) : -1;
+/* Checks the view that would be delivered of `planned`, which it steals. */
+int check_planned(const Requirements *reqs, Tensor *planned) {
+    Tensor *fitted = planned ? final_view(reqs, planned) : NULL;
+    int result = fitted ? check_final_view(reqs, fitted) : -1;
     Py_XDECREF(fitted);
     Py_XDECREF(planned);
     return result;
 }
 
-/* Consumes a peeked capsule, makes a copy, or both. NULL with no exception: a copy would not do. */
-static Py_NO_INLINE Tensor *replay(const Requirements *reqs, Tensor *tensor, unsigned found) {
-    Tensor *copy = NULL;
-    if (found != MISMATCH_PEEKED) {
-        int64_t strides[DLB_MAX_NDIM];
-        copy_strides(reqs, tensor, strides);
-        if (!(copy = meta_of_copy(tensor, strides))) return NULL;
-    }
-    /* A check may keep what it is shown, so it is not shown the meta tensor that gets the memory.
-     */
-    if ((copy && find_mismatches(reqs, copy) != MISMATCH_META) ||
-        (has_check(reqs) && check_planned(reqs, view_of(copy ? copy : tensor)) < 0)) {
-        Py_XDECREF(copy);
-        return NULL;
-    }
-    tensor = found & MISMATCH_PEEKED ? consume_peeked(tensor) : (Tensor *)Py_NewRef(tensor);
-    if (!copy) return tensor;
-    if (!tensor || make_copy(copy, tensor, copy_alignment(reqs, copy)) < 0) Py_CLEAR(copy);
-    Py_XDECREF(tensor);
-    return copy;
-}
-
-static PyObject *ask_for_order_step(const void *question) {
-    PyObject *const *pair = question;
-    return call_hook(HOOK_ORDER_STEP, "(OO)", pair[0], pair[1]);
-}
-
-/* With nothing to mend, the plan depends on the device alone. The check does not. */
-static Py_NO_INLINE PyObject *order_and_deliver(Requirements *reqs, Tensor *tensor) {
-    PyObject *question[] = {(PyObject *)tensor, (PyObject *)reqs};
-    DLDevice device = tensor->view.device;
-    int64_t words[] = {reqs->serial, device.device_type, device.device_id};
-    PyObject *order =
-        recall_words(HOOK_ORDER_STEP, words, Py_ARRAY_LENGTH(words), ask_for_order_step, question);
-    Tensor *ready = order ? fit(reqs, tensor) : NULL;
-    if (ready && check(reqs, ready) < 0) Py_CLEAR(ready);
-    if (ready && order != Py_None) {
-        PyObject *args[] = {(PyObject *)reqs, (PyObject *)ready};
-        Py_SETREF(ready, expect_type(PyObject_Vectorcall(order, args, 2, NULL), &TensorType));
-    }
-    Py_XDECREF(order);
-    if (!ready) return NULL;
-    PyObject *result = deliver(reqs, ready);
-    if (result || !failed_ordinarily()) return result;
-    return call_hook(HOOK_DELIVERY_FAILED, "(OON)", reqs, tensor, take_exception());
-}
-
 /* A plain import reads nothing, so its storage is checked when the Tensor is used. */
-static int check_for_use(const Requirements *reqs, const Tensor *tensor) {
+int check_for_use(const Requirements *reqs, const Tensor *tensor) {
     return tensor->storage && (reqs->target || reqs->contract) ? check_storage(tensor) : 0;
 }
 
-/* `tensor` is the import of `source`. */
-PyObject *finish(Requirements *reqs, PyObject *source, Tensor *tensor) {
-    /* A fresh import cannot have moved, so a hand-off need not ask for the storage's address. */
-    bool is_handed_on = reqs->target && !Py_IS_TYPE(source, &TensorType);
-    if (!(is_handed_on && storage_is_long_enough(tensor)) && check_for_use(reqs, tensor) < 0) {
-        return NULL;
-    }
-    return finish_with_mismatches(reqs, source, tensor, find_mismatches(reqs, tensor));
-}
-
-/* Steals `result`, and gives it back once `track_copies` knows of the copies that it took. */
-static DLB_RARE PyObject *note_replayed(Requirements *reqs, Tensor *tensor, unsigned found,
-                                        PyObject *result) {
-    PyObject *noted = result ? call_hook(HOOK_NOTE_REPLAYED, "(OOI)", tensor, reqs, found) : NULL;
-    if (!noted) Py_CLEAR(result);
-    Py_XDECREF(noted);
-    return result;
-}
-
-/* The plan of a tensor with no mismatch. */
-static PyObject *check_and_deliver(Requirements *reqs, PyObject *source, Tensor *tensor) {
-    Tensor *fitted = fit(reqs, tensor);
-    if (fitted && check(reqs, fitted) < 0) Py_CLEAR(fitted);
-    /* An immutable tensor of the target's own type is the result, unless its strides change. */
-    if (fitted && reqs->target && (PyObject *)Py_TYPE(source) == reqs->target->frozen_type &&
-        tensor->extent.size > 1 && !(tensor->flags & TENSOR_IS_COPY)) {
-        Py_DECREF(fitted);
-        return Py_NewRef(source);
-    }
-    return deliver(reqs, fitted);
-}
-
-PyObject *finish_with_mismatches(Requirements *reqs, PyObject *source, Tensor *tensor,
-                                 unsigned found) {
-    PyObject *result;
-    Tensor *ready;
-    if (!found) {
-        result = check_and_deliver(reqs, source, tensor);
-        if (!reqs->target_copies) return result;
-    } else if (!(found & ~(unsigned)(MISMATCH_OFF_HOST | MISMATCH_ALWAYS)) &&
-               !(tensor->flags & TENSOR_IS_COPY)) {
-        result = order_and_deliver(reqs, tensor);
-    } else if (!(found & ~reqs->replayed) && (ready = replay(reqs, tensor, found))) {
-        Py_SETREF(ready, fit(reqs, ready));
-        result = deliver(reqs, ready);
-    } else {
-        return PyErr_Occurred() ? NULL : call_hook(HOOK_EXECUTE, "(OOO)", tensor, reqs, source);
-    }
-    return is_tracking() ? note_replayed(reqs, tensor, found, result) : result;
-}
-
-/* The tensor is ours already, so there is nothing to import. */
-PyObject *finish_our_own(Requirements *reqs, Tensor *source) {
-    Tensor *tensor = without_copy_flag(source);
-    PyObject *result = tensor ? finish(reqs, (PyObject *)source, tensor) : NULL;
-    Py_XDECREF(tensor);
-    return result;
-}
-
-/* What tells one view of memory from another, as a key. */
-static PyObject *identity_of(const Tensor *tensor, const DispatchEntry *entry) {
-    const DLTensor *view = &tensor->view;
-    /* On a device, two frameworks may have it ready on different streams. */
-    uint64_t fields[5] = {(uintptr_t)view->data, view->byte_offset, 0, tensor->flags,
-                          is_on_host(tensor) ? 0 : (uintptr_t)entry->adapter};
-    size_t dims = 2 * (size_t)view->ndim * sizeof(int64_t);
-    memcpy(&fields[2], &view->device, sizeof view->device);
-    fields[3] |= (uint64_t)(view->dtype.code | view->dtype.bits << 8) << 32;
-    fields[3] |= (uint64_t)view->dtype.lanes << 48;
-    PyObject *key = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(sizeof fields + dims));
-    if (!key) return NULL;
-    memcpy(PyBytes_AS_STRING(key), fields, sizeof fields);
-    memcpy(PyBytes_AS_STRING(key) + sizeof fields, tensor->dims, dims);
-    return key;
-}
-
-/* `tied` has each earlier result beside its import, which keeps the address from being reused. */
-static Py_NO_INLINE PyObject *finish_once(Requirements *reqs, const DispatchEntry *entry,
-                                          PyObject *source, Tensor *tensor, PyObject *tied) {
-    if (!reqs->ties || !tensor->extent.size ||
-        (tensor->flags & (TENSOR_NO_MEMORY | TENSOR_IS_COPY))) {
-        return finish(reqs, source, tensor);
-    }
-    PyObject *key = identity_of(tensor, entry), *result = NULL;
-    PyObject *earlier = key ? PyDict_GetItemWithError(tied, key) : NULL;
-    if (earlier) {
-        result = PySequence_GetItem(earlier, 0);
-    } else if (!PyErr_Occurred() && (result = finish(reqs, source, tensor))) {
-        PyObject *pair = PyTuple_Pack(2, result, tensor);
-        if (!pair || PyDict_SetItem(tied, key, pair) < 0) Py_CLEAR(result);
-        Py_XDECREF(pair);
-    }
-    Py_XDECREF(key);
-    return result;
-}
-
-/* For a tensor that is the target's own already. NULL with no exception: it takes the usual way. */
-static Py_NO_INLINE PyObject *convert_own(Requirements *reqs, const DispatchEntry *entry,
-                                          PyObject *source) {
-    int has_state = affirms(&entry->has_state, source);
-    PyObject *kept = has_state > 0 ? call_hook(HOOK_CONVERT_OWN, "(OO)", source, reqs) : NULL;
-    if (kept == Py_None) Py_CLEAR(kept);
-    return kept;
-}
-
-/* For one whose import has just failed. That failure stands, unless it may stay as it is. */
-static DLB_RARE PyObject *convert_refused(Requirements *reqs, PyObject *source) {
-    if (!failed_ordinarily()) return NULL;
-    PyObject *failure = take_exception();
-    PyObject *kept = call_hook(HOOK_CONVERT_REFUSED, "(OO)", source, reqs);
-    kept == Py_None ? restore_exception(failure) : Py_DECREF(failure);
-    if (kept == Py_None) Py_CLEAR(kept);
-    return kept;
-}
-
-static PyObject *convert_among(Requirements *reqs, PyObject *source, PyObject *tied);
-
-/* Steals `entry`. */
-static Py_NO_INLINE PyObject *convert_inner(Requirements *reqs, DispatchEntry *entry,
-                                            PyObject *proxy, PyObject *tied) {
-    PyObject *inner = PyObject_CallOneArg(entry->unwrap, proxy);
-    PyObject *result = inner ? convert_among(reqs, inner, tied) : NULL;
-    Py_XDECREF(inner);
-    Py_DECREF(entry);
-    return result;
-}
-
-static inline PyObject *convert_among(Requirements *reqs, PyObject *source, PyObject *tied) {
-    if ((PyObject *)Py_TYPE(source) == reqs->own_type) return Py_NewRef(source);
-    DispatchEntry *entry = dispatch_entry(source);
-    if (!entry) return NULL;
-    if (entry->is_proxy) return convert_inner(reqs, entry, source, tied);
-    bool is_own = entry->has_state.object && entry->adapter == reqs->adapter;
-    PyObject *result = is_own ? convert_own(reqs, entry, source) : NULL;
-    bool is_settled = is_own && (result || PyErr_Occurred());
-    Tensor *tensor = is_settled ? NULL : import_unless_followed(entry, source, reqs);
-    if (tensor) {
-        result =
-            tied ? finish_once(reqs, entry, source, tensor, tied) : finish(reqs, source, tensor);
-        Py_DECREF(tensor);
-        if (result && is_written(reqs) && tell_of_write(entry, source) < 0) Py_CLEAR(result);
-    } else if (!is_settled && !tied && entry->adapter == reqs->adapter) {
-        result = convert_refused(reqs, source);
-    }
-    Py_DECREF(entry);
-    return result;
-}
-
-DLB_FLATTEN PyObject *convert_source(Requirements *reqs, PyObject *source) {
-    return convert_among(reqs, source, NULL);
-}
-
-static PyObject *reqs_convert(PyObject *self, PyObject *source) {
-    return convert_source((Requirements *)self, source);
-}
-
-/* convert_once(x, tied): sources that are one view of one memory get one result. */
-static DLB_FLATTEN PyObject *reqs_convert_once(PyObject *self, PyObject *const *args,
-                                               Py_ssize_t nargs) {
-    if (nargs != 2 || !PyDict_CheckExact(args[1])) {
-        return PyErr_Format(PyExc_TypeError, "exchange_once needs a source and a dict");
-    }
-    return convert_among((Requirements *)self, args[0], args[1]);
-}
-
-static PyObject *reqs_import(PyObject *self, PyObject *source) {
-    DispatchEntry *entry = dispatch_entry(source);
-    Tensor *tensor = entry ? import_unless_followed(entry, source, (Requirements *)self) : NULL;
-    Py_XDECREF(entry);
-    return (PyObject *)tensor;
-}
-
-/* 1 if the contract takes the source as it is, 0 if Python must plan, or -1 on error. */
-static int complies(const Requirements *reqs, const DispatchEntry *entry, Tensor *imported,
-                    PyObject *extents) {
-    if (check_for_use(reqs, imported) < 0) return -1;
-    if ((imported->flags & TENSOR_IS_COPY) || find_mismatches(reqs, imported)) return 0;
-    int shown = may_be_tracing(entry);
-    if (shown) return shown < 0 ? -1 : 0;
-    Tensor *fitted = fit_to_contract(reqs->contract, imported);
-    if (!fitted) return -1;
-    bool is_unchanged = fitted == imported;
-    Py_DECREF(fitted);
-    return !is_unchanged ? 0 : bind_names(reqs->contract, imported, extents) < 0 ? -1 : 1;
-}
-
-/* conform(x, extents, imports): `x` if it is a framework's own tensor and meets the contract. Or
- * else its import for Python to plan with, or None if it has none, as for a tracer or any other
- * source. The import is appended to `imports`, unless that is None. */
-static PyObject *reqs_conform(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
-    Requirements *reqs = (Requirements *)self;
-    if (nargs != 3 || !PyDict_CheckExact(args[1]) || !reqs->contract || reqs->target) {
-        return PyErr_Format(PyExc_TypeError,
-                            "conform needs a contract, a source, a dict and a list");
-    }
-    DispatchEntry *entry = dispatch_entry(args[0]);
-    if (!entry) return NULL;
-    Tensor *imported = entry->is_target ? import_along(entry, args[0], reqs) : NULL;
-    PyObject *result = NULL;
-    if (imported) {
-        int answer = complies(reqs, entry, imported, args[1]);
-        if (answer >= 0 && (args[2] == Py_None || !PyList_Append(args[2], (PyObject *)imported))) {
-            result = Py_NewRef(answer ? args[0] : (PyObject *)imported);
-        }
-    } else if (!entry->is_target || (entry->has_state.object && failed_ordinarily())) {
-        PyErr_Clear();
-        result = Py_NewRef(Py_None);
-    }
-    Py_XDECREF(imported);
-    Py_DECREF(entry);
-    return result;
-}
-
-/* The planner's view. A contract's strides and names can be applied only at its own rank. */
+/* The methods below are the planner's. A contract's strides and names apply only at its rank. */
 static Tensor *tensor_for(const Requirements *reqs, PyObject *object) {
     Tensor *tensor = (Tensor *)object;
     if (Py_IS_TYPE(object, &TensorType) &&
@@ -417,15 +157,15 @@ static Tensor *tensor_for(const Requirements *reqs, PyObject *object) {
 
 static PyObject *tuple_of_copy_strides(const Requirements *reqs, const Tensor *tensor) {
     int64_t strides[DLB_MAX_NDIM];
-    copy_strides(reqs, tensor, strides);
+    strides_of_copy(reqs, tensor, strides);
     return tuple_of_dims(tensor->view.ndim, strides);
 }
 
 METHOD(copy_strides, tuple_of_copy_strides(reqs, tensor))
-METHOD(copy_alignment, PyLong_FromUnsignedLongLong(copy_alignment(reqs, tensor)))
-METHOD(fit, fit(reqs, tensor))
+METHOD(copy_alignment, PyLong_FromUnsignedLongLong(alignment_of_copy(reqs, tensor)))
+METHOD(fit, final_view(reqs, tensor))
 METHOD(check, check_planned(reqs, (Tensor *)Py_NewRef(tensor)) < 0 ? NULL : Py_NewRef(Py_None))
-METHOD(deliver, check_readable(tensor) < 0 ? NULL : deliver(reqs, fit(reqs, tensor)))
+METHOD(deliver, check_readable(tensor) < 0 ? NULL : deliver_view(reqs, final_view(reqs, tensor)))
 
 static PyObject *reqs_find_mismatches(PyObject *self, PyObject *object) {
     if (!Py_IS_TYPE(object, &TensorType)) return PyErr_Format(PyExc_TypeError, "expected a Tensor");

@@ -11,7 +11,7 @@ typedef uintptr_t Handle;
 #define PER_THREAD_STREAM ((Handle)2)
 #define NO_SYNC ((Handle)(-1))
 
-/* gpu.c. Each function returns 0, or -1 with an exception set. */
+/* cuda_gpu.c. Each function returns 0, or -1 with an exception set. */
 typedef struct Gpu Gpu;
 typedef struct {
     Handle handle;
@@ -29,7 +29,7 @@ bool may_call_driver(const Gpu *gpu);                 /* false at shutdown, and 
 int convert_gpu(PyObject *optional, void *gpu);       /* for "O&" */
 int convert_stream(PyObject *optional, void *stream); /* for "O&" */
 
-/* pending.c: a CUDA tensor's context, which is the work that still writes it. */
+/* cuda_pending.c: a CUDA tensor's context, which is the work that still writes it. */
 typedef struct Pending Pending;
 /* With no `gpu` nothing is pending. Unless it is `lasting`, it is used within the present call
  * only, and may never need an event. */
@@ -37,7 +37,8 @@ Pending *new_pending(Gpu *gpu, PyObject *owner, Handle ready_on, bool lasting);
 int order_stream(Pending *pending, Handle stream);
 int order_host(Pending *pending);
 
-/* stream policy.c: how one kind of call orders its tensors. */
+/* cuda_stream_policy.c: how one kind of call orders its tensors. */
+/* Who waits if nobody names a stream: nobody yet, the legacy stream, or the host. */
 enum { UNNAMED_IS_LEFT, UNNAMED_IS_LEGACY, UNNAMED_IS_HOST };
 typedef struct StreamPolicy StreamPolicy;
 static inline bool is_cuda(long device_type) {

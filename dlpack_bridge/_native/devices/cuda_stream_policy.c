@@ -1,6 +1,5 @@
-/* A StreamPolicy: where one kind of call finds its streams, on one device. `CudaBackend.stream
- * policy` decides that. Only the frameworks' current streams are asked for at each call.
- */
+/* A StreamPolicy: where one kind of call finds its streams, on one device. _cuda.py decides that
+ * once. Only the frameworks' current streams are asked for at each call. */
 #include "cuda.h"
 
 struct StreamPolicy {
@@ -52,7 +51,7 @@ StreamPolicy *recall_stream_policy(Requirements *reqs, PyObject *exporter, PyObj
                                         ask_for_policy, &question);
 }
 
-/* What is no number of a stream counts as none. */
+/* Calls a framework's `current_stream`. An answer that is no integer counts as no stream. */
 static int ask_for_stream(const StreamPolicy *policy, PyObject *current, Handle *stream) {
     *stream = 0;
     if (!current) return 0;
@@ -62,7 +61,7 @@ static int ask_for_stream(const StreamPolicy *policy, PyObject *current, Handle 
     return result;
 }
 
-static int find_wanted(const StreamPolicy *policy, Handle *stream) {
+static int find_consumers_stream(const StreamPolicy *policy, Handle *stream) {
     *stream = policy->given;
     return *stream ? 0 : ask_for_stream(policy, policy->consumers_stream, stream);
 }
@@ -72,7 +71,7 @@ PyObject *stream_for_producer(const StreamPolicy *policy) {
     if (!policy->orders_exports) Py_RETURN_NONE;
     Handle stream = policy->given == NO_SYNC ? NO_SYNC : 0;
     if (!stream && ask_for_stream(policy, policy->owners_stream, &stream) < 0) return NULL;
-    if (!stream && find_wanted(policy, &stream) < 0) return NULL;
+    if (!stream && find_consumers_stream(policy, &stream) < 0) return NULL;
     if (stream == NO_SYNC) return PyLong_FromLong(-1);
     return PyLong_FromUnsignedLongLong(stream ? stream : LEGACY_STREAM);
 }
@@ -121,7 +120,7 @@ Tensor *receive(const StreamPolicy *policy, Tensor *tensor, PyObject *asked) {
     return receive_on(policy, tensor, stream);
 }
 
-/* Only its owner knows where such an export is ready. */
+/* For an export that was given no stream. It is ready on its owner's current stream. */
 Tensor *receive_unordered(const StreamPolicy *policy, Tensor *tensor) {
     Handle own;
     if (policy->exporter != policy->owner ||
@@ -139,16 +138,16 @@ Tensor *receive_our_own(const StreamPolicy *policy, Tensor *tensor) {
 
 static int order_consumer(const StreamPolicy *policy, Pending *pending) {
     Handle stream;
-    if (find_wanted(policy, &stream) < 0) return -1;
+    if (find_consumers_stream(policy, &stream) < 0) return -1;
     if (!stream && policy->unnamed == UNNAMED_IS_HOST) return order_host(pending);
     if (!stream && policy->unnamed == UNNAMED_IS_LEGACY) stream = LEGACY_STREAM;
     return stream && stream != NO_SYNC ? order_stream(pending, stream) : 0;
 }
 
-/* order_consumer(need, tensor), as a step of a plan: the consumer waits for the tensor. */
+/* order_consumer(reqs, tensor), as a step of a plan: the consumer waits for the tensor. */
 static PyObject *policy_order_consumer(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
     if (nargs != 2 || !Py_IS_TYPE(args[1], &TensorType)) {
-        return PyErr_Format(PyExc_TypeError, "order_consumer needs a need and a Tensor");
+        return PyErr_Format(PyExc_TypeError, "order_consumer needs requirements and a Tensor");
     }
     Tensor *tensor = (Tensor *)Py_NewRef(args[1]);
     if (!has_pending(tensor)) tensor = with_pending((StreamPolicy *)self, tensor, 0);

@@ -116,10 +116,20 @@ PyDoc_STRVAR(
     from_pointer_doc,
     "from_pointer(address, shape, dtype, *, strides=None, byte_offset=0, device='cpu', owner=None, "
     "readonly=False, nbytes=None)\n--\n\n"
-    "Describe memory at `address` as a validated `Tensor`, which keeps `owner` alive.\n\n"
-    "`strides` count elements and default to row-major. Given `nbytes`, every element must lie\n"
-    "within that many bytes of `address`. If `owner` is a buffer it stays exported, and if it\n"
-    "holds `address` its size and read-only flag apply too.");
+    "Describe the memory at `address` as a validated `Tensor`.\n\n"
+    "Parameters\n----------\n"
+    "address, shape, dtype, strides, byte_offset, device, readonly\n"
+    "    The tensor's fields. `strides` count elements, and default to row-major.\n"
+    "owner\n"
+    "    Is kept alive. If it is a buffer it stays exported, and if it holds `address` its\n"
+    "    size and read-only flag apply too.\n"
+    "nbytes\n"
+    "    Every element must lie within this many bytes of `address`.\n\n"
+    "Examples\n--------\n"
+    ">>> values = numpy.arange(4)\n"
+    ">>> from_pointer(values.ctypes.data, (2,), values.dtype, strides=(2,), "
+    "owner=values).tolist()\n"
+    "[0, 2]");
 
 static PyObject *from_pointer(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs,
                               PyObject *kwnames) {

@@ -2,8 +2,8 @@
  * go on to another overload. The second consumes, copies and orders. */
 #include "kernels.h"
 
-/* A framework's signs are about the thread, not a tensor. This one's were last asked after the
- * latest import, and showed nothing; so they are asked once for all of a call's arguments. */
+/* Whether a framework is tracing depends on the thread, not on the tensor. This entry was found not
+ * to be tracing after the latest import, so one check serves all the arguments of a call. */
 static DLB_THREAD_LOCAL const DispatchEntry *quiet_entry;
 
 static DLB_RARE dlb_verdict_ verdict_on_failure(void) {
@@ -15,7 +15,7 @@ static DLB_RARE dlb_verdict_ verdict_on_failure(void) {
                : DLB_REFUSED_;
 }
 
-/* Raises for what no copy could mend. */
+/* Raises for what no copy could fix. */
 static int check_argument(Held *held) {
     const Requirements *reqs = held->reqs;
     if (check_storage(held->tensor) < 0) return -1;
@@ -59,7 +59,7 @@ int accept_argument(Held *held) {
     }
     PyObject *finished = finish_with_mismatches(held->reqs, held->source, imported, held->found);
     if (!finished) return -1;
-    held->tensor = (Tensor *)finished; /* a Spec's need has no target */
+    held->tensor = (Tensor *)finished; /* with no target, the result is a Tensor */
     bool failed = !is_on_host(held->tensor) && find_stream(held, imported) < 0;
     Py_DECREF(imported);
     /* The kernel may keep it. Most only borrow it, which is no reason to freeze a storage. */

@@ -10,11 +10,10 @@ typedef struct {
     dlb_tensor visible; /* filled in once it is accepted */
     _Atomic Py_ssize_t references;
     Tensor *tensor;
-    PyObject *source; /* the caller's object, with its dispatch entry; NULL for memory that we
-                         allocated */
+    PyObject *source; /* the caller's object; NULL for memory that we allocated */
     DispatchEntry *entry;
-    Requirements
-        *reqs;      /* that of its contract; for our own memory, that of convert to the caller */
+    /* Those of its contract or, for memory that we allocated, of its way back to the caller. */
+    Requirements *reqs;
     unsigned found; /* its mismatches, until it is accepted */
     Orphan orphan;
 } Held;
@@ -25,10 +24,10 @@ Held *hold(Tensor *tensor, Requirements *reqs);
 void show_to_extension(Held *held);
 void drop_held(Held *held); /* the last reference, from a thread that may run Python */
 
-/* needs.c */
+/* contracts.c */
 Requirements *requirements_of_contract(const dlb_contract *contract, bool writable);
 
-/* arguments.c */
+/* inputs.c */
 /* Steals `reqs`. */
 Held *inspect_argument(PyObject *source, Requirements *reqs, dlb_verdict_ *verdict);
 int accept_argument(Held *held);

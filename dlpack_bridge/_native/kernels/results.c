@@ -1,7 +1,7 @@
 /* A kernel's results: fresh memory, and the way back to the caller's framework. */
 #include "kernels.h"
 
-/* That of `convert(result, source)`. */
+/* The requirements of `convert(result, source)`, where `like` came from that source. */
 static Requirements *requirements_of_result(const Held *like) {
     if (like && !like->source) return (Requirements *)Py_NewRef(like->reqs);
     PyObject *to = NULL;
@@ -29,7 +29,7 @@ static int choose_type(const Contract *contract, const Held *like, ElementType *
     return 0;
 }
 
-/* Row-major so far, and free of any breach that its strides could not mend. */
+/* A row-major meta tensor. Raises if it fails the contract in more than its strides. */
 static Tensor *meta_of_result(const Contract *contract, const Held *like, dlb_layout layout) {
     ElementType type;
     dlb_error error;

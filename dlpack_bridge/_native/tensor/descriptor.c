@@ -53,8 +53,14 @@ PyDoc_STRVAR(
     dltensor_doc,
     "dltensor(x, /, *, writable=False, stream=None)\n--\n\n"
     "Return a `DLTensor *` for `x`, which keeps the memory alive for as long as you hold it.\n\n"
-    "A `DLTensor` has no read-only flag, so say `writable=True` for one that the function writes "
-    "to.\nA device tensor is ready on `stream`, or on the default stream.");
+    "Parameters\n----------\n"
+    "x, stream\n"
+    "    As in `convert`. With no stream, a device tensor is ready on the default one.\n"
+    "writable\n"
+    "    Say so if the function writes to it, as a `DLTensor` has no read-only flag.\n\n"
+    "Examples\n--------\n"
+    ">>> dltensor(numpy.zeros((2, 3))).ndim\n"
+    "2");
 
 static DLB_FLATTEN PyObject *dltensor(PyObject *Py_UNUSED(module), PyObject *const *args,
                                       Py_ssize_t nargs, PyObject *kwnames) {

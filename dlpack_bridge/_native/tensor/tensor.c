@@ -171,7 +171,10 @@ PyTypeObject TensorType = {
     .tp_doc =
         "An immutable, validated view of tensor memory that keeps its source alive.\n\n"
         "Get one from `from_dlpack`, `from_pointer` or `require`. It is a DLPack producer and, on\n"
-        "the host, a buffer. It has no arithmetic and no indexing: `convert` it to a framework.",
+        "the host, a buffer. It has no arithmetic and no indexing: `convert` it to a framework.\n\n"
+        "Examples\n--------\n"
+        ">>> from_dlpack(numpy.zeros((2, 3), \"int8\").T)\n"
+        "Tensor(int8, shape=(3, 2), strides=(1, 3), device=cpu, column-major)",
     .tp_basicsize = sizeof(Tensor),
     .tp_itemsize = sizeof(int64_t),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION,

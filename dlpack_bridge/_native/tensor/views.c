@@ -3,15 +3,15 @@
 
 Tensor *shallow_copy(const Tensor *base) {
     int32_t ndim = base->view.ndim;
-    Tensor *twin = allocate_tensor(ndim);
-    if (!twin) return NULL;
-    twin->view = base->view;
-    twin->view.shape = twin->dims;
-    twin->view.strides = twin->dims + ndim;
-    for (int32_t at = 0; at < 2 * ndim; at++) twin->dims[at] = base->dims[at];
-    twin->extent = base->extent;
-    twin->flags = base->flags;
-    return twin;
+    Tensor *copy = allocate_tensor(ndim);
+    if (!copy) return NULL;
+    copy->view = base->view;
+    copy->view.shape = copy->dims;
+    copy->view.strides = copy->dims + ndim;
+    for (int32_t at = 0; at < 2 * ndim; at++) copy->dims[at] = base->dims[at];
+    copy->extent = base->extent;
+    copy->flags = base->flags;
+    return copy;
 }
 
 int check_has_memory(const Tensor *tensor) {
@@ -31,7 +31,8 @@ void share_memory(Tensor *view, Tensor *base) {
     view->flags |= base->flags & TENSOR_NO_MEMORY;
 }
 
-/* A twin of `base`, for the caller to adjust within the same memory before anyone sees it. */
+/* A shallow copy of `base`, for the caller to adjust within the same memory before anyone sees it.
+ */
 Tensor *view_of(Tensor *base) {
     Tensor *view = shallow_copy(base);
     if (view) share_memory(view, base);

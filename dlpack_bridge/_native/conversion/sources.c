@@ -1,0 +1,157 @@
+/* From the caller's object to the result: whether it stays in its framework, or is imported. */
+#include "conversion.h"
+
+/* What tells one view of memory from another, as a key. */
+static PyObject *identity_of(const Tensor *tensor, const DispatchEntry *entry) {
+    const DLTensor *view = &tensor->view;
+    /* On a device, two frameworks may have it ready on different streams. */
+    uint64_t fields[5] = {(uintptr_t)view->data, view->byte_offset, 0, tensor->flags,
+                          is_on_host(tensor) ? 0 : (uintptr_t)entry->adapter};
+    size_t dims = 2 * (size_t)view->ndim * sizeof(int64_t);
+    memcpy(&fields[2], &view->device, sizeof view->device);
+    fields[3] |= (uint64_t)(view->dtype.code | view->dtype.bits << 8) << 32;
+    fields[3] |= (uint64_t)view->dtype.lanes << 48;
+    PyObject *key = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(sizeof fields + dims));
+    if (!key) return NULL;
+    memcpy(PyBytes_AS_STRING(key), fields, sizeof fields);
+    memcpy(PyBytes_AS_STRING(key) + sizeof fields, tensor->dims, dims);
+    return key;
+}
+
+/* For a tree, in which leaves over the same memory get one result. `tied` has each earlier result
+ * beside its import, which keeps the address from being reused. */
+static Py_NO_INLINE PyObject *finish_once(Requirements *reqs, const DispatchEntry *entry,
+                                          PyObject *source, Tensor *tensor, PyObject *tied) {
+    if (!reqs->ties || !tensor->extent.size ||
+        (tensor->flags & (TENSOR_NO_MEMORY | TENSOR_IS_COPY))) {
+        return finish(reqs, source, tensor);
+    }
+    PyObject *key = identity_of(tensor, entry), *result = NULL;
+    PyObject *earlier = key ? PyDict_GetItemWithError(tied, key) : NULL;
+    if (earlier) {
+        result = PySequence_GetItem(earlier, 0);
+    } else if (!PyErr_Occurred() && (result = finish(reqs, source, tensor))) {
+        PyObject *pair = PyTuple_Pack(2, result, tensor);
+        if (!pair || PyDict_SetItem(tied, key, pair) < 0) Py_CLEAR(result);
+        Py_XDECREF(pair);
+    }
+    Py_XDECREF(key);
+    return result;
+}
+
+/* For a tensor of the target's own framework. NULL with no exception: it is to be imported. */
+static Py_NO_INLINE PyObject *convert_own(Requirements *reqs, const DispatchEntry *entry,
+                                          PyObject *source) {
+    int has_state = affirms(&entry->has_state, source);
+    PyObject *kept = has_state > 0 ? call_hook(HOOK_CONVERT_OWN, "(OO)", source, reqs) : NULL;
+    if (kept == Py_None) Py_CLEAR(kept);
+    return kept;
+}
+
+/* For a tensor of the target's own framework whose import has just failed, such as an array of
+ * text. That failure stands unless Python has a result. */
+static DLB_RARE PyObject *convert_refused(Requirements *reqs, PyObject *source) {
+    if (!failed_ordinarily()) return NULL;
+    PyObject *failure = take_exception();
+    PyObject *kept = call_hook(HOOK_CONVERT_REFUSED, "(OO)", source, reqs);
+    kept == Py_None ? restore_exception(failure) : Py_DECREF(failure);
+    if (kept == Py_None) Py_CLEAR(kept);
+    return kept;
+}
+
+static PyObject *convert_among(Requirements *reqs, PyObject *source, PyObject *tied);
+
+/* For an object that only stands for a tensor, such as a Keras variable. Steals `entry`. */
+static Py_NO_INLINE PyObject *convert_inner(Requirements *reqs, DispatchEntry *entry,
+                                            PyObject *proxy, PyObject *tied) {
+    PyObject *inner = PyObject_CallOneArg(entry->unwrap, proxy);
+    PyObject *result = inner ? convert_among(reqs, inner, tied) : NULL;
+    Py_XDECREF(inner);
+    Py_DECREF(entry);
+    return result;
+}
+
+static inline PyObject *convert_among(Requirements *reqs, PyObject *source, PyObject *tied) {
+    if ((PyObject *)Py_TYPE(source) == reqs->own_type) return Py_NewRef(source);
+    DispatchEntry *entry = dispatch_entry(source);
+    if (!entry) return NULL;
+    if (entry->is_proxy) return convert_inner(reqs, entry, source, tied);
+    bool is_own = entry->has_state.object && entry->adapter == reqs->adapter;
+    PyObject *result = is_own ? convert_own(reqs, entry, source) : NULL;
+    bool is_settled = is_own && (result || PyErr_Occurred());
+    Tensor *tensor = is_settled ? NULL : import_unless_followed(entry, source, reqs);
+    if (tensor) {
+        result =
+            tied ? finish_once(reqs, entry, source, tensor, tied) : finish(reqs, source, tensor);
+        Py_DECREF(tensor);
+        if (result && is_written(reqs) && tell_of_write(entry, source) < 0) Py_CLEAR(result);
+    } else if (!is_settled && !tied && entry->adapter == reqs->adapter) {
+        result = convert_refused(reqs, source);
+    }
+    Py_DECREF(entry);
+    return result;
+}
+
+DLB_FLATTEN PyObject *convert_source(Requirements *reqs, PyObject *source) {
+    return convert_among(reqs, source, NULL);
+}
+
+PyObject *reqs_convert(PyObject *self, PyObject *source) {
+    return convert_source((Requirements *)self, source);
+}
+
+/* convert_once(x, tied): sources that are one view of one memory get one result. */
+DLB_FLATTEN PyObject *reqs_convert_once(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
+    if (nargs != 2 || !PyDict_CheckExact(args[1])) {
+        return PyErr_Format(PyExc_TypeError, "convert_once needs a source and a dict");
+    }
+    return convert_among((Requirements *)self, args[0], args[1]);
+}
+
+PyObject *reqs_import(PyObject *self, PyObject *source) {
+    DispatchEntry *entry = dispatch_entry(source);
+    Tensor *tensor = entry ? import_unless_followed(entry, source, (Requirements *)self) : NULL;
+    Py_XDECREF(entry);
+    return (PyObject *)tensor;
+}
+
+/* 1 if the contract takes the source as it is, 0 if Python must plan, or -1 on error. */
+static int complies(const Requirements *reqs, const DispatchEntry *entry, Tensor *imported,
+                    PyObject *extents) {
+    if (check_for_use(reqs, imported) < 0) return -1;
+    if ((imported->flags & TENSOR_IS_COPY) || find_mismatches(reqs, imported)) return 0;
+    int shown = may_be_tracing(entry);
+    if (shown) return shown < 0 ? -1 : 0;
+    Tensor *fitted = fit_to_contract(reqs->contract, imported);
+    if (!fitted) return -1;
+    bool is_unchanged = fitted == imported;
+    Py_DECREF(fitted);
+    return !is_unchanged ? 0 : bind_names(reqs->contract, imported, extents) < 0 ? -1 : 1;
+}
+
+/* conform(x, extents, imports): `x` if it is a framework's own tensor and meets the contract. Or
+ * else its import for Python to plan with, or None if it has none, as for a tracer or any other
+ * source. The import is appended to `imports`, unless that is None. */
+PyObject *reqs_conform(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
+    Requirements *reqs = (Requirements *)self;
+    if (nargs != 3 || !PyDict_CheckExact(args[1]) || !reqs->contract || reqs->target) {
+        return PyErr_Format(PyExc_TypeError,
+                            "conform needs a contract, a source, a dict and a list");
+    }
+    DispatchEntry *entry = dispatch_entry(args[0]);
+    if (!entry) return NULL;
+    Tensor *imported = entry->is_target ? import_along(entry, args[0], reqs) : NULL;
+    PyObject *result = NULL;
+    if (imported) {
+        int answer = complies(reqs, entry, imported, args[1]);
+        if (answer >= 0 && (args[2] == Py_None || !PyList_Append(args[2], (PyObject *)imported))) {
+            result = Py_NewRef(answer ? args[0] : (PyObject *)imported);
+        }
+    } else if (!entry->is_target || (entry->has_state.object && failed_ordinarily())) {
+        PyErr_Clear();
+        result = Py_NewRef(Py_None);
+    }
+    Py_XDECREF(imported);
+    Py_DECREF(entry);
+    return result;
+}
