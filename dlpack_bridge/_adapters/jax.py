@@ -46,6 +46,10 @@ def _export_from_cpu(x: Any) -> Tensor:
     return view(_native.ask_producer(x, None, None, None), device=_cpu_of(x))
 
 
+def _is_row_major(tensor: Tensor) -> bool:
+    return _native.matches_dim_order((tensor.shape, tensor.strides), range(tensor.ndim))
+
+
 def _import_lazily(x: Any) -> Tensor:
     return _native.requirements_of_convert(Tensor).import_source(x)
 
@@ -57,7 +61,7 @@ def _shards(x: Any) -> list[Any]:
 def _assembled(like: Any, shards: list[Any]) -> Any:
     """No public call keeps a weak type, or leaves an array uncommitted, without a copy."""
     # Compiled code reads an uncommitted array as row-major, whatever its layout.
-    is_permuted = not all(_native.from_dlpack(shard).layout.is_contiguous for shard in shards)
+    is_permuted = not all(_is_row_major(_import_lazily(shard)) for shard in shards)
     return type(like)(like.aval, like.sharding, shards, committed=like._committed or is_permuted)
 
 
@@ -67,7 +71,7 @@ def _uncommitted(wrap: Callable[[Tensor], Any], tensor: Tensor) -> Any:
     A permuted array stays committed, for the reason that `_assembled` gives.
     """
     x = wrap(tensor)
-    if not _native.matches_dim_order((tensor.shape, tensor.strides), range(tensor.ndim)):
+    if not _is_row_major(tensor):
         return x
     return type(x)(x.aval, x.sharding, [x], committed=False, _skip_checks=True)
 
@@ -296,7 +300,7 @@ class Jax(Adapter):
         if (self._takes_permuted and not self._scrambles_permuted) or not self._is_plain(x):
             return False
         try:
-            return x.ndim > 1 and not _import_lazily(x).layout.is_contiguous
+            return x.ndim > 1 and not _is_row_major(_import_lazily(x))
         except BufferError:
             return False
 

@@ -37,7 +37,7 @@ class Operations(NamedTuple):
     # Whether the framework would get its own plain tensor wrong, which an import then prevents.
     is_misread: Callable[[Any], bool] = lambda x: False
     describe: Callable[[Any], TensorMeta | None] = lambda x: None  # None if it can be imported
-    keep: Callable[[Any], Any] = lambda x: x  # the result when nothing has to change
+    keep: Callable[[Any], Any] | None = None  # gives the tensor that a variable holds now
     copy: Callable[[Any], Any] = lambda x: x.copy()
     detach: Callable[[Any], Any] | None = None
     device_of: Callable[[Any], object] = lambda x: "cpu"  # None if it is on none yet

@@ -4,6 +4,7 @@ The checker needs numbers. So it is shown a meta tensor with the values that the
 have now, and with values that meet the contract wherever nothing is known.
 """
 
+import functools
 from typing import Any
 
 from dlpack_bridge import _native
@@ -32,6 +33,16 @@ def dtype_of(x: Any, reqs: Requirements) -> DType:
         if reqs.contract and reqs.contract.keywords["dtype"]:
             raise DTypeError(f"found dtype {dtype}, which DLPack does not have") from None
         return _ANY_DTYPE
+
+
+def scalar_of(x: Any, reqs: Requirements) -> Tensor:
+    """A meta tensor that shows only the dtype, and that only if the call may cast."""
+    return _scalar(dtype_of(x, reqs) if reqs.options.dtype or reqs.options.narrow else _ANY_DTYPE)
+
+
+@functools.cache
+def _scalar(dtype: DType) -> Tensor:
+    return meta_tensor((), dtype, flags=0)
 
 
 def meta_tensor_of(described: TensorMeta, reqs: Requirements, flags: int) -> Tensor:

@@ -33,22 +33,15 @@ def why_import_copies(tensor: Tensor) -> list[str]:
 class Draft(ABC):
     """The steps so far. The planner decides what must happen, and a subclass adds the step for it.
 
-    `tensor` describes what those steps will give, and `found` are its mismatches.
+    `found` are the mismatches that those steps leave, and `tensor` is what they were found in.
     """
 
     __slots__ = ("found", "layout_is_a_guess", "reqs", "steps", "tensor")
 
-    def __init__(self, tensor: Tensor, reqs: Requirements) -> None:
-        self.reqs, self.steps = reqs, list[Step]()
+    def __init__(self, tensor: Tensor, reqs: Requirements, found: int) -> None:
+        self.tensor, self.reqs, self.found = tensor, reqs, found
+        self.steps: list[Step] = []
         self.layout_is_a_guess = False  # another library will make the memory
-        self.tensor, self.found = tensor, self.mismatches_of(tensor)
-
-    def mismatches_of(self, tensor: Tensor) -> int:
-        return self.reqs.find_mismatches(tensor)
-
-    def add(self, step: Step, result: Tensor) -> None:
-        self.steps.append(step)
-        self.tensor, self.found = result, self.mismatches_of(result)
 
     @abstractmethod
     def start(self) -> None:

@@ -40,9 +40,14 @@ class EngineDraft(Draft):
     def __init__(self, source: Tensor, reqs: Requirements, owner: object) -> None:
         if reqs.options.stream is not None:  # a bad stream is the first thing to report
             backend_for(source.device.type).stream_for(source.device, reqs.options)
-        super().__init__(source, reqs)
+        super().__init__(source, reqs, reqs.find_mismatches(source))
         self._source, self._owner, self._target_moves = source, owner, False
         self._destination, self._move_options = reqs.options.device, reqs.options
+
+    def _add(self, step: Step, result: Tensor) -> None:
+        """`result` is a meta tensor of what the step will give, or a view of the same memory."""
+        self.steps.append(step)
+        self.tensor, self.found = result, self.reqs.find_mismatches(result)
 
     def start(self) -> None:
         source, target, device = self._source, self.reqs.target, self._destination
@@ -72,7 +77,7 @@ class EngineDraft(Draft):
                 step = Step("cast", partial(_cast_by_owner, self._owner, new), reasons, caution)
                 strides = _native.nearest_dense_strides(source)
                 self.layout_is_a_guess = True
-                return self.add(step, meta_tensor(source.shape, new, home, strides))
+                return self._add(step, meta_tensor(source.shape, new, home, strides))
             self._move(CPU, f"nothing can cast it on {source.device}")
             if destination == home:
                 self._move_options = backend.for_way_back(source, self._move_options)
@@ -83,7 +88,7 @@ class EngineDraft(Draft):
         if (integers := integers_of(source)) and not reqs.options.dtype:
             run = partial(_narrow_exactly, integers, new)
             caution = f"{caution}; {ranges.caution_of_integers(new)}"
-        self.add(Step("cast", run, reasons, caution), result)
+        self._add(Step("cast", run, reasons, caution), result)
 
     def place(self) -> None:
         target, device, encoding = self.reqs.target, self._destination, self._required_encoding()
@@ -106,7 +111,7 @@ class EngineDraft(Draft):
         move, result, copies = plan_move(self.tensor, device, self._move_options)
         reasons = [reason or why_moved(self.tensor.device, device)] if copies else []
         self.layout_is_a_guess |= is_meta(result)
-        self.add(Step("move", lambda _, x: move(x), reasons), result)
+        self._add(Step("move", lambda _, x: move(x), reasons), result)
 
     def _required_encoding(self) -> DType | None:
         """Another encoding of the same sub-byte values, such as packed ones, if one is needed."""
@@ -132,7 +137,7 @@ class EngineDraft(Draft):
     def _recode(self, dtype: DType) -> None:
         tensor, target = self.tensor, self.reqs.target
         if (same_memory := recode_in_place(tensor, dtype)) is not None:
-            return self.add(Step("recode", lambda _, x: recode(x, dtype)), same_memory)
+            return self._add(Step("recode", lambda _, x: recode(x, dtype)), same_memory)
         taker = f"{target.name} takes" if target else "the call asks for"
         reason = f"{taker} {spelled_out(dtype)}, not {spelled_out(tensor.dtype)}"
         if not tensor._on_host:
@@ -140,7 +145,7 @@ class EngineDraft(Draft):
         # A capsule keeps its dim order, as any export does.
         repack: Any = copy_on_host if target and target.is_bare_capsule else recode
         step = Step("recode", lambda _, x: repack(x, dtype=dtype), [reason])
-        self.add(step, meta_tensor(recoded_shape(tensor, dtype), dtype))
+        self._add(step, meta_tensor(recoded_shape(tensor, dtype), dtype))
 
     def copy(self, reasons: list[str]) -> None:
         reqs, tensor = self.reqs, self.tensor
@@ -148,12 +153,12 @@ class EngineDraft(Draft):
         device = backend.device_of_copy(tensor.device)
         result = meta_tensor(tensor.shape, tensor.dtype, device, strides)
         if self.layout_is_a_guess:
-            return self.add(Step("recheck", _recheck, reasons, reports_itself=True), result)
+            return self._add(Step("recheck", _recheck, reasons, reports_itself=True), result)
         # On a device the framework that copies may choose the layout, unless that is the mismatch.
         required = strides if self.found & WRONG_STRIDES or tensor._on_host else None
         if reqs.options.copy is not False:  # otherwise that is the refusal to report
             backend.check_copy(tensor, required, reqs.options)
-        self.add(Step("copy", partial(_copy, required), reasons), result)
+        self._add(Step("copy", partial(_copy, required), reasons), result)
 
     def share(self) -> None:
         if self.layout_is_a_guess:

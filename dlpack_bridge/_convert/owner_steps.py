@@ -4,7 +4,6 @@ That state may be a gradient, a trace, a mask or a subclass. The framework's own
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from dlpack_bridge import _native
@@ -13,7 +12,7 @@ from dlpack_bridge._adapters.source import TRACE
 from dlpack_bridge._convert import abstract, framework_casts
 from dlpack_bridge._convert.draft import Draft, Step, copy_reasons, why_import_copies
 from dlpack_bridge._convert.execute import run
-from dlpack_bridge._convert.plan import complete, plan
+from dlpack_bridge._convert.plan import complete
 from dlpack_bridge._convert.reasons import why_moved
 from dlpack_bridge._convert.requirements import FAILS_CONTRACT, WRONG_LAYOUT, Requirements
 from dlpack_bridge._model.casting import value_type
@@ -26,6 +25,8 @@ from dlpack_bridge._model.patterns import completed_strides
 from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._model.views import READ_ONLY, is_meta, meta_tensor
 from dlpack_bridge._native import Tensor
+
+_UNKNOWN = TensorMeta(None, None)
 
 
 def own_destination(x: Any, reqs: Requirements) -> object:
@@ -49,64 +50,57 @@ def plan_for_owner(x: Any, reqs: Requirements) -> list[Step]:
 
 
 class OwnerDraft(Draft):
-    """`imported` is the import of `x`, or None if it has none or no contract asks for it."""
+    """`imported` is the import of `x`, or None if it has none or no contract asks for it.
 
-    __slots__ = (
-        *("_described", "_destination", "_layout_only", "_operations"),
-        *("_source", "_x", "shape"),
-    )
+    `tensor` describes the source throughout: each step that copies also meets the contract.
+    """
+
+    __slots__ = ("_described", "_destination", "_layout_only", "_operations", "_x", "shape")
 
     def __init__(self, x: Any, reqs: Requirements, imported: Tensor | None) -> None:
-        self._x, self._source = x, _native.dispatch_entry(x).source
-        self._operations = self._source.operations
-        self._destination = own_destination(x, reqs)
+        self._x, self._operations = x, _native.dispatch_entry(x).source.operations
+        self._destination = reqs.options.device and own_destination(x, reqs)
+        # The framework holds the tensor already, so only the contract and `copy` can mismatch.
         self._layout_only = reqs.for_owner(reqs.options.copy) if reqs.target else reqs
-        self._described: TensorMeta | None = None  # for a tensor that cannot be imported
+        self._described: TensorMeta | None = None  # set for a tensor that is not imported
         if imported is None or is_meta(imported):
             imported = self._describe(imported, reqs)
         self.shape = self._described.shape if self._described else imported.shape
-        super().__init__(imported, reqs)
+        found = self._layout_only.find_mismatches(imported)
+        super().__init__(imported, reqs, found if self._has_layout() else found & ~WRONG_LAYOUT)
 
     def _describe(self, imported: Tensor | None, reqs: Requirements) -> Tensor:
         """A meta tensor for `x`, which has no import or only a deferred one."""
-        x, source = self._x, self._source
         if reqs.contract is None:  # no step depends on its shape
-            self._described = TensorMeta((), dtype := abstract.dtype_of(x, reqs))
-            return meta_tensor((), dtype, flags=0)
-        if (described := self._operations.describe(x)) is None:
+            self._described = _UNKNOWN
+            return abstract.scalar_of(self._x, reqs)
+        if (described := self._operations.describe(self._x)) is None:
             # Importing it again raises the error that says why it failed.
-            return self._layout_only.import_source(x) if imported is None else imported
-        self._described = described
+            return self._layout_only.import_source(self._x) if imported is None else imported
+        self._described, source = described, _native.dispatch_entry(self._x).source
         is_read_only = source.immutable or (source.read_only and not source.rebind)
         return abstract.meta_tensor_of(described, reqs, READ_ONLY if is_read_only else 0)
 
-    @property
     def _has_layout(self) -> bool:
         return self._described is None or self._described.strides is not None
 
-    def mismatches_of(self, tensor: Tensor) -> int:
-        """The framework holds the tensor already, so only the contract and `copy` count."""
-        found = self._layout_only.find_mismatches(tensor)
-        if not self._has_layout:
-            return found & ~WRONG_LAYOUT
-        if self.reqs.target and self.steps and tensor.is_copy:  # a planned copy must suit it too
-            found |= self.reqs.find_mismatches(tensor) & _native.MISMATCH_LAYOUT
-        return found
-
-    def _step(self, name: str, operation: Callable[[Any], Any], *rest: Any) -> Step:
-        return Step(name, lambda _, x: operation(x), *rest)
-
-    def _copy_like(self, dtype: DType) -> Tensor:
-        tensor = self.tensor
-        return meta_tensor(
-            tensor.shape, dtype, tensor.device, self._layout_only.copy_strides(tensor)
-        )
+    def _add(
+        self,
+        name: str,
+        operation: Callable[[Any], Any],
+        reasons: Sequence[str] = (),
+        caution: str | None = None,
+    ) -> None:
+        self.steps.append(Step(name, lambda _, x: operation(x), reasons, caution))
+        if reasons:
+            self.found &= ~_native.MISMATCH_SHARED
 
     def start(self) -> None:
         operations = self._operations
-        self.steps.append(self._step("keep", operations.keep))
+        if operations.keep:
+            self._add("keep", operations.keep)
         if self.reqs.options.detach and operations.detach and not operations.is_plain(self._x):
-            self.steps.append(self._step("detach", operations.detach))
+            self._add("detach", operations.detach)
         if self._destination == CPU:  # the host has every dtype, so any cast comes after this
             self.place()
 
@@ -116,58 +110,53 @@ class OwnerDraft(Draft):
             raise target.cannot_represent(dtype)
         caution = framework_casts.check_cast(self._x, old, dtype)
         order = self._dim_order() if self._operations.arrange else None
-        step = self._step(
-            "cast", partial(framework_casts.cast, source=old, dtype=dtype, order=order)
-        )
+        self._add("cast", lambda x: framework_casts.cast(x, old, dtype, order), [reason], caution)
         self.layout_is_a_guess = True
-        self.add(step._replace(reasons=[reason], caution=caution), self._copy_like(dtype))
+        if order is not None:
+            self.found &= ~WRONG_LAYOUT
 
     def place(self) -> None:
-        if (device := self._destination) is None:
-            return
-        move, reason = self._operations.move, why_moved(self._operations.device_of(self._x), device)
-        assert move
-        tensor, self._destination, self.layout_is_a_guess = self.tensor, None, True
-        strides = _native.nearest_dense_strides(tensor)
-        result = meta_tensor(tensor.shape, tensor.dtype, tensor.device, strides)
-        self.add(self._step("move", lambda x: move(x, device), [reason]), result)
+        if (device := self._destination) and (move := self._operations.move):
+            reason = why_moved(self._operations.device_of(self._x), device)
+            self._add("move", lambda x: move(x, device), [reason])
+            self._destination, self.layout_is_a_guess = None, True
 
     def copy(self, reasons: list[str]) -> None:
+        reqs, tensor = self.reqs, self.tensor
         if self.layout_is_a_guess:
-            step = self._recheck(reasons)
-        elif not self._has_layout:
-            self.steps.append(self._step("copy", self._operations.copy, reasons))
-            step = self._recheck()
-        elif self._described is None and not self._is_traced():
-            step = self._relayout(self._layout_only.copy_strides(self.tensor), reasons)
+            self._recheck(reasons)
+        elif not self._has_layout():
+            self._add("copy", self._operations.copy, reasons)
+            self._recheck()
+        elif self._described or self._is_traced():
+            self._add("copy", self._abstract_copy(), reasons)
         else:
-            step = self._step("copy", self._abstract_copy(), reasons)
-        self.add(step, self._copy_like(self.tensor.dtype))
+            self._relayout(self._layout_only.copy_strides(tensor), reasons)
+        if reqs.target and reqs.contract and not self._described:  # it may lack the order
+            copy = meta_tensor(tensor.shape, tensor.dtype, strides=reqs.copy_strides(tensor))
+            self.found = reqs.find_mismatches(copy) & _native.MISMATCH_LAYOUT
 
     def share(self) -> None:
-        described, operations = self._described, self._operations
+        described = self._described
         if self.reqs.contract is None:
             return
         if self.layout_is_a_guess:
-            self.steps.append(self._recheck())
+            self._recheck()
         elif described and described.parts:
             self._share_parts(described.parts)
         elif described is None and (reasons := why_import_copies(self.tensor)):
             self.copy(reasons)  # it has no memory in a layout that DLPack can describe
         elif described or self._is_traced():
-            # The trace will also run on inputs with other strides, and must rearrange those.
-            order, arrange = self._dim_order(), operations.arrange
-            may_copy = self.reqs.options.copy is not False
-            if arrange and order is not None and (may_copy or (described and described.value_of)):
-                self.steps.append(self._step("arrange", lambda x: arrange(x, order)))
+            self._arrange_later_inputs()
         elif (strides := self._layout_only.fit(self.tensor).strides) != self.tensor.strides:
-            self.steps.append(self._relayout(strides, []))
+            self._relayout(strides, [])
 
     def finish(self) -> None:
         """The last step's result is the framework's tensor already."""
 
     def _is_traced(self) -> bool:
-        return bool(self._operations.arrange and self._source.tracing.state_of(self._x) & TRACE)
+        tracing = _native.dispatch_entry(self._x).source.tracing
+        return bool(self._operations.arrange and tracing.state_of(self._x) & TRACE)
 
     def _dim_order(self) -> Sequence[int] | None:
         """The one in which a copy meets the contract's order, for any extents."""
@@ -178,35 +167,42 @@ class OwnerDraft(Draft):
 
     def _abstract_copy(self) -> Callable[[Any], Any]:
         """A copy that is right for any extents, as these may be symbols."""
-        operations, order = self._operations, self._dim_order()
+        relayout, arrange = self._operations.relayout, self._operations.arrange
         if pattern := self.reqs.contract.strides:
             change = Relayout(completed_strides(self.shape or (), pattern), 0, False, None)
-            return lambda x: operations.relayout(x, change)
-        arrange, order = (
-            operations.arrange,
-            self.tensor.layout.dim_order if order is None else order,
-        )
+            return lambda x: relayout(x, change)
         assert arrange
+        order = self._dim_order() or self.tensor.layout.dim_order
         return lambda x: arrange(x, order, copy=True)
 
-    def _recheck(self, reasons: Sequence[str] = ()) -> Step:
+    def _arrange_later_inputs(self) -> None:
+        """A trace also runs on inputs with other strides, so it must hold the step for those."""
+        order, arrange, reqs = self._dim_order(), self._operations.arrange, self.reqs
+        if arrange is None or order is None:
+            return
+
+        def refuse_a_copy(x: Any) -> Any:
+            if arrange(x, order) is not x:
+                raise reqs.copy_forbidden([f"it may not be in the order {reqs.contract.order!r}"])
+            return x
+
+        if reqs.options.copy is not False:
+            self._add("arrange", lambda x: arrange(x, order))
+        elif self._described and self._described.value_of:  # asking ties the trace to the answer
+            self._add("arrange", refuse_a_copy)
+
+    def _recheck(self, reasons: Sequence[str] = ()) -> None:
         """Plan again, once the framework has made its result in a layout of its own choice."""
-        reqs = self.reqs.for_owner(None)
-
-        def recheck(_: Requirements, x: Any) -> Any:
-            return run(plan_for_owner(x, reqs), x, reqs) if reqs.contract else x
-
-        return Step("recheck", recheck, reasons, reports_itself=True)
+        if self.reqs.contract:
+            reqs = self.reqs.for_owner(None)
+            step = Step("recheck", lambda _, x: run(plan_for_owner(x, reqs), x, reqs), reasons)
+            self.steps.append(step._replace(reports_itself=True))
 
     def _share_parts(self, parts: Sequence[Any]) -> None:
         """Each shard must meet the contract, apart from its shape, which is that of the whole."""
-        contract, assemble = (
-            Contract(**self.reqs.contract.keywords | {"shape": None}),
-            self._operations.assemble,
-        )
-        reqs = Requirements(self._layout_only.options, contract=contract).for_owner(
-            self.reqs.options.copy
-        )
+        contract = Contract(**self.reqs.contract.keywords | {"shape": None})
+        options, assemble = self._layout_only.options, self._operations.assemble
+        reqs = Requirements(options, contract=contract).for_owner(options.copy)
         plans = [plan_for_owner(part, reqs) for part in parts]
         assert assemble
 
@@ -218,7 +214,7 @@ class OwnerDraft(Draft):
         reasons = [*dict.fromkeys(reason for steps in plans for reason in copy_reasons(steps))]
         self.steps.append(Step("arrange", arrange, reasons, reports_itself=True))
 
-    def _relayout(self, strides: tuple[int, ...], reasons: list[str]) -> Step:
+    def _relayout(self, strides: tuple[int, ...], reasons: list[str]) -> None:
         """A copy with these strides or, if there are no `reasons` for one, a view."""
         source, reqs, operations = self.tensor, self._layout_only, self._operations
         adapter = _native.dispatch_entry(self._x).adapter
@@ -229,7 +225,7 @@ class OwnerDraft(Draft):
 
             def by_engine() -> Any:
                 unreported.clear()
-                tensor, stream = run(plan(source, reqs), source, reqs), reqs.options.stream
+                tensor, stream = reqs.finish(source), reqs.options.stream
                 return _native.convert(tensor, adapter.name, stream=stream, assume_no_writes=True)
 
             change = Relayout(strides, reqs.copy_alignment(source), not reasons, by_engine)
@@ -245,4 +241,4 @@ class OwnerDraft(Draft):
                 raise LayoutError(f"{adapter.name} cannot hold what is needed: {cause}")
             return result
 
-        return Step("relayout", relayout, reasons, reports_itself=True)
+        self.steps.append(Step("relayout", relayout, reasons, None, True))

@@ -36,14 +36,17 @@ def why_copied(found: int, tensor: Tensor, reqs: Requirements) -> list[str]:
         reasons.append(str(reqs.contract.mismatch(tensor)))
     if target and found & _native.MISMATCH_LAYOUT:
         layout = tensor.layout
-        if target.layouts in ("non_negative", "gapless"):
-            fault = "cannot take negative strides" if tensor._span[0] else "would copy the gaps too"
+        if target.why_row_major and tensor.is_dense:
+            fault = target.why_row_major
+        elif target.layouts not in ("non_negative", "gapless"):
+            fault = (
+                f"{name} takes only {target.layouts} layouts, and this one is {one_word(layout)}"
+            )
+        elif tensor._span[0]:
+            fault = f"{name} cannot take negative strides"
         else:
-            fault = f"takes only {target.layouts} layouts, and this one is {one_word(layout)}"
-        is_permuted = target.why_row_major and layout.is_dense
-        reasons.append(
-            f"{target.why_row_major if is_permuted else f'{name} {fault}'} ({in_words(layout)})"
-        )
+            fault = f"{name} would copy the gaps too"
+        reasons.append(f"{fault} ({in_words(layout)})")
     if found & _native.MISMATCH_ALIGNMENT:
         needed = reqs.copy_alignment(tensor)
         reasons.append(f"{name} needs {needed}-byte alignment, found address {tensor.data_ptr:#x}")

@@ -5,7 +5,7 @@ from typing import Any
 from dlpack_bridge import _native
 from dlpack_bridge._convert import abstract, targets
 from dlpack_bridge._convert.draft import Step
-from dlpack_bridge._convert.execute import execute, run
+from dlpack_bridge._convert.execute import run
 from dlpack_bridge._convert.owner_steps import own_destination, plan_for_owner
 from dlpack_bridge._convert.requirements import FAILS_CONTRACT, Requirements
 from dlpack_bridge._model.casting import value_type
@@ -23,7 +23,8 @@ def may_stay(x: object, reqs: Requirements) -> bool:
 def plan_to_stay(x: Any, reqs: Requirements) -> list[Step] | None:
     """None if `x` is better imported, or must be."""
     operations, options = _native.dispatch_entry(x).source.operations, reqs.options
-    casts, moves = _needs_cast(x, reqs), own_destination(x, reqs) is not None
+    casts = (options.dtype or options.narrow) and _needs_cast(x, reqs)
+    moves = options.device and own_destination(x, reqs) is not None
     if (
         options.stream is not None
         or (moves and not operations.move)
@@ -31,7 +32,7 @@ def plan_to_stay(x: Any, reqs: Requirements) -> list[Step] | None:
     ):
         return None
     changes = casts or moves or options.copy
-    unchanged = [Step("keep", lambda _, x: operations.keep(x))]
+    unchanged = [Step("keep", lambda _, x: keep(x))] if (keep := operations.keep) else []
     if not (changes or options.detach or reqs.contract):
         return None if operations.is_misread(x) else unchanged
     # With nothing to keep, our engine is quicker, and casts and rearranges in one pass.
@@ -49,8 +50,6 @@ def plan_to_stay(x: Any, reqs: Requirements) -> list[Step] | None:
 
 
 def _needs_cast(x: Any, reqs: Requirements) -> bool:
-    if not (reqs.options.dtype or reqs.options.narrow):
-        return False
     dtype = abstract.dtype_of(x, reqs)
     return value_type(reqs.dtype_for(dtype)) != value_type(dtype)
 
@@ -68,7 +67,7 @@ def convert_own(x: Any, reqs: Requirements) -> Any:
     if (steps := plan_to_stay(x, reqs)) is not None:
         return run(steps, x, reqs)
     placed = keeping_device(x, reqs)
-    return None if placed is reqs else execute(placed.import_source(x), placed, x)
+    return None if placed is reqs else placed.finish(placed.import_source(x), x)
 
 
 def convert_refused(x: Any, reqs: Requirements) -> Any:

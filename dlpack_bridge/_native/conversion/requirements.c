@@ -173,10 +173,18 @@ static PyObject *reqs_find_mismatches(PyObject *self, PyObject *object) {
     return PyLong_FromUnsignedLong(find_mismatches((Requirements *)self, (Tensor *)object));
 }
 
+/* finish(tensor, source=None): the result, from an import that Python has made. */
+static PyObject *reqs_finish(PyObject *self, PyObject *args) {
+    PyObject *tensor, *source = Py_None;
+    if (!PyArg_ParseTuple(args, "O!|O", &TensorType, &tensor, &source)) return NULL;
+    return finish((Requirements *)self, source, (Tensor *)tensor);
+}
+
 static PyMethodDef methods[] = {
     {"convert_once", DLB_METHOD(reqs_convert_once), METH_FASTCALL, NULL},
     {"convert", reqs_convert, METH_O, NULL},
     {"conform", DLB_METHOD(reqs_conform), METH_FASTCALL, NULL},
+    {"finish", reqs_finish, METH_VARARGS, NULL},
     {"import_source", reqs_import, METH_O, NULL},
     {"find_mismatches", reqs_find_mismatches, METH_O, NULL},
     {"copy_strides", reqs_copy_strides, METH_O, NULL},
