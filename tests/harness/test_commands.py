@@ -185,6 +185,35 @@ def test_a_pipe_that_closes_under_the_help(words, start, closed_pipe):
     assert (process.communicate()[1], process.returncode) == ("", 130)
 
 
+def test_a_signal_ends_a_report_that_nobody_reads(start):
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    with pytest.raises(BlockingIOError):  # noqa: PT012
+        while True:
+            os.write(writer, bytes(4096))
+    os.set_blocking(writer, True)
+    process = start(f"{CHECK} --json report.json -q", stdout=writer)
+    wait_until(Path("report.xml").exists)
+    wait_until(lambda: process.terminate() or process.poll() is not None)
+    assert (process.communicate()[1], process.returncode) == ("", 143)
+    assert read_reports() == (2, True)
+    os.close(reader), os.close(writer)
+
+
+def test_a_signal_that_lands_in_a_finalizer_is_not_lost(start, tmp_path):
+    Path("sitecustomize.py").write_text(
+        "import signal, sys\n"
+        "class Interrupter:\n"
+        "    def __del__(self):\n"
+        "        signal.raise_signal(signal.SIGINT)\n"
+        "sys.addaudithook(lambda event, _: event == 'subprocess.Popen' and Interrupter())\n"
+    )
+    path = os.pathsep.join([os.environ["PYTHONPATH"], str(tmp_path)])
+    process = start(f"{CHECK} --json report.json", env={"PYTHONPATH": path})
+    assert (process.communicate()[1], process.returncode) == ("", 130)
+    assert read_reports() == (0, False)
+
+
 def test_one_file_that_cannot_be_written_costs_nothing_else(start):
     process = start(f"{CHECK} --json /dev/full -q")
     out, err = process.communicate()

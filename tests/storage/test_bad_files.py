@@ -73,8 +73,8 @@ def test_a_file_cut_anywhere_is_refused(parts, path, refusal):
         (join(b"[" * 100_000), "not valid JSON"),
         (join(b'{"a":' + b"9" * 5000 + b"}"), "not valid JSON"),
         (join(b'{"b":1,"a":1,"a":1}'), "the key 'a' appears twice"),
-        (join(b'{"a":NaN}'), "NaN is no JSON value"),
-        (join({"\ud800": 1}), "surrogates not allowed"),
+        (join(b'{"a":NaN}'), "tensor 'a': its entry is nan"),
+        (join({"\ud800": 1}), r"tensor '\ud800': its entry is 1"),
         (join([]), "the header is []; it must be a JSON object"),
         (join({"a": 1}), "tensor 'a': its entry is 1"),
         (join({"a" * 9999: "b" * 9999}), "its entry is 'bbb"),
@@ -175,31 +175,24 @@ def empty_entry(shape="[0]", offsets="[0,0]", remark="0"):
     return join(f'{{"a-0":{{{fields}}}}}'.encode())
 
 
-@pytest.mark.parametrize(
-    ("content", "fault"),
-    [
-        (empty_entry(shape="[-0]"), "shape is [-0.0]"),
-        (empty_entry(offsets="[-0,0]"), "data_offsets is [-0.0, 0]"),
-        (empty_entry(remark="-1e999"), "'remark' holds a number too large"),
-        (empty_entry(remark='{"n":' + "9" * 400 + "}"), "'remark' holds a number too large"),
-        (empty_entry(remark="[" * 126 + "]" * 126), "'remark' is nested over 125 levels"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_json_that_only_python_would_read_is_refused(content, fault, refusal):
-    safetensors = need("safetensors")
-    with pytest.raises(safetensors.SafetensorError):
-        safetensors.deserialize(content)
-    assert f"tensor 'a-0': {fault}" in refusal(content)
+@pytest.mark.parametrize("number", ["NaN", "Infinity", "1e999", "0.0", "9" * 400], ids=len)
+def test_an_extent_or_offset_is_a_64_bit_integer(number, refusal):
+    assert "shape is [" in refusal(empty_entry(shape=f"[{number}]"))
+    assert "data_offsets is [" in refusal(empty_entry(offsets=f"[0,{number}]"))
 
 
 @pytest.mark.parametrize(
-    "remark", ["-0", "1e-999", "9" * 300, "[" * 125 + "]" * 125], ids=lambda text: text[:6]
+    "remark",
+    ["-0", "NaN", "-1e999", "9" * 400, r'"\ud800"', "[" * 200 + "]" * 200],
+    ids=lambda text: text[:6],
 )
-def test_json_within_the_ordinary_readers_limits_is_accepted(remark, path):
-    path.write_bytes(content := empty_entry(remark=remark))
-    ((name, entry),) = need("safetensors").deserialize(content)
-    assert db.load(path)[name].shape == tuple(entry["shape"]) == (0,)
+def test_an_unknown_field_may_hold_whatever_python_parses(remark, path):
+    path.write_bytes(empty_entry(remark=remark))
+    assert db.load(path)["a-0"].shape == (0,)
+
+
+def test_an_unknown_field_that_is_too_deep_to_parse_is_refused(refusal):
+    assert "not valid JSON" in refusal(empty_entry(remark="[" * 100_000 + "]" * 100_000))
 
 
 def test_two_tensors_cannot_have_one_name(parts, refusal):
