@@ -6,7 +6,8 @@
 
 A file must be refused with an InvalidTensorError that names it, or else open alike mapped and
 unmapped, to the very bytes that the safetensors package finds, and survive being saved again.
-It never warns. Saved with order="C", it is refused or has only its own names.
+That package's JSON parser is stricter than Python's, so it gets the header as Python parsed it.
+`load` never warns. Saved with order="C", it is refused or has only its own names.
 """
 
 import ctypes
@@ -29,6 +30,7 @@ OUT = ROOT / "build" / "fuzz"
 PATH = OUT / "storage.safetensors"
 SHORT_RUN = 40_000
 VALUES: list[Any] = [
+    *(float("nan"), float("inf"), "\ud800", 10**400),
     *(None, True, 1.0, "", [], {}, [0], [0, 0], [1] * 65),
     *(-1, 0, 1, 2, 3, 2**31, 2**62, 2**63 - 1, 2**63, -(2**63), 2**64),
     *("U8", "F4", "F6_E2M3", "BF16", "C64", "plain", "square::stored", "x::filler", "__metadata__"),
@@ -93,6 +95,17 @@ def contents(tensors: dict[str, db.Tensor]) -> dict[str, tuple[db.DType, db.Layo
     }
 
 
+def plainly(content: bytes) -> bytes:
+    """The same entries and data, without the names, the metadata and any unknown fields."""
+    header, data = split(content)
+    header.pop("__metadata__", None)
+    entries = {
+        number: {field: entry[field] for field in ("dtype", "shape", "data_offsets")}
+        for number, entry in enumerate(header.values())
+    }
+    return join(json.dumps(entries).encode(), data)
+
+
 def check(content: bytes) -> None:
     PATH.unlink(missing_ok=True)
     PATH.write_bytes(content)
@@ -104,11 +117,13 @@ def check(content: bytes) -> None:
         return
     found = contents(tensors)
     assert found == contents(load(PATH, mmap=True))
-    entries = safetensors.deserialize(content)  # type: ignore[no-untyped-call]
+    entries = safetensors.deserialize(plainly(content))  # type: ignore[no-untyped-call]
     theirs = {bytes(entry["data"]) for _, entry in entries}
     rows = contents({name: db.require(tensor, "C") for name, tensor in tensors.items()})
     # An entry is row-major, unless it holds raw bytes or is from an earlier release.
     assert all(rows[name][2] in theirs or found[name][2] in theirs for name in tensors)
+    if any("\ud800" <= char <= "\udfff" for name in tensors for char in name):
+        return  # `save` writes UTF-8, which has no lone surrogates
     PATH.unlink()
     save(PATH, tensors)
     for name, (dtype, layout, stored) in contents(load(PATH)).items():

@@ -1,30 +1,42 @@
-"""What a sandbox's child says to its parent: Python literals, one a line."""
+"""The child's end of the connection to its sandbox. A message is a pair: (kind, detail)."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TextIO
+from multiprocessing import connection
+from typing import Any
 
-_to_parent: TextIO | None = None
+_parent: Any = None
 
 
 class StartError(ValueError):
     """What the child is to run cannot be loaded."""
 
 
-def take_over_streams() -> TextIO:
-    """Keep a library off the pipes to the parent. Returns the stream of the parent's requests."""
-    global _to_parent
-    from_parent, _to_parent = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    return from_parent
+def connect(handle: int) -> None:
+    """Programs that the child starts must not inherit the handle, whose closing shows a crash."""
+    global _parent
+    if sys.platform == "win32":
+        os.set_handle_inheritable(handle, False)
+        _parent = connection.PipeConnection(handle)
+    else:
+        os.set_inheritable(handle, False)
+        _parent = connection.Connection(handle)
+
+
+def receive() -> Any:
+    """The parent's next message. If the parent has gone, this process ends."""
+    try:
+        return _parent.recv()
+    except (EOFError, OSError):
+        os._exit(0)
 
 
 def send(kind: str, detail: object) -> None:
     """Send a message to the parent. Outside a sandbox this does nothing."""
-    if _to_parent:
-        print(ascii((kind, detail)), file=_to_parent, flush=True)
+    if _parent:
+        _parent.send((kind, detail))
 
 
 @contextmanager

@@ -1,30 +1,26 @@
 """Puts questions to a child process, and goes on when it crashes or hangs."""
 
 import os
-import queue
 import re
 import signal
 import subprocess
 import sys
 import tempfile
-import threading
-from ast import literal_eval
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+from dlpack_bridge._harness import console
 from dlpack_bridge._harness.channel import StartError
 
-# When a worker may be forked from the process that did the imports. "alone": if that has no
-# second thread, whose locks the fork would inherit.
+# When a worker may be forked from the process that did the imports. "alone" forks only if that
+# process has one thread, as a fork would inherit the locks that other threads hold.
 Forking: TypeAlias = Literal["never", "alone", "always"]
 
 _IMPORT_SECONDS = 300
 _CAUSE = re.compile(r"what\(\):.*|Check failed.*|Fatal Python error.*|Assertion.*|\w*Sanitizer: .*")
-# CPython 3.11's parser fails if a finalizer lets a second thread in. So the threads that listen
-# only pass lines on, and those that ask take turns.
-_PARSING = threading.Lock()
 
 
 class Death(Exception):
@@ -39,7 +35,7 @@ class Sandbox:
     """A child that calls `module.serve(*arguments)`, which returns a greeting and a function.
 
     That function answers each question in a worker, which is replaced whenever it dies or is
-    ended. All that passes between the processes is Python literals.
+    ended. The child's own output goes to a log, which is read only to explain a death.
     """
 
     def __init__(
@@ -51,11 +47,11 @@ class Sandbox:
         fork: Forking,
         environment: Mapping[str, str] | None = None,
     ) -> None:
-        self._order = (module, tuple(arguments), fork, timeout)
+        self._job = (module, arguments, fork, timeout)
         self._timeout, self._environment = timeout, environment or {}
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._log = Path(self._folder.name, "output")
-        self._process: subprocess.Popen[str] | None = None
+        self._process: subprocess.Popen[bytes] | None = None
         self._worker: int | None = None
         self._excuse, self.forks = "", False
         try:
@@ -75,12 +71,12 @@ class Sandbox:
             if kind != "worker":
                 self._worker = None
                 raise StartError(f"no worker would start{self._output(0)}")
-        return self._exchange(("question", question), self._timeout)
+        return self._exchange("question", question, self._timeout)
 
     def shut_down(self) -> None:
         """Have the worker's interpreter exit in the usual way. Raises Death if it does not."""
         # A fork may wait for threads that it does not have, so it is not given long.
-        self._exchange(("shutdown",), min(self._timeout, 2) if self.forks else self._timeout)
+        self._exchange("shutdown", (), min(self._timeout, 2) if self.forks else self._timeout)
 
     def end_worker(self) -> None:
         """Let the next question go to a clean process, if that is cheap."""
@@ -91,60 +87,64 @@ class Sandbox:
         self._stop()
         self._folder.cleanup()
 
-    def _exchange(self, message: tuple[object, ...], timeout: float) -> Any:
+    def _exchange(self, request: str, question: object, timeout: float) -> Any:
         logged, self._excuse = self._log.stat().st_size, ""
-        self._send(*message)
+        self._send(request, question)
         kind, detail = self._receive(timeout)
         if kind == "hang":
             self._kill()
             raise Death("hang", f"no answer in {timeout:g} seconds", "", self._excuse)
-        if kind == "exit" and (detail or message != ("shutdown",)):
+        if kind == "exit" and (detail or request != "shutdown"):
             output = self._output(logged, or_last=detail >= 0)
             raise Death("crash", _ending(detail), output, self._excuse)
         return detail
 
     def _start(self) -> Any:
         path = os.pathsep.join(map(os.path.abspath, [*sys.path, os.curdir]))
-        with self._log.open("ab") as log:
+        self._child, theirs = Pipe()
+        handle = theirs.fileno()
+        # Not a multiprocessing.Process, which would run the user's main script again.
+        with theirs, self._log.open("ab") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.worker", ascii(self._order)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
+                [sys.executable, "-P", "-m", f"{__package__}.worker", str(handle)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
                 stderr=log,
                 env={**os.environ, **self._environment, "PYTHONPATH": path},
-                errors="replace",  # Our messages are ASCII, but start-up hooks may print anything.
-                # In its own process group, Ctrl-C does not reach it and pass for a crash.
-                start_new_session=True,
-                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+                **_popen_options(handle),
             )
-        self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
-        threading.Thread(target=_listen, args=(self._process, self._lines), daemon=True).start()
+        self._send("start", self._job)
         kind, detail = self._receive(_IMPORT_SECONDS)
         if kind != "ready":
             raise StartError(f"{_ending(detail)}{self._output(0)}" if kind == "exit" else detail)
         self.forks, greeting = detail
         return greeting
 
-    def _send(self, *message: object) -> None:
-        assert self._process
-        with suppress(OSError):  # A dead process is reported by the next message.
-            print(ascii(message), file=self._process.stdin, flush=True)
+    def _send(self, kind: str, detail: object = None) -> None:
+        with suppress(OSError):  # `_receive` reports a dead child.
+            self._child.send((kind, detail))
 
     def _receive(self, timeout: float) -> tuple[str, Any]:
-        while True:
-            try:
-                kind, detail = _message_in(self._lines.get(timeout=timeout))
-            except queue.Empty:
-                return "hang", "it hangs"
-            if kind == "excuse":
-                self._excuse = detail
-            elif kind != "noise":
-                break
-        if kind == "gone":
-            self._stop()
-        if kind in ("gone", "exit"):
-            kind, self._worker = "exit", None
-        return kind, detail
+        """The next message. Silence gives a "hang", and the end of the child an "exit"."""
+        assert self._process
+        try:
+            with console.waiting():
+                console.check()
+                while self._child.poll(timeout):
+                    kind, detail = self._child.recv()
+                    if kind == "exit":
+                        self._worker = None
+                    if kind != "excuse":
+                        return kind, detail
+                    self._excuse = detail
+        except (EOFError, OSError):
+            with suppress(subprocess.TimeoutExpired):
+                with console.waiting():
+                    console.check()
+                    status = self._process.wait(timeout)
+                self._stop()
+                return "exit", status
+        return "hang", "it hangs"
 
     def _kill(self) -> None:
         if self._worker is not None and self.forks and sys.platform != "win32":
@@ -159,14 +159,12 @@ class Sandbox:
     def _stop(self) -> None:
         """Kill the child, with whatever it has forked or started."""
         if process := self._process:
-            if sys.platform != "win32" and process.returncode is None:
+            if sys.platform != "win32":
                 with suppress(OSError):
                     os.killpg(process.pid, signal.SIGKILL)
             process.kill()
             process.wait()
-            assert process.stdin
-            with suppress(OSError):
-                process.stdin.close()
+            self._child.close()
         self._process = self._worker = None
 
     def _output(self, position: int, or_last: bool = True) -> str:
@@ -185,16 +183,10 @@ def _ending(code: int) -> str:
     return f"exited with status {code}"
 
 
-def _message_in(line: str) -> tuple[str, Any]:
-    with _PARSING, suppress(SyntaxError, ValueError):
-        if isinstance(message := literal_eval(line), tuple) and len(message) == 2:
-            return message
-    return "noise", line  # Start-up hooks may print before the worker does.
-
-
-def _listen(process: "subprocess.Popen[str]", lines: "queue.SimpleQueue[str]") -> None:
-    assert process.stdout
-    with process.stdout:
-        for line in process.stdout:
-            lines.put(line)
-    lines.put(ascii(("gone", process.wait())))
+def _popen_options(handle: int) -> dict[str, Any]:
+    """Pass the handle on. In a process group of its own, the child cannot crash from Ctrl-C."""
+    if sys.platform == "win32":
+        os.set_handle_inheritable(handle, True)
+        startup = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]})
+        return {"startupinfo": startup, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    return {"pass_fds": [handle], "start_new_session": True}

@@ -10,29 +10,23 @@ import os
 import signal
 import sys
 import warnings
-from ast import literal_eval
 from collections.abc import Callable
-from typing import TextIO
 
-from dlpack_bridge._harness.channel import StartError, send, take_over_streams
-from dlpack_bridge._harness.text import describe
+from dlpack_bridge._harness.channel import StartError, connect, receive, send
+from dlpack_bridge._text import describe
 
 
-def _work(answer: Callable[..., object], requests: TextIO, timeout: float) -> None:
+def _work(answer: Callable[..., object], timeout: float) -> None:
     send("worker", os.getpid())
-    for line in requests:
+    while True:
+        kind, question = receive()
         if sys.platform != "win32":
             signal.alarm(int(timeout) + 5)  # A hung worker must not outlive a killed parent.
-        match literal_eval(line):
-            case ("question", question):
-                send("answer", answer(*question))
-            case ("shutdown",):
-                return
-            case _:
-                break
+        if kind == "shutdown":
+            return
+        send("answer", answer(*question))
         if sys.platform != "win32":
             signal.alarm(0)
-    os._exit(0)
 
 
 def _can_fork(when: str) -> bool:
@@ -41,8 +35,9 @@ def _can_fork(when: str) -> bool:
     return when == "always" or (when == "alone" and len(os.listdir("/proc/self/task")) == 1)
 
 
-def main(module: str, arguments: tuple[object, ...], fork: str, timeout: float) -> None:
-    requests = take_over_streams()
+def main() -> None:
+    connect(int(sys.argv[1]))
+    _, (module, arguments, fork, timeout) = receive()
     warnings.simplefilter("ignore")
     if sys.platform != "win32":
         import resource
@@ -55,14 +50,13 @@ def main(module: str, arguments: tuple[object, ...], fork: str, timeout: float) 
     gc.freeze()  # Keeps collections short, and a fork's pages shared.
     send("ready", (forks := _can_fork(fork), greeting))
     if not forks or sys.platform == "win32":
-        return _work(answer, requests, timeout)
-    for line in requests:
-        if literal_eval(line) == ("fork",):
+        return _work(answer, timeout)
+    while True:
+        if receive()[0] == "fork":  # Any other message was for a worker that has died.
             if not (pid := os.fork()):
-                return _work(answer, requests, timeout)
+                return _work(answer, timeout)
             send("exit", os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-    os._exit(0)
 
 
 if __name__ == "__main__":
-    main(*literal_eval(sys.argv[1]))
+    main()

@@ -10,11 +10,6 @@ brief = reprlib.Repr()
 brief.maxstring, brief.maxlist, brief.maxlevel = 200, 8, 2
 
 
-def printable(path: str) -> str:
-    """An index or a folder chooses a path's end, which must not drive the user's terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in path)
-
-
 def fault_in(key: str, fault: object) -> InvalidTensorError:
     return InvalidTensorError(f"tensor {brief.repr(key)}: {fault}")
 
@@ -32,26 +27,11 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is no JSON value")
-
-
-def _parse_integer(text: str) -> int | float:
-    """To the ordinary reader -0 is a float, and so no extent or offset."""
-    return -0.0 if text == "-0" else int(text)
-
-
 def parse_json(text: str | bytes, what: str) -> dict[str, Any]:
+    """A repeated key is refused, since one of its values would be lost."""
     try:
-        text = text if isinstance(text, str) else text.decode()
-        parsed = json.loads(
-            text,
-            object_pairs_hook=_without_repeats,
-            parse_constant=_refuse_constant,
-            parse_int=_parse_integer if "-0" in text else int,  # the hook is slow
-        )
-        if "\\ud" in text or "\\uD" in text:
-            json.dumps(parsed, ensure_ascii=False).encode()  # fails on half a surrogate pair
+        text = text if isinstance(text, str) else text.decode()  # json would also take UTF-16
+        parsed = json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise InvalidTensorError(f"{what} is not valid JSON: {error}") from None
     return json_object(parsed, what)

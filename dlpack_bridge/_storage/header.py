@@ -1,7 +1,6 @@
 """Parsing and checking a file's header. Nothing in it is trusted, and no tensor data is read."""
 
 import functools
-import sys
 from collections.abc import Collection
 from typing import BinaryIO, NamedTuple
 
@@ -33,7 +32,6 @@ _OTHER_FORMATS: dict[bytes | tuple[bytes, ...], str] = {
     b"GGUF": "a GGUF file",
     (b'{"', b"{\n", b"{\r"): "JSON (the name of an index must end in .json)",
 }
-_MAX_FIELD_DEPTH = 125  # the ordinary reader allows 127 levels, and an entry is the second
 
 
 class Header(NamedTuple):
@@ -43,17 +41,6 @@ class Header(NamedTuple):
     keys: Collection[str]  # of its entries, which is what other readers take for names
     is_ours: bool = False
     lost: Collection[str] = ()  # the keys of entries whose meaning another tool has lost
-
-
-def _check_limits(name: str, value: object, depth: int = 0) -> None:
-    """The ordinary reader's limits on JSON hold even in a field that both readers ignore."""
-    if isinstance(value, dict | list):
-        if depth == _MAX_FIELD_DEPTH:
-            raise InvalidTensorError(f"{brief.repr(name)} is nested over {depth} levels deep")
-        for item in value.values() if isinstance(value, dict) else value:
-            _check_limits(name, item, depth + 1)
-    elif isinstance(value, int | float) and abs(value) > sys.float_info.max:
-        raise InvalidTensorError(f"{brief.repr(name)} holds a number too large for a float64")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -74,9 +61,6 @@ def _parse_entry(value: object) -> Stored:
     shape, offsets = integers(fields, "shape"), integers(fields, "data_offsets")
     if len(offsets) != 2 or not 0 <= offsets[0] <= offsets[1]:
         raise unexpected("data_offsets", list(offsets), "[begin, end] with 0 <= begin <= end")
-    if len(fields) > 3:
-        for name, field in fields.items():
-            _check_limits(name, field)
     (form, nbytes), (begin, end) = _checked_form(code, shape), offsets
     if nbytes != end - begin:
         raise InvalidTensorError(

@@ -7,20 +7,15 @@ from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
 from dlpack_bridge._model.errors import InvalidTensorError
-from dlpack_bridge._storage.fields import (
-    brief,
-    fault_in,
-    json_object,
-    parse_json,
-    printable,
-    unexpected,
-)
+from dlpack_bridge._storage.fields import brief, fault_in, json_object, parse_json, unexpected
 from dlpack_bridge._storage.format import LENGTH_BYTES
+from dlpack_bridge._text import printable
 
 MAX_INDEX_BYTES = 100_000_000
 _MAX_SHARD_NAME = 4096  # resolving a path takes time that is quadratic in its length
 _SINGLE = "model.safetensors"
 _INDEX = f"{_SINGLE}.index.json"
+_NO_PATH = re.compile(r"[\0\ud800-\udfff]")  # a JSON string can hold these, and a path cannot
 _ONE_OF_SEVERAL = re.compile(r"-[0-9]+-of-(?!0*1\.)[0-9]+\.")
 
 
@@ -63,7 +58,7 @@ def is_index(path: str, file: BinaryIO) -> bool:
 def _shard_path(folder: str, shard: str) -> str | None:
     """None if it leads out. The file itself may be a link, as in a Hugging Face cache."""
     relative = PureWindowsPath(shard)  # which knows the separators and roots of every system
-    if relative.anchor or not relative.parts or ".." in relative.parts or "\0" in shard:
+    if relative.anchor or not relative.parts or ".." in relative.parts or _NO_PATH.search(shard):
         return None
     path = os.path.join(folder, *relative.parts)
     parent = Path(os.path.realpath(os.path.dirname(path)))

@@ -16,11 +16,12 @@ from dlpack_bridge import _native
 from dlpack_bridge._model.device import CPU
 from dlpack_bridge._model.errors import InvalidTensorError, located, warn
 from dlpack_bridge._native import Tensor
-from dlpack_bridge._storage.fields import brief, fault_in, printable
+from dlpack_bridge._storage.fields import brief, fault_in
 from dlpack_bridge._storage.format import ALIGNMENT, DTYPES, check_byte_order
 from dlpack_bridge._storage.header import Header, read_header
 from dlpack_bridge._storage.index import check_no_rival, checkpoint_in, is_index, read_index
 from dlpack_bridge._storage.tiles import fill_from_rows
+from dlpack_bridge._text import printable
 
 _BYTE = DTYPES["U8"]
 _SMALL_BYTES = 1024 * 1024

@@ -1,9 +1,11 @@
 """`dlpack-bridge config`: the folders that a build system asks for."""
 
 import argparse
+import sys
 from pathlib import Path
 
 import dlpack_bridge
+from dlpack_bridge._harness import console
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
 
 
-def run(arguments: argparse.Namespace, console: object) -> int:
-    print(arguments.folder)
+def run(arguments: argparse.Namespace) -> int:
+    console.say(arguments.folder, sys.stdout)
     return 0

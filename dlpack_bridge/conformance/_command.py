@@ -2,11 +2,10 @@
 
 import argparse
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
-from dlpack_bridge._harness.console import Console, check_destinations
-from dlpack_bridge._harness.text import printable
+from dlpack_bridge._harness import console
 from dlpack_bridge.conformance._known import KNOWN
 from dlpack_bridge.conformance._report import Report, Result
 from dlpack_bridge.conformance._rule import LEVELS
@@ -41,11 +40,11 @@ def _progress(result: Result, number: int, total: int) -> str:
     return f"[{number:>{max(len(str(total)), 2)}}/{total}] {line}"
 
 
-def run(arguments: argparse.Namespace, console: Console) -> int:
+def run(arguments: argparse.Namespace) -> int:
+    chosen = select(arguments.only or ["*"])
+    console.check_destinations(arguments.json, arguments.junit)
     report = Report(arguments.target, "", arguments.seed, (), complete=False)
-
-    def work() -> None:
-        nonlocal report
+    with suppress(KeyboardInterrupt):
         runner = Runner(
             arguments.target,
             seed=arguments.seed,
@@ -57,21 +56,12 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         )
         with closing(runner):
             for report in runner.reports(chosen):
-                console.check()
                 if report.results and not arguments.quiet:
                     line = _progress(report.results[-1], len(report.results), len(chosen))
                     console.say(line, sys.stderr)
-
-    try:
-        chosen = select(arguments.only or ["*"])
-        check_destinations(arguments.json, arguments.junit)
-        console.work(work)
-        console.deliver(
-            report,
-            (arguments.json, report.to_json),
-            (arguments.junit, lambda: report.to_junit(arguments.level)),
-        )
-    except (ValueError, OSError) as error:
-        console.say(printable(f"dlpack-bridge check: error: {error}"), sys.stderr)
-        return 2
-    return console.stopped or int(bool(report.failures(arguments.level)))
+    console.deliver(
+        report,
+        (arguments.json, report.to_json),
+        (arguments.junit, lambda: report.to_junit(arguments.level)),
+    )
+    return int(bool(report.failures(arguments.level)))

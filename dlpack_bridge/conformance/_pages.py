@@ -4,13 +4,14 @@ import argparse
 import importlib.util
 import os
 import platform
+import re
 import sys
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from dlpack_bridge._harness.console import Console
-from dlpack_bridge._harness.text import markdown_cell
+from dlpack_bridge._harness import console
+from dlpack_bridge._text import printable
 from dlpack_bridge.conformance._check import check
 from dlpack_bridge.conformance._known import KNOWN
 from dlpack_bridge.conformance._report import Report
@@ -24,6 +25,11 @@ _ROLES = {
     "table": "The C exchange table",
     "run": "The whole run",
 }
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def _cell(text: str) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", printable(text))
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -50,9 +56,9 @@ def scoreboard(reports: Sequence[Report], seconds: Sequence[float] = ()) -> str:
         return f"{statuses.count('pass')} / {broken} / {statuses.count('skip')}"
 
     times = [f"{taken:.0f}" for taken in seconds] or [""] * len(reports)
-    names = [markdown_cell(report.library) for report in reports]
+    names = [_cell(report.library) for report in reports]
     totals = [
-        [name, markdown_cell(report.version), *(tally(report, level) for level in LEVELS), taken]
+        [name, _cell(report.version), *(tally(report, level) for level in LEVELS), taken]
         for name, report, taken in zip(names, reports, times, strict=True)
     ]
     marks = {"pass": "ok", "skip": "-"}
@@ -87,22 +93,16 @@ def main() -> int:
     parser.add_argument("targets", nargs="*")
     arguments = parser.parse_args()
     folder, reports, seconds = arguments.folder, [], []
-
-    def check_all() -> None:
-        for name in [*filter(importlib.util.find_spec, KNOWN), *arguments.targets]:
-            start = time.perf_counter()
-            reports.append(check(name))
-            seconds.append(time.perf_counter() - start)
-            broken = len(reports[-1].failures("advice"))
-            console.say(f"{name}: {broken} broken, {seconds[-1]:.0f} s", sys.stdout)
-
-    with Console() as console:
-        (folder / "conformance-rules.md").write_text(rule_list(), encoding="utf-8")
-        console.work(check_all)
-        if not console.stopped:
-            (folder / "scoreboard.md").write_text(scoreboard(reports, seconds), encoding="utf-8")
-    return console.stopped
+    (folder / "conformance-rules.md").write_text(rule_list(), encoding="utf-8")
+    for name in [*filter(importlib.util.find_spec, KNOWN), *arguments.targets]:
+        start = time.perf_counter()
+        reports.append(check(name))
+        seconds.append(time.perf_counter() - start)
+        broken = len(reports[-1].failures("advice"))
+        console.say(f"{name}: {broken} broken, {seconds[-1]:.0f} s", sys.stdout)
+    (folder / "scoreboard.md").write_text(scoreboard(reports, seconds), encoding="utf-8")
+    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(console.run(main))

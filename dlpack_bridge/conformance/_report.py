@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Literal, NamedTuple, TypeAlias
 from xml.etree import ElementTree
 
-from dlpack_bridge._harness.text import printable
+from dlpack_bridge._text import printable
 from dlpack_bridge.conformance._coverage import Exercised
 from dlpack_bridge.conformance._opening import opening
 from dlpack_bridge.conformance._rule import LEVELS, Level, Rule
@@ -64,7 +64,7 @@ class Result:
         lines = [f"{rule.id} ({rule.level}; {rule.source}): {self.status}", f"  {rule.text}"]
         lines += [f"  - {message}" for message in self.messages]
         lines += [f"    {line}" for line in self.reproduction.splitlines()]
-        return printable("\n".join(lines))
+        return printable("\n".join(lines), multiline=True)
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Report:
 
     def _opening(self) -> str:
         skips = [(r.rule.id, r.status == "skip", r.skipped) for r in self.results]
-        return printable(opening(self._title(), self.exercised, skips))
+        return printable(opening(self._title(), self.exercised, skips), multiline=True)
 
     def __str__(self) -> str:
         parts = [self._opening(), *map(str, self.failures("advice"))]
@@ -110,7 +110,7 @@ class Report:
             lines.append(f"  listed as known failures, but passing: {', '.join(mended)}")
         if not self.complete:
             lines.append(_INCOMPLETE)
-        return "\n\n".join([*parts, printable("\n".join(lines))])
+        return "\n\n".join([*parts, printable("\n".join(lines), multiline=True)])
 
     def to_json(self) -> str:
         """The report's fields, and those of its results and their rules, as JSON."""

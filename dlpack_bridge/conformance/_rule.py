@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from dlpack_bridge._harness.text import describe
+from dlpack_bridge._text import describe
 
 Level: TypeAlias = Literal["must", "should", "advice"]
 Case: TypeAlias = Mapping[str, Any]

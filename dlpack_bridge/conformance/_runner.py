@@ -13,7 +13,7 @@ from pathlib import Path
 
 from dlpack_bridge._harness.channel import StartError
 from dlpack_bridge._harness.sandbox import Death, Forking, Sandbox
-from dlpack_bridge._harness.text import printable
+from dlpack_bridge._text import printable
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance._coverage import Entry, summarise
 from dlpack_bridge.conformance._opening import merged

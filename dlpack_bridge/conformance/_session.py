@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from dlpack_bridge._harness.text import describe
+from dlpack_bridge._text import describe
 from dlpack_bridge.conformance import _memory as memory
 from dlpack_bridge.conformance._adapted import Adapted
 from dlpack_bridge.conformance._coverage import take_journal

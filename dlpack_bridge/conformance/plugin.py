@@ -15,7 +15,7 @@ from typing import Any
 
 import pytest
 
-from dlpack_bridge._harness.text import printable
+from dlpack_bridge._text import printable
 from dlpack_bridge.conformance._rule import LEVELS
 from dlpack_bridge.conformance._runner import Runner, select
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import InvalidTensorError
 from dlpack_bridge._model.layout import Layout
+from dlpack_bridge._text import printable
 
 INSTALL = "pip install torch==2.13.0 executorch==1.4.1"
 
@@ -134,7 +135,7 @@ def _signature(plan: Any) -> Signature:
 
 def label(method: str) -> str:
     """For messages. The name comes from a file, so its control characters are escaped."""
-    return f"{repr(method)[1:-1]}()"
+    return f"{printable(method)}()"
 
 
 def corrupt(path: str, fault: object) -> InvalidTensorError:

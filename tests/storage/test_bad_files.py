@@ -9,7 +9,6 @@ import pytest
 
 import dlpack_bridge as db
 from tests.storage.samples import join
-from tests.support import need
 
 
 @pytest.fixture

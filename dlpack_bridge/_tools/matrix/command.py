@@ -2,10 +2,10 @@
 
 import argparse
 import sys
+from contextlib import suppress
 from pathlib import Path
 
-from dlpack_bridge._harness.console import Console, check_destinations
-from dlpack_bridge._harness.text import printable
+from dlpack_bridge._harness import console
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,12 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 class _Progress:
     """One line that is rewritten on a terminal; elsewhere, a line for each twentieth."""
 
-    def __init__(self, console: Console, quiet: bool) -> None:
-        self._console, self._quiet = console, quiet
+    def __init__(self, quiet: bool) -> None:
+        self._quiet = quiet
         self._live, self._shown = bool(sys.stderr and sys.stderr.isatty()), -1
 
     def __call__(self, done: int, total: int, doing: str) -> None:
-        self._console.check()
+        console.check()
         step = done * (1000 if self._live else 20) // max(total, 1)
         if self._quiet or step == self._shown:
             return
@@ -43,30 +43,25 @@ class _Progress:
         line = f"[{done:,}/{total:,}] {doing}" if total else doing
         if self._live:
             line = f"\r\x1b[K{line[:79]}"
-        self._console.say(line, sys.stderr, end="" if self._live else "\n")
+        console.say(line, sys.stderr, end="" if self._live else "\n")
 
     def clear(self) -> None:
         if self._live and not self._quiet:
-            self._console.say("\r\x1b[K", sys.stderr, end="")
+            console.say("\r\x1b[K", sys.stderr, end="")
 
 
-def run(arguments: argparse.Namespace, console: Console) -> int:
+def run(arguments: argparse.Namespace) -> int:
     from dlpack_bridge._tools.matrix import heat_map, runner
     from dlpack_bridge._tools.matrix.report import Report
 
     report = Report.empty(("bridge",) if arguments.no_direct else ("direct", "bridge"))
     chosen = arguments.frameworks or None, arguments.layouts, arguments.dtypes
-    progress = _Progress(console, arguments.quiet)
-    try:
-        check_destinations(arguments.json, arguments.svg)
-        console.work(lambda: runner.fill(report, *chosen, progress=progress))
-        progress.clear()
-        console.deliver(
-            report,
-            (arguments.json, report.to_json),
-            (arguments.svg, lambda: heat_map.to_svg(report)),
-        )
-    except (ValueError, OSError) as error:
-        console.say(printable(f"dlpack-bridge matrix: error: {error}"), sys.stderr)
-        return 2
-    return console.stopped or int(bool(report.failures()))
+    progress = _Progress(arguments.quiet)
+    console.check_destinations(arguments.json, arguments.svg)
+    with suppress(KeyboardInterrupt):
+        runner.fill(report, *chosen, progress=progress)
+    progress.clear()
+    console.deliver(
+        report, (arguments.json, report.to_json), (arguments.svg, lambda: heat_map.to_svg(report))
+    )
+    return int(bool(report.failures()))

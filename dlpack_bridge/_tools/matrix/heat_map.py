@@ -2,7 +2,7 @@
 
 from html import escape
 
-from dlpack_bridge._harness.text import printable
+from dlpack_bridge._text import printable
 from dlpack_bridge._tools.matrix.cell import Route
 from dlpack_bridge._tools.matrix.report import INCOMPLETE, SEVERITIES, TITLES, Report
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from dlpack_bridge._harness.text import printable
+from dlpack_bridge._text import printable
 from dlpack_bridge._tools.matrix.cell import NOT_COUNTED, OUTCOMES, RIGHT, Cell, Route, Verdict
 
 INCOMPLETE = "Incomplete: the run was stopped before its last cell."
@@ -119,7 +119,7 @@ class Report:
             lines.append(f"... and {len(failures) - 20} more, which --json lists")
         if not self.complete:
             lines.append(INCOMPLETE)
-        return printable("\n".join(lines))
+        return printable("\n".join(lines), multiline=True)
 
     def _table(self, route: Route) -> list[str]:
         pairs = self.scores_by_pair(route)
