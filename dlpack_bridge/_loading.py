@@ -45,19 +45,26 @@ def load_framework(name: str) -> ModuleType:
     return load(name)
 
 
-def lazy_submodules(package: dict[str, Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """`__getattr__` and `__dir__` for the globals of a package whose `__all__` names modules."""
+def lazy_submodules(
+    package: dict[str, Any], homes: dict[str, str] | None = None
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """`__getattr__` and `__dir__` for a package's globals, which load `__all__` on first use.
 
-    def get(name: str) -> ModuleType:
+    Each name is a submodule, or else `homes` gives the submodule that defines it.
+    """
+
+    def get(name: str) -> Any:
         if name not in package["__all__"]:
             raise AttributeError(f"module {package['__name__']!r} has no attribute {name!r}")
-        return load(f"{package['__name__']}.{name}")
+        if homes is None:
+            return load(f"{package['__name__']}.{name}")
+        return package.setdefault(name, getattr(load(f"{package['__name__']}.{homes[name]}"), name))
 
     return get, lambda: sorted({*package, *package["__all__"]})
 
 
 class once(Generic[Value]):
-    """A cached property that may load modules. It has no lock for a fork to inherit."""
+    """A cached property that may load modules. Python 3.11's has a lock that a fork inherits."""
 
     def __init__(self, compute: Callable[[Any], Value]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__
@@ -99,7 +106,11 @@ def _wait_at_forks() -> None:
 
 @functools.cache
 def _wait_ahead_of_logging() -> None:
-    """These hold locks across a fork that a framework's import needs. Later handlers run first."""
+    """Make a fork wait for loads before `logging` and `concurrent.futures` take their locks.
+
+    A framework's import takes those locks too, so it could never finish. The handlers that were
+    registered last run first, and so ours are registered again after theirs.
+    """
     load("logging")
     with contextlib.suppress(RuntimeError):  # it cannot load once the main thread has ended
         load("concurrent.futures.thread")

@@ -34,7 +34,7 @@ def _fills_its_span(tensor: Tensor) -> bool:
 
 
 def _without_gaps(tensor: Tensor) -> Tensor:
-    """A broadcast axis is copied once and stays broadcast, as it may be of any length."""
+    """A dense copy. A broadcast axis is copied once and stays broadcast, as it may be huge."""
     reason = "a pickle leaves out the gaps"
     if tensor.is_dense:
         return copy_on_host(tensor, tensor.strides, reason=reason)
@@ -95,6 +95,7 @@ def rebuild_v1(
     readonly = readonly or (shared and memory.readonly)
     if not shared:
         owner = copy_on_host(owner, reason=_IN_BAND)
+    flags = READ_ONLY if readonly else 0
     return _native.from_fields(
-        owner.data_ptr - low, 0, shape, strides, dtype, CPU, READ_ONLY * readonly, owner, None
+        owner.data_ptr - low, 0, shape, strides, dtype, CPU, flags, owner, None
     )

@@ -19,7 +19,7 @@ from dlpack_bridge._native import Tensor
 def element_strides(
     shape: Sequence[int], byte_strides: Sequence[int], itemsize: int
 ) -> tuple[int, ...] | None:
-    """None if a stride in use is no whole number of elements. An unused one is replaced."""
+    """Strides in elements, or None if one is fractional. That of an axis of extent 1 may be."""
     if len(shape) != len(byte_strides):
         raise InvalidTensorError(f"strides {byte_strides} do not fit shape {shape}")
     if not any(stride % itemsize for stride in byte_strides):
@@ -45,10 +45,13 @@ def import_byte_strided(
     device: Device = CPU,
     check: Callable[[Tensor], None] = lambda memory: None,
 ) -> Tensor:
-    """A meta tensor if DLPack cannot describe it. `check` gets a tensor that spans its memory."""
+    """A view of the memory or, if DLPack cannot describe it, a meta tensor for a later copy.
+
+    `check` is called with a tensor that spans the memory, to check its bounds.
+    """
     shape = tuple(map(operator.index, shape))
     itemsize = _native.element_bits(dtype) // 8
-    flags = READ_ONLY * readonly
+    flags = READ_ONLY if readonly else 0
     if byte_strides is None:
         plain = _native.from_fields(address, 0, shape, None, dtype, device, flags, owner, None)
         byte_strides = [stride * itemsize for stride in plain.strides]

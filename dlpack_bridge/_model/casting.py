@@ -25,7 +25,7 @@ _MAGNITUDE = 0x7FFF  # the bits of a 16-bit float but its sign
 
 @functools.lru_cache(maxsize=256)
 def value_type(dtype: DType) -> DType:
-    """The same values, each in whole bytes of its own. PyTorch's pairs are taken apart."""
+    """The dtype with one value in each element: padded if it is sub-byte or a 4-bit pair."""
     if dtype.bits < 8 and dtype.lanes in (1, 8 // dtype.bits) and dtype.lanes <= 2:
         return from_fields(dtype.code, dtype.bits, 1, True)
     return dtype
@@ -93,7 +93,7 @@ def cast(
 def cast_into(
     result: Tensor, tensor: Tensor, place: Callable[[Index], Index] = lambda index: index
 ) -> None:
-    """`result` is dense. `place` turns an index into the one that an error gives."""
+    """`result` is dense. `place` maps an index in `tensor` to the one that an error reports."""
     flat = _flat(result)
     order = _native.dim_order((result.shape, result.strides))
     _run(_as_values(tensor), result.dtype, order, lambda start, n: flat[start : start + n], place)
@@ -113,6 +113,7 @@ def _run(
     room: Callable[[int, int], Array],
     place: Callable[[Index], Index],
 ) -> None:
+    """Cast block by block, with the axes in `order`, each into `room(start, count)`."""
     caster = _caster(tensor.dtype, dtype)
     with np.errstate(all="ignore", over="raise" if caster.is_flagged else "ignore"):
         for start, block in _blocks(tensor, order):
@@ -122,6 +123,7 @@ def _run(
 
 
 def index_at(position: int, shape: Sequence[int], order: Sequence[int]) -> Index:
+    """The index of the element at `position`, when the axes are walked in `order`."""
     index = [0] * len(shape)
     for axis in reversed(order):
         position, index[axis] = divmod(position, shape[axis])
@@ -135,7 +137,7 @@ def _raw_type(bits: int) -> DType:
 
 
 def _flat(dense: Tensor) -> Array:
-    """Its elements in the order of memory, as the raw type."""
+    """The elements in memory order, as a flat array of `_raw_type`."""
     raw = _raw_type(dense.dtype.bits)
     return _native.to_ndarray(view(dense, geometry=((dense.size,), None), dtype=raw))
 
@@ -146,7 +148,7 @@ def _scratch(tensor: Tensor, dtype: DType) -> Tensor:
 
 @functools.lru_cache(maxsize=64)
 def _reordered(shape: Index, strides: Index, order: Index) -> tuple[Index, Index] | None:
-    """The shape and strides of the long axes, taken in `order`. None if they are one flat run."""
+    """The shape and strides in `order`, without axes of extent 1. None if that is row-major."""
     axes = [axis for axis in order if shape[axis] > 1]
     shape, strides = tuple(shape[axis] for axis in axes), tuple(strides[axis] for axis in axes)
     return None if strides == row_major(shape) else (shape, strides)
@@ -183,7 +185,8 @@ class _Caster:
         self._nudged: Callable[[Array], Array] | None = None
         if rounding.numpy_rounds_twice(source, target):
             self._nudged = lambda values: rounding.nudged(values, source, target, np.where)
-        # Floats that fail only by overflowing need no pass of their own over the source.
+        # If overflow is the only way to fail, NumPy's overflow flag or an infinity in the result
+        # shows it, so the source is not read a second time.
         only_overflows = bool(self._limits and self._limits.infinity and self._limits.nan)
         self.is_flagged = only_overflows and is_standard and self._overflow_is_flagged()
         self._infinity: int | None = None
@@ -199,6 +202,7 @@ class _Caster:
         return False
 
     def first_misfit(self, block: Array, room: Array) -> int | None:
+        """Cast `block` into `room`. Returns the position of the first value that does not fit."""
         values, results = block.view(self._source), room.view(self._target)
         if self._target_parts > self._parts:
             room[...] = 0
@@ -221,7 +225,7 @@ class _Caster:
         return at // self._parts if misfits[at] else None
 
     def _are_finite(self, room: Array) -> bool:
-        """By their bits, which NumPy compares far more quickly than such floats."""
+        """Whether all 16-bit results are finite. Their bits are tested, as isfinite is slow."""
         if self._infinity is None:
             return False
         return (

@@ -47,7 +47,7 @@ def is_host(device_type: int) -> bool:
 
 
 def type_number(device_type: Any) -> int:
-    """The array API types it as an Enum, which need not be an integer itself."""
+    """A device type as an int. The array API allows any Enum, not only an IntEnum."""
     return operator.index(device_type.value if isinstance(device_type, enum.Enum) else device_type)
 
 
@@ -77,7 +77,7 @@ def parse_device(device: object, *, default_id: int | None = None) -> Device:
 
 
 def known_device(device: object) -> Device | None:
-    """None for one that DLPack cannot name, though its own library may take it."""
+    """As `parse_device`, but None for a device that DLPack has no name for."""
     try:
         return parse_device(device)
     except (TypeError, ValueError):

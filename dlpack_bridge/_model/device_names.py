@@ -21,7 +21,7 @@ def _named(kind: str, number: object = None) -> str:
 
 
 def from_string(text: str) -> str:
-    """A bare "gpu" is left alone, as it says neither what kind nor which one."""
+    """Our name for a framework's. A bare "gpu" is left alone, as it names no kind of GPU."""
     if (found := _TENSORFLOW.fullmatch(text)) and text != "gpu":
         return _named(found[1].lower(), found[2])
     kind, colon, number = text.partition(":")
@@ -93,7 +93,7 @@ def from_object(device: object) -> str | None:
 
 
 def current_id(device: object) -> int:
-    """For a device that has no number. To PyTorch that means its current GPU."""
+    """The id of a device that has no number: 0, or the current GPU for a torch.device."""
     torch = sys.modules.get("torch")
     if torch and isinstance(device, torch.device) and device.type == "cuda":
         return int(torch.cuda.current_device()) if torch.cuda.is_initialized() else 0
@@ -104,7 +104,7 @@ _canonical: dict[tuple[type, object], object] = {}
 
 
 def canonical(device: Any) -> object:
-    """The first device object that was equal to this one. It may be remembered by identity."""
+    """The first device object seen that equals this one, so that caches can compare identity."""
     try:
         return _canonical[type(device), device]
     except KeyError:

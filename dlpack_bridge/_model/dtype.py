@@ -118,7 +118,11 @@ def _parse(dtype: object) -> DType:
             return found
         raise ValueError(f"unknown dtype {dtype!r}; the names are {', '.join(scalar_types())}")
     if isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic)):
-        return _from_native_numpy(np.dtype(dtype))
+        if not (given := np.dtype(dtype)).isnative:
+            raise DTypeError(
+                f"DLPack has only {sys.byteorder}-endian dtypes, and {given.str} is not"
+            )
+        return from_numpy(given)
     if isinstance(dtype, type) and dtype in (bool, int, float, complex):
         return from_numpy(np.dtype(dtype))
     if isinstance(dtype, type) and isinstance(wrapped := getattr(dtype, "dtype", None), np.dtype):
@@ -131,12 +135,6 @@ def _parse(dtype: object) -> DType:
     if found := _from_name(name):
         return _one_per_byte(found)
     raise TypeError(f"expected a dtype name, a DType or a framework's dtype, found {dtype!r}")
-
-
-def _from_native_numpy(dtype: np.dtype[Any]) -> DType:
-    if not dtype.isnative:
-        raise DTypeError(f"DLPack has only {sys.byteorder}-endian dtypes, and {dtype.str} is not")
-    return from_numpy(dtype)
 
 
 def from_numpy(dtype: np.dtype[Any]) -> DType:

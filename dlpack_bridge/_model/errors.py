@@ -20,12 +20,12 @@ class InvalidTensorError(BridgeError):
 
 @public
 class LayoutError(BridgeError):
-    """The shape, strides or alignment are not what is needed."""
+    """The shape, strides or alignment are not those required."""
 
 
 @public
 class DTypeError(BridgeError):
-    """The element type is not what is needed, or cannot be represented."""
+    """The element type is not the one required, or cannot be represented."""
 
 
 @public
@@ -35,7 +35,7 @@ class DeviceError(BridgeError):
 
 @public
 class ReadOnlyError(BridgeError):
-    """Writable memory is needed, and this is read-only."""
+    """Writable memory is required, and this is read-only."""
 
 
 @public
@@ -45,7 +45,7 @@ class CopyRequiredError(BridgeError, ValueError):
 
 @public
 class BridgeWarning(UserWarning):
-    """The result is right, but something that led to it should be mended."""
+    """The result is right, but something that led to it should be fixed."""
 
 
 class NotATensorError(TypeError, AttributeError):

@@ -42,13 +42,13 @@ class Range(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """The values that a cast keeps. The bounds are inclusive, in the dtype that is compared."""
+    """The values that a cast keeps. The bounds are inclusive, in the source's `compared_as`."""
 
     low: Any
     high: Any
-    infinity: bool
-    nan: bool
-    only_bounds: bool
+    infinity: bool  # whether an infinity fits
+    nan: bool  # whether NaN fits
+    only_bounds: bool  # nothing between the bounds fits, as from a float to bool
 
     def misfits(self, values: Any) -> Any:
         """A mask of the values that do not fit."""
@@ -61,7 +61,7 @@ class Limits(NamedTuple):
         return beyond & np.isfinite(values) if self.infinity else beyond
 
     def surely_hold(self, least: Any, most: Any) -> bool:
-        """Whether all values between these two fit. A NaN says nothing of the others."""
+        """Whether all values between these two fit. False if either is NaN."""
         return bool(not self.only_bounds and self.low <= least and most <= self.high)
 
 
@@ -108,7 +108,7 @@ def range_of(dtype: DType) -> Range:
 
 @functools.cache
 def compared_as(dtype: DType) -> np.dtype[Any]:
-    """One of NumPy's quick dtypes that holds every value of a real one."""
+    """A NumPy dtype that holds every value of this real dtype, and is fast to compare."""
     if dtype == "bool" or (is_integer(dtype) and dtype.bits < 8):
         return np.dtype(np.int8)
     return to_numpy(dtype) if is_integer(dtype) or dtype.bits > 16 else np.dtype(np.float32)
@@ -130,7 +130,7 @@ def _last_within(bound: Fraction, side: int, is_kept: bool, kind: np.dtype[Any])
 def limits_of(source: DType, target: DType) -> Limits | None:
     """For two real dtypes. None if every value fits."""
     has, takes, kind = range_of(source), range_of(target), compared_as(source)
-    if takes.least > 0:  # a scale, with no zero to round to
+    if takes.least > 0:  # float8_e8m0fnu has no zero to round to
         low = _last_within(takes.least, -1, True, kind)
     else:
         low = _last_within(takes.least - takes.slack, -1, takes.keeps_tie, kind)

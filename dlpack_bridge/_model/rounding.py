@@ -33,7 +33,7 @@ def may_round_twice(source: DType, target: DType, through: DType = _FLOAT32) -> 
 
 @functools.cache
 def numpy_rounds_twice(source: DType, target: DType) -> bool:
-    """ml_dtypes does before 0.7. It then gives one result for both sides of a midpoint."""
+    """ml_dtypes < 0.7 does, which shows as one result for both sides of a midpoint."""
     if not may_round_twice(source, target):
         return False
     source, target = ranges.part_of(source), ranges.part_of(target)
@@ -71,7 +71,7 @@ def _shift(values: Any, source_digits: int, target_digits: int, where: Where) ->
     size = abs(values)
     scaled = size * 2.0 ** (source_digits - target_digits - 1) + size
     mark = scaled - (scaled - size)
-    step = values * 2.0 ** -(target_digits + 3)  # less than a quarter of the way to the next mark
+    step = values * 2.0 ** -(target_digits + 3)  # too small to reach the next midpoint
     return where(size < mark, step, where(size > mark, -step, 0.0))
 
 
@@ -87,7 +87,7 @@ def _rounded_to_odd(x: Any, has: ranges.Range, where: Where) -> Any:
 
 
 def rounded_to_odd(number: int) -> int:
-    """The same for one of Python's integers, which goes to a narrower float by way of float64."""
+    """Round an int to odd at 53 digits, so that a cast by way of float64 rounds only once."""
     dropped = max(number.bit_length() - 53, 0)
     kept = number >> dropped
     return number if kept << dropped == number else (kept | 1) << dropped

@@ -55,7 +55,10 @@ def _syncing(folder: str) -> Iterator[None]:
         try:
             os.fsync(descriptor)
         except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # it never syncs folders
+            if error.errno not in (
+                errno.EINVAL,
+                errno.ENOTSUP,
+            ):  # these mean that folders cannot be synced
                 reason = f"{error.strerror}: the file was replaced, but may not be on the disk"
                 raise OSError(error.errno, reason) from None
     finally:

@@ -45,8 +45,8 @@ WHOLE_BYTE_CODES = {dtype: code for code, dtype in DTYPES.items() if dtype.bits 
 FLOAT4_PAIR = DType("float4_e2m1fn_x2")
 
 
-class Form(NamedTuple):
-    """A dense tensor, without its memory."""
+class TensorInfo(NamedTuple):
+    """The dtype and geometry of a dense tensor."""
 
     dtype: DType
     shape: tuple[int, ...]
@@ -56,31 +56,31 @@ class Form(NamedTuple):
 class Stored(NamedTuple):
     """A tensor, and where it lies among the bytes that follow the header."""
 
-    form: Form  # of those bytes
+    info: TensorInfo  # how those bytes are laid out
     begin: int
     end: int
-    reordered: tuple[int, ...] | None = None  # its strides, if they differ in order from the form's
+    reordered: tuple[int, ...] | None = None  # the strides to load it with, if it must be reordered
 
 
 class Entry(NamedTuple):
-    """What an ordinary reader is told of a tensor's bytes."""
+    """A tensor's dtype code and shape in the safetensors header."""
 
     code: str
     shape: tuple[int, ...]
-    faithful: bool  # that reader finds the tensor's own values, at their own indices
+    faithful: bool  # whether any safetensors reader finds the right value at each index
 
 
-def nbytes_of(form: Form) -> int:
-    return -(-math.prod(form.shape) * _native.element_bits(form.dtype) // 8)
+def nbytes_of(info: TensorInfo) -> int:
+    return -(-math.prod(info.shape) * _native.element_bits(info.dtype) // 8)
 
 
 def is_in_row_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    """Whether it is row-major, but for the strides that never move."""
+    """Whether it is row-major, ignoring the strides of axes of extent 1."""
     return _native.matches_dim_order((shape, strides), range(len(shape)))
 
 
-def entry_for(form: Form) -> Entry:
-    dtype, shape, strides = form
+def entry_for(info: TensorInfo) -> Entry:
+    dtype, shape, strides = info
     faithful = is_in_row_order(shape, strides)
     if not faithful:
         outermost_first = sorted(range(len(shape)), key=lambda axis: -strides[axis])
@@ -91,7 +91,7 @@ def entry_for(form: Form) -> Entry:
         return Entry("F4", (*shape[:-1], 2 * shape[-1]), faithful)
     if shape and dtype == DTYPES["F4"] and shape[-1] % 2 == 0:
         return Entry("F4", shape, faithful)
-    return Entry("U8", (nbytes_of(form),), False)
+    return Entry("U8", (nbytes_of(info),), False)
 
 
 def check_byte_order() -> None:

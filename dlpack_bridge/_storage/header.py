@@ -20,8 +20,8 @@ from dlpack_bridge._storage.format import (
     MANIFEST,
     MAX_HEADER_BYTES,
     METADATA,
-    Form,
     Stored,
+    TensorInfo,
 )
 from dlpack_bridge._storage.manifest import apply_manifest, parse_manifest
 
@@ -38,19 +38,19 @@ class Header(NamedTuple):
     tensors: dict[str, Stored]
     metadata: dict[str, str]
     data_start: int
-    keys: Collection[str]  # of its entries, which is what other readers take for names
-    is_ours: bool = False
-    lost: Collection[str] = ()  # the keys of entries whose meaning another tool has lost
+    keys: Collection[str]  # of the entries; other readers take these for the tensors' names
+    is_ours: bool = False  # whether `save` wrote it
+    lost: Collection[str] = ()  # the keys of entries that no longer fit their manifest records
 
 
 @functools.lru_cache(maxsize=1024)
-def _checked_form(code: str, shape: tuple[int, ...]) -> tuple[Form, int]:
-    """It and its size in bytes. Most models repeat just a few."""
+def _checked_info(code: str, shape: tuple[int, ...]) -> tuple[TensorInfo, int]:
+    """An entry's layout and size in bytes. Cached, as most models repeat a few shapes."""
     dtype = DTYPES[code]
     meta = meta_tensor(shape, dtype)
     if meta.size * dtype.bits % 8:
         raise InvalidTensorError(f"shape {shape} of {code} does not fill a whole number of bytes")
-    return Form(dtype, shape, meta.strides), meta.nbytes
+    return TensorInfo(dtype, shape, meta.strides), meta.nbytes
 
 
 def _parse_entry(value: object) -> Stored:
@@ -61,13 +61,13 @@ def _parse_entry(value: object) -> Stored:
     shape, offsets = integers(fields, "shape"), integers(fields, "data_offsets")
     if len(offsets) != 2 or not 0 <= offsets[0] <= offsets[1]:
         raise unexpected("data_offsets", list(offsets), "[begin, end] with 0 <= begin <= end")
-    (form, nbytes), (begin, end) = _checked_form(code, shape), offsets
+    (info, nbytes), (begin, end) = _checked_info(code, shape), offsets
     if nbytes != end - begin:
         raise InvalidTensorError(
             f"shape {shape} of {code} needs {nbytes} bytes, but data_offsets "
             f"{list(offsets)} hold {end - begin}"
         )
-    return Stored(form, begin, end)
+    return Stored(info, begin, end)
 
 
 def _check_tiling(entries: dict[str, Stored], data_bytes: int) -> None:

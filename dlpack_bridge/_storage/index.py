@@ -39,15 +39,15 @@ def checkpoint_in(folder: str) -> str:
     return os.path.join(folder, found[0])
 
 
-def check_no_rival(folder: str, index: str, shards: list[str]) -> None:
-    """Saving into a used folder can leave either one behind, and nothing says which is stale."""
+def check_unambiguous(folder: str, index: str, shards: list[str]) -> None:
+    """Refuse a folder with both an index and model.safetensors, as either may be the stale one."""
     single = os.path.join(folder, _SINGLE)
     if os.path.exists(single) and single not in shards:
         raise _no_checkpoint(folder, f"The folder has both {_SINGLE} and {os.path.basename(index)}")
 
 
 def is_index(path: str, file: BinaryIO) -> bool:
-    """`save` takes any name. But a header's length ends in four zero bytes, and text does not."""
+    """A tensor file may be named *.json too. Its bytes 4 to 7 are zero, unlike those of text."""
     if not path.lower().endswith(".json"):
         return False
     prefix = file.read(LENGTH_BYTES)
@@ -56,7 +56,7 @@ def is_index(path: str, file: BinaryIO) -> bool:
 
 
 def _shard_path(folder: str, shard: str) -> str | None:
-    """None if it leads out. The file itself may be a link, as in a Hugging Face cache."""
+    """None unless it is in the folder. The file may be a link, as in a Hugging Face cache."""
     relative = PureWindowsPath(shard)  # which knows the separators and roots of every system
     if relative.anchor or not relative.parts or ".." in relative.parts or _NO_PATH.search(shard):
         return None
@@ -66,7 +66,7 @@ def _shard_path(folder: str, shard: str) -> str | None:
 
 
 def read_index(path: str, file: BinaryIO, file_bytes: int) -> dict[str, str]:
-    """The path of each tensor's shard. They all exist, so that none is read in vain."""
+    """The path of each tensor's shard. A missing shard is reported before any is read."""
     if file_bytes > MAX_INDEX_BYTES:
         raise InvalidTensorError(
             f"the index has {file_bytes} bytes, and the limit is {MAX_INDEX_BYTES}"

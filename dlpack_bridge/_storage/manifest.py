@@ -25,8 +25,8 @@ from dlpack_bridge._storage.format import (
     STORED_SUFFIX,
     VERSION,
     WHOLE_BYTE_CODES,
-    Form,
     Stored,
+    TensorInfo,
     entry_for,
     is_in_row_order,
 )
@@ -34,7 +34,7 @@ from dlpack_bridge._storage.format import (
 
 class Record(NamedTuple):
     name: str
-    form: Form
+    info: TensorInfo
 
 
 class Manifest(NamedTuple):
@@ -44,12 +44,12 @@ class Manifest(NamedTuple):
     added: dict[str, Any]  # the metadata that is the writer's own, not its caller's
 
 
-def _check_dense(form: Form) -> None:
-    meta = meta_tensor(form.shape, form.dtype, strides=form.strides)
+def _check_dense(info: TensorInfo) -> None:
+    meta = meta_tensor(info.shape, info.dtype, strides=info.strides)
     (low, high), layout = meta._span, meta.layout
     if (low, high) != (0, meta.nbytes):
         raise InvalidTensorError(
-            f"{in_words(layout)} of {spelled_out(form.dtype)} reach bytes {low} to {high}, "
+            f"{in_words(layout)} of {spelled_out(info.dtype)} reach bytes {low} to {high}, "
             f"but {meta.nbytes} are stored"
         )
     if not meta.is_dense:
@@ -66,9 +66,9 @@ def _parse_record(value: object) -> Record:
     if not isinstance(dtype_name, str) or len(dtype_name) > 64:
         raise unexpected("dtype", dtype_name, "the name of a dtype")
     dtype = DType(dtype_name, padded=padded)
-    form = Form(dtype, integers(record, "shape"), integers(record, "strides"))
-    _check_dense(form)
-    return Record(name, form)
+    info = TensorInfo(dtype, integers(record, "shape"), integers(record, "strides"))
+    _check_dense(info)
+    return Record(name, info)
 
 
 def parse_manifest(text: str) -> Manifest:
@@ -94,49 +94,51 @@ def parse_manifest(text: str) -> Manifest:
     return Manifest(records, layouts, set(fillers), json_object(fields.get("added", {}), "'added'"))
 
 
-def _fitted(form: Form, entry: Form) -> Form | None:
-    """What a record says of its entry as that is now. None if the two no longer agree."""
-    if form.dtype in WHOLE_BYTE_CODES and entry.dtype in WHOLE_BYTE_CODES:
-        form = form._replace(dtype=entry.dtype)  # a cast leaves each element in its place
-    code, shape, _ = entry_for(form)
+def _fitted(info: TensorInfo, entry: TensorInfo) -> TensorInfo | None:
+    """The recorded layout, with the entry's dtype if a tool has cast it. None if they disagree."""
+    if info.dtype in WHOLE_BYTE_CODES and entry.dtype in WHOLE_BYTE_CODES:
+        info = info._replace(dtype=entry.dtype)  # a cast leaves each element in its place
+    code, shape, _ = entry_for(info)
     if (DTYPES[code], shape) != entry[:2]:
         return None
-    _check_dense(form)  # a stride that never moves may overflow with wider elements
-    return form
+    _check_dense(info)  # the stride of an axis of extent 1 may overflow with wider elements
+    return info
 
 
 def _with_layout(stored: Stored, layout: object) -> Stored:
-    """The entry has the right values in any case, so a layout for another shape is dropped."""
+    """Apply the strides that were saved. Those for another shape are ignored: no value is lost."""
     fields = json_object(layout, "its layout")
-    form = Form(stored.form.dtype, integers(fields, "shape"), integers(fields, "strides"))
-    if form.shape != stored.form.shape or not entry_for(stored.form).faithful:
+    info = TensorInfo(stored.info.dtype, integers(fields, "shape"), integers(fields, "strides"))
+    if info.shape != stored.info.shape or not entry_for(stored.info).faithful:
         return stored
-    _check_dense(form)
-    if is_in_row_order(form.shape, form.strides):
-        return stored._replace(form=form)
-    return stored._replace(reordered=form.strides)
+    _check_dense(info)
+    if is_in_row_order(info.shape, info.strides):
+        return stored._replace(info=info)
+    return stored._replace(reordered=info.strides)
 
 
 def _is_filler(key: str, entry: Stored, manifest: Manifest) -> bool:
     if key not in manifest.fillers:
         return False
-    if key in manifest.records or not (entry.form.dtype == DTYPES["U8"] or FILLER_SUFFIX in key):
+    if key in manifest.records or not (entry.info.dtype == DTYPES["U8"] or FILLER_SUFFIX in key):
         raise InvalidTensorError("it is listed as filler, which is U8 and has no layout record")
     return True
 
 
-def _described(
+def _recorded_tensor(
     key: str, entries: dict[str, Stored], manifest: Manifest
 ) -> tuple[str, Stored] | None:
-    """The tensor that an entry with a record holds. None if that can no longer be told."""
+    """The name and layout of an entry that has a record. None if an edit has made them unknown."""
     entry, (name, recorded) = entries[key], manifest.records[key]
-    form = _fitted(recorded, entry.form)
-    if form is None:
+    info = _fitted(recorded, entry.info)
+    if info is None:
         return (key, entry) if key == name else None
-    has_rival = name in entries and name not in manifest.records and name not in manifest.fillers
-    if has_rival and key.startswith(name + STORED_SUFFIX):
+    is_name_taken = (
+        name in entries and name not in manifest.records and name not in manifest.fillers
+    )
+    if is_name_taken and key.startswith(name + STORED_SUFFIX):
         return None
-    return name, entry._replace(form=form)
+    return name, entry._replace(info=info)
 
 
 def apply_manifest(
@@ -159,7 +161,7 @@ def apply_manifest(
             if _is_filler(key, entry, manifest):
                 continue
             if key in manifest.records:
-                found = _described(key, entries, manifest)
+                found = _recorded_tensor(key, entries, manifest)
             elif may_be_renamed and STORED_SUFFIX in key:
                 found = None
             if found is None:

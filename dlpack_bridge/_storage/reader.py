@@ -19,7 +19,7 @@ from dlpack_bridge._native import Tensor
 from dlpack_bridge._storage.fields import brief, fault_in
 from dlpack_bridge._storage.format import ALIGNMENT, DTYPES, check_byte_order
 from dlpack_bridge._storage.header import Header, read_header
-from dlpack_bridge._storage.index import check_no_rival, checkpoint_in, is_index, read_index
+from dlpack_bridge._storage.index import check_unambiguous, checkpoint_in, is_index, read_index
 from dlpack_bridge._storage.tiles import fill_from_rows
 from dlpack_bridge._text import printable
 
@@ -123,7 +123,7 @@ def _visit_files(given: str, visit: Callable[[_File, Header], None]) -> list[str
     for name, shard in index.items():
         listed.setdefault(shard, []).append(name)
     if path != given:
-        check_no_rival(given, path, list(listed))
+        check_unambiguous(given, path, list(listed))
     homes: dict[str, str] = {}
     for shard, names in listed.items():
         with _opened(shard) as file:

@@ -14,7 +14,7 @@ from dlpack_bridge._storage.format import (
     DTYPES,
     FLOAT4_PAIR,
     Entry,
-    Form,
+    TensorInfo,
     entry_for,
     is_in_row_order,
     nbytes_of,
@@ -22,15 +22,15 @@ from dlpack_bridge._storage.format import (
 
 
 class Recipe(NamedTuple):
-    """All that follows from a tensor's dtype and geometry. Most models repeat just a few."""
+    """How to store a tensor of some dtype and geometry. Cached, as most models repeat a few."""
 
-    form: Form  # of the bytes that are written
+    info: TensorInfo  # of the bytes that are written
     nbytes: int
     rank: tuple[int, int]  # tensors lie in the file by ascending rank
-    faithful: bool
-    needs_record: bool  # the entry does not give the form
-    strides: tuple[int, ...] | None  # for `load` to restore, where the form has others
-    is_its_own_buffer: bool
+    faithful: bool  # see Entry
+    needs_record: bool  # in the manifest, as the entry does not describe the bytes in full
+    strides: tuple[int, ...] | None  # for `load` to restore, if the stored strides differ
+    needs_no_copy: bool  # the tensor's memory can be written as it is
     entry: str  # the JSON fields but for the offsets
 
 
@@ -46,22 +46,22 @@ def _rank(dtype: DType, nbytes: int) -> tuple[int, int]:
 
 
 def _recipe(
-    form: Form,
+    info: TensorInfo,
     entry: Entry,
     *,
     needs_record: bool,
     strides: tuple[int, ...] | None = None,
-    is_its_own_buffer: bool,
+    needs_no_copy: bool,
 ) -> Recipe:
-    nbytes = nbytes_of(form)
+    nbytes = nbytes_of(info)
     return Recipe(
-        form,
+        info,
         nbytes,
-        _rank(form.dtype, nbytes),
+        _rank(info.dtype, nbytes),
         entry.faithful,
         needs_record,
         strides,
-        is_its_own_buffer and entry.code != "F4",
+        needs_no_copy and entry.code != "F4",
         f'"dtype":"{entry.code}","shape":{list(entry.shape)}',
     )
 
@@ -69,34 +69,34 @@ def _recipe(
 @functools.lru_cache(maxsize=1024)
 def exact_recipe(dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Recipe:
     """`load` will give the same dtype, and the same strides if they are dense."""
-    rows = Form(dtype, shape, row_major(shape))
+    rows = TensorInfo(dtype, shape, row_major(shape))
     is_in_order = strides == rows.strides or is_in_row_order(shape, strides)
     if not is_in_order and _native.axis_not_dense((shape, strides)) is not None:
         strides = _native.canonical_strides(shape, _native.dim_order((shape, strides)))
     entry = entry_for(rows)
     if not entry.faithful:
         # No other reader knows the dtype, so reordering its bytes would help nobody.
-        form = Form(dtype, shape, strides)
-        return _recipe(form, entry_for(form), needs_record=True, is_its_own_buffer=False)
+        info = TensorInfo(dtype, shape, strides)
+        return _recipe(info, entry_for(info), needs_record=True, needs_no_copy=False)
     is_plain = dtype == DTYPES[entry.code]
     return _recipe(
         rows,
         entry,
         needs_record=not is_plain,
         strides=None if strides == rows.strides else strides,
-        is_its_own_buffer=is_plain and is_in_order,
+        needs_no_copy=is_plain and is_in_order,
     )
 
 
 @functools.lru_cache(maxsize=1024)
 def plain_recipe(dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Recipe:
     """Row-major and packed, with a vector's lanes as a last axis. Raises if no entry holds it."""
-    form = Form(DType(dtype, padded=False), shape, row_major(shape))
+    info = TensorInfo(DType(dtype, padded=False), shape, row_major(shape))
     lane = from_fields(dtype.code, dtype.bits, 1, False)
     values = meta_tensor((*shape, dtype.lanes) if dtype.lanes > 1 else shape, lane)
     # Pairs merge into the last axis instead, which is how PyTorch's reader expects them.
-    are_pairs = bool(shape) and form.dtype == FLOAT4_PAIR
-    entry = entry_for(form if are_pairs else Form(lane, values.shape, values.strides))
+    are_pairs = bool(shape) and info.dtype == FLOAT4_PAIR
+    entry = entry_for(info if are_pairs else TensorInfo(lane, values.shape, values.strides))
     if not entry.faithful:
         if lane == DTYPES["F4"]:
             fault = f"needs an even last extent for {lane}, and the shape is {values.shape}"
@@ -105,14 +105,14 @@ def plain_recipe(dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...])
         raise DTypeError(
             f'safetensors {fault}; cast the tensor, or leave out order="C" to store its raw bytes'
         )
-    is_its_own_buffer = dtype == lane and is_in_row_order(shape, strides)
-    return _recipe(form, entry, needs_record=are_pairs, is_its_own_buffer=is_its_own_buffer)
+    needs_no_copy = dtype == lane and is_in_row_order(shape, strides)
+    return _recipe(info, entry, needs_record=are_pairs, needs_no_copy=needs_no_copy)
 
 
 def widest(recipe: Recipe) -> Recipe:
-    """A stand-in that takes more of the header than the same tensor does with any strides."""
-    strides = (-(2**63),) * len(recipe.form.shape)
-    return recipe._replace(form=recipe.form._replace(strides=strides), strides=strides)
+    """The recipe with the longest possible strides as text, to reserve room in the header."""
+    strides = (-(2**63),) * len(recipe.info.shape)
+    return recipe._replace(info=recipe.info._replace(strides=strides), strides=strides)
 
 
 def place(recipes: dict[str, Recipe]) -> dict[str, int]:

@@ -9,7 +9,6 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from dlpack_bridge import _native
 from dlpack_bridge._model.host_copy import copy_on_host, row_major_copy
@@ -17,16 +16,11 @@ from dlpack_bridge._model.layout import row_major
 from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._model.views import span_of, view
 from dlpack_bridge._native import Tensor
-from dlpack_bridge._storage.format import Form
+from dlpack_bridge._storage.format import TensorInfo
 
 _TILE_BITS = 8 * 2 * 1024 * 1024  # a smaller tile has shorter runs, which are slow to write
 _WIDTH_BITS = 8 * 64  # a cache line
 _REASON = "it is stored in another layout or encoding"
-
-
-class _Tile(NamedTuple):
-    part: Tensor  # a view of the tensor
-    offsets: list[int]  # in the stored bytes, of the equal runs that make up its row-major copy
 
 
 def _tile_shape(tensor: Tensor, stored_bits: int) -> list[int]:
@@ -37,9 +31,9 @@ def _tile_shape(tensor: Tensor, stored_bits: int) -> list[int]:
         for extent, stride, stored_stride in zip(shape, strides, row_major(shape), strict=True)
     ]
 
-    def grow(axes: Iterable[int], wanted_bits: int) -> None:
+    def grow(axes: Iterable[int], least_bits: int) -> None:
         for axis in axes:
-            while tile[axis] < shape[axis] and math.prod(tile) * bits < wanted_bits:
+            while tile[axis] < shape[axis] and math.prod(tile) * bits < least_bits:
                 tile[axis] = min(2 * tile[axis], shape[axis])
 
     moving = [axis for axis, stride in enumerate(strides) if stride]
@@ -52,10 +46,13 @@ def _offset(index: Sequence[int], strides: Sequence[int], bits: int) -> int:
     return sum(map(operator.mul, index, strides)) * bits // 8
 
 
-def _tiles(tensor: Tensor, stored_bits: int) -> Iterator[_Tile]:
-    """The tensor is stored row-major, and its rows fill whole bytes there."""
+def _tiles(tensor: Tensor, stored_bits: int) -> Iterator[tuple[Tensor, list[int]]]:
+    """Each tile as a view, with the file offsets of the equally long runs that it is stored in.
+
+    The tensor is stored row-major, and its rows must fill whole bytes there.
+    """
     if tensor.size * stored_bits <= _TILE_BITS:
-        yield _Tile(tensor, [0])
+        yield tensor, [0]
         return
     shape, strides, bits = tensor.shape, tensor.strides, _native.element_bits(tensor.dtype)
     tile, stored_strides = _tile_shape(tensor, stored_bits), row_major(shape)
@@ -65,7 +62,7 @@ def _tiles(tensor: Tensor, stored_bits: int) -> Iterator[_Tile]:
         extents = list(map(min, tile, map(operator.sub, shape, corner)))
         start = _offset(corner, stored_strides, stored_bits)
         runs = itertools.product(*map(range, extents[:cut]))
-        yield _Tile(
+        yield (
             view(tensor, geometry=(extents, strides), shift=_offset(corner, strides, bits)),
             [start + _offset(run, stored_strides, stored_bits) for run in runs],
         )
@@ -78,25 +75,25 @@ def _runs(copy: Tensor, offsets: list[int]) -> Iterator[tuple[int, memoryview]]:
         yield offset, memory[number * length : (number + 1) * length]
 
 
-def stored_runs(tensor: Tensor, form: Form) -> Iterator[tuple[int, memoryview]]:
-    """The bytes of `form`, each run with its offset. The last run ends where they do.
+def stored_runs(tensor: Tensor, info: TensorInfo) -> Iterator[tuple[int, memoryview]]:
+    """The bytes to store, as runs with their offsets. The last run ends the tensor's bytes.
 
-    `form` has the tensor's shape, and may pack its dtype. The tensor is not empty.
+    `info` gives their strides, and may pack the dtype. The tensor must not be empty.
     """
     tensor = _native.from_dlpack(tensor, device="cpu")
-    bits = _native.element_bits(form.dtype)
-    order = _native.dim_order((form.shape, form.strides))
-    axes = [axis for axis in order if form.shape[axis] > 1]
-    shape, strides = [form.shape[axis] for axis in axes], [tensor.strides[axis] for axis in axes]
-    is_in_order = tensor.dtype == form.dtype and tuple(strides) == row_major(shape)
+    bits = _native.element_bits(info.dtype)
+    order = _native.dim_order((info.shape, info.strides))
+    axes = [axis for axis in order if info.shape[axis] > 1]
+    shape, strides = [info.shape[axis] for axis in axes], [tensor.strides[axis] for axis in axes]
+    is_in_order = tensor.dtype == info.dtype and tuple(strides) == row_major(shape)
     # A last byte that is only partly this tensor's goes through a copy, which clears the rest.
     if is_in_order and tensor.size * bits % 8 == 0:
         yield from _runs(tensor, [0])
     elif not axes or shape[-1] * bits % 8:  # runs would end inside bytes
-        yield from _runs(copy_on_host(tensor, form.strides, dtype=form.dtype, reason=_REASON), [0])
+        yield from _runs(copy_on_host(tensor, info.strides, dtype=info.dtype, reason=_REASON), [0])
     else:
         for part, offsets in _tiles(view(tensor, geometry=(shape, strides)), bits):
-            yield from _runs(row_major_copy(part, form.dtype, _REASON), offsets)
+            yield from _runs(row_major_copy(part, info.dtype, _REASON), offsets)
 
 
 def fill_from_rows(tensor: Tensor, read: Callable[[int, memoryview], None]) -> None:

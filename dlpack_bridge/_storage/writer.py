@@ -69,9 +69,10 @@ def _is_plain(order: object) -> bool:
 def _import_all(
     tensors: Mapping[str, object], plain: bool
 ) -> tuple[dict[str, Tensor], dict[str, Callable[[], Tensor]]]:
-    """The tensors, and how to make each that is still the meta of a copy.
+    """The tensors, and a function to copy each source that cannot be imported as it is.
 
-    No capsule is consumed until every source has been accepted.
+    Such a source is a meta tensor until then. No capsule is consumed until
+    every source has been accepted.
     """
     if not isinstance(tensors, Mapping):
         raise TypeError(f"expected a mapping of names to tensors, found {type(tensors).__name__}")
@@ -130,7 +131,7 @@ def _header(
         end = begin + recipe.nbytes
         entries.append(f',{_json(key)}:{{{recipe.entry},"data_offsets":[{begin},{end}]}}')
         if recipe.needs_record or key != name:
-            dtype, shape, strides = recipe.form
+            dtype, shape, strides = recipe.info
             records[key] = {
                 "name": name,
                 "dtype": str(dtype),
@@ -139,7 +140,7 @@ def _header(
                 "strides": strides,
             }
         if recipe.strides is not None:
-            layouts[name] = {"shape": recipe.form.shape, "strides": recipe.strides}
+            layouts[name] = {"shape": recipe.info.shape, "strides": recipe.strides}
     added = {key: value for key, value in DEFAULT_METADATA.items() if key not in metadata}
     is_usual = not records and not layouts and added == DEFAULT_METADATA
     manifest = _USUAL_MANIFEST if is_usual else _manifest(records, layouts, added)
@@ -206,7 +207,8 @@ def save(
     recipe_for = plain_recipe if plain else exact_recipe
     recipes = {name: recipe_for(x.dtype, x.shape, x.strides) for name, x in imported.items()}
     offsets = place(recipes)
-    # Copies are made one at a time. Their strides show only then, so the header leaves room.
+    # To save memory, each deferred copy is made just before it is written. Its strides are not
+    # known until then, so the header leaves room for any, and is written again at the end.
     recipes.update({name: widest(recipes[name]) for name in deferred})
     header = _header(recipes, offsets, checked_metadata)
     with replacing(path, durable=durable) as file:
@@ -217,10 +219,10 @@ def save(
             if name in deferred:
                 tensor = deferred[name]()
                 recipe = recipes[name] = recipe_for(tensor.dtype, tensor.shape, tensor.strides)
-            if recipe.is_its_own_buffer and tensor._on_host:
+            if recipe.needs_no_copy and tensor._on_host:
                 file.write(tensor)
             elif recipe.nbytes:
-                _write_runs(file, stored_runs(tensor, recipe.form))
+                _write_runs(file, stored_runs(tensor, recipe.info))
         if deferred:
             file.seek(0)
             file.write(_header(recipes, offsets, checked_metadata, len(header)))

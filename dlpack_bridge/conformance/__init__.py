@@ -46,12 +46,4 @@ if _typing.TYPE_CHECKING:
     from dlpack_bridge.conformance._rule import Rule
     from dlpack_bridge.conformance._rules import replay, rules
 else:
-
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = getattr(_loading.load(f"{__name__}.{_HOMES[name]}"), name)
-        return globals()[name]
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *_HOMES})
+    __getattr__, __dir__ = _loading.lazy_submodules(globals(), _HOMES)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from dlpack_bridge._text import describe
@@ -73,10 +74,7 @@ def rule(
 
 def each(**choices: Any) -> list[Case]:
     """Every combination of the given keyword values."""
-    cases: list[Case] = [{}]
-    for keyword, values in choices.items():
-        cases = [{**case, keyword: value} for case in cases for value in values]
-    return cases
+    return [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
 
 
 class Violation(AssertionError):

@@ -34,7 +34,7 @@ class Memory:
             _known[buffer.int_ptr] = self
 
     def buffer_for_array(self) -> Any:
-        """One that the array's user may release, unless only the given one holds the memory."""
+        """A new handle, which its user may release. The given buffer, if it owns host memory."""
         given = self._given
         is_plain = type(given) is sys.modules["pyopencl"].Buffer and given.hostbuf is None
         return _retained(given.int_ptr) if is_plain else given
@@ -44,7 +44,7 @@ def _retained(handle: int) -> Any:
     return sys.modules["pyopencl"].Buffer.from_int_ptr(handle, retain=True)
 
 
-# A handle that comes back from another library is recognised, rather than trusted.
+# By cl_mem handle. One that is not here may be any number, so it is not passed to OpenCL.
 _known: "weakref.WeakValueDictionary[int, Memory]" = weakref.WeakValueDictionary()
 
 
@@ -178,7 +178,7 @@ class OpenCLBackend(Backend):
 @functools.cache
 @loading()
 def _destructor_setter() -> int:
-    """Its address in the very library that pyopencl uses, which does not offer the function."""
+    """The address of clSetMemObjectDestructorCallback, which pyopencl does not wrap."""
     ffi, name = load("cffi").FFI(), "clSetMemObjectDestructorCallback"
     ffi.cdef(f"int {name}(void *, void *, void *);")
     # Elsewhere a library's dependencies are searched too, and pyopencl may bring its own.
@@ -187,7 +187,7 @@ def _destructor_setter() -> int:
 
 
 def _outliving_its_commands(buffer: Any, host: Tensor) -> Any:
-    """pyopencl lets go of the host memory with the Python object, although commands may wait."""
+    """Keep `host` alive until OpenCL frees the buffer. pyopencl drops it while commands wait."""
     if status := _native.keep_for_buffer(host, _destructor_setter(), buffer.int_ptr):
         raise DeviceError(f"cannot share host memory with OpenCL: error {status}")
     return _retained(buffer.int_ptr)
@@ -195,7 +195,7 @@ def _outliving_its_commands(buffer: Any, host: Tensor) -> Any:
 
 def _to_buffer(host: Tensor, queue: Any, *, share: bool) -> Tensor:
     cl = sys.modules["pyopencl"]
-    flags = (READ_ONLY * host.readonly | IS_COPY * host.is_copy) if share else IS_COPY
+    flags = host._flags & (READ_ONLY | IS_COPY) if share else IS_COPY
     buffer = None
     if host.size:
         access = cl.mem_flags.READ_ONLY if flags & READ_ONLY else cl.mem_flags.READ_WRITE

@@ -21,7 +21,8 @@ class _Registration:
     def __init__(self, host: Tensor, start: int, stop: int, context: int) -> None:
         cuda = cuda_driver.driver()
         flags = cuda_driver.REGISTER_DEVICE_MAP | cuda_driver.REGISTER_PORTABLE
-        flags |= cuda_driver.REGISTER_READ_ONLY * host.readonly
+        if host.readonly:
+            flags |= cuda_driver.REGISTER_READ_ONLY
         cuda.call("cuMemHostRegister_v2", start, stop - start, flags)
         self.start, self.stop, self.readonly = start, stop, host.readonly
         self._unlock = cuda.finalizer(
@@ -37,7 +38,7 @@ _lock = threading.RLock()
 
 
 def _page_locked(host: Tensor, gpu: Gpu) -> _Registration | None:
-    """None if somebody else has pinned the memory."""
+    """Page-lock the memory, or reuse our lock on it. None if another library has pinned it."""
     start, stop = (host.data_ptr + end for end in host._span)
     with _lock:
         for ours in _registrations:
@@ -79,7 +80,7 @@ def map_host(x: object, /, *, device: object = "cuda:0") -> Tensor:
             kept = host, _page_locked(host, gpu)
             address = cuda.get("cuMemHostGetDevicePointer_v2", host.data_ptr, 0)
             owner = gpu.held(keep=kept)
-    flags = READ_ONLY * host.readonly
+    flags = READ_ONLY if host.readonly else 0
     return finished(
         _native.from_fields(
             address, 0, host.shape, host.strides, host.dtype, where, flags, owner, None

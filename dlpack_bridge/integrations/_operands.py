@@ -28,7 +28,7 @@ def check_on_host(tensor: Tensor) -> None:
 
 
 def host_input(x: object, copy: bool | None) -> Tensor:
-    """The values of `x`, without its gradient or trace. A requested copy is not made yet."""
+    """The values of `x`, without its gradient or trace. `copy=True` is left to the caller."""
     tensor: Tensor = (_IN_PLACE if copy is False else _INPUT).convert(x)
     check_on_host(tensor)
     return tensor

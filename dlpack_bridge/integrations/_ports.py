@@ -17,7 +17,7 @@ from dlpack_bridge.integrations._operands import element_alignment, host_input
 from dlpack_bridge.integrations._pte import Declared, DeclaredTensor, Scalar, release
 
 _CHANNELS_LAST = (0, 2, 3, 1)
-# These take an input's bytes to be in the declared order, whatever its strides say.
+# These ExecuTorch releases read an input in the declared dim order, whatever its strides say.
 _RELEASES_THAT_IGNORE_STRIDES = ("1.4.", "1.5.")
 
 
@@ -26,6 +26,8 @@ def _within(smaller: Sequence[int], larger: Sequence[int]) -> bool:
 
 
 class TensorPort:
+    """A tensor input or output of a method."""
+
     def __init__(
         self, declared: DeclaredTensor, min_shape: tuple[int, ...] | None, *, delegated: bool
     ) -> None:
@@ -64,8 +66,8 @@ class TensorPort:
                 "say how small it may be, and a delegate misreads one that is too small, so give "
                 "the smallest shapes of the export with program.method(name, min_shapes=[...])"
             )
-        # The runtime refuses all but two dim orders, and aborts on an empty tensor whose strides
-        # are not row-major.
+        # ExecuTorch 1.4 takes only row-major and channels-last strides, and aborts on an empty
+        # tensor that is not row-major. So such an input is given row-major strides.
         if self._hides_strides or not tensor.size:
             strides = _native.canonical_strides(tensor.shape, self._row_major)
             tensor = view(tensor, geometry=(tensor.shape, strides))
@@ -83,6 +85,8 @@ def _as_scalar(x: object) -> Scalar:
 
 
 class ScalarPort:
+    """An input or output that is a number or None. The export fixes an input's value."""
+
     layout: Layout | None = None
 
     def __init__(self, declared: Scalar, *, fixed: bool) -> None:
@@ -135,7 +139,7 @@ def normalise_all(
 def at_each_port(
     action: Callable[[Port, Any], Any], ports: Sequence[Port], values: Sequence[object], where: str
 ) -> list[Any]:
-    """The action's results. Its error is made to say at which port it arose."""
+    """Apply the action to each port and its value. An error says which position failed."""
     results: list[Any] = []
     try:
         for port, x in zip(ports, values, strict=True):

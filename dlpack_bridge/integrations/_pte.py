@@ -61,7 +61,7 @@ class Signature(NamedTuple):
     outputs: tuple[Declared, ...]
     arenas: int
     has_delegate: bool
-    obstacle: str | None  # why the Python runtime cannot run this method correctly
+    problem: str | None  # why the Python runtime cannot run this method correctly
 
 
 def release() -> str:
@@ -91,7 +91,7 @@ def _deserializer() -> Callable[[memoryview], Any]:
 
 
 def _declared(value: Any) -> Declared | str:
-    """A description instead, if the value cannot cross the Python runtime's boundary."""
+    """Returns words for an error message if the Python runtime cannot take or return the value."""
     kind = type(value).__name__
     if kind == "Null":
         return DeclaredScalar(None)
@@ -109,7 +109,7 @@ def _declared(value: Any) -> Declared | str:
 
 
 def _signature(plan: Any) -> Signature:
-    obstacles = []
+    problems = []
     sides: dict[str, list[Declared]] = {"input": [], "output": []}
     for side, indices in (("input", plan.inputs), ("output", plan.outputs)):
         for position, index in enumerate(indices):
@@ -117,20 +117,20 @@ def _signature(plan: Any) -> Signature:
                 raise ValueError(f"{side} {position} is value {index} of {len(plan.values)}")
             declared = _declared(plan.values[index].val)
             if isinstance(declared, str):
-                obstacles.append(f"{side} {position} is {declared}")
+                problems.append(f"{side} {position} is {declared}")
             else:
                 sides[side].append(declared)
     for position, index in enumerate(plan.inputs):
         # The runtime points such a value at a fresh output buffer, and the input is lost.
         if index in plan.outputs and not getattr(plan.values[index].val, "allocation_info", True):
-            obstacles.append(
+            problems.append(
                 f"input {position} is returned or mutated but has no planned memory, so "
                 "ExecuTorch's Python runtime would ignore its values; export it with "
                 "alloc_graph_input=True"
             )
     arenas = len(plan.non_const_buffer_sizes[1:])  # the first entry is reserved
     inputs, outputs = map(tuple, sides.values())
-    return Signature(inputs, outputs, arenas, bool(plan.delegates), next(iter(obstacles), None))
+    return Signature(inputs, outputs, arenas, bool(plan.delegates), next(iter(problems), None))
 
 
 def label(method: str) -> str:

@@ -23,14 +23,14 @@ def mismatches(
     if len(actual) != len(expected):
         yield f"found {len(actual)} output(s), expected {len(expected)}"
         return
-    for position, (found, needed) in enumerate(zip(actual, expected, strict=True)):
-        if found is None or needed is None:
-            if found is not needed:
-                yield f"output {position}: found {found}, expected {needed}"
+    for position, (found, recorded) in enumerate(zip(actual, expected, strict=True)):
+        if found is None or recorded is None:
+            if found is not recorded:
+                yield f"output {position}: found {found}, expected {recorded}"
             continue
         try:
             assert_close(
-                _comparable(found), _comparable(needed), rtol=rtol, atol=atol, equal_nan=equal_nan
+                _comparable(found), _comparable(recorded), rtol=rtol, atol=atol, equal_nan=equal_nan
             )
         except AssertionError as error:
             yield f"output {position}: {error}"

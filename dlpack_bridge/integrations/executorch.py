@@ -26,10 +26,10 @@ class Method:
     def __init__(
         self, runtime: Runtime, name: str, copy: bool | None, min_shapes: _MinShapes | None
     ) -> None:
-        inputs, outputs, _, has_delegate, obstacle = runtime.signatures[name]
+        inputs, outputs, _, has_delegate, problem = runtime.signatures[name]
         self._runtime, self._label, self._copy = runtime, label(name), copy
-        if obstacle:
-            raise BridgeError(f"cannot run {self._label} of {runtime.path}: {obstacle}")
+        if problem:
+            raise BridgeError(f"cannot run {self._label} of {runtime.path}: {problem}")
         if min_shapes is not None and len(min_shapes) != len(inputs):
             raise ValueError(
                 f"found {len(min_shapes)} minimum shape(s), needed a shape or None for each of "

@@ -28,7 +28,7 @@ _DTYPES = {f"tensor({name.replace('_', '')})": dtype for name, dtype in scalar_t
 
 
 def _port(node: Any) -> Spec | str:
-    """What ONNX Runtime can use in place, or the type's name if DLPack cannot carry it."""
+    """The Spec of a tensor that can be bound in place, or the type's name if DLPack lacks it."""
     kind: str = node.type
     dtype = _DTYPES.get(kind[9:-1] if kind.startswith("optional(") else kind)
     if dtype is None:
@@ -41,7 +41,7 @@ def _port(node: Any) -> Spec | str:
 class _Signature:
     def __init__(self, session: Any) -> None:
         inputs = session.get_inputs()
-        self.needed = {node.name for node in inputs if not node.type.startswith("optional(")}
+        self.required = {node.name for node in inputs if not node.type.startswith("optional(")}
         self.inputs = {n.name: _port(n) for n in (*inputs, *session.get_overridable_initializers())}
         self.outputs = {node.name: _port(node) for node in session.get_outputs()}
 
@@ -67,7 +67,7 @@ def _find(ports: dict[str, Spec | str], name: str) -> Spec:
 
 
 def _destination(x: object, port: Spec, earlier: dict[str, Tensor]) -> Tensor:
-    """It may be in any layout, as the result can reach it through a copy."""
+    """Import the tensor that is to receive an output. A copy can fill it in any layout."""
     imported = DESTINATION.import_source(x)
     if port._requirements.find_mismatches(imported) & _native.MISMATCH_CONTRACT:
         raise port._requirements.contract.mismatch(imported)
@@ -99,7 +99,7 @@ def _why_not_in_place(
 
 @functools.cache
 def _in_place() -> Requirements:
-    """Makes an `OrtValue` without a copy, even of read-only memory or of unclean bools."""
+    """Makes an `OrtValue` without a copy, even of read-only memory or bools other than 0 and 1."""
     return Requirements(AS_IT_IS.options, ADAPTER._target)
 
 
@@ -175,7 +175,7 @@ def run(
     except Exception as error:
         located(error, f"{side} {name!r}")
         raise
-    if missing := signature.needed - bound.keys():
+    if missing := signature.required - bound.keys():
         raise ValueError(f"the model also needs the inputs {sorted(missing)}")
 
     session.run_with_iobinding(binding, run_options)

@@ -19,10 +19,10 @@ from dlpack_bridge._tools.matrix.report import Report
 from tests.support import need
 
 
-def worth_running(route, cell):
+def worth_running(mode, cell):
     """Every direct crash costs a process, so only a cross-section of those calls is made."""
     return (
-        route == "bridge"
+        mode == "bridge"
         or cell.dtype == "float32"
         or (cell.layout == "contiguous" and cell.source in ("numpy", "torch", "jax", "tvm_ffi"))
         or (cell.layout == "misaligned" and cell.source == "numpy" and cell.target != "tensorflow")
@@ -126,7 +126,7 @@ def test_a_cell_has_its_recorded_outcomes(report, fact):
     cell = Cell(*fields)
     if not {cell.source, cell.target} <= set(report.versions):
         pytest.skip("a framework is not installed")
-    found = [report.verdicts[route][cell] for route in ("direct", "bridge")]
+    found = [report.verdicts[mode][cell] for mode in ("direct", "bridge")]
     assert [each.outcome for each in found] == [direct, bridge], found
 
 
@@ -191,18 +191,18 @@ def test_a_framework_that_cannot_be_imported(sabotage, capsys):
     assert "cannot import pyarrow" in capsys.readouterr().err
 
 
-def test_both_routes_count_the_same_cells():
+def test_both_modes_count_the_same_cells():
     outcomes = {
         "float32": ("shared", "shared"),
         "int8": ("refused", "copied"),
         "int64": ("recast", "unsupported"),  # no call could deliver it
         "bool": ("copied", "unsupported"),  # the direct call shows that one could
     }
-    report = Report.empty(("direct", "bridge"))
+    report = Report(("direct", "bridge"))
     for dtype, pair in outcomes.items():
-        for route, outcome in zip(report.verdicts, pair, strict=True):
-            report.verdicts[route][Cell("numpy", "jax", "contiguous", dtype)] = Verdict(outcome)
-    direct, bridge = (report.score(route, cells) for route, cells in report.verdicts.items())
+        for mode, outcome in zip(report.verdicts, pair, strict=True):
+            report.verdicts[mode][Cell("numpy", "jax", "contiguous", dtype)] = Verdict(outcome)
+    direct, bridge = (report.score(mode, cells) for mode, cells in report.verdicts.items())
     assert (direct.right, direct.counted, direct.worst.label) == (2, 3, "silently wrong")
     assert (bridge.right, bridge.counted) == (2, 3)
 

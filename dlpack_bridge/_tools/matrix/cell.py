@@ -11,7 +11,7 @@ from dlpack_bridge._tools.matrix.frameworks import FRAMEWORKS
 from dlpack_bridge._tools.matrix.grid import LAYOUTS, Array, Sample, bits_of, sample
 from dlpack_bridge._tools.matrix.oracle import Framework
 
-Route: TypeAlias = Literal["direct", "bridge"]
+Mode: TypeAlias = Literal["direct", "bridge"]  # the target's own from_dlpack, or `convert`
 
 OUTCOMES = {
     "shared": "right, in the same memory",
@@ -46,17 +46,17 @@ def _summary(error: Exception) -> str:
 
 
 def serve(*names: str) -> tuple[object, Callable[..., object]]:
-    """A sandbox's child starts here. It greets with the versions, and the imports that failed."""
+    """A sandbox's child starts here. It reports the versions, and the imports that failed."""
     versions, failures = {}, {}
     for name in names:
         try:
             versions[name] = FRAMEWORKS[name].load()
         except Exception as error:
             failures[name] = f"{type(error).__name__}: {error}"
-    return (versions, failures), lambda route, *cell: tuple(judge(Cell(*cell), route))
+    return (versions, failures), judge
 
 
-def judge(cell: Cell, route: Route) -> Verdict:
+def judge(mode: Mode, cell: Cell) -> Verdict:
     source, target = FRAMEWORKS[cell.source], FRAMEWORKS[cell.target]
     given = sample(LAYOUTS[cell.layout], cell.dtype)
     expected = given.array.astype(given.array.dtype.newbyteorder("="), order="C")
@@ -64,19 +64,19 @@ def judge(cell: Cell, route: Route) -> Verdict:
         x = source.make(given)
     except Exception as error:
         return Verdict("unbuilt", _summary(error))
-    refusals = Exception if route == "direct" else db.BridgeError
+    refusals = Exception if mode == "direct" else db.BridgeError
     try:
         try:
-            result = target.take(x) if route == "direct" else db.convert(x, target.name)
+            result = target.take(x) if mode == "direct" else db.convert(x, target.name)
         except refusals as refusal:
             possible = target.represents(given.layout.shape, cell.dtype) and target.has(cell.dtype)
             verdict = Verdict("refused" if possible else "unsupported", _summary(refusal))
         else:
             verdict = _on_arrival(given, source, x, target, result, expected)
-        if route == "direct" or verdict.outcome not in (*RIGHT, "refused", "unsupported"):
+        if mode == "direct" or verdict.outcome not in (*RIGHT, "refused", "unsupported"):
             return verdict
-        insisted = _without_copy(given, source, x, target, expected)
-        return _against_plan(verdict, insisted, x, target, expected)
+        no_copy = _without_copy(given, source, x, target, expected)
+        return _against_plan(verdict, no_copy, x, target, expected)
     except Exception as error:
         return Verdict("error", _summary(error))
 
@@ -84,6 +84,7 @@ def judge(cell: Cell, route: Route) -> Verdict:
 def _on_arrival(
     given: Sample, source: Framework, x: Any, target: Framework, result: Any, expected: Array
 ) -> Verdict:
+    """Compare the result, a kernel's output for it and for its copy, and then the addresses."""
     return (
         _difference(target.read(result), expected)
         or _difference(target.read(target.use(result)), expected)
@@ -109,7 +110,7 @@ def _sharing(given: Sample, source: Framework, x: Any, target: Framework, result
     address = source.address(x)
     if target.address(result) != address:
         return Verdict("copied")
-    if given.layout.read_only or source.immutable:
+    if (given.layout.read_only or source.immutable) and not target.immutable:
         before = ctypes.string_at(address, given.array.itemsize)
         target.overwrite(result)
         if ctypes.string_at(address, len(before)) != before:
@@ -120,30 +121,31 @@ def _sharing(given: Sample, source: Framework, x: Any, target: Framework, result
 def _without_copy(
     given: Sample, source: Framework, x: Any, target: Framework, expected: Array
 ) -> Verdict:
+    """The verdict on `copy=False`. "copied" means that it raised CopyRequiredError."""
     try:
         result = db.convert(x, target.name, copy=False)
     except db.BridgeError as refusal:
         return Verdict("copied" if isinstance(refusal, db.CopyRequiredError) else "refused")
-    if not target.immutable:  # the default call has shared the same memory
+    if not target.immutable:  # the default call shared this memory, and has been checked
         return Verdict("shared")
     verdict = _on_arrival(given, source, x, target, result, expected)
     return Verdict("misexplained", "it was copied") if verdict.outcome == "copied" else verdict
 
 
 def _against_plan(
-    verdict: Verdict, insisted: Verdict, x: Any, to: Framework, expected: Array
+    verdict: Verdict, no_copy: Verdict, x: Any, to: Framework, expected: Array
 ) -> Verdict:
-    """`insisted` is what `copy=False` did, where "copied" means that it asked for a copy."""
+    """`verdict`, unless `explain` disagrees with it or with `no_copy`, from `_without_copy`."""
     actions = {"shared": "share", "copied": "copy", "refused": "refuse", "unsupported": "refuse"}
-    if insisted.outcome not in actions:
-        return insisted._replace(detail=f"with copy=False: {insisted.detail}")
+    if no_copy.outcome not in actions:
+        return no_copy._replace(detail=f"with copy=False: {no_copy.detail}")
     plan, done = db.explain(x, to.name), actions[verdict.outcome]
-    if verdict.outcome in RIGHT and not expected.size:  # then a copy cannot be told from a view
-        done = actions[insisted.outcome]
-    foretold = {(plan.action, plan.action)}
-    if to.immutable and plan.action == "copy":  # it shares what can change only if told to
-        foretold.add(("copy", "share"))
-    if (done, actions[insisted.outcome]) in foretold:
+    if verdict.outcome in RIGHT and not expected.size:  # an empty copy cannot be told from a view
+        done = actions[no_copy.outcome]
+    allowed = {(plan.action, plan.action)}
+    if to.immutable and plan.action == "copy":  # mutable memory is shared only with copy=False
+        allowed.add(("copy", "share"))
+    if (done, actions[no_copy.outcome]) in allowed:
         return verdict
-    detail = f"convert: {verdict.outcome}; with copy=False: {insisted.outcome}; explain: {plan}"
+    detail = f"convert: {verdict.outcome}; with copy=False: {no_copy.outcome}; explain: {plan}"
     return Verdict("misexplained", detail)

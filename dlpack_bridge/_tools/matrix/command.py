@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     from dlpack_bridge._tools.matrix import heat_map, runner
     from dlpack_bridge._tools.matrix.report import Report
 
-    report = Report.empty(("bridge",) if arguments.no_direct else ("direct", "bridge"))
+    report = Report(("bridge",) if arguments.no_direct else ("direct", "bridge"))
     chosen = arguments.frameworks or None, arguments.layouts, arguments.dtypes
     progress = _Progress(arguments.quiet)
     console.check_destinations(arguments.json, arguments.svg)

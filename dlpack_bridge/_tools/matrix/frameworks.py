@@ -31,10 +31,6 @@ def _float8(*kinds: str) -> tuple[str, ...]:
     return tuple(f"float8_{kind}" for kind in kinds)
 
 
-def _last_word(dtype: object) -> str:
-    return str(dtype).rpartition(".")[2]
-
-
 def _runs_forwards(layout: Layout) -> bool:
     return min(layout.strides, default=0) >= 0
 
@@ -106,7 +102,7 @@ class Torch(Framework):
         return x.view(self.api.uint8) if x.itemsize == 1 and x.dtype != self.api.bool else x
 
     def read(self, x: Any) -> Array:
-        name = _last_word(x.dtype)
+        name = str(x.dtype).removeprefix("torch.")
         if name == f"{self._PAIRS}_x2":
             return read_memory(x.data_ptr(), x.shape, x.stride(), self._PAIRS, lanes=2)
         if name not in STANDARD:
@@ -145,6 +141,7 @@ class Jax(Framework):
 
     def make(self, sample: Sample) -> Any:
         jax = self.api
+        # JAX 0.4.35 has enable_x64 only in jax.experimental.
         with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True):
             if sample.layout.is_row_major:
                 return jax.device_put(sample.array).block_until_ready()
@@ -160,7 +157,7 @@ class Jax(Framework):
         return np.asarray(x)
 
     def use(self, x: Any) -> Any:
-        if x.dtype.name in SUB_BYTE:  # older releases can only cast them
+        if x.dtype.name in SUB_BYTE:  # JAX 0.4.35 can only cast them
             return x.astype("float32").astype(x.dtype)
         return self.api.lax.select(True, x, x)
 
@@ -169,9 +166,6 @@ class Jax(Framework):
 
     def address(self, x: Any) -> int:
         return int(x.unsafe_buffer_pointer())
-
-    def overwrite(self, x: Any) -> None:
-        pass
 
 
 class TensorFlow(Framework):
@@ -207,9 +201,6 @@ class TensorFlow(Framework):
 
     def address(self, x: Any) -> int:
         return int(np.asarray(self.api.reshape(x, [-1])).ctypes.data)
-
-    def overwrite(self, x: Any) -> None:
-        pass
 
 
 class Mlx(Framework):

@@ -3,24 +3,10 @@
 from html import escape
 
 from dlpack_bridge._text import printable
-from dlpack_bridge._tools.matrix.cell import Route
+from dlpack_bridge._tools.matrix.cell import Mode
 from dlpack_bridge._tools.matrix.report import INCOMPLETE, SEVERITIES, TITLES, Report
 
 _INK = "#737d87"
-# Fill and text. The fills differ in lightness as well as hue, for colour-blind readers.
-_COLOURS = dict(
-    zip(
-        SEVERITIES,
-        [
-            ("#0f8573", "#ffffff"),
-            ("#f3e3ac", "#24292f"),
-            ("#f5bb5c", "#24292f"),
-            ("#ee8049", "#24292f"),
-            ("#b0213a", "#ffffff"),
-        ],
-        strict=True,
-    )
-)
 _WIDTH, _HEIGHT, _LEFT, _TOP, _GAP = 36, 28, 96, 126, 34
 
 
@@ -33,11 +19,11 @@ def _box(x: int, y: int, width: int, height: int, fill: str) -> str:
     return f'<rect x="{x}" y="{y}" width="{width}" height="{height}" rx="3" fill="{fill}"/>'
 
 
-def _panel(report: Report, route: Route, left: int) -> list[str]:
-    pairs, total = report.scores_by_pair(route), report.score(route, report.verdicts[route])
+def _panel(report: Report, mode: Mode, left: int) -> list[str]:
+    pairs, total = report.scores_by_pair(mode), report.score(mode, report.verdicts[mode])
     summary = f"{total.percent}% right: {total.right:,} of {total.counted:,} hand-offs"
     parts = [
-        _text(left, 20, TITLES[route], 'font-size="17" font-weight="bold"'),
+        _text(left, 20, TITLES[mode], 'font-size="17" font-weight="bold"'),
         _text(left, 40, summary, 'font-size="13"'),
     ]
     for column, target in enumerate(report.versions):
@@ -46,7 +32,7 @@ def _panel(report: Report, route: Route, left: int) -> list[str]:
         parts.append(_text(0, 0, target, turn))
         for row, source in enumerate(report.versions):
             y, pair = _TOP + row * _HEIGHT, pairs[source, target]
-            fill, ink = _COLOURS[pair.worst] if pair.counted else ("none", _INK)
+            fill, ink = (pair.worst.fill, pair.worst.ink) if pair.counted else ("none", _INK)
             style = f'fill="{ink}" text-anchor="middle"'
             parts.append(_box(x, y, _WIDTH - 2, _HEIGHT - 2, fill))
             parts.append(_text(x + _WIDTH / 2 - 1, y + _HEIGHT / 2 + 3, pair.percent, style))
@@ -62,11 +48,12 @@ def to_svg(report: Report) -> str:
         parts.append(
             _text(_LEFT - 8, _TOP + (row + 0.5) * _HEIGHT + 3, source, 'text-anchor="end"')
         )
-    for at, route in enumerate(report.verdicts):
-        parts += _panel(report, route, _LEFT + at * panel)
-    for at, (severity, (fill, _)) in enumerate(_COLOURS.items()):
+    for at, mode in enumerate(report.verdicts):
+        parts += _panel(report, mode, _LEFT + at * panel)
+    for at, severity in enumerate(SEVERITIES):
         x = _LEFT + at * 124
-        parts += [_box(x, bottom + 14, 14, 14, fill), _text(x + 20, bottom + 25, severity.label)]
+        parts.append(_box(x, bottom + 14, 14, 14, severity.fill))
+        parts.append(_text(x + 20, bottom + 25, severity.label))
     key = "Number: the percentage of layouts × dtypes that arrive right. Colour: the worst case."  # noqa: RUF001
     parts.append(_text(_LEFT, bottom + 50, key))
     if not report.complete:

@@ -1,16 +1,19 @@
-"""What the grid needs of a framework. None of it goes through the bridge or reads its adapters."""
+"""How the matrix drives a framework. None of it goes through the bridge or its adapters."""
 
 import ctypes
 import functools
 import importlib
+import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from dlpack_bridge._tools.matrix.grid import Array, Layout, Sample, bits_of, numpy_dtype
-from dlpack_bridge.conformance import Forged
+from dlpack_bridge.conformance import Forged, Inspection
 from dlpack_bridge.conformance import _facts as facts
+from dlpack_bridge.conformance._values import elements
 
 
 class Framework:
@@ -32,7 +35,7 @@ class Framework:
         return dtype in self.dtypes
 
     def has(self, dtype: str) -> bool:
-        """Whether the installed release has this one of `dtypes`. Only a worker may ask."""
+        """Whether the installed release has this one of `dtypes`. It may start threads."""
         return True
 
     def offers(self, layout: Layout, dtype: str) -> bool:
@@ -63,7 +66,7 @@ class Framework:
         return int(x.data_ptr())
 
     def overwrite(self, x: Any) -> None:
-        """Zero the first element at least, if the framework lets its user do so."""
+        """Zero the first element at least, if its user could. Not called if `immutable`."""
         raise NotImplementedError
 
     def _zero_by_pointer(self, x: Any, nbytes: int) -> None:
@@ -104,20 +107,14 @@ def forge(sample: Sample, *, byte_offset: bool = False) -> Forged:
 def read_memory(
     address: int, shape: Sequence[int], strides: Sequence[int], dtype: str, lanes: int = 1
 ) -> Array:
-    """The values of a DLPack description. Lanes lengthen the last axis."""
-    bits = bits_of(dtype)
+    """The values of a tensor with these DLPack fields. Lanes lengthen the last axis."""
+    code, bits, _ = facts.DTYPES[dtype]
+    tensor = Inspection(None, data=address, device=facts.CPU, dtype=(code, bits, lanes))
+    tensor = replace(tensor, shape=tuple(shape), strides=tuple(strides))
+    values = np.frombuffer(elements(tensor), np.uint8)
     if lanes > 1:
-        shape, strides = (*shape, lanes), (*(stride * lanes for stride in strides), 1)
-    if 0 in shape:
-        values = np.empty(shape, numpy_dtype(dtype))
-    else:
-        steps = zip(np.indices(shape, sparse=True), strides, strict=True)
-        first_bits = np.asarray(sum(index * stride * bits for index, stride in steps))
-        starts, width = first_bits.reshape(-1, 1) // 8, max(bits // 8, 1)
-        low, high = int(starts.min()), int(starts.max()) + width
-        memory = np.frombuffer(ctypes.string_at(address + low, high - low), np.uint8)
-        fields = memory[starts - low + np.arange(width)]
-        if bits < 8:
-            fields = (fields >> first_bits.reshape(-1, 1) % 8).astype(np.uint8) & (2**bits - 1)
-        values = fields.view(numpy_dtype(dtype)).reshape(shape)
-    return values.reshape(*shape[:-2], int(np.prod(shape[-2:]))) if lanes > 1 else values
+        shape = (*shape[:-1], math.prod(shape[-1:]) * lanes)
+    if bits < 8:  # the inverse of `pack`
+        unpacked = np.unpackbits(values, count=math.prod(shape) * bits, bitorder="little")
+        values = np.packbits(unpacked.reshape(-1, bits), axis=1, bitorder="little")
+    return values.view(numpy_dtype(dtype)).reshape(shape)

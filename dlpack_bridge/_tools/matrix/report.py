@@ -1,31 +1,32 @@
 """The grid's verdicts, summed up as a table and written out as JSON."""
 
-import itertools
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from itertools import product
+from typing import NamedTuple
 
 from dlpack_bridge._text import printable
-from dlpack_bridge._tools.matrix.cell import NOT_COUNTED, OUTCOMES, RIGHT, Cell, Route, Verdict
+from dlpack_bridge._tools.matrix.cell import NOT_COUNTED, OUTCOMES, RIGHT, Cell, Mode, Verdict
 
 INCOMPLETE = "Incomplete: the run was stopped before its last cell."
-TITLES: dict[Route, str] = {"direct": "Direct from_dlpack", "bridge": "dlpack_bridge.convert"}
+TITLES: dict[Mode, str] = {"direct": "Direct from_dlpack", "bridge": "dlpack_bridge.convert"}
 
 
 class Severity(NamedTuple):
     label: str
     mark: str
     outcomes: tuple[str, ...]
+    fill: str  # in the heat map; the fills differ in lightness too, for colour-blind readers
+    ink: str = "#24292f"
 
 
 SEVERITIES = (
-    Severity("all right", " ", RIGHT),
-    Severity("some refused", "-", ("refused", "error")),
-    Severity("read-only lost", "w", ("unprotected",)),
-    Severity("silently wrong", "x", ("misexplained", "recast", "wrong")),
-    Severity("process dies", "!", ("crash",)),
+    Severity("all right", " ", RIGHT, "#0f8573", "#ffffff"),
+    Severity("some refused", "-", ("refused", "error"), "#f3e3ac"),
+    Severity("read-only lost", "w", ("unprotected",), "#f5bb5c"),
+    Severity("silently wrong", "x", ("misexplained", "recast", "wrong"), "#ee8049"),
+    Severity("process dies", "!", ("crash",), "#b0213a", "#ffffff"),
 )
 
 
@@ -40,38 +41,33 @@ class Score(NamedTuple):
         return str(100 * self.right // self.counted) if self.counted else "n/a"
 
 
-@dataclass
 class Report:
-    versions: dict[str, str]
-    unimportable: dict[str, str]
-    verdicts: dict[Route, dict[Cell, Verdict]]
-    complete: bool
+    def __init__(self, modes: Iterable[Mode]) -> None:
+        self.verdicts: dict[Mode, dict[Cell, Verdict]] = {mode: {} for mode in modes}
+        self.versions: dict[str, str] = {}
+        self.unimportable: dict[str, str] = {}
+        self.complete = False
 
-    @classmethod
-    def empty(cls, routes: Iterable[Route]) -> Self:
-        return cls({}, {}, {route: {} for route in routes}, complete=False)
+    def totals(self, mode: Mode) -> Counter[str]:
+        return Counter(verdict.outcome for verdict in self.verdicts[mode].values())
 
-    def totals(self, route: Route) -> Counter[str]:
-        return Counter(verdict.outcome for verdict in self.verdicts[route].values())
-
-    def score(self, route: Route, cells: Iterable[Cell]) -> Score:
-        """Every route counts the same cells. The worst is that of all, counted or not."""
-        outcomes = {cell: self.verdicts[route][cell].outcome for cell in cells}
+    def score(self, mode: Mode, cells: Iterable[Cell]) -> Score:
+        """Only cells that the target can hold are counted, but any cell may be the worst."""
+        outcomes = {cell: self.verdicts[mode][cell].outcome for cell in cells}
         counted = [outcome for cell, outcome in outcomes.items() if self._can_arrive(cell)]
         seen = set(outcomes.values())
         met = [severity for severity in SEVERITIES if seen.intersection(severity.outcomes)]
         right = sum(outcome in RIGHT for outcome in counted)
         return Score(right, len(counted), met[-1] if met else SEVERITIES[0])
 
-    def scores_by_pair(self, route: Route) -> dict[tuple[str, str], Score]:
-        pairs: dict[tuple[str, str], list[Cell]] = {
-            pair: [] for pair in itertools.product(self.versions, self.versions)
-        }
-        for cell in self.verdicts[route]:
+    def scores_by_pair(self, mode: Mode) -> dict[tuple[str, str], Score]:
+        pairs: dict[tuple[str, str], list[Cell]] = defaultdict(list)
+        for cell in self.verdicts[mode]:
             pairs[cell.source, cell.target].append(cell)
-        return {pair: self.score(route, cells) for pair, cells in pairs.items()}
+        return {pair: self.score(mode, pairs[pair]) for pair in product(self.versions, repeat=2)}
 
     def _can_arrive(self, cell: Cell) -> bool:
+        """False if some call found the cell impossible, and no call proved otherwise."""
         outcomes = {each[cell].outcome for each in self.verdicts.values() if cell in each}
         return outcomes.isdisjoint(NOT_COUNTED) or not outcomes.isdisjoint(RIGHT)
 
@@ -92,10 +88,10 @@ class Report:
 
     def to_json(self) -> str:
         cells: dict[Cell, dict[str, object]] = {}
-        for route, verdicts in self.verdicts.items():
+        for mode, verdicts in self.verdicts.items():
             for cell, verdict in verdicts.items():
-                cells.setdefault(cell, cell._asdict())[route] = verdict._asdict()
-        totals = {route: self.totals(route) for route in self.verdicts}
+                cells.setdefault(cell, cell._asdict())[mode] = verdict._asdict()
+        totals = {mode: self.totals(mode) for mode in self.verdicts}
         parts = {"versions": self.versions, "unimportable": self.unimportable, "totals": totals}
         return (
             json.dumps({"complete": self.complete, **parts, "cells": list(cells.values())}) + "\n"
@@ -104,8 +100,8 @@ class Report:
     def __str__(self) -> str:
         lines = [", ".join(f"{name} {version}" for name, version in self.versions.items())]
         lines += [f"left out: {name} ({why})" for name, why in self.unimportable.items()]
-        for route in self.verdicts:
-            lines += ["", f"{TITLES[route]}: % right, from row to column", *self._table(route)]
+        for mode in self.verdicts:
+            lines += ["", f"{TITLES[mode]}: % right, from row to column", *self._table(mode)]
         marks = ", ".join(f"{each.mark} {each.label}" for each in SEVERITIES[1:])
         lines += ["", f"The worst in each pair: {marks}", "", *self._totals()]
         if len(self.verdicts) > 1:
@@ -121,8 +117,8 @@ class Report:
             lines.append(INCOMPLETE)
         return printable("\n".join(lines), multiline=True)
 
-    def _table(self, route: Route) -> list[str]:
-        pairs = self.scores_by_pair(route)
+    def _table(self, mode: Mode) -> list[str]:
+        pairs = self.scores_by_pair(mode)
         lines = [" " * 12 + "".join(f"{name[:7]:>7} " for name in self.versions)]
         for source in self.versions:
             scores = (pairs[source, target] for target in self.versions)
@@ -130,8 +126,8 @@ class Report:
         return [line.rstrip() for line in lines]
 
     def _totals(self) -> list[str]:
-        totals = [self.totals(route) for route in self.verdicts]
-        lines = [" " * 13 + "".join(f"{route:>8}" for route in self.verdicts)]
+        totals = [self.totals(mode) for mode in self.verdicts]
+        lines = [" " * 13 + "".join(f"{mode:>8}" for mode in self.verdicts)]
         for outcome, meaning in OUTCOMES.items():
             counts = "".join(f"{each[outcome]:8,}" for each in totals)
             lines.append(f"{outcome:13}{counts}  {meaning}")

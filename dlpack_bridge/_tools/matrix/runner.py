@@ -8,7 +8,7 @@ from typing import Any
 
 from dlpack_bridge._harness.channel import StartError
 from dlpack_bridge._harness.sandbox import Death, Sandbox
-from dlpack_bridge._tools.matrix.cell import Cell, Route, Verdict
+from dlpack_bridge._tools.matrix.cell import Cell, Mode, Verdict
 from dlpack_bridge._tools.matrix.frameworks import FRAMEWORKS
 from dlpack_bridge._tools.matrix.grid import DTYPES, LAYOUTS, is_available
 from dlpack_bridge._tools.matrix.report import Report
@@ -42,13 +42,6 @@ def _start(names: Sequence[str]) -> Sandbox:
         raise OSError(f"importing the frameworks failed: {error}") from None
 
 
-def _judge(sandbox: Sandbox, route: Route, cell: Cell) -> Verdict:
-    try:
-        return Verdict(*sandbox.ask(route, *cell))
-    except Death as death:
-        return Verdict("crash", death.ending)
-
-
 def _choose(kind: str, chosen: Collection[str] | None, known: Collection[str]) -> list[str]:
     if unknown := [name for name in chosen or () if name not in known]:
         raise ValueError(f"unknown {kind} {unknown[0]!r}; use any of {', '.join(known)}")
@@ -67,7 +60,7 @@ def fill(
     layouts: Collection[str] | None = None,
     dtypes: Collection[str] | None = None,
     *,
-    keep: Callable[[Route, Cell], bool] = lambda route, cell: True,
+    keep: Callable[[Mode, Cell], bool] = lambda mode, cell: True,
     progress: Callable[[int, int, str], None] = lambda done, total, doing: None,
 ) -> None:
     """Cross the frameworks, layouts and dtypes. None stands for all that are installed.
@@ -76,11 +69,11 @@ def fill(
     """
     names = _choose("framework", frameworks, FRAMEWORKS)
     layouts = _choose("layout", layouts, LAYOUTS)
-    wanted = _choose("dtype", dtypes, DTYPES)
-    missing = [name for name in wanted if not is_available(name)]
+    requested = _choose("dtype", dtypes, DTYPES)
+    missing = [name for name in requested if not is_available(name)]
     if dtypes and missing:
         raise ValueError(f"NumPy needs ml_dtypes for {missing[0]}: pip install -U ml_dtypes")
-    dtypes = [name for name in wanted if name not in missing]
+    dtypes = [name for name in requested if name not in missing]
     if frameworks is None:
         names = [name for name in names if importlib.util.find_spec(name)]
 
@@ -93,22 +86,25 @@ def fill(
         report.versions, report.unimportable = versions, failures
         # The bridge goes first, in a process that no direct call can have damaged.
         chosen = [
-            (route, cell)
-            for route in sorted(report.verdicts, key=lambda route: route != "bridge")
+            (mode, cell)
+            for mode in sorted(report.verdicts, key=lambda mode: mode != "bridge")
             for target in report.versions
             for source in report.versions
             for cell in _cells(source, target, layouts, dtypes)
-            if keep(route, cell)
+            if keep(mode, cell)
         ]
-        for done, (route, cell) in enumerate(chosen, 1):
-            report.verdicts[route][cell] = _judge(sandbox, route, cell)
-            progress(done, len(chosen), f"{route}: {cell.source} to {cell.target}")
+        for done, (mode, cell) in enumerate(chosen, 1):
+            try:
+                report.verdicts[mode][cell] = sandbox.ask(mode, cell)
+            except Death as death:
+                report.verdicts[mode][cell] = Verdict("crash", death.ending)
+            progress(done, len(chosen), f"{mode}: {cell.source} to {cell.target}")
         report.complete = True
 
 
 def run(
-    *chosen: Collection[str] | None, routes: Sequence[Route] = ("direct", "bridge"), **options: Any
+    *chosen: Collection[str] | None, modes: Sequence[Mode] = ("direct", "bridge"), **options: Any
 ) -> Report:
     """A new report, with the arguments of `fill`."""
-    fill(report := Report.empty(routes), *chosen, **options)
+    fill(report := Report(modes), *chosen, **options)
     return report
