@@ -30,7 +30,7 @@ def in_the_cross_section(route, cell):
 
 @pytest.fixture(scope="module")
 def report():
-    return runner.run(FRAMEWORKS, routes=["bridge"], keep=in_the_cross_section)
+    return runner.run(FRAMEWORKS, modes=["bridge"], keep=in_the_cross_section)
 
 
 def test_the_listed_releases_are_the_ones_that_ran(report):
