@@ -1,5 +1,6 @@
 """The code in the README, the docs and the docstrings runs, and the reference is complete."""
 
+import dataclasses
 import doctest
 import importlib
 import inspect
@@ -65,15 +66,95 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors_in(path), f"{target}#{anchor}"
 
 
-def test_docstring_examples(tmp_path, monkeypatch):
-    need("torch")
+def is_record(cls):
+    """Whether it is a result that users only read. Its docstring lists `Attributes` instead."""
+    has_fields = dataclasses.is_dataclass(cls) or issubclass(cls, tuple)
+    return has_fields and cls.__name__ not in ("Device", "Library")
+
+
+def public_callables():
+    """Each public function and class, and each public method that takes a parameter."""
+    found = {}
+    for suffix in MODULES:
+        module = importlib.import_module(f"dlpack_bridge{suffix}")
+        for name in module.__all__:
+            value = getattr(module, name)
+            if not callable(value) or (isinstance(value, type) and issubclass(value, Exception)):
+                continue
+            found[f"db{suffix}.{name}"] = module, value
+            for member in vars(value) if isinstance(value, type) else ():
+                method = getattr(value, member, None)
+                is_public = member[0] != "_" or member == "__call__"
+                if is_public and callable(method) and parameters_of(method):
+                    found[f"db{suffix}.{name}.{member}"] = module, method
+    return found
+
+
+def parameters_of(value):
+    # Pytest fills in a fixture's parameters. Users get these classes from other calls.
+    if getattr(value, "__name__", "") in ("dlpack_rule", "Method", "Program", "Tensor"):
+        return []
+    if isinstance(value, type) and is_record(value):
+        return []
+    return [name for name in inspect.signature(value).parameters if name != "self"]
+
+
+def documented_parameters(value):
+    """The names in the unindented lines of the `Parameters` section, before any colon."""
+    text = inspect.getdoc(value) or ""
+    section = re.search(r"^Parameters\n-+\n(.*?)(?=^[\w ]+\n-+$|\Z)", text, re.M | re.S)
+    heads = re.findall(r"^[^\s:][^:\n]*", section[1] if section else "", re.M)
+    return re.findall(r"\w+", " ".join(heads))
+
+
+CALLABLES = public_callables()
+
+
+@pytest.mark.parametrize("name", [name for name in CALLABLES if parameters_of(CALLABLES[name][1])])
+def test_the_docstring_names_each_parameter(name):
+    value = CALLABLES[name][1]
+    assert set(parameters_of(value)) - set(documented_parameters(value)) == set()
+
+
+@pytest.fixture(scope="module")
+def model_file():
+    """The "model.pte" that the ExecuTorch examples load. It negates a 2 x 3 float32 tensor."""
+    torch, exir = need("torch"), need("executorch.exir")
+
+    class Negate(torch.nn.Module):
+        def forward(self, x):
+            return -x
+
+    return exir.to_edge(torch.export.export(Negate(), (torch.zeros(2, 3),))).to_executorch().buffer
+
+
+@pytest.mark.parametrize("name", CALLABLES)
+def test_the_docstring_has_an_example_that_runs(name, tmp_path, monkeypatch, request):
+    module, value = CALLABLES[name]
+    scope = {each: getattr(home, each) for home in (db, module) for each in home.__all__}
+    scope |= {"numpy": numpy, "db": db}
+    text = inspect.getdoc(value) or ""
+    test = doctest.DocTestParser().get_doctest(text, scope, name, None, 0)
+    is_method = getattr(module, name.rpartition(".")[2], None) is not value
+    if not (is_method or (isinstance(value, type) and is_record(value))):
+        assert "Examples\n--------\n" in text
+        assert test.examples
+    if module is not db.devices.cuda:
+        assert "+SKIP" not in text
+    for framework in set(re.findall(r"\b(?:jax|onnx|onnxruntime|torch)\b", text)):
+        need(framework)
+    if module is db.integrations.executorch:
+        (tmp_path / "model.pte").write_bytes(request.getfixturevalue("model_file"))
     monkeypatch.chdir(tmp_path)
-    runner = doctest.DocTestRunner()
-    for name in db.__all__:
-        namespace = {"numpy": numpy, **{each: getattr(db, each) for each in db.__all__}}
-        text = inspect.getdoc(getattr(db, name))
-        runner.run(doctest.DocTestParser().get_doctest(text, namespace, name, None, 0))
-    assert (runner.failures, runner.tries > 5) == (0, True)
+    assert doctest.DocTestRunner().run(test).failed == 0
+
+
+def test_the_examples_of_the_modules_run():
+    need("torch")
+    for module in db, db.abi:
+        test = doctest.DocTestParser().get_doctest(module.__doc__, {}, module.__name__, None, 0)
+        assert test.examples
+        assert doctest.DocTestRunner().run(test).failed == 0
 
 
 @pytest.mark.parametrize("suffix", MODULES)
