@@ -2,6 +2,8 @@
 
 Include `ffi` in your own, and your declarations can use DLPack's types:
 
+>>> import cffi
+>>> from dlpack_bridge import abi
 >>> mine = cffi.FFI()
 >>> mine.include(abi.ffi)
 >>> mine.cdef("int scale(const DLTensor *x, float factor);")
@@ -18,10 +20,24 @@ __all__ = ["adopt", "dltensor", "ffi"]
 
 
 def adopt(managed: Any, /, *, stream: object = None) -> Tensor:
-    """Take over a `DLManagedTensorVersioned *` that C returned, as a cffi pointer or an address.
+    """Take over a `DLManagedTensorVersioned *` that C returned.
 
-    Its deleter runs once: when the `Tensor` and its exports have gone, or at once if the tensor
-    is invalid. For a device tensor, `stream` is the one on which C produced it.
+    Its deleter runs once: when the `Tensor` and its exports have gone, or at once if it is invalid.
+
+    Parameters
+    ----------
+    managed
+        A cffi pointer or an address.
+    stream
+        For a device tensor, the stream on which C produced it.
+
+    Examples
+    --------
+    >>> values, shape = ffi.new("float[]", [1, 2]), ffi.new("int64_t[]", [2])
+    >>> fields = {"data": values, "device": (1, 0), "ndim": 1, "dtype": (2, 32, 1), "shape": shape}
+    >>> managed = ffi.new("DLManagedTensorVersioned *", {"version": (1, 0), "dl_tensor": fields})
+    >>> numpy.asarray(adopt(managed)).tolist()
+    [1.0, 2.0]
     """
     if type(managed) is not int:
         if not isinstance(managed, ffi.CData) or not _is_managed(ffi.typeof(managed)):

@@ -145,6 +145,8 @@ def test_the_docstring_has_an_example_that_runs(name, tmp_path, monkeypatch, req
         need(framework)
     if module is db.integrations.executorch:
         (tmp_path / "model.pte").write_bytes(request.getfixturevalue("model_file"))
+    if name.startswith("db.conformance.plugin."):
+        module.pytest_configure(request.config)
     monkeypatch.chdir(tmp_path)
     assert doctest.DocTestRunner().run(test).failed == 0
 

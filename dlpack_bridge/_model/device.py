@@ -16,7 +16,18 @@ _MAX_ID = 2**31 - 1
 
 @public
 class Device(NamedTuple):
-    """A DLPack device type and id. It prints as "cpu", "cuda:0" or "opencl:0"."""
+    """A DLPack device type and id. It prints as "cpu", "cuda:0" or "opencl:0".
+
+    Parameters
+    ----------
+    type, id
+        The `DLDeviceType` number, and which device of that type it is.
+
+    Examples
+    --------
+    >>> print(Device(2, 0))
+    cuda:0
+    """
 
     type: int
     id: int

@@ -15,10 +15,20 @@ from dlpack_bridge._model.public import public
 
 @public
 class DType:
-    """An element type: `DType("float32")`, `DType("float32x4")` or `DType(torch.bfloat16)`.
+    """An element type. It equals its name, unless it is padded.
 
-    Sub-byte types given by name are packed, as in DLPack; with `padded=True` each element has a
-    byte of its own, as in ml_dtypes. A `DType` equals its name, unless it is padded.
+    Parameters
+    ----------
+    dtype
+        A name such as "float32" or "float32x4", a `DType`, or a framework's dtype.
+    padded
+        Whether each sub-byte element has a byte of its own. By default a name means packed, as in
+        DLPack, and an ml_dtypes type padded.
+
+    Examples
+    --------
+    >>> DType(numpy.float32), DType("int4").padded
+    (DType('float32'), False)
     """
 
     __slots__ = ("_fields", "_name")

@@ -39,12 +39,31 @@ def row_major_copy(tensor: Tensor, dtype: DType | None = None, reason: str | Non
 
 
 def set_num_threads(count: int | None) -> None:
-    """Set how many threads a large copy may use. None restores the default."""
+    """Set how many threads a large copy may use.
+
+    Parameters
+    ----------
+    count
+        From 1 to 1024, or None for the default.
+
+    Examples
+    --------
+    >>> set_num_threads(1)
+    >>> get_num_threads()
+    1
+    >>> set_num_threads(None)
+    """
     if count is not None and not 1 <= operator.index(count) <= _MAX_THREADS:
         raise ValueError(f"the number of threads must be 1 to {_MAX_THREADS} or None, not {count}")
     _native.set_threads(count or 0, quota_in_cpus())
 
 
 def get_num_threads() -> int:
-    """Return how many threads a large copy may use."""
+    """Return how many threads a large copy may use.
+
+    Examples
+    --------
+    >>> get_num_threads() >= 1
+    True
+    """
     return _native.threads()

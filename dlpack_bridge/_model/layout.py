@@ -77,6 +77,13 @@ def slabs(
 class Layout:
     """A shape and its strides in elements: immutable and hashable.
 
+    Parameters
+    ----------
+    shape, strides
+        One integer of each for every axis. A stride may be zero or negative.
+
+    Examples
+    --------
     >>> Layout((2, 3), (1, 2)).dim_order
     (1, 0)
     """
@@ -91,7 +98,20 @@ class Layout:
 
     @classmethod
     def from_dim_order(cls, shape: Sequence[int], order: Order) -> "Layout":
-        """The dense layout whose axes lie in `order`, from outermost to innermost."""
+        """The dense layout whose axes lie in `order`.
+
+        Parameters
+        ----------
+        shape
+            The extent of each axis.
+        order
+            "C", "F", "channels_last", or the axes from outermost to innermost.
+
+        Examples
+        --------
+        >>> Layout.from_dim_order((2, 3, 4), (0, 2, 1)).strides
+        (12, 1, 3)
+        """
         axes = dim_order_of(parse_order(order), len(shape))
         if axes is None:
             raise ValueError(f"order {order!r} gives no dim order for shape {tuple(shape)}")
@@ -144,7 +164,18 @@ class Layout:
         return self.is_dense
 
     def matches(self, order: Order) -> bool:
-        """Whether it is dense in `order`, wherever its axes of extent 1 may lie."""
+        """Whether it is dense in `order`, wherever its axes of extent 1 may lie.
+
+        Parameters
+        ----------
+        order
+            As in `from_dim_order`, or "dense" for any.
+
+        Examples
+        --------
+        >>> Layout((2, 3), (1, 2)).matches("F")
+        True
+        """
         parsed = parse_order(order)
         if parsed == "dense":
             return self.is_dense

@@ -144,12 +144,17 @@ def _visit_files(given: str, visit: Callable[[_File, Header], None]) -> list[str
 def load(path: str | os.PathLike[str], *, mmap: bool = False) -> dict[str, Tensor]:
     """Open any safetensors file. Tensors from `save` come back in their order, with their strides.
 
-    `path` may also be the index of a sharded checkpoint, or a folder with an index or one file.
+    Parameters
+    ----------
+    path
+        A file, the index of a sharded checkpoint, or a folder with an index or one file.
+    mmap
+        Map the tensors copy-on-write instead of reading them into memory of their own. The file
+        must then not be changed in place while they live. Tensors whose axes must be reordered are
+        still read.
 
-    The tensors are read into writable memory of their own. `mmap=True` maps them copy-on-write
-    instead, which is your promise that the file will not be changed in place while they live.
-    Tensors whose axes must be reordered are still read.
-
+    Examples
+    --------
     >>> save("weights.safetensors", {"w": numpy.ones((2, 3), order="F")})
     >>> load("weights.safetensors")["w"].strides
     (1, 2)
@@ -178,7 +183,16 @@ def load(path: str | os.PathLike[str], *, mmap: bool = False) -> dict[str, Tenso
 def load_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
     """Return the `metadata` that a safetensors file was saved with. Only the header is read.
 
-    For an index or its folder, this is the metadata of all the shards together.
+    Parameters
+    ----------
+    path
+        As in `load`. The metadata of a checkpoint is that of all its shards together.
+
+    Examples
+    --------
+    >>> save("weights.safetensors", {}, metadata={"epoch": "3"})
+    >>> load_metadata("weights.safetensors")
+    {'epoch': '3'}
     """
     metadata: dict[str, str] = {}
     disputed: set[str] = set()

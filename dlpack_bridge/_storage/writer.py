@@ -192,10 +192,23 @@ def save(
 
     Each is stored row-major under its own name, where any reader finds it. `load` restores the
     strides of a dense tensor, and gives any other the nearest dim order. A dtype that safetensors
-    lacks is stored as raw bytes under another key. `order="C"` refuses those, and keeps no strides.
+    lacks is stored as raw bytes under another key.
 
-    The file is replaced atomically. `durable=True` also waits until it is on the disk.
+    Parameters
+    ----------
+    path
+        The file, which is replaced atomically.
+    tensors
+        Maps each name to anything that `from_dlpack` takes.
+    metadata
+        Strings by name, which `load_metadata` returns.
+    durable
+        Whether to wait until the file is on the disk.
+    order
+        "C" keeps no strides, and refuses a dtype that would be stored as raw bytes.
 
+    Examples
+    --------
     >>> save("weights.safetensors", {"w": numpy.ones((2, 3), order="F")})
     """
     check_byte_order()

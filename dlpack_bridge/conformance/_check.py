@@ -39,19 +39,31 @@ def check(
 ) -> Report:
     """Run the rules on a library, in child processes.
 
-    Args:
-        target: a known name such as "torch", "module:object" for a `Library`, or the path of a
-            shared object that exports the functions of `dlpack_bridge/conformance.h`.
-        only: rule ids or shell-style patterns.
-        seed, examples: the seed and the number of cases of each random rule.
-        timeout: seconds after which a case counts as hung.
-        memory: MiB that the child may allocate after importing the library (Linux only).
-        fork: False for a library that cannot be forked after its import. Crashes then cost more.
-        known_failures: a file with one rule id a line; `#` starts a comment.
-        progress: called with each result as it comes.
+    A wrong argument, or a target that cannot be loaded, is a ValueError.
 
-    Raises:
-        ValueError: the target cannot be loaded, or an argument is wrong.
+    Parameters
+    ----------
+    target
+        A known name such as "torch", "module:object" for a `Library`, or the path of a shared
+        object that exports the functions of `dlpack_bridge/conformance.h`.
+    only
+        Rule ids or shell-style patterns.
+    seed, examples
+        The seed and the number of cases of each random rule.
+    timeout, memory
+        The seconds after which a case counts as hung, and the MiB that the child may allocate after
+        importing the library (Linux only).
+    fork
+        False for a library that cannot be forked after its import. Crashes then cost more.
+    known_failures
+        A file with one rule id a line; `#` starts a comment.
+    progress
+        Called with each result as it comes.
+
+    Examples
+    --------
+    >>> check("numpy", only=["consumer.plain"]).failures()
+    ()
     """
     chosen = select(only)
     runner = Runner(
@@ -105,13 +117,21 @@ def check_adapter(
 ) -> Report:
     """Test what an adapter claims against its framework, in child processes.
 
-    Args:
-        adapter: an `Adapter` or its class from a module that can be imported, "module:object" for
-            one, the name of a built-in or installed one, or an array-API module that has none.
-        library: "module:object" for a `Library`, whose `to_numpy` reads the results and whose
-            `from_numpy` and `samples` give arrays to `unwrap`.
+    Parameters
+    ----------
+    adapter
+        An `Adapter` or its class from a module that can be imported, "module:object" for one, the
+        name of a built-in or installed one, or an array-API module that has none.
+    library
+        "module:object" for a `Library`, whose `to_numpy` reads the results and whose `from_numpy`
+        and `samples` give arrays to `unwrap`.
+    only, timeout, memory, fork, known_failures, progress
+        As in `check`.
 
-    The other arguments and the errors are those of `check`.
+    Examples
+    --------
+    >>> check_adapter("numpy", only=["adapter.ranks"]).failures()
+    ()
     """
     among = rules_for("adapter")
     chosen, target = select(only, among), adapter_target(_name_of(adapter), library)

@@ -31,28 +31,43 @@ class Forged:
     Nothing is validated, and nothing negotiated: `__dlpack__` notes its keywords in `requests`
     and returns what was specified. The buffer lives until this object and every export have gone.
 
-    Args:
-        version: (major, minor), or "legacy" for the struct that has no version and no flags.
-        dtype: (code, bits, lanes).
-        ndim: by default, the length of `shape`.
-        data: "buffer" (256-byte aligned), "misaligned" (one byte further), None or an address.
-        data_shift: bytes added to the data pointer, to leave room for negative strides.
-        deleter: False for NULL. "clears-error" also discards any pending exception, as a deleter
-            written with ctypes does.
-        name: the capsule's name; by default, the right one for `version`.
-        nbytes: the size of the buffer.
-        fill: "pattern" gives bytes that are finite in every float type; "bool" gives 0 and 1.
-        sparse: map the buffer without touching it, so that it can be far larger than the
-            machine's memory. It holds zeros, except in the tensor's elements or, if there are
-            over 4096, in about 70 of them. The tensor must be valid and lie inside it.
-        returns: "none" or "raise" makes `__dlpack__` return None or raise BufferError.
+    Parameters
+    ----------
+    version
+        (major, minor), or "legacy" for the struct that has no version and no flags.
+    flags, device, dtype, shape, strides, ndim, byte_offset
+        The struct's fields. `device` is (type, id), and `dtype` (code, bits, lanes). `ndim` is by
+        default the length of `shape`.
+    data, data_shift
+        "buffer" (256-byte aligned), "misaligned" (one byte further), None or an address; and bytes
+        to add to it, which leave room for negative strides.
+    deleter, manager_ctx
+        False for NULL. A "clears-error" deleter also discards any pending exception, as one written
+        with ctypes does.
+    name
+        The capsule's name; by default, the right one for `version`.
+    nbytes, fill
+        The buffer's size and contents: "pattern" is finite in every float type; "bool" is 0 and 1.
+    sparse
+        Map the buffer without touching it, so that it can be far larger than the machine's memory.
+        It holds zeros, except in the tensor's elements or, if there are over 4096, in about 70 of
+        them. The tensor must be valid and lie inside it.
+    returns
+        "none" or "raise" makes `__dlpack__` return None or raise BufferError.
 
-    Attributes:
-        memory: the buffer, as a writable uint8 array.
-        address: the address of the buffer's first byte.
-        data: the value of the `data` field; 0 for NULL.
-        requests: the keywords of the latest `__dlpack__` calls.
-        table_calls: how often the C exchange table (see `with_table`) was asked for this tensor.
+    Attributes
+    ----------
+    memory, address, data
+        The buffer as a writable uint8 array, its address, and the `data` field (0 for NULL).
+    requests
+        The keywords of the latest `__dlpack__` calls.
+    table_calls
+        How often the C exchange table (see `with_table`) was asked for this tensor.
+
+    Examples
+    --------
+    >>> inspect(Forged(data=None)).problems
+    ('data is NULL although there are 6 elements.',)
     """
 
     def __init__(
@@ -136,9 +151,19 @@ class Forged:
     ) -> type[Self]:
         """Make a subclass that has a C exchange table.
 
-        `older` is the version of a table to chain through `prev_api`. The slots that `missing`
-        names are NULL. The two exporting slots work; the allocator and the importing slot refuse;
-        the stream is NULL. Under a major version other than 1, calling any slot ends the process.
+        The two exporting slots work; the allocator and the importing slot refuse; the stream is
+        NULL. Under a major version other than 1, calling any slot ends the process.
+
+        Parameters
+        ----------
+        version, older
+            The table's version, and that of a table to chain through `prev_api`.
+        missing
+            The names of the slots that are NULL.
+
+        Examples
+        --------
+        >>> producer = Forged.with_table(missing=["current_work_stream"])(shape=(4,))
         """
         if unknown := set(missing) - set(facts.SLOTS):
             raise ValueError(f"no slot is named {sorted(unknown)}; the slots are {facts.SLOTS}")

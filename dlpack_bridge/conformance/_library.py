@@ -16,18 +16,26 @@ from dlpack_bridge.conformance._geometry import LAYOUT_CLAIMS, Spec, kind_of, sh
 class Library:
     """What the suite needs to know about a library. Any function may raise to refuse its input.
 
-    Attributes:
-        from_dlpack: imports a producer. Without it, the consumer rules are skipped.
-        from_numpy: makes one of the library's own host arrays, keeping the strides if it can.
-            Without it, the producer and table rules are skipped.
-        to_numpy: gives an array's values as the library sees them. It is the oracle, so it should
-            not go through DLPack.
-        samples: makers of arrays that `from_numpy` cannot give, such as lazy views, by name.
-        ranks: the fewest and the most dimensions that it holds.
-        dtypes: the names of the data types that it holds.
-        layouts: the strides that it holds, in the words of `Adapter.layouts`.
+    Parameters
+    ----------
+    name, version
+        For the report.
+    from_dlpack
+        Imports a producer. Without it, the consumer rules are skipped.
+    from_numpy
+        Makes one of the library's own host arrays, keeping the strides if it can. Without it, the
+        producer and table rules are skipped.
+    to_numpy
+        Gives an array's values as the library sees them. As the oracle, it should avoid DLPack.
+    samples
+        Makers of arrays that `from_numpy` cannot give, such as lazy views, by name.
+    ranks, dtypes, layouts
+        What it holds: (fewest, most) dimensions, dtype names, and a word of `Adapter.layouts`. What
+        is declared must get through. Outside that, a refusal passes and a wrong value fails.
 
-    What is declared must get through. Outside that, a refusal passes and a wrong value fails.
+    Examples
+    --------
+    >>> library = Library(name="numpy", from_dlpack=numpy.from_dlpack, from_numpy=numpy.asarray)
     """
 
     name: str

@@ -68,6 +68,13 @@ def inspect(x: Any, /) -> Inspection:
 
     A malformed tensor is described, never refused. Its data is not touched.
 
+    Parameters
+    ----------
+    x
+        A capsule, or an object with `__dlpack__`.
+
+    Examples
+    --------
     >>> inspect(numpy.zeros((2, 3)).T).strides
     (1, 3)
     """

@@ -55,7 +55,18 @@ class Result:
         return self.status not in ("pass", "skip")
 
     def fails(self, level: Level = "must") -> bool:
-        """Whether it broke a rule of this level or a stricter one, and that is not known."""
+        """Whether it broke a rule of this level or a stricter one, and that is not known.
+
+        Parameters
+        ----------
+        level
+            "must", "should" or "advice": the laxest level that counts.
+
+        Examples
+        --------
+        >>> Result(rules()[0], "fail", known=True).fails()
+        False
+        """
         counts = LEVELS.index(self.rule.level) <= LEVELS.index(level)
         return self.broken and counts and not self.known
 
@@ -84,7 +95,18 @@ class Report:
     exercised: tuple[Exercised, ...] = ()
 
     def failures(self, level: Level = "must") -> tuple[Result, ...]:
-        """The results that fail a run at this level. Known failures are left out."""
+        """The results that fail a run at this level. Known failures are left out.
+
+        Parameters
+        ----------
+        level
+            "must", "should" or "advice": the laxest level that counts.
+
+        Examples
+        --------
+        >>> check("numpy", only=["consumer.plain"]).failures("advice")
+        ()
+        """
         return tuple(result for result in self.results if result.fails(level))
 
     def _title(self) -> str:
@@ -117,7 +139,18 @@ class Report:
         return json.dumps(asdict(self), indent=2) + "\n"
 
     def to_junit(self, level: Level = "must") -> str:
-        """JUnit XML. A broken rule that is known, or laxer than `level`, appears as skipped."""
+        """JUnit XML. A broken rule that is known, or laxer than `level`, appears as skipped.
+
+        Parameters
+        ----------
+        level
+            As in `failures`.
+
+        Examples
+        --------
+        >>> 'failures="0"' in check("numpy", only=["consumer.plain"]).to_junit()
+        True
+        """
         suite = ElementTree.Element("testsuite", name=printable(f"dlpack.{self.library}"))
         for result in self.results:
             role, _, name = result.rule.id.partition(".")

@@ -32,7 +32,13 @@ def rules_for(*roles: str) -> tuple[Rule, ...]:
 
 
 def rules() -> tuple[Rule, ...]:
-    """Every rule for a library: as a producer, as a consumer, for its table, and for the run."""
+    """Every rule for a library: as a producer, as a consumer, for its table, and for the run.
+
+    Examples
+    --------
+    >>> next(rule.level for rule in rules() if rule.id == "consumer.plain")
+    'must'
+    """
     return rules_for("producer", "consumer", "table")
 
 
@@ -48,6 +54,17 @@ def replay(target: str | os.PathLike[str], rule: str, /, **case: Any) -> None:
 
     A report prints this call for each failure. It raises AssertionError, or the library's own
     exception, or crashes, as the case did. A case that the library refuses returns None.
+
+    Parameters
+    ----------
+    target
+        As in `check`.
+    rule, **case
+        The rule's id, and the keywords of the case.
+
+    Examples
+    --------
+    >>> replay("numpy", "consumer.byte-offset", byte_offset=256)
     """
     if rule == EXERCISED.id:
         raise ValueError(f"{rule} judges a whole run, and has no case to replay")

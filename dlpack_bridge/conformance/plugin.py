@@ -54,7 +54,15 @@ def _dlpack_runners() -> Iterator[dict[str, Runner]]:
 def dlpack_rule(
     request: pytest.FixtureRequest, _dlpack_runners: dict[str, Runner]
 ) -> Callable[[], None]:
-    """A function that checks this test's rule in a child process, and fails or skips the test."""
+    """A function that checks this test's rule in a child process, and fails or skips the test.
+
+    Examples
+    --------
+    >>> import pytest
+    >>> @pytest.mark.dlpack("numpy", only="consumer.*")
+    ... def test_dlpack(dlpack_rule):
+    ...     dlpack_rule()
+    """
     mark = _mark(request.node)
     options = {name: value for name, value in mark.kwargs.items() if name not in ("level", "only")}
     if options.get("known_failures"):

@@ -20,7 +20,19 @@ _Spec = dict[str, Any]
 
 
 def dtypes(*, extended: bool = False) -> st.SearchStrategy[tuple[int, int, int]]:
-    """(code, bits, lanes) of NumPy's types; `extended` adds bfloat16, float8 and half complex."""
+    """(code, bits, lanes) of NumPy's types.
+
+    Parameters
+    ----------
+    extended
+        Whether to add bfloat16, float8 and half complex.
+
+    Examples
+    --------
+    >>> from hypothesis import find
+    >>> find(dtypes(extended=True), lambda dtype: dtype[0] == 4)
+    (4, 16, 1)
+    """
     names = facts.STANDARD_DTYPES | (facts.EXTENDED_DTYPES if extended else {})
     return st.sampled_from(list(names.values()))
 
@@ -39,7 +51,17 @@ def _layouts(draw: st.DrawFn, max_ndim: int, extents: st.SearchStrategy[int]) ->
 
 
 def layouts(*, max_ndim: int = 4, max_extent: int = 4) -> st.SearchStrategy[_Spec]:
-    """`shape` and `strides`: permuted, sliced, reversed, broadcast, overlapping, empty or 0-d."""
+    """`shape` and `strides`: permuted, sliced, reversed, broadcast, overlapping, empty or 0-d.
+
+    Parameters
+    ----------
+    max_ndim, max_extent
+        The most axes, and the longest.
+
+    Examples
+    --------
+    >>> vectors = tensors(layouts=layouts(max_ndim=1, max_extent=9))
+    """
     # Mostly not empty, since one empty axis hides what the others do.
     return _layouts(max_ndim, st.sampled_from([*range(1, max_extent + 1)] * 3 + [0]))
 
@@ -71,7 +93,19 @@ def tensors(
     layouts: st.SearchStrategy[_Spec] = layouts(),  # noqa: B008
     dtypes: st.SearchStrategy[tuple[int, int, int]] = dtypes(),  # noqa: B008
 ) -> st.SearchStrategy[_Spec]:
-    """Valid host tensors of any version and offset, each inside its buffer."""
+    """Valid host tensors of any version and offset, each inside its buffer.
+
+    Parameters
+    ----------
+    layouts, dtypes
+        Strategies such as those of the same names.
+
+    Examples
+    --------
+    >>> from hypothesis import find
+    >>> db.from_dlpack(db.conformance.Forged(**find(tensors(), lambda spec: spec["shape"]))).ndim
+    1
+    """
     return _tensors(layouts, dtypes)
 
 
@@ -105,7 +139,12 @@ def _large_layouts(draw: st.DrawFn) -> _Spec:
 
 
 def large_layouts() -> st.SearchStrategy[_Spec]:
-    """As `layouts`, with up to 64 axes, or one extent or stride of up to about 2**32."""
+    """As `layouts`, with up to 64 axes, or one extent or stride of up to about 2**32.
+
+    Examples
+    --------
+    >>> deep = large_layouts().filter(lambda layout: len(layout["shape"]) > 32)
+    """
     return _large_layouts()
 
 
@@ -116,6 +155,15 @@ def large_tensors(
     """Valid host tensors of `large_layouts`, with offsets of up to 2**32 too.
 
     Their buffers are `sparse`, and some have billions of elements: do not copy one whole.
+
+    Parameters
+    ----------
+    dtypes
+        As in `tensors`.
+
+    Examples
+    --------
+    >>> large = large_tensors(dtypes=dtypes(extended=True))
     """
     return _tensors(_large_layouts(), dtypes, far_offsets=True)
 
@@ -143,6 +191,14 @@ _DEFECTS = st.one_of(
 
 
 def malformed_tensors() -> st.SearchStrategy[_Spec]:
-    """Valid tensors with one defect each, for which `inspect` reports a problem."""
+    """Valid tensors with one defect each, for which `inspect` reports a problem.
+
+    Examples
+    --------
+    >>> from hypothesis import find
+    >>> spec = find(malformed_tensors(), lambda spec: True)
+    >>> db.inspect(db.conformance.Forged(**spec)).problems != ()
+    True
+    """
     sound = tensors(layouts=_layouts(3, st.integers(1, 3)))
     return st.builds(lambda defect, spec: spec | defect, _DEFECTS, sound)

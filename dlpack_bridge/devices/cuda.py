@@ -62,6 +62,18 @@ def map_host(x: object, /, *, device: object = "cuda:0") -> Tensor:
 
     Kernels then read and write it across the bus. The memory is unlocked when the view and its
     exports have gone, after waiting for the device. Memory that is already pinned is only mapped.
+
+    Parameters
+    ----------
+    x
+        A tensor in host memory.
+    device
+        The GPU that is to see it.
+
+    Examples
+    --------
+    >>> print(map_host(numpy.zeros(1024)).device)  # doctest: +SKIP
+    cuda:0
     """
     where = parse_device(device)
     if where.type != CUDA:

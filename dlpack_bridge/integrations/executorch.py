@@ -21,7 +21,12 @@ _FAILURES_SHOWN = 10
 
 
 class Method:
-    """One method of a `Program`, made by `Program.method`. Call it as you would `forward`."""
+    """One method of a `Program`, made by `Program.method`. Call it as you would `forward`.
+
+    Examples
+    --------
+    >>> (y,) = load("model.pte").method("forward")(numpy.ones((2, 3), "float32"))
+    """
 
     def __init__(
         self, runtime: Runtime, name: str, copy: bool | None, min_shapes: _MinShapes | None
@@ -53,7 +58,13 @@ class Method:
         return tuple(port.layout for port in self._outputs)
 
     def __call__(self, *inputs: object, copy: bool | None = None) -> list[Any]:
-        """Run the method. See `Program.forward`."""
+        """Run the method.
+
+        Parameters
+        ----------
+        *inputs, copy
+            As in `Program.forward`.
+        """
         check_copy_argument(copy)
         return self._run(inputs, self._copy if copy is None else copy)
 
@@ -88,7 +99,13 @@ class Method:
 
 
 class Program:
-    """A loaded .pte file, made by `load`. It may be called from several threads."""
+    """A loaded .pte file, made by `load`. It may be called from several threads.
+
+    Examples
+    --------
+    >>> load("model.pte").method_names
+    ('forward',)
+    """
 
     def __init__(self, runtime: Runtime, copy: bool | None) -> None:
         self._runtime, self._copy = runtime, copy
@@ -104,9 +121,19 @@ class Program:
     ) -> Method:
         """The method of this name, which is loaded on first use.
 
-        A .pte file records only the largest shape of a dynamic input. `min_shapes`, with a shape
-        or None for each input, gives the smallest; from then on the program enforces it too.
-        Until then, a method with a delegate, such as XNNPACK, takes only the largest shape.
+        Parameters
+        ----------
+        name
+            One of `method_names`.
+        min_shapes
+            The smallest shape, or None, for each input, as a .pte file records only the largest.
+            From then on the program enforces it too. Until then, a method with a delegate, such as
+            XNNPACK, takes only the largest shape.
+
+        Examples
+        --------
+        >>> load("model.pte").method("forward").input_layouts
+        (Layout(shape=(2, 3), strides=(3, 1)),)
         """
         if min_shapes is None and name in self._methods:
             return self._methods[name]
@@ -122,7 +149,17 @@ class Program:
         """Run the method "forward", with each input brought to its declared dim order.
 
         Returns a list of `Tensor`s that own their memory; a number or None stays as it is.
-        `copy`, if given, replaces that of `load` for this call.
+
+        Parameters
+        ----------
+        *inputs
+            Tensors of any framework, numbers or None, in the order of the export.
+        copy
+            If given, it replaces that of `load` for this call.
+
+        Examples
+        --------
+        >>> (y,) = load("model.pte").forward(numpy.ones((2, 3), "float32"), copy=False)
         """
         return self.method("forward")(*inputs, copy=copy)
 
@@ -133,11 +170,19 @@ class Program:
         *,
         method: str = "forward",
     ) -> None:
-        """Write a test bundle: pairs of inputs and expected outputs, in their declared dim orders.
+        """Write a test bundle, with each tensor in its declared dim order. Nothing is run.
 
-        Each half of a pair is a tuple or list of values, or else one value. Nothing is run.
+        Parameters
+        ----------
+        path, method
+            The file to write, and the method that it tests.
+        cases
+            Pairs of inputs and expected outputs. Each half is a tuple or list, or else one value.
 
-        >>> program.save_cases("cases.safetensors", [(x, model(x)) for x in images])
+        Examples
+        --------
+        >>> x = numpy.ones((2, 3), "float32")
+        >>> load("model.pte").save_cases("cases.safetensors", [(x, -x)])
         """
         target = self.method(method)
         copy = None if isinstance(cases, Sequence) else True  # an iterator may reuse its buffers
@@ -156,7 +201,18 @@ class Program:
     ) -> None:
         """Run a bundle's cases in order, and raise `AssertionError` if any output differs.
 
-        Values are compared as by `testing.assert_close`, whatever the layouts.
+        Parameters
+        ----------
+        path
+            A file from `save_cases`.
+        rtol, atol, equal_nan
+            As in `testing.assert_close`, which compares the values whatever their layouts.
+
+        Examples
+        --------
+        >>> program, x = load("model.pte"), numpy.ones((2, 3), "float32")
+        >>> program.save_cases("cases.safetensors", [(x, -x)])
+        >>> program.verify("cases.safetensors")
         """
         name, cases = read_bundle(path)
         method, failures = self.method(name), []
@@ -187,9 +243,18 @@ def _parse_min_shape(shape: Sequence[int] | None) -> tuple[int, ...] | None:
 
 
 def load(path: str | os.PathLike[str], *, copy: bool | None = None) -> Program:
-    """Load a .pte file. With `copy=False`, an input in another layout is a `CopyRequiredError`.
+    """Load a .pte file.
 
-    >>> (scores,) = load("model.pte").forward(image.transpose(2, 0, 1)[None])
+    Parameters
+    ----------
+    path
+        The file, which is read at once.
+    copy
+        As in `convert`. With False, an input in another layout is a `CopyRequiredError`.
+
+    Examples
+    --------
+    >>> (y,) = load("model.pte").forward(numpy.ones((3, 2), "float32").T)
     """
     check_copy_argument(copy)
     return Program(Runtime(os.fsdecode(path)), copy)

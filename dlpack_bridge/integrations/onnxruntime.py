@@ -132,11 +132,27 @@ def run(
 ) -> dict[str, Tensor]:
     """Run an `InferenceSession` on host tensors, binding each in place if it is row-major.
 
-    `outputs` names the results wanted (all, by default), or maps each name to a tensor that
-    receives it, or to None for new memory. Other layouts go through a copy, which `copy=False`
-    turns into a `CopyRequiredError` before the model runs.
+    Parameters
+    ----------
+    session, run_options
+        ONNX Runtime's own objects.
+    inputs
+        Maps each input's name to a tensor.
+    outputs
+        The names of the results (all, by default), or a mapping of each name to the tensor that
+        receives it, or to None for new memory.
+    copy
+        With False, a tensor that would be copied is a `CopyRequiredError` before the model runs.
 
-    >>> run(session, {"image": hwc.permute(2, 0, 1)[None]}, {"scores": batch[3:4]})
+    Examples
+    --------
+    >>> import onnx.parser, onnxruntime
+    >>> model = onnx.parser.parse_model(
+    ...     '<ir_version: 10, opset_import: ["": 21]> g (float[2] x) => (float[2] y) { y = Neg(x) }'
+    ... )
+    >>> session = onnxruntime.InferenceSession(model.SerializeToString())
+    >>> numpy.asarray(run(session, {"x": numpy.float32([1, 2])[::-1]})["y"]).tolist()
+    [-2.0, -1.0]
     """
     check_copy_argument(copy)
     signature = _signature_of(session)

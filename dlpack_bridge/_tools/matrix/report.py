@@ -3,7 +3,6 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from itertools import product
 from typing import NamedTuple
 
 from dlpack_bridge._text import printable
@@ -64,7 +63,8 @@ class Report:
         pairs: dict[tuple[str, str], list[Cell]] = defaultdict(list)
         for cell in self.verdicts[mode]:
             pairs[cell.source, cell.target].append(cell)
-        return {pair: self.score(mode, pairs[pair]) for pair in product(self.versions, repeat=2)}
+        names = self.versions
+        return {(a, b): self.score(mode, pairs[a, b]) for a in names for b in names}
 
     def _can_arrive(self, cell: Cell) -> bool:
         """False if some call found the cell impossible, and no call proved otherwise."""
