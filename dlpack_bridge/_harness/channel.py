@@ -21,8 +21,8 @@ def connect(handle: int) -> None:
         os.set_handle_inheritable(handle, False)
         _parent = connection.PipeConnection(handle)
     else:
-        os.set_inheritable(handle, False)
-        _parent = connection.Connection(handle)
+        _parent = connection.Connection(os.dup(0))  # The sandbox passes it as stdin.
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
 
 def receive() -> Any:

@@ -107,7 +107,6 @@ class Sandbox:
         with theirs, self._log.open("ab") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__package__}.worker", str(handle)],
-                stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 env={**os.environ, **self._environment, "PYTHONPATH": path},
@@ -188,5 +187,7 @@ def _popen_options(handle: int) -> dict[str, Any]:
     if sys.platform == "win32":
         os.set_handle_inheritable(handle, True)
         startup = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]})
-        return {"startupinfo": startup, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
-    return {"pass_fds": [handle], "start_new_session": True}
+        group = subprocess.CREATE_NEW_PROCESS_GROUP
+        return {"stdin": subprocess.DEVNULL, "startupinfo": startup, "creationflags": group}
+    # Not pass_fds: if our standard streams are closed, the handle has the number of one of them.
+    return {"stdin": handle, "start_new_session": True}

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dlpack_bridge._text import printable
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance import _probe
 
@@ -41,7 +40,8 @@ class Inspection:
     problems: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        rows: list[tuple[str, object]] = [("name", self.name and printable(self.name))]
+        # The producer chose the name, so its control characters are escaped.
+        rows: list[tuple[str, object]] = [("name", self.name and repr(self.name)[1:-1])]
         if self.version or self.name == facts.LEGACY_NAME:
             rows += [("version", "{}.{}".format(*self.version) if self.version else "legacy")]
         if self.device and self.dtype and self.ndim is not None:

@@ -214,6 +214,12 @@ def test_a_signal_that_lands_in_a_finalizer_is_not_lost(start, tmp_path):
     assert read_reports() == (0, False)
 
 
+def test_a_command_with_no_standard_streams_writes_its_reports(start):
+    process = start(f"{CHECK} --json report.json", preexec_fn=lambda: os.closerange(0, 3))
+    assert process.wait() == 0
+    assert read_reports() == (2, True)
+
+
 def test_one_file_that_cannot_be_written_costs_nothing_else(start):
     process = start(f"{CHECK} --json /dev/full -q")
     out, err = process.communicate()
