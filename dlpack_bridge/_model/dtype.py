@@ -15,10 +15,20 @@ from dlpack_bridge._model.public import public
 
 @public
 class DType:
-    """An element type: `DType("float32")`, `DType("float32x4")` or `DType(torch.bfloat16)`.
+    """An element type. It equals its name, unless it is padded.
 
-    Sub-byte types given by name are packed, as in DLPack; with `padded=True` each element has a
-    byte of its own, as in ml_dtypes. A `DType` equals its name, unless it is padded.
+    Parameters
+    ----------
+    dtype
+        A name such as "float32" or "float32x4", a `DType`, or a framework's dtype.
+    padded
+        Whether each sub-byte element has a byte of its own. By default a name means packed, as in
+        DLPack, and an ml_dtypes type padded.
+
+    Examples
+    --------
+    >>> DType(numpy.float32), DType("int4").padded
+    (DType('float32'), False)
     """
 
     __slots__ = ("_fields", "_name")
@@ -118,7 +128,11 @@ def _parse(dtype: object) -> DType:
             return found
         raise ValueError(f"unknown dtype {dtype!r}; the names are {', '.join(scalar_types())}")
     if isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic)):
-        return _from_native_numpy(np.dtype(dtype))
+        if not (given := np.dtype(dtype)).isnative:
+            raise DTypeError(
+                f"DLPack has only {sys.byteorder}-endian dtypes, and {given.str} is not"
+            )
+        return from_numpy(given)
     if isinstance(dtype, type) and dtype in (bool, int, float, complex):
         return from_numpy(np.dtype(dtype))
     if isinstance(dtype, type) and isinstance(wrapped := getattr(dtype, "dtype", None), np.dtype):
@@ -131,12 +145,6 @@ def _parse(dtype: object) -> DType:
     if found := _from_name(name):
         return _one_per_byte(found)
     raise TypeError(f"expected a dtype name, a DType or a framework's dtype, found {dtype!r}")
-
-
-def _from_native_numpy(dtype: np.dtype[Any]) -> DType:
-    if not dtype.isnative:
-        raise DTypeError(f"DLPack has only {sys.byteorder}-endian dtypes, and {dtype.str} is not")
-    return from_numpy(dtype)
 
 
 def from_numpy(dtype: np.dtype[Any]) -> DType:

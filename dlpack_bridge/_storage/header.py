@@ -1,7 +1,6 @@
 """Parsing and checking a file's header. Nothing in it is trusted, and no tensor data is read."""
 
 import functools
-import sys
 from collections.abc import Collection
 from typing import BinaryIO, NamedTuple
 
@@ -21,8 +20,8 @@ from dlpack_bridge._storage.format import (
     MANIFEST,
     MAX_HEADER_BYTES,
     METADATA,
-    Form,
     Stored,
+    TensorInfo,
 )
 from dlpack_bridge._storage.manifest import apply_manifest, parse_manifest
 
@@ -33,37 +32,25 @@ _OTHER_FORMATS: dict[bytes | tuple[bytes, ...], str] = {
     b"GGUF": "a GGUF file",
     (b'{"', b"{\n", b"{\r"): "JSON (the name of an index must end in .json)",
 }
-_MAX_FIELD_DEPTH = 125  # the ordinary reader allows 127 levels, and an entry is the second
 
 
 class Header(NamedTuple):
     tensors: dict[str, Stored]
     metadata: dict[str, str]
     data_start: int
-    keys: Collection[str]  # of its entries, which is what other readers take for names
-    is_ours: bool = False
-    lost: Collection[str] = ()  # the keys of entries whose meaning another tool has lost
-
-
-def _check_limits(name: str, value: object, depth: int = 0) -> None:
-    """The ordinary reader's limits on JSON hold even in a field that both readers ignore."""
-    if isinstance(value, dict | list):
-        if depth == _MAX_FIELD_DEPTH:
-            raise InvalidTensorError(f"{brief.repr(name)} is nested over {depth} levels deep")
-        for item in value.values() if isinstance(value, dict) else value:
-            _check_limits(name, item, depth + 1)
-    elif isinstance(value, int | float) and abs(value) > sys.float_info.max:
-        raise InvalidTensorError(f"{brief.repr(name)} holds a number too large for a float64")
+    keys: Collection[str]  # of the entries; other readers take these for the tensors' names
+    is_ours: bool = False  # whether `save` wrote it
+    lost: Collection[str] = ()  # the keys of entries that no longer fit their manifest records
 
 
 @functools.lru_cache(maxsize=1024)
-def _checked_form(code: str, shape: tuple[int, ...]) -> tuple[Form, int]:
-    """It and its size in bytes. Most models repeat just a few."""
+def _checked_info(code: str, shape: tuple[int, ...]) -> tuple[TensorInfo, int]:
+    """An entry's layout and size in bytes. Cached, as most models repeat a few shapes."""
     dtype = DTYPES[code]
     meta = meta_tensor(shape, dtype)
     if meta.size * dtype.bits % 8:
         raise InvalidTensorError(f"shape {shape} of {code} does not fill a whole number of bytes")
-    return Form(dtype, shape, meta.strides), meta.nbytes
+    return TensorInfo(dtype, shape, meta.strides), meta.nbytes
 
 
 def _parse_entry(value: object) -> Stored:
@@ -74,16 +61,13 @@ def _parse_entry(value: object) -> Stored:
     shape, offsets = integers(fields, "shape"), integers(fields, "data_offsets")
     if len(offsets) != 2 or not 0 <= offsets[0] <= offsets[1]:
         raise unexpected("data_offsets", list(offsets), "[begin, end] with 0 <= begin <= end")
-    if len(fields) > 3:
-        for name, field in fields.items():
-            _check_limits(name, field)
-    (form, nbytes), (begin, end) = _checked_form(code, shape), offsets
+    (info, nbytes), (begin, end) = _checked_info(code, shape), offsets
     if nbytes != end - begin:
         raise InvalidTensorError(
             f"shape {shape} of {code} needs {nbytes} bytes, but data_offsets "
             f"{list(offsets)} hold {end - begin}"
         )
-    return Stored(form, begin, end)
+    return Stored(info, begin, end)
 
 
 def _check_tiling(entries: dict[str, Stored], data_bytes: int) -> None:

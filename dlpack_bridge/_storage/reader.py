@@ -16,11 +16,12 @@ from dlpack_bridge import _native
 from dlpack_bridge._model.device import CPU
 from dlpack_bridge._model.errors import InvalidTensorError, located, warn
 from dlpack_bridge._native import Tensor
-from dlpack_bridge._storage.fields import brief, fault_in, printable
+from dlpack_bridge._storage.fields import brief, fault_in
 from dlpack_bridge._storage.format import ALIGNMENT, DTYPES, check_byte_order
 from dlpack_bridge._storage.header import Header, read_header
-from dlpack_bridge._storage.index import check_no_rival, checkpoint_in, is_index, read_index
+from dlpack_bridge._storage.index import check_unambiguous, checkpoint_in, is_index, read_index
 from dlpack_bridge._storage.tiles import fill_from_rows
+from dlpack_bridge._text import printable
 
 _BYTE = DTYPES["U8"]
 _SMALL_BYTES = 1024 * 1024
@@ -122,7 +123,7 @@ def _visit_files(given: str, visit: Callable[[_File, Header], None]) -> list[str
     for name, shard in index.items():
         listed.setdefault(shard, []).append(name)
     if path != given:
-        check_no_rival(given, path, list(listed))
+        check_unambiguous(given, path, list(listed))
     homes: dict[str, str] = {}
     for shard, names in listed.items():
         with _opened(shard) as file:
@@ -143,12 +144,17 @@ def _visit_files(given: str, visit: Callable[[_File, Header], None]) -> list[str
 def load(path: str | os.PathLike[str], *, mmap: bool = False) -> dict[str, Tensor]:
     """Open any safetensors file. Tensors from `save` come back in their order, with their strides.
 
-    `path` may also be the index of a sharded checkpoint, or a folder with an index or one file.
+    Parameters
+    ----------
+    path
+        A file, the index of a sharded checkpoint, or a folder with an index or one file.
+    mmap
+        Map the tensors copy-on-write instead of reading them into memory of their own. The file
+        must then not be changed in place while they live. Tensors whose axes must be reordered are
+        still read.
 
-    The tensors are read into writable memory of their own. `mmap=True` maps them copy-on-write
-    instead, which is your promise that the file will not be changed in place while they live.
-    Tensors whose axes must be reordered are still read.
-
+    Examples
+    --------
     >>> save("weights.safetensors", {"w": numpy.ones((2, 3), order="F")})
     >>> load("weights.safetensors")["w"].strides
     (1, 2)
@@ -177,7 +183,16 @@ def load(path: str | os.PathLike[str], *, mmap: bool = False) -> dict[str, Tenso
 def load_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
     """Return the `metadata` that a safetensors file was saved with. Only the header is read.
 
-    For an index or its folder, this is the metadata of all the shards together.
+    Parameters
+    ----------
+    path
+        As in `load`. The metadata of a checkpoint is that of all its shards together.
+
+    Examples
+    --------
+    >>> save("weights.safetensors", {}, metadata={"epoch": "3"})
+    >>> load_metadata("weights.safetensors")
+    {'epoch': '3'}
     """
     metadata: dict[str, str] = {}
     disputed: set[str] = set()

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Literal, NamedTuple, TypeAlias
 from xml.etree import ElementTree
 
-from dlpack_bridge._harness.text import printable
+from dlpack_bridge._text import printable
 from dlpack_bridge.conformance._coverage import Exercised
 from dlpack_bridge.conformance._opening import opening
 from dlpack_bridge.conformance._rule import LEVELS, Level, Rule
@@ -55,7 +55,18 @@ class Result:
         return self.status not in ("pass", "skip")
 
     def fails(self, level: Level = "must") -> bool:
-        """Whether it broke a rule of this level or a stricter one, and that is not known."""
+        """Whether it broke a rule of this level or a stricter one, and that is not known.
+
+        Parameters
+        ----------
+        level
+            "must", "should" or "advice": the laxest level that counts.
+
+        Examples
+        --------
+        >>> Result(rules()[0], "fail", known=True).fails()
+        False
+        """
         counts = LEVELS.index(self.rule.level) <= LEVELS.index(level)
         return self.broken and counts and not self.known
 
@@ -64,7 +75,7 @@ class Result:
         lines = [f"{rule.id} ({rule.level}; {rule.source}): {self.status}", f"  {rule.text}"]
         lines += [f"  - {message}" for message in self.messages]
         lines += [f"    {line}" for line in self.reproduction.splitlines()]
-        return printable("\n".join(lines))
+        return printable("\n".join(lines), multiline=True)
 
 
 @dataclass(frozen=True)
@@ -84,7 +95,18 @@ class Report:
     exercised: tuple[Exercised, ...] = ()
 
     def failures(self, level: Level = "must") -> tuple[Result, ...]:
-        """The results that fail a run at this level. Known failures are left out."""
+        """The results that fail a run at this level. Known failures are left out.
+
+        Parameters
+        ----------
+        level
+            "must", "should" or "advice": the laxest level that counts.
+
+        Examples
+        --------
+        >>> check("numpy", only=["consumer.plain"]).failures("advice")
+        ()
+        """
         return tuple(result for result in self.results if result.fails(level))
 
     def _title(self) -> str:
@@ -92,7 +114,7 @@ class Report:
 
     def _opening(self) -> str:
         skips = [(r.rule.id, r.status == "skip", r.skipped) for r in self.results]
-        return printable(opening(self._title(), self.exercised, skips))
+        return printable(opening(self._title(), self.exercised, skips), multiline=True)
 
     def __str__(self) -> str:
         parts = [self._opening(), *map(str, self.failures("advice"))]
@@ -110,14 +132,25 @@ class Report:
             lines.append(f"  listed as known failures, but passing: {', '.join(mended)}")
         if not self.complete:
             lines.append(_INCOMPLETE)
-        return "\n\n".join([*parts, printable("\n".join(lines))])
+        return "\n\n".join([*parts, printable("\n".join(lines), multiline=True)])
 
     def to_json(self) -> str:
         """The report's fields, and those of its results and their rules, as JSON."""
         return json.dumps(asdict(self), indent=2) + "\n"
 
     def to_junit(self, level: Level = "must") -> str:
-        """JUnit XML. A broken rule that is known, or laxer than `level`, appears as skipped."""
+        """JUnit XML. A broken rule that is known, or laxer than `level`, appears as skipped.
+
+        Parameters
+        ----------
+        level
+            As in `failures`.
+
+        Examples
+        --------
+        >>> 'failures="0"' in check("numpy", only=["consumer.plain"]).to_junit()
+        True
+        """
         suite = ElementTree.Element("testsuite", name=printable(f"dlpack.{self.library}"))
         for result in self.results:
             role, _, name = result.rule.id.partition(".")

@@ -3,9 +3,10 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from dlpack_bridge._harness.text import describe
+from dlpack_bridge._text import describe
 
 Level: TypeAlias = Literal["must", "should", "advice"]
 Case: TypeAlias = Mapping[str, Any]
@@ -73,10 +74,7 @@ def rule(
 
 def each(**choices: Any) -> list[Case]:
     """Every combination of the given keyword values."""
-    cases: list[Case] = [{}]
-    for keyword, values in choices.items():
-        cases = [{**case, keyword: value} for case in cases for value in values]
-    return cases
+    return [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
 
 
 class Violation(AssertionError):

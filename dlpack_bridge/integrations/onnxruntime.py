@@ -28,7 +28,7 @@ _DTYPES = {f"tensor({name.replace('_', '')})": dtype for name, dtype in scalar_t
 
 
 def _port(node: Any) -> Spec | str:
-    """What ONNX Runtime can use in place, or the type's name if DLPack cannot carry it."""
+    """The Spec of a tensor that can be bound in place, or the type's name if DLPack lacks it."""
     kind: str = node.type
     dtype = _DTYPES.get(kind[9:-1] if kind.startswith("optional(") else kind)
     if dtype is None:
@@ -41,7 +41,7 @@ def _port(node: Any) -> Spec | str:
 class _Signature:
     def __init__(self, session: Any) -> None:
         inputs = session.get_inputs()
-        self.needed = {node.name for node in inputs if not node.type.startswith("optional(")}
+        self.required = {node.name for node in inputs if not node.type.startswith("optional(")}
         self.inputs = {n.name: _port(n) for n in (*inputs, *session.get_overridable_initializers())}
         self.outputs = {node.name: _port(node) for node in session.get_outputs()}
 
@@ -67,7 +67,7 @@ def _find(ports: dict[str, Spec | str], name: str) -> Spec:
 
 
 def _destination(x: object, port: Spec, earlier: dict[str, Tensor]) -> Tensor:
-    """It may be in any layout, as the result can reach it through a copy."""
+    """Import the tensor that is to receive an output. A copy can fill it in any layout."""
     imported = DESTINATION.import_source(x)
     if port._requirements.find_mismatches(imported) & _native.MISMATCH_CONTRACT:
         raise port._requirements.contract.mismatch(imported)
@@ -99,7 +99,7 @@ def _why_not_in_place(
 
 @functools.cache
 def _in_place() -> Requirements:
-    """Makes an `OrtValue` without a copy, even of read-only memory or of unclean bools."""
+    """Makes an `OrtValue` without a copy, even of read-only memory or bools other than 0 and 1."""
     return Requirements(AS_IT_IS.options, ADAPTER._target)
 
 
@@ -132,11 +132,27 @@ def run(
 ) -> dict[str, Tensor]:
     """Run an `InferenceSession` on host tensors, binding each in place if it is row-major.
 
-    `outputs` names the results wanted (all, by default), or maps each name to a tensor that
-    receives it, or to None for new memory. Other layouts go through a copy, which `copy=False`
-    turns into a `CopyRequiredError` before the model runs.
+    Parameters
+    ----------
+    session, run_options
+        ONNX Runtime's own objects.
+    inputs
+        Maps each input's name to a tensor.
+    outputs
+        The names of the results (all, by default), or a mapping of each name to the tensor that
+        receives it, or to None for new memory.
+    copy
+        With False, a tensor that would be copied is a `CopyRequiredError` before the model runs.
 
-    >>> run(session, {"image": hwc.permute(2, 0, 1)[None]}, {"scores": batch[3:4]})
+    Examples
+    --------
+    >>> import onnx.parser, onnxruntime
+    >>> model = onnx.parser.parse_model(
+    ...     '<ir_version: 10, opset_import: ["": 21]> g (float[2] x) => (float[2] y) { y = Neg(x) }'
+    ... )
+    >>> session = onnxruntime.InferenceSession(model.SerializeToString())
+    >>> numpy.asarray(run(session, {"x": numpy.float32([1, 2])[::-1]})["y"]).tolist()
+    [-2.0, -1.0]
     """
     check_copy_argument(copy)
     signature = _signature_of(session)
@@ -175,7 +191,7 @@ def run(
     except Exception as error:
         located(error, f"{side} {name!r}")
         raise
-    if missing := signature.needed - bound.keys():
+    if missing := signature.required - bound.keys():
         raise ValueError(f"the model also needs the inputs {sorted(missing)}")
 
     session.run_with_iobinding(binding, run_options)
