@@ -19,6 +19,7 @@ from dlpack_bridge._model.views import meta_tensor, view
 from dlpack_bridge._native import Tensor
 
 _ANY_DTYPE = DType("uint8")
+_parsed = functools.lru_cache(maxsize=256, typed=True)(DType)
 _ANY_EXTENT = 2  # an axis of extent 0 or 1 would meet every layout
 
 
@@ -26,7 +27,7 @@ def dtype_of(x: Any, reqs: Requirements) -> DType:
     """DLPack has no dtype for text or random keys, which matters only if the call names one."""
     dtype = x.dtype if hasattr(x, "dtype") else x.type  # Arrow's name for it
     try:
-        return DType(dtype)
+        return _parsed(dtype)
     except (TypeError, ValueError, DTypeError):
         if required := reqs.options.dtype:
             raise DTypeError(f"cannot cast {dtype} to {required}; only numbers are cast") from None
