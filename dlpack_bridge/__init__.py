@@ -39,6 +39,8 @@ __all__ = [
     "DTypeError",
     "Device",
     "DeviceError",
+    "Gradient",
+    "Guard",
     "InvalidTensorError",
     "Layout",
     "LayoutError",
@@ -74,6 +76,8 @@ _HOMES = {
     "Adapter": "_adapters.base",
     "DType": "_model.dtype",
     "Device": "_model.device",
+    "Gradient": "_adapters.guards",
+    "Guard": "_adapters.guards",
     "Layout": "_model.layout",
     "Plan": "_convert.explain",
     "Spec": "_contracts.spec",
@@ -102,6 +106,7 @@ if _typing.TYPE_CHECKING:
     from dlpack_bridge import integrations as integrations
     from dlpack_bridge import testing as testing
     from dlpack_bridge._adapters.base import Adapter
+    from dlpack_bridge._adapters.guards import Gradient, Guard
     from dlpack_bridge._adapters.registry import register
     from dlpack_bridge._contracts.accepts import accepts
     from dlpack_bridge._contracts.spec import Spec

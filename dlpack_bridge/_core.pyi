@@ -31,7 +31,8 @@ import torch
 from typing_extensions import disjoint_base
 
 from dlpack_bridge._adapters.base import Adapter
-from dlpack_bridge._adapters.source import Guard, Source, StateCheck
+from dlpack_bridge._adapters.guards import Guard
+from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._convert import requirements
 from dlpack_bridge._model.device import Device
 from dlpack_bridge._model.dtype import DType
@@ -70,9 +71,6 @@ DELIVER_TENSOR: Final[int]
 DELIVER_CAPSULE: Final[int]
 DELIVER_NDARRAY: Final[int]
 DELIVER_BARE_CAPSULE: Final[int]
-ASK_BEFORE: Final[int]
-ASK_AFTER: Final[int]
-ASK_ON_FAILURE: Final[int]
 STATE_GRADIENT: Final[int]
 STATE_MASK: Final[int]
 STATE_TRACE: Final[int]
@@ -185,32 +183,14 @@ class DispatchEntry:
         *,
         adapter: Adapter | None,
         source: Source,
-        streams: Streams,
         guards: tuple[Guard, ...],
-        state_checks: tuple[StateCheck, ...],
-        table: object,
-        export: Callable[[Any], object] | None,
-        unwrap: Callable[[Any], object] | None,
-        storage: object,
-        storage_address: object,
-        has_state: Callable[[Any], object] | None,
-        will_write: Callable[[tuple[Any]], object] | None,
+        streams: Streams,
         like: object,
-        is_usual: object,
         is_ndarray: bool,
         has_dlpack: bool,
-        lends_buffer: bool,
-        exports_eagerly: bool,
-        takes_version: bool,
-        takes_copy: bool,
-        flags: int,
-        is_proxy: bool,
-        adds_bool_bytes: bool,
-        may_export_elsewhere: bool,
-        export_holds_memory: bool,
         is_target: bool,
-        rebinds: bool,
         unwrap_copies: bool,
+        adds_bool_bytes: bool,
     ) -> Self: ...
     @property
     def adapter(self) -> Adapter | None: ...

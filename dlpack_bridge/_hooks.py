@@ -6,11 +6,11 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from dlpack_bridge import _pickling
+from dlpack_bridge._adapters import third_party
 from dlpack_bridge._adapters.base import Adapter
 from dlpack_bridge._contracts import kernels
 from dlpack_bridge._contracts.spec import Spec
 from dlpack_bridge._convert import (
-    carried,
     copyto,
     export,
     importing,
@@ -167,6 +167,7 @@ answer_from_device: Callable[[Tensor, int, Requirements], Any] = kernels.answer_
 
 # The importer's questions. Of two frameworks, the first exports and the second owns the memory.
 entry_for: Callable[[type], DispatchEntry] = importing.entry_for
+type_rejects_version: Callable[[object, Exception], bool] = third_party.type_rejects_version
 import_byte_strided: Callable[[Any], Tensor] = byte_strided.import_array
 import_interface: Callable[[object, object, Streams, Requirements], Tensor] = importing.by_interface
 import_cuda_interface: Callable[[object, object, Streams, Requirements], Tensor] = (
@@ -183,7 +184,7 @@ arrived_as_copy: Callable[[Tensor, object, Requirements], Tensor] = importing.ar
 export_failed: Callable[[object, Adapter, Exception], Any] = importing.export_failed
 
 # For a source that carries more than its values.
-refuse_loss: Callable[[object, Requirements], None] = carried.refuse_loss
+refuse_loss: Callable[[object, Requirements], None] = importing.refuse_loss
 keep_own: Callable[[object, Requirements], Any] = own.keep
 keep_refused: Callable[[object, Requirements], Any] = own.keep_refused
 

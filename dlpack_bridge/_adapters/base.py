@@ -1,14 +1,15 @@
 """What the bridge knows about one framework."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
 from dlpack_bridge import _native
+from dlpack_bridge._adapters.guards import MOST_GUARDS, Gradient, Guard
 from dlpack_bridge._adapters.releases import Release, parse_release
 from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._adapters.target import Target
-from dlpack_bridge._adapters.third_party import source_for
+from dlpack_bridge._adapters.third_party import guessed_gradient, source_for
 from dlpack_bridge._adapters.wrap_check import WrapCheck
 from dlpack_bridge._loading import load_framework, once
 from dlpack_bridge._model.device import CPU_TYPE, Device, parse_device, types_by_name
@@ -39,6 +40,14 @@ class Adapter:
 
     The class attributes say what the framework accepts. Their defaults are cautious: anything
     outside them is copied or refused before the framework sees it.
+
+    Examples
+    --------
+    >>> class Matrices(Adapter):
+    ...     name, module, packages, ranks = "matrices", "numpy", ["matrices"], (2, 2)
+    >>> register(Matrices)
+    >>> explain(numpy.ones(3), "matrices").action
+    'refuse'
     """
 
     name: str
@@ -84,44 +93,149 @@ class Adapter:
             raise ImportError(f"cannot import {module} ({error}); run: {install}") from error
 
     def owns(self, cls: type) -> bool:
-        """Whether `cls`, which is or derives from a class in `packages`, is a tensor type."""
+        """Whether a class is one of the framework's tensor types.
+
+        Parameters
+        ----------
+        cls : type
+            It is defined in one of `packages`, or derives from a class that is.
+
+        Examples
+        --------
+        >>> Adapter().owns(numpy.ndarray)
+        True
+        """
         return hasattr(cls, "__dlpack__")
 
+    def guards(self, cls: type) -> Sequence[Guard]:
+        """The checks that each import of a tensor must pass, in order. There may be up to 30.
+
+        Parameters
+        ----------
+        cls : type
+            The tensor's type. The answer is kept, so it should not refer to `cls`.
+
+        Examples
+        --------
+        >>> class Lazy(Adapter):
+        ...     def guards(self, cls):
+        ...         return [Guard(lambda x: x.is_lazy, lambda x: x.computed(), copies=True)]
+        """
+        return ()
+
+    def gradient(self, cls: type) -> Gradient | None:
+        """How a tensor shows a gradient. With None, one whose `requires_grad` is True is refused.
+
+        Parameters
+        ----------
+        cls : type
+            As in `guards`.
+
+        Examples
+        --------
+        >>> class Taped(Adapter):
+        ...     def gradient(self, cls):
+        ...         return Gradient(lambda x: x.tape is not None, lambda x: x.untaped())
+        """
+        return None
+
     def unwrap(self, x: Any) -> object:
-        """Return `x`, or a source that describes it truly. Raise if there is none."""
+        """Return `x`, or a source that describes it truly. Raise if there is none.
+
+        Parameters
+        ----------
+        x : object
+            One of the framework's tensors.
+
+        Examples
+        --------
+        >>> class Boxed(Adapter):
+        ...     def unwrap(self, x):
+        ...         return x.array
+        """
         return x
 
     def check(self, tensor: Tensor) -> None:
         """Raise a `BridgeError` for what the attributes cannot rule out. Read no elements.
 
-        `tensor` is the one that will be delivered. If that is a copy, it has no memory yet.
+        Parameters
+        ----------
+        tensor : Tensor
+            The one that will be delivered. If that is a copy, it has no memory yet.
+
+        Examples
+        --------
+        >>> class Small(Adapter):
+        ...     def check(self, tensor):
+        ...         if tensor.size >= 2**31:
+        ...             raise LayoutError("it counts elements in 32 bits")
         """
 
     def wrap(self, source: Any) -> Any:
-        """Make the framework's tensor from `source`: without a copy, unless `wrap_copies`."""
+        """Make the framework's tensor: without a copy, unless `wrap_copies`.
+
+        Parameters
+        ----------
+        source : Tensor or capsule
+            Whichever `takes` names. It has all that the class attributes ask for.
+
+        Examples
+        --------
+        >>> class Buffers(Adapter):
+        ...     def wrap(self, source):
+        ...         return memoryview(source)
+        """
         return self.framework.from_dlpack(source)
 
     def current_stream(self, device: Device) -> int | None:
-        """The stream on which the framework now works, as DLPack numbers them; None if unknown."""
+        """The stream on which the framework now works, as DLPack numbers them; None if unknown.
+
+        Parameters
+        ----------
+        device : Device
+            A GPU.
+
+        Examples
+        --------
+        >>> class OnDefaultStream(Adapter):
+        ...     def current_stream(self, device):
+        ...         return 1
+        """
         return None
 
-    # The library reads an adapter only through the records below, which by default say what the
-    # attributes above do. The built-in adapters refine them.
+    # The library reads an adapter only through the methods below, which by default say what the
+    # public ones do. The built-in adapters override them to add faster ways in and out.
 
     _is_target = True
     _oldest = "0"  # the oldest release that is supported. It never rises.
     _is_trusted: bool | None = None  # whether `wrap` goes unchecked; None trusts the built-in ones
     # The advice in the warning that `wrap` was found to copy. With None there is no warning.
     _if_wrap_copies: str | None = "its adapter should set wrap_copies = True"
+    # Any but "share" says that it adds a True up as its byte, so that must be 1. See `Target`.
+    _unclean_bools: Literal["share", "copy", "refuse"] = "share"
 
     def _as_source(self, cls: type) -> Source:
         source = source_for(cls, self._if_overridden(self.unwrap))
-        return source._replace(
-            unwrap_copies=self.unwrap_copies,
-            immutable=self.immutable,
-            # A table checks nothing, and only a built-in adapter has guards that do.
-            table=None if hasattr(cls, "__dlpack__") else source.table,
-        )
+        # An exchange table skips the checks that the type's own `__dlpack__` makes.
+        return source._replace(table=None) if hasattr(cls, "__dlpack__") else source
+
+    def _declared(self, cls: type) -> tuple[Source, list[Guard]]:
+        """How to import `cls`, and all of its guards."""
+        guards, gradient = self.guards(cls), self.gradient(cls)
+        if not (isinstance(guards, Sequence) and all(isinstance(g, Guard) for g in guards)):
+            raise TypeError(f"{self.name}: guards must return a list of Guards, not {guards!r}")
+        if len(guards) > MOST_GUARDS:
+            raise ValueError(f"{self.name}: a type has at most {MOST_GUARDS} guards")
+        if not isinstance(gradient, Gradient | None):
+            raise TypeError(f"{self.name}: gradient must return a Gradient, not {gradient!r}")
+        source = self._as_source(cls)._replace(immutable=self.immutable)
+        is_third_party = self._is_target and type(self)._as_source is Adapter._as_source
+        if gradient is None and is_third_party:
+            gradient = guessed_gradient(cls, source.unwrap)
+        if gradient is None:
+            return source, [*guards]
+        source, first = gradient._applied(source, self.name)
+        return source, [*first, *guards]
 
     def _as_target(self) -> Target:
         legacy = self.capsule == "legacy"
@@ -146,6 +260,7 @@ class Adapter:
             devices=frozenset([CPU_TYPE, *(types_by_name()[name] for name in self.devices)]),
             orders_itself=self.takes == "tensor",
             immutable=self.immutable and not self.wrap_copies,
+            unclean_bools=self._unclean_bools,
             check=self._if_overridden(self.check),
             copies=self.wrap_copies,
         )
@@ -228,7 +343,7 @@ def kernels_of(
     flatten: Callable[[Any], object],
     on_stream: Callable[[int, Device], AbstractContextManager[object]] | None = None,
 ) -> Kernels:
-    """From the framework's own `flatten`, and its way to make a stream the current one."""
+    """`flatten` makes a flat row-major copy, and `on_stream` makes a stream the current one."""
 
     def run(tensor: Tensor, stream: int) -> Tensor:
         with on_stream(stream, tensor.device) if on_stream else nullcontext():

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from dlpack_bridge._adapters.base import STANDARD, Adapter, dtype_set, kernels_of
+from dlpack_bridge._adapters.guards import Guard
 from dlpack_bridge._adapters.operations import Operations
-from dlpack_bridge._adapters.source import BEFORE, Guard, Source
+from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._model import rounding
 from dlpack_bridge._model.byte_strided import import_byte_strided
@@ -19,6 +20,7 @@ from dlpack_bridge._model.streams import Streams
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
 
+# The first releases with versioned capsules and with bfloat16.
 # A probe would need a GPU, and would start a context on it.
 _VERSIONED_FROM, _BFLOAT16_FROM = (13, 4), (14,)
 
@@ -41,8 +43,10 @@ class CuPy(Adapter):
     takes = "capsule"
     _oldest = "13"
 
+    def guards(self, cls: type) -> list[Guard]:
+        return [Guard(_has_odd_strides, self._by_pointer, when="before")]
+
     def _as_source(self, cls: type) -> Source:
-        guards = (Guard(_has_odd_strides, self._by_pointer, BEFORE),)
         operations = Operations(
             cast=lambda x, dtype: x.astype(to_numpy(dtype)),
             nudged=lambda x, source, target: rounding.nudged(
@@ -51,10 +55,8 @@ class CuPy(Adapter):
             extremes=lambda x: self.framework.stack([x.min(), x.max()]),
         )
         return Source(
-            guards,
             operations=operations,
             takes_version=self._release >= _VERSIONED_FROM,
-            takes_copy=False,
             device_as_target=lambda x: x.device,
         )
 

@@ -8,15 +8,17 @@ import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import FLOAT8_COMMON, STANDARD, Adapter, dtype_set, kernels_of
+from dlpack_bridge._adapters.guards import Guard
 from dlpack_bridge._adapters.operations import Operations, Relayout, TensorMeta
 from dlpack_bridge._adapters.releases import importable, probe, succeeds
-from dlpack_bridge._adapters.source import ON_FAILURE, Guard, Source
+from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._adapters.target import Fallback, Target
 from dlpack_bridge._loading import once
 from dlpack_bridge._model import rounding
 from dlpack_bridge._model.device import CPU, CPU_TYPE, CUDA, Device, known_device, parse_device
 from dlpack_bridge._model.dtype import DType, from_numpy, to_numpy
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
+from dlpack_bridge._model.private_names import Name, PrivateNames
 from dlpack_bridge._model.ranges import NARROWER
 from dlpack_bridge._model.streams import Streams
 from dlpack_bridge._model.views import READ_ONLY, defer, view
@@ -30,8 +32,19 @@ _RUNS_PERMUTED_FROM = (0, 5, 1)
 _COPIES_PERMUTED_WRONGLY = [((0, 8), (0, 8, 1)), ((0, 10), (0, 11, 2))]  # from, and until
 
 
+class Private(PrivateNames):
+    """Each of these only saves time."""
+
+    framework, releases = "jax", "0.4.35 to 0.12"
+
+    from_capsule = Name("jax._src.lib:_jax.dlpack_managed_tensor_to_buffer")
+    old_from_capsule = Name("jax._src.lib:xla_extension.dlpack_managed_tensor_to_buffer")  # 0.4.35
+    skip_checks = "_skip_checks"  # a keyword of the array's constructor
+    jit_info = "_jit_info"  # an attribute of a jitted function
+
+
 def _plainly_strided(tensor: Tensor) -> Tensor:
-    """A release that takes only row-major tensors also checks the strides of axes of extent 1."""
+    """JAX to 0.5.0, and 0.6.1 to 0.7.2, need row-major strides even on axes of extent 1."""
     return view(tensor, geometry=(tensor.shape, None)) if 1 in tensor.shape else tensor
 
 
@@ -41,7 +54,7 @@ def _cpu_of(x: Any) -> Device:
 
 
 def _export_from_cpu(x: Any) -> Tensor:
-    """Some releases call every CPU device the first."""
+    """The export of JAX 0.12 says device 0, whichever CPU device the array is on. 0.10 is right."""
     return view(_native.ask_producer(x, None, None, None), device=_cpu_of(x))
 
 
@@ -50,21 +63,33 @@ def _shards(x: Any) -> list[Any]:
 
 
 def _assembled(like: Any, shards: list[Any]) -> Any:
-    """No public call keeps a weak type, or leaves an array uncommitted, without a copy."""
+    """An array of these shards, with the sharding, weak type and commitment of `like`."""
     # Compiled code reads an uncommitted array as row-major, whatever its layout.
     is_permuted = not all(_native.from_dlpack(shard).layout.is_contiguous for shard in shards)
-    return type(like)(like.aval, like.sharding, shards, committed=like._committed or is_permuted)
+    return _constructed(like, shards, committed=like.committed or is_permuted)
+
+
+def _constructed(like: Any, shards: list[Any], *, committed: bool) -> Any:
+    """No public call keeps a weak type, or leaves an array uncommitted, without a copy."""
+    try:
+        return type(like)(like.aval, like.sharding, shards, committed=committed)
+    except TypeError:  # the constructor is private, and may change
+        make = ADAPTER.framework.make_array_from_single_device_arrays
+        return make(like.shape, like.sharding, shards)
 
 
 def _uncommitted(wrap: Callable[[Tensor], Any], tensor: Tensor) -> Any:
     """Like a result of `jnp.asarray`, it can then be combined with arrays on any device.
 
-    A permuted array stays committed, for the reason that `_assembled` gives.
+    A permuted array stays committed, as compiled code would otherwise read it as row-major.
     """
     x = wrap(tensor)
     if not _native.matches_dim_order((tensor.shape, tensor.strides), range(tensor.ndim)):
         return x
-    return type(x)(x.aval, x.sharding, [x], committed=False, _skip_checks=True)
+    try:
+        return type(x)(x.aval, x.sharding, [x], **{"committed": False, Private.skip_checks: True})
+    except TypeError:
+        return _constructed(x, [x], committed=False)
 
 
 class _Placement(enum.Enum):
@@ -83,9 +108,15 @@ class Jax(Adapter):
     ranks = (0, 64)
     devices = ("cuda", "rocm")
     _oldest = "0.4.35"
+    _unclean_bools = "copy"
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, self.framework.Array | self.framework.core.Tracer)
+
+    def guards(self, cls: type) -> list[Guard]:
+        if cls.__name__ != "ArrayImpl":  # any other type is unwrapped by the same method
+            return []
+        return [Guard(lambda x: True, self._exportable, when="failure")]
 
     def _as_source(self, cls: type) -> Source:
         operations = Operations(
@@ -104,24 +135,20 @@ class Jax(Adapter):
         )
         source = Source(
             operations=operations,
-            immutable=True,
-            takes_copy=False,
             device_as_target=self._device_as_target,
             forgets_device=True,
         )
         if cls.__name__ != "ArrayImpl":
             return source._replace(unwrap=self._exportable)
-        # With a GPU the stream must be chosen first, or the export blocks the host.
-        on_cpu = self.framework.default_backend() == "cpu"
-        has_one = self.framework.local_device_count() == 1
+        if self.framework.default_backend() != "cpu":
+            return source  # the stream must be chosen before the export, or that blocks the host
+        if self.framework.local_device_count() > 1:
+            return source._replace(export=_export_from_cpu, exports_eagerly=True)
         return source._replace(
-            guards=(Guard(None, self._exportable, ON_FAILURE),),
-            exports_eagerly=on_cpu,
-            usual_device=_UNCOMMITTED if on_cpu and has_one else None,
-            is_usual=lambda x: not x._committed,
-            # A buffer is much the quicker, but cannot say which CPU device it is on.
-            lends_buffer=on_cpu and has_one,
-            export=_export_from_cpu if on_cpu and not has_one else None,
+            export=memoryview,  # much the quickest, but it cannot say which CPU device it is on
+            exports_eagerly=True,
+            usual_device=_UNCOMMITTED,
+            is_usual=lambda x: not x.committed,
         )
 
     def _exportable(self, x: Any) -> object:
@@ -164,7 +191,7 @@ class Jax(Adapter):
         if self._is_tracer(x) or len(devices := x.sharding.device_set) > 1:
             return None
         (device,) = devices
-        return _UNCOMMITTED if not x._committed and device is self._cpus[0] else device
+        return _UNCOMMITTED if not x.committed and device is self._cpus[0] else device
 
     def _nudged(self, x: Any, source: DType, target: DType) -> Any:
         jax, through = self.framework, DType("float32")
@@ -178,6 +205,7 @@ class Jax(Adapter):
 
     def _values(self, x: Any) -> object:
         if self._is_tracer(x):  # it has values under grad, but not under jit
+            # JAX 0.4.35 keeps them in the abstract value.
             find = getattr(x, "to_concrete_value", lambda: getattr(x.aval, "val", None))
             x = find()
         is_spread = isinstance(x, self.framework.Array) and len(x.devices()) > 1
@@ -263,7 +291,6 @@ class Jax(Adapter):
             fallback=Fallback(held, self._put, copied=_SUB_BYTE),
             withholds=self._would_narrow,
             check_support=self._supports,
-            unclean_bools="copy",
             prefers_row_major=True,
             donates=True,
         )
@@ -273,7 +300,7 @@ class Jax(Adapter):
                 misreads_own=True,
                 wrap=lambda x: self._import(_plainly_strided(x)),
             )
-        if any(first <= self._release < mended for first, mended in _COPIES_PERMUTED_WRONGLY):
+        if any(first <= self._release < fixed for first, fixed in _COPIES_PERMUTED_WRONGLY):
             return target._replace(
                 misreads_permuted="this jax scrambles an array that is not row-major when it "
                 "copies it, as device_put may; 0.11.2 does not",
@@ -319,11 +346,8 @@ class Jax(Adapter):
         The public call spends most of its time learning, by an exception, that a CPU has no stream,
         and looking for a cast that we have ruled out.
         """
+        to_array = Private.from_capsule or Private.old_from_capsule
         try:
-            lib = self.framework._src.lib
-            to_array = (
-                getattr(lib, "_jax", None) or lib.xla_extension
-            ).dlpack_managed_tensor_to_buffer
             cpus = self._cpus
 
             def direct(tensor: Tensor) -> Any:
@@ -337,7 +361,7 @@ class Jax(Adapter):
 
             given = probe()
             works = direct(given).unsafe_buffer_pointer() == given.data_ptr
-        except (AttributeError, TypeError, RuntimeError):
+        except (BridgeError, AttributeError, TypeError, RuntimeError):
             return None
         return direct if works else None
 

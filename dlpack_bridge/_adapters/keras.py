@@ -4,6 +4,13 @@ from typing import Any
 
 from dlpack_bridge._adapters.base import Adapter
 from dlpack_bridge._adapters.source import Source
+from dlpack_bridge._model.private_names import PrivateNames
+
+
+class Private(PrivateNames):
+    framework, releases = "keras", "3.15 to 3.16"
+
+    variables = "backend.common.variables"  # the module of the base class of every variable
 
 
 class Keras(Adapter):
@@ -11,8 +18,9 @@ class Keras(Adapter):
     _is_target = False
 
     def owns(self, cls: type) -> bool:
-        # In some releases a layer's weights are no instances of the public `keras.Variable`.
-        return any(base.__module__.endswith("backend.common.variables") for base in cls.__mro__)
+        # In Keras 3.15 a layer's weights are no instances of `keras.Variable`. In 3.16 they are.
+        is_variable = any(base.__module__.endswith(Private.variables) for base in cls.__mro__)
+        return is_variable or issubclass(cls, getattr(self.framework, "Variable", ()))
 
     def unwrap(self, x: Any) -> object:
         return x.value

@@ -7,15 +7,9 @@ from typing import Any
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import REAL, Adapter, dtype_set
+from dlpack_bridge._adapters.guards import Gradient, Guard, TapeGradient
 from dlpack_bridge._adapters.operations import Operations, Relayout, RequiredLayout, TensorMeta
-from dlpack_bridge._adapters.source import (
-    GRADIENT,
-    ON_FAILURE,
-    Guard,
-    Source,
-    StateCheck,
-    TracingState,
-)
+from dlpack_bridge._adapters.source import Source, StateCheck
 from dlpack_bridge._adapters.target import Fallback, Target
 from dlpack_bridge._loading import once
 from dlpack_bridge._model import rounding
@@ -23,11 +17,17 @@ from dlpack_bridge._model.device import Device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, LayoutError
 from dlpack_bridge._model.patterns import undoing
+from dlpack_bridge._model.private_names import PrivateNames
 from dlpack_bridge._model.views import view
 from dlpack_bridge._native import Tensor
 
 _MAX_EXTENT = 2**31 - 1
-_IS_TRACER = "_ZNK3mlx4core5array9is_tracerEv"  # mlx::core::array::is_tracer() const
+
+
+class Private(PrivateNames):
+    framework, releases = "mlx", "0.31 to 0.32"
+
+    is_tracer = "_ZNK3mlx4core5array9is_tracerEv"  # mlx::core::array::is_tracer() const
 
 
 def _address_of_array(x: Any) -> ctypes.c_void_p:
@@ -51,9 +51,17 @@ class Mlx(Adapter):
     capsule = "versioned"
     takes = "capsule"
     _oldest = "0.31"
+    _unclean_bools = "copy"
+
+    def guards(self, cls: type) -> list[Guard]:
+        return [Guard(lambda x: x.dtype == self.framework.bfloat16, self._as_bits, when="failure")]
+
+    def gradient(self, cls: type) -> Gradient:
+        # It names no cure, since MLX still counts the result of `stop_gradient` as followed.
+        detach = self.framework.stop_gradient
+        return TapeGradient(self._is_followed, detach, no_tape=self._in_transform)
 
     def _as_source(self, cls: type) -> Source:
-        bfloat16 = Guard(lambda x: x.dtype == self.framework.bfloat16, self._as_bits, ON_FAILURE)
         operations = Operations(
             has_state=lambda x: True,  # an import would only cost it a copy
             copy=self._copy,
@@ -66,33 +74,30 @@ class Mlx(Adapter):
             bar_gradient=self._bar_gradient,
         )
         return Source(
-            (bfloat16,),
             # In 0.31 an export holds only the Python object, and `x[0] = 1` frees its old memory.
             unwrap=self.framework.array.__copy__,
-            tracing=TracingState((self._in_transform,), self._state_of),
             operations=operations,
             read_only=True,  # its copies and its pending results share the memory
             rebind=self._rebind,
             exports_eagerly=True,
             takes_version=False,
-            takes_copy=False,
             usual_device="cpu",
             device_as_target=lambda x: "cpu",
         )
 
-    def _state_of(self, x: Any) -> int:
+    def _is_followed(self, x: Any) -> bool:
         mx = self.framework
         if not mx.issubdtype(x.dtype, mx.inexact):
-            return 0
+            return False
         try:
             mx.async_eval(mx.stop_gradient(x))
         except ValueError:  # which it raises only if a transform follows the array
-            return GRADIENT
-        return 0
+            return True
+        return False
 
     @once
     def _in_transform(self) -> StateCheck:
-        """`_state_of` takes 30 times as long as an import, so it is asked only in a transform.
+        """Whether a transform is under way. `_is_followed` takes 30 times as long as an import.
 
         MLX has no call that tells. But an array that one transform has left behind counts as a
         tracer whenever another is under way, and its C++ library answers that quickly.
@@ -109,7 +114,7 @@ class Mlx(Adapter):
 
         answers: list[bool] = []
         try:
-            is_tracer = ctypes.PyDLL(mx.__file__)[_IS_TRACER]
+            is_tracer = ctypes.PyDLL(mx.__file__)[Private.is_tracer]
             is_tracer.restype = ctypes.c_bool
             mx.grad(leave_one)(mx.array(0.0))
             array = _address_of_array(left[0])
@@ -156,10 +161,10 @@ class Mlx(Adapter):
         order = _native.dim_order((x.shape, change.strides))
         return x if change.is_view else self._in_order(x, order, copy=True)
 
-    def _arrange(self, x: Any, wanted: RequiredLayout) -> Any:
-        if wanted.copy is False or not (wanted.copy or wanted.dim_order or wanted.dense):
+    def _arrange(self, x: Any, layout: RequiredLayout) -> Any:
+        if layout.copy is False or not (layout.copy or layout.dim_order or layout.dense):
             return x
-        return self._in_order(x, wanted.dim_order or (), copy=bool(wanted.copy))
+        return self._in_order(x, layout.dim_order or (), copy=bool(layout.copy))
 
     def _bar_gradient(
         self, inputs: Sequence[Any], results: Sequence[Any], refusal: Callable[[], Exception]
@@ -177,7 +182,7 @@ class Mlx(Adapter):
         x[slice(None) if x.ndim else None] = _native.convert(values, "mlx")
 
     def _as_bits(self, x: Any) -> Tensor:
-        """For the releases that do not export bfloat16."""
+        """MLX 0.31 does not export bfloat16."""
         return view(_native.from_dlpack(x.view(self.framework.uint16)), dtype=DType("bfloat16"))
 
     def _as_target(self) -> Target:
@@ -187,12 +192,12 @@ class Mlx(Adapter):
         target = target._replace(
             layouts="gapless",  # it would copy the gaps too, and keep them
             fallback=float64,
-            unclean_bools="copy",
             copies=True,
             copying_type=self.framework.array,
         )
         if hasattr(self.framework, "from_dlpack"):
             return target
+        # MLX 0.31 takes only arrays.
         return target._replace(delivery=_native.DELIVER_TENSOR, wrap=self._wrap_array)
 
     def check(self, tensor: Tensor) -> None:

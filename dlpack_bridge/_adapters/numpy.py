@@ -7,12 +7,12 @@ import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import Adapter
+from dlpack_bridge._adapters.guards import Guard, StateGuard
 from dlpack_bridge._adapters.operations import Operations, Relayout, RequiredLayout
-from dlpack_bridge._adapters.source import MASK, Guard, Source
+from dlpack_bridge._adapters.source import MASK, Source
 from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._model import rounding
 from dlpack_bridge._model.dtype import DType, scalar_types, to_numpy
-from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._model.patterns import undoing
 
 
@@ -37,10 +37,6 @@ def _unbroadcast(array: Any) -> Any:
 def _hides_values(array: Any) -> bool:
     has_dtype = array.dtype.names is None  # a record is refused anyway
     return has_dtype and bool(np.any(_unbroadcast(array.mask)))
-
-
-def _refuse_mask(array: object) -> object:
-    raise BridgeError("a masked array would lose its mask; pass array.filled(value)")
 
 
 def _in_own_class(array: Any, change: Relayout) -> Any:
@@ -72,12 +68,12 @@ def _holds_text(array: Any) -> bool:
     return array.dtype.kind in "SUT"
 
 
-def _arrange_text(array: Any, wanted: RequiredLayout) -> Any:
-    order = wanted.dim_order or _native.dim_order((array.shape, array.strides))
+def _arrange_text(array: Any, layout: RequiredLayout) -> Any:
+    order = layout.dim_order or _native.dim_order((array.shape, array.strides))
     permuted = array.transpose(order)
     if permuted.flags.c_contiguous:
         return array
-    return None if wanted.copy is False else permuted.copy(order="C").transpose(undoing(order))
+    return None if layout.copy is False else permuted.copy(order="C").transpose(undoing(order))
 
 
 class NumPy(Adapter):
@@ -96,6 +92,12 @@ class NumPy(Adapter):
     def owns(self, cls: type) -> bool:
         return issubclass(cls, np.ndarray | np.generic)
 
+    def guards(self, cls: type) -> list[Guard]:
+        if not _is_masked(cls):
+            return []
+        refusal = "a masked array would lose its mask; pass array.filled(value)"
+        return [StateGuard(_hides_values, refusal, _state=MASK, _detach=np.asarray)]
+
     def _as_source(self, cls: type) -> Source:
         if issubclass(cls, np.generic):
             return Source(unwrap=_as_read_only_array, usual_device="cpu")
@@ -105,11 +107,10 @@ class NumPy(Adapter):
             relayout=_in_own_class,
             arrange=_arrange_text,
         )
-        source = Source(operations=operations, takes_copy=False, usual_device="cpu")
+        source = Source(operations=operations, usual_device="cpu")
         if not _is_masked(cls):
             return source
         return source._replace(
-            guards=(Guard(_hides_values, _refuse_mask, state=MASK, detach=np.asarray),),
             operations=source.operations._replace(
                 has_state=lambda array: True,
                 cast=_cast_masked,

@@ -10,13 +10,15 @@ import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import Adapter
+from dlpack_bridge._adapters.guards import Guard
 from dlpack_bridge._adapters.releases import importable, succeeds
-from dlpack_bridge._adapters.source import BEFORE, ON_FAILURE, Guard, Source
+from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._adapters.target import Fallback, Target
 from dlpack_bridge._loading import once
 from dlpack_bridge._model.device import CPU, CPU_TYPE
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
+from dlpack_bridge._model.private_names import Name, PrivateNames
 from dlpack_bridge._model.streams import Streams
 from dlpack_bridge._model.views import READ_ONLY, view
 from dlpack_bridge._native import Tensor
@@ -32,8 +34,19 @@ _NUMBERS = {dtype: number for number, dtype in _DTYPES.items()}
 _BOOL, _UINT8 = DType("bool"), DType("uint8")
 
 
-def _refuse_empty(x: object) -> object:
-    raise BridgeError("this OrtValue is an empty optional, which has no data")
+class Private(PrivateNames):
+    framework, releases = "onnxruntime", "1.20 to 1.32"
+
+    InnerValue = Name("onnxruntime.capi._pybind_state:OrtValue")  # what the public OrtValue wraps
+    Vector = Name("onnxruntime.capi._pybind_state:OrtValueVector")
+    # Attributes of the public OrtValue.
+    inner = "_ortvalue"
+    array = "_numpy_obj"
+
+
+def _inner_of(x: Any) -> Any:
+    is_public = isinstance(x, ADAPTER.framework.OrtValue)
+    return Private.read(x, Private.inner) if is_public else x
 
 
 def _exportable(x: Any) -> Any:
@@ -46,18 +59,18 @@ def _exportable(x: Any) -> Any:
 
 def _held(inner: Any) -> Any:
     """A vector with its own C++ reference to the tensor, which nothing can rebind."""
-    vector = ADAPTER.framework.capi._pybind_state.OrtValueVector()
+    vector = Private.Vector()
     vector.push_back(inner)
     return vector
 
 
 def apart_from_binding(value: Any) -> Any:
     """An output of an `IOBinding`, without its hold on that binding, the session and the inputs."""
-    return _held(value._ortvalue)[0]
+    return _held(_inner_of(value))[0]
 
 
 def _export(x: Any) -> Tensor:
-    dtype, inner = _DTYPES[_exportable(x).element_type()], getattr(x, "_ortvalue", x)
+    dtype, inner = _DTYPES[_exportable(x).element_type()], _inner_of(x)
     if x.device_name().lower() == "cpu":
         # The output of a binding is only a slot in it, which a later call may empty or refill.
         owner = x, _held(inner)
@@ -69,7 +82,9 @@ def _export(x: Any) -> Tensor:
 
 def _is_over_read_only_array(x: Any) -> bool:
     """An OrtValue has no read-only flag, but it keeps the array that it was built from."""
-    array = getattr(x, "_numpy_obj", None)
+    array = getattr(x, Private.array, x)
+    if array is x:  # this release does not tell, so nobody may write
+        return True
     if not isinstance(array, np.ndarray) or array.flags.writeable:
         return False
     return bool(array.ctypes.data == x.data_ptr())  # one that is not row-major was copied
@@ -129,39 +144,37 @@ class OnnxRuntime(Adapter):
     devices = ("cuda",)
     takes = "capsule"
     _oldest = "1.20"
-
-    @once
-    def _inner(self) -> Any:
-        """The type that an OrtValue wraps."""
-        return self.framework.capi._pybind_state.OrtValue
+    _unclean_bools = "refuse"
 
     @once
     def _exports_truly(self) -> bool:
-        """Whether it has a `__dlpack__`, and one that does not call a bool a uint8."""
+        """1.20 has no `__dlpack__`, and before 1.32 that exports a bool as a uint8."""
         value = self.framework.OrtValue.ortvalue_from_numpy(np.zeros(1, bool))
         return succeeds(lambda: _native.from_dlpack(value.__dlpack__()).dtype == _BOOL)
 
     def owns(self, cls: type) -> bool:
-        return issubclass(cls, (self.framework.OrtValue, self._inner))
+        return issubclass(cls, (self.framework.OrtValue, Private.InnerValue or ()))
+
+    def guards(self, cls: type) -> list[Guard]:
+        empty = "this OrtValue is an empty optional, which has no data"  # exporting it would crash
+        guards = [Guard(methodcaller("has_value"), empty, when="before", negate=True)]
+        if issubclass(cls, self.framework.OrtValue):
+            guards.append(
+                Guard(_is_over_read_only_array, lambda x: view(_export(x), add=READ_ONLY))
+            )
+        return [*guards, Guard(lambda x: True, _exportable, when="failure")]
 
     def _as_source(self, cls: type) -> Source:
-        guards = (
-            Guard(methodcaller("has_value"), _refuse_empty, BEFORE, unless=True),  # it would crash
-            Guard(_is_over_read_only_array, lambda x: view(_export(x), add=READ_ONLY)),
-            Guard(None, _exportable, ON_FAILURE),
-        )
-        return Source(
-            guards,
-            export=None if self._exports_truly else _export,
-            adds_bool_bytes=True,
-            exports_eagerly=True,
-            takes_version=False,
-            takes_copy=False,
-        )
+        export = None if self._exports_truly else _export
+        return Source(export=export, exports_eagerly=True, takes_version=False)
 
     def _as_target(self) -> Target:
-        target = super()._as_target()._replace(unclean_bools="refuse")
-        if not hasattr(self._inner, "from_dlpack"):
+        target, wrapper = super()._as_target(), self.framework.OrtValue
+        if not Private.InnerValue:
+            public = getattr(wrapper, "from_dlpack", Private.InnerValue)
+            taken = importable(target.dtypes, public) or target.dtypes
+            return target._replace(wrap=public, dtypes=taken, check_support=self._supports)
+        if not hasattr(Private.InnerValue, "from_dlpack"):  # 1.20
             return target._replace(
                 delivery=_native.DELIVER_TENSOR,
                 wrap=self._over_array,
@@ -169,7 +182,7 @@ class OnnxRuntime(Adapter):
                 devices=frozenset([CPU_TYPE]),
             )
         # OrtValue.from_dlpack does just this, after asking whether it was given a capsule.
-        wrapper, from_capsule = self.framework.OrtValue, self._inner.from_dlpack
+        from_capsule = Private.InnerValue.from_dlpack
         direct = importable(target.dtypes, lambda x: from_capsule(_native.capsule_of(x, True)))
         indirect = importable(target.dtypes - direct, self._fallback)
         return target._replace(
@@ -196,14 +209,15 @@ class OnnxRuntime(Adapter):
         if tensor.dtype != _BOOL:
             return self._over_array(tensor)
         as_bytes = _native.capsule_of(view(tensor, dtype=_UINT8), True)
-        return self.framework.OrtValue(self._inner.from_dlpack(as_bytes, True))  # True: it is bool
+        inner = Private.InnerValue.from_dlpack(as_bytes, True)  # True: it is bool
+        return self.framework.OrtValue(inner)
 
     def _over_array(self, tensor: Tensor) -> Any:
         # Only the address and the shape are taken from the array, which for a packed type is
         # longer than the memory. So it is the tensor that is kept.
-        carrier = view(tensor, dtype=DType(f"uint{max(tensor.dtype.bits, 8)}"))
-        make = self._inner.ortvalue_from_numpy_with_onnx_type
-        value = make(_native.to_ndarray(carrier), _NUMBERS[tensor.dtype])
+        as_integers = view(tensor, dtype=DType(f"uint{max(tensor.dtype.bits, 8)}"))
+        make = Private.InnerValue.ortvalue_from_numpy_with_onnx_type
+        value = make(_native.to_ndarray(as_integers), _NUMBERS[tensor.dtype])
         weakref.finalize(value, _outlast, _Loan(value, tensor)).atexit = False
         return self.framework.OrtValue(value)
 

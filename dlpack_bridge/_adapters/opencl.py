@@ -62,6 +62,7 @@ class OpenCL(Adapter):
             queue.flush()
         elif buffer is None:  # an empty array has no buffer from which to learn its context later
             queue = cl.CommandQueue(x.context)
+        is_read_only = buffer is not None and buffer.flags & cl.mem_flags.READ_ONLY
         tensor = _native.from_fields(
             0 if buffer is None else buffer.int_ptr,
             x.offset,
@@ -69,7 +70,7 @@ class OpenCL(Adapter):
             strides,
             dtype,
             backend.device_of(x.context.devices[0] if queue is None else queue.device),
-            LINEAR | READ_ONLY * bool(buffer is not None and buffer.flags & cl.mem_flags.READ_ONLY),
+            LINEAR | READ_ONLY if is_read_only else LINEAR,
             x,
             backend.Memory(buffer, queue, events),
         )

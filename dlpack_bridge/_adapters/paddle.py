@@ -5,8 +5,9 @@ from typing import Any
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import STANDARD, Adapter, check_gpu_is_seen
+from dlpack_bridge._adapters.guards import Gradient, Guard
 from dlpack_bridge._adapters.operations import Operations, Relayout
-from dlpack_bridge._adapters.source import BEFORE, Guard, Source, gradient_guard
+from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._loading import once
 from dlpack_bridge._model import rounding
@@ -14,14 +15,27 @@ from dlpack_bridge._model.device import CPU_TYPE, CUDA, Device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DeviceError
 from dlpack_bridge._model.layout import row_major
+from dlpack_bridge._model.private_names import Name, PrivateNames
 from dlpack_bridge._model.views import view
 from dlpack_bridge._native import Tensor
 
 # What Paddle does not take from NumPy goes in as integers of the same width.
-_CARRIERS = {
+_AS_INTEGERS = {
     DType(name): DType(f"int{DType(name).bits}")
     for name in ("uint32", "uint64", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 }
+
+
+class Private(PrivateNames):
+    framework, releases = "paddle", "3.3"
+
+    has_memory = Name("paddle:Tensor._is_dense_tensor_hold_allocation")
+    bump_version = Name("paddle:Tensor._bump_inplace_version")
+
+
+def _has_memory(x: Any) -> bool:
+    """The public way to ask, which is slower."""
+    return bool(x.is_dense()) and x.data_ptr() is not None
 
 
 def _has_plain_strides(tensor: Tensor) -> bool:
@@ -50,22 +64,27 @@ class Paddle(Adapter):
     devices = ("cuda",)
     capsule = "versioned"
     _oldest = "3.3.1"
+    _unclean_bools = "copy"
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, self.framework.Tensor)
 
+    def guards(self, cls: type) -> list[Guard]:
+        # The exchange table checks nothing, and crashes on a tensor that was cleared.
+        return [Guard(Private.has_memory or _has_memory, _refuse, when="before", negate=True)]
+
+    def gradient(self, cls: type) -> Gradient:
+        return Gradient(
+            self.framework.Tensor.stop_gradient,
+            self.framework.Tensor.detach,
+            negate=True,
+            is_recording=self.framework.is_grad_enabled,
+            cure="tensor.detach()",
+        )
+
     def _as_source(self, cls: type) -> Source:
         base = self.framework.Tensor
-        # The table checks nothing, and crashes on a tensor that was cleared.
-        has_memory = Guard(base._is_dense_tensor_hold_allocation, _refuse, BEFORE, unless=True)
-        gradient = gradient_guard(
-            base.stop_gradient,
-            base.detach,
-            unless=True,
-            is_recording=self.framework.is_grad_enabled,
-        )
         return Source(
-            (gradient, has_memory),
             operations=Operations(
                 has_state=lambda x: not x.stop_gradient,
                 copy=lambda x: x.clone(),
@@ -79,17 +98,14 @@ class Paddle(Adapter):
             usual_device="cpu",
             is_usual=lambda x: x.place.is_cpu_place(),
             device_as_target=lambda x: x.place,
-            adds_bool_bytes=True,
-            will_write=lambda tensors: tensors[0]._bump_inplace_version(),
+            will_write=lambda tensors: Private.bump_version(tensors[0]),
             table=getattr(base, "__dlpack_c_exchange_api__", None) if cls is base else None,
-            takes_copy=False,
         )
 
     def _as_target(self) -> Target:
         target = super()._as_target()
         return target._replace(
             alignments={"complex128": 16},  # its kernels crash on less
-            unclean_bools="copy",
             check_support=self._supports,
         )
 
@@ -117,7 +133,7 @@ class Paddle(Adapter):
         return self.framework.CPUPlace()
 
     def wrap(self, source: Any) -> Any:
-        """Host memory goes in as a NumPy array, since Paddle mishandles DLPack's deleters.
+        """Host memory goes in as a NumPy array, since Paddle 3.3 mishandles DLPack's deleters.
 
         It files them by address, so a second import of one address leaks the first. And it calls
         them under one lock, so freeing an import that holds another import hangs for ever.
@@ -127,7 +143,7 @@ class Paddle(Adapter):
         if not self.framework.in_dynamic_mode():
             with self.framework.base.dygraph.guard():  # making a Tensor would crash
                 return self.wrap(source)
-        if source.dtype not in _CARRIERS:
+        if source.dtype not in _AS_INTEGERS:
             array = _native.to_ndarray(source)
             if array.flags.c_contiguous and (1 not in array.shape or _has_plain_strides(source)):
                 return self.framework.Tensor(array, self._host, False, True)  # True: zero-copy
@@ -136,9 +152,9 @@ class Paddle(Adapter):
     def _view_of_flat(self, source: Tensor) -> Any:
         dtype = source.dtype
         geometry = (source._span[1] * 8 // dtype.bits,), None
-        flat = self.wrap(view(source, geometry=geometry, dtype=_CARRIERS.get(dtype)))
+        flat = self.wrap(view(source, geometry=geometry, dtype=_AS_INTEGERS.get(dtype)))
         result = flat.as_strided(source.shape, (1,) if source.shape == (1,) else source.strides)
-        return result.view(getattr(self.framework, str(dtype))) if dtype in _CARRIERS else result
+        return result.view(getattr(self.framework, str(dtype))) if dtype in _AS_INTEGERS else result
 
     def _relayout(self, x: Any, change: Relayout) -> Any:
         replacement = change.make()

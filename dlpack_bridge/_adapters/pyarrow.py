@@ -6,9 +6,10 @@ import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import FLOATS, INTEGERS, Adapter
+from dlpack_bridge._adapters.guards import Guard
 from dlpack_bridge._adapters.operations import Operations
 from dlpack_bridge._adapters.releases import succeeds
-from dlpack_bridge._adapters.source import BEFORE, Guard, Source
+from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._loading import once
 from dlpack_bridge._model.errors import DTypeError
@@ -43,6 +44,15 @@ class Arrow(Adapter):
         tensor = self.framework.Tensor.from_numpy(np.zeros(1))
         return succeeds(lambda: tensor.__dlpack__(max_version=(1, 0)))
 
+    def guards(self, cls: type) -> list[Guard]:
+        pa = self.framework
+        if issubclass(cls, pa.Tensor) and self._has_versions:
+            return [Guard(_has_odd_strides, pa.Tensor.to_numpy)]
+        if issubclass(cls, pa.lib.IntegerArray | pa.lib.FloatingPointArray):
+            nulls = pa.Array.null_count
+            return [Guard(nulls, lambda x: arrow.refuse_nulls(x.null_count), when="before")]
+        return []
+
     def _as_source(self, cls: type) -> Source:
         pa = self.framework
         operations = Operations(
@@ -52,16 +62,13 @@ class Arrow(Adapter):
             operations=operations,
             exports_eagerly=True,
             takes_version=self._has_versions,
-            takes_copy=False,
             usual_device="cpu",
         )
         if issubclass(cls, pa.Tensor):
-            if not self._has_versions:  # so its capsule could not say that it is read-only
-                return source._replace(unwrap=pa.Tensor.to_numpy)
-            return source._replace(guards=(Guard(_has_odd_strides, pa.Tensor.to_numpy),))
+            # pyarrow 17 has no versioned capsule, and only that could say that it is read-only.
+            return source if self._has_versions else source._replace(unwrap=pa.Tensor.to_numpy)
         if issubclass(cls, pa.lib.IntegerArray | pa.lib.FloatingPointArray):
-            nulls = Guard(pa.Array.null_count, lambda x: arrow.refuse_nulls(x.null_count), BEFORE)
-            return source._replace(guards=(nulls,), read_only=True)
+            return source._replace(read_only=True)
         return source._replace(unwrap=self._unwrap_column)
 
     def _unwrap_column(self, x: Any) -> Tensor:
@@ -100,6 +107,7 @@ class Arrow(Adapter):
 
     def _as_target(self) -> Target:
         tensor = self.framework.Tensor
+        # pyarrow 17 has no `from_dlpack`.
         wrap = getattr(tensor, "from_dlpack", lambda x: tensor.from_numpy(_native.to_ndarray(x)))
         return super()._as_target()._replace(wrap=wrap, frozen_type=tensor)
 

@@ -58,6 +58,21 @@ def register(adapter: Adapter | type[Adapter]) -> None:
     """Add a framework, or replace the adapter of the same name.
 
     A package can instead name its adapter in the entry-point group "dlpack_bridge.adapters".
+
+    Parameters
+    ----------
+    adapter : Adapter or type
+        An instance, or a subclass that takes no arguments.
+
+    Examples
+    --------
+    >>> class Buffers(Adapter):
+    ...     name, module, packages = "buffers", "numpy", ["buffers"]
+    ...     def wrap(self, source):
+    ...         return memoryview(source)
+    >>> register(Buffers)
+    >>> convert(numpy.arange(3), "buffers").tolist()
+    [0, 1, 2]
     """
     instance = _instantiate(adapter)
     for derived in "_target", "_wrap_check":  # its attributes may have changed since
@@ -130,7 +145,7 @@ def namespace_of(x: Any) -> object:
 
 
 def _is_named(adapter: Adapter, to: object) -> bool:
-    """A namespace of array-api-compat, vendored or not, fronts the one that it is named for."""
+    """Whether `to` is its name or its module. array_api_compat.torch counts as torch."""
     if isinstance(to, str):
         return to == adapter.name
     package, *inner = getattr(to, "__name__", "").split(".")

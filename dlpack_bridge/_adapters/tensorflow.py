@@ -1,21 +1,23 @@
 """TensorFlow. It imports misaligned memory without complaint, and aborts in the first op."""
 
-import importlib
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import STANDARD, Adapter, check_gpu_is_seen, dtype_set
+from dlpack_bridge._adapters.guards import Gradient, Guard, TapeGradient
 from dlpack_bridge._adapters.operations import Operations, Relayout, TensorMeta
-from dlpack_bridge._adapters.source import BEFORE, GRADIENT, Guard, Source, StateCheck, TracingState
+from dlpack_bridge._adapters.source import Source, StateCheck
 from dlpack_bridge._adapters.target import Fallback, Target
 from dlpack_bridge._loading import once
 from dlpack_bridge._model import rounding
 from dlpack_bridge._model.device import CPU_TYPE, CUDA, Device
 from dlpack_bridge._model.dtype import DType, to_numpy
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
+from dlpack_bridge._model.private_names import Name, PrivateNames
 from dlpack_bridge._model.streams import Streams
 from dlpack_bridge._native import Tensor
 
@@ -25,6 +27,21 @@ _THROUGH_NUMPY = dtype_set(*(f"float8_{kind}" for kind in _FLOAT8)) | dtype_set(
     "float4_e2m1fn", "int4", "uint4", "int2", "uint2", padded=True
 )
 _HOST_ONLY = "tensorflow's DLPack code lacks {}, so it crosses only in host memory"
+
+
+class Private(PrivateNames):
+    framework, releases = "tensorflow", "2.18 to 2.22"
+
+    # No public call says whether a tape watches a tensor.
+    no_tape_is_open = Name("tensorflow.python.pywrap_tfe:TFE_Py_TapeSetIsEmpty")
+    gradient_kinds = Name("tensorflow.python.pywrap_tfe:TFE_Py_TapeSetPossibleGradientTypes")
+    # Public calls are used if these are gone.
+    CompositeTensor = Name("tensorflow:__internal__.CompositeTensor")
+    EagerTensor = Name("tensorflow:__internal__.EagerTensor")
+    dtype_number = Name("tensorflow:__internal__.EagerTensor._datatype_enum")
+    from_capsule = Name("tensorflow.python.pywrap_tfe:TFE_FromDlpackCapsule")
+    context = Name("tensorflow.python.eager.context:context")
+    context_handle = "_context_handle"
 
 
 def _is_weak(x: Any) -> bool:
@@ -52,27 +69,40 @@ class TensorFlow(Adapter):
     devices = ("cuda",)
     takes = "capsule"
     _oldest = "2.18"
+    _unclean_bools = "copy"
 
     def owns(self, cls: type) -> bool:
         tf = self.framework
-        return issubclass(cls, tf.Tensor | tf.Variable | tf.__internal__.CompositeTensor)
+        public = tf.SparseTensor, tf.RaggedTensor, tf.IndexedSlices, tf.experimental.ExtensionType
+        return issubclass(cls, (tf.Tensor, tf.Variable, Private.CompositeTensor or public))
 
-    def _as_source(self, cls: type) -> Source:
+    def _is_eager(self, cls: type) -> bool:
+        return issubclass(cls, self.framework.Tensor) and hasattr(cls, "numpy")
+
+    def guards(self, cls: type) -> list[Guard]:
+        if not self._is_eager(cls):
+            return []
         # Exporting a string or a resource handle aborts the process.
         exported = {self.framework.as_dtype(name).as_datatype_enum for name in self.dtypes}
-        other_dtype = Guard(lambda x: x._datatype_enum() not in exported, self._as_array, BEFORE)
+        number_of = Private.dtype_number or attrgetter("dtype.as_datatype_enum")
+        return [Guard(lambda x: number_of(x) not in exported, self._as_array, when="before")]
+
+    def gradient(self, cls: type) -> Gradient:
+        no_tape = StateCheck(Private.no_tape_is_open or bool, True)  # bool() is False
+        cure = "tf.stop_gradient(tensor)"
+        return TapeGradient(self._is_watched, self._detach, cure=cure, no_tape=no_tape)
+
+    def _as_source(self, cls: type) -> Source:
         to_dlpack = self.framework.experimental.dlpack.to_dlpack
         return Source(
-            (other_dtype,),
-            unwrap=None if cls.__name__ == "EagerTensor" else self._as_eager,
-            tracing=self._tracing,
+            unwrap=None if self._is_eager(cls) else self._as_eager,
             operations=Operations(
                 has_state=self._is_dense,  # a tape may be watching any tensor
                 is_plain=self._is_plain,
                 holds_text=lambda x: self._is_dense(x) and x.dtype.name == "string",
                 keep=_value_of,
                 copy=self._copy,
-                detach=lambda x: _as_weak_as(x, self.framework.stop_gradient(x)),
+                detach=self._detach,
                 device_of=self._device_of,
                 move=self._move,
                 cast=lambda x, dtype: self.framework.cast(_strong(x), str(dtype)),
@@ -86,12 +116,10 @@ class TensorFlow(Adapter):
             usual_device="cpu",
             is_usual=lambda x: getattr(x, "device", "").endswith("CPU:0"),
             device_as_target=self._device_of,
-            immutable=True,
-            export=None if hasattr(cls, "__dlpack__") else to_dlpack,
+            export=None if hasattr(cls, "__dlpack__") else to_dlpack,  # 2.18 has no method
             export_holds_memory=True,
             exports_eagerly=True,
             takes_version=False,
-            takes_copy=False,
         )
 
     def _as_eager(self, x: Any) -> object:
@@ -102,24 +130,20 @@ class TensorFlow(Adapter):
             raise BridgeError("a symbolic tensor has no data; convert it outside tf.function")
         return x
 
-    @once
-    def _tracing(self) -> TracingState:
-        tapes = importlib.import_module("tensorflow.python.pywrap_tfe")
-        tf = self.framework
+    def _is_watched(self, x: Any) -> bool:
+        if Private.no_tape_is_open and Private.no_tape_is_open():
+            return False
+        is_eager = self._is_dense(x) and self.framework.executing_eagerly()
+        return is_eager and bool(Private.gradient_kinds([_strong(x)]))
 
-        def recorded(x: Any) -> int:
-            if not (self._is_dense(x) and tf.executing_eagerly()):
-                return 0
-            return GRADIENT * bool(tapes.TFE_Py_TapeSetPossibleGradientTypes([_strong(x)]))
-
-        state_checks = (StateCheck(tapes.TFE_Py_TapeSetIsEmpty, True),)
-        return TracingState(state_checks, recorded, "tf.stop_gradient(tensor)")
+    def _detach(self, x: Any) -> Any:
+        return _as_weak_as(x, self.framework.stop_gradient(x))
 
     def _is_dense(self, x: Any) -> bool:
         return isinstance(x, self.framework.Tensor | self.framework.Variable) or _is_weak(x)
 
     def _is_plain(self, x: Any) -> bool:
-        if _is_weak(x) or not self.framework.executing_eagerly() or self._tracing.state_of(x):
+        if _is_weak(x) or not self.framework.executing_eagerly() or self._is_watched(x):
             return False
         return x.dtype.name in self.dtypes or x.dtype.name.startswith(("float", "int", "uint"))
 
@@ -196,10 +220,9 @@ class TensorFlow(Adapter):
             wrap=self._importer(),
             unprotected="the memory is read-only, and a tf.Variable made from it would write "
             "through it (assume_no_writes=True shares it anyway)",
-            unclean_bools="copy",
             fallback=Fallback(_THROUGH_NUMPY, self._wrap_array, copied=_THROUGH_NUMPY),
             check_support=self._supports,
-            frozen_type=self.framework.__internal__.EagerTensor,
+            frozen_type=Private.EagerTensor or None,
         )
 
     def _on_devices(self) -> Streams:
@@ -223,16 +246,17 @@ class TensorFlow(Adapter):
 
     def _importer(self) -> Callable[[Any], Any]:
         public: Callable[[Any], Any] = self.framework.experimental.dlpack.from_dlpack
-        try:
-            inner = importlib.import_module(public.__module__)
-            context, from_capsule = inner.context.context, inner.pywrap_tfe.TFE_FromDlpackCapsule
-            context()._context_handle  # noqa: B018
-        except AttributeError:
+        context, from_capsule, attribute = (
+            Private.context,
+            Private.from_capsule,
+            Private.context_handle,
+        )
+        if not (context and from_capsule):
             return public
 
         # Much of the public call's time goes into making sure of the context.
         def wrap(capsule: object) -> Any:
-            handle = context()._context_handle
+            handle = getattr(context(), attribute, None)
             return public(capsule) if handle is None else from_capsule(capsule, handle)
 
         return wrap

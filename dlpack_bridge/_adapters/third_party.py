@@ -1,13 +1,18 @@
 """How to import a type that no built-in adapter knows."""
 
+import dis
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
+from types import TracebackType
 from typing import Any
 
 from dlpack_bridge import _native
-from dlpack_bridge._adapters.operations import Operations, Relayout
-from dlpack_bridge._adapters.source import Source, gradient_guard, refuse_gradient
+from dlpack_bridge._adapters.guards import Gradient, Guard
+from dlpack_bridge._adapters.source import Source
+
+Unwrap = Callable[[Any], object]
 
 
 def own_table(cls: type) -> object:
@@ -15,50 +20,85 @@ def own_table(cls: type) -> object:
     return vars(cls).get("__dlpack_c_exchange_api__")
 
 
-def _requires_grad(x: Any) -> bool:
+def source_for(cls: type, unwrap: Unwrap | None = None) -> Source:
+    will_write = unwrap and partial(_tell_inner_of_write, unwrap)
+    return Source(unwrap, own_table(cls), export_may_copy=True, will_write=will_write)
+
+
+def _tell_inner_of_write(unwrap: Unwrap, written: tuple[Any]) -> None:
+    inner = unwrap(written[0])
+    if _native.dispatch_entry(inner).source.unwrap != unwrap:
+        _native.tell_of_write(inner)
+
+
+class _Guessed(Gradient):
+    """Its `detach` may do nothing, so it only refuses, and is not used to make a result."""
+
+    def _applied(self, source: Source, name: str) -> tuple[Source, list[Guard]]:
+        operations = source.operations._replace(relayout=self._relayout)
+        return source._replace(operations=operations), [self._guard("after")]
+
+
+def guessed_gradient(cls: type, unwrap: Unwrap | None = None) -> Gradient | None:
+    """For a type that has declared none: Dr.Jit's, or any that may have a `requires_grad`."""
+    if any(str(base.__module__).partition(".")[0] == "drjit" for base in cls.__mro__):
+        test = sys.modules["drjit"].grad_enabled
+    elif cls.__dictoffset__ or hasattr(cls, "requires_grad") or hasattr(cls, "__getattr__"):
+        test = partial(_requires_grad, unwrap) if unwrap else _requires_own_grad
+    else:
+        return None
+    return _Guessed(test, _detached, cure="a detached tensor")
+
+
+def _requires_own_grad(x: Any) -> bool:
     try:
         if getattr(x, "requires_grad", None) is not True:  # a frame may have a column of that name
             return False
     except LookupError:  # it takes any attribute for a key
         return False
-    # A proxy that forwards a known tensor's `__dlpack__` is left to that framework's guards.
-    exporter = getattr(getattr(x, "__dlpack__", None), "__self__", x)
-    return exporter is x or _native.dispatch_entry(exporter).adapter is None
+    return not _leaves_it_to(getattr(getattr(x, "__dlpack__", None), "__self__", x), x)
 
 
-def _gradient_test(cls: type) -> Callable[[Any], bool] | None:
-    if any(str(base.__module__).partition(".")[0] == "drjit" for base in cls.__mro__):
-        test: Callable[[Any], bool] = sys.modules["drjit"].grad_enabled
-        return test
-    may_have_flag = cls.__dictoffset__ or any(
-        hasattr(cls, name) for name in ("requires_grad", "__getattr__")
-    )
-    return _requires_grad if may_have_flag else None
+def _requires_grad(unwrap: Unwrap, x: Any) -> bool:
+    return _requires_own_grad(x) and not _leaves_it_to(unwrap(x), x)
+
+
+def _leaves_it_to(inner: object, x: object) -> bool:
+    """Whether `x` only shows the flag of a tensor inside it, which has guards of its own."""
+    is_known = inner is not x and _native.dispatch_entry(inner).adapter is not None
+    return is_known and getattr(inner, "requires_grad", None) is True
 
 
 def _detached(x: Any) -> object:
     return x.detach() if hasattr(x, "detach") else x
 
 
-def _relayout(has_gradient: Callable[[Any], bool], x: Any, change: Relayout) -> Any:
-    if has_gradient(x):
-        refuse_gradient("it in the required layout")
-    return change.make()
+def type_rejects_version(x: Any, error: Exception) -> bool:
+    """Whether `error`, from `x.__dlpack__(max_version=...)`, would come from all of its type.
+
+    If so, the type is no longer asked with that keyword. Open3D's error prints the whole tensor.
+    A wrong yes would cost another instance its read-only flag, so a proxy always gets a no.
+    """
+    if not re.search("max_version|keyword|incompatible function arguments", str(error)):
+        return False
+    if getattr(x.__dlpack__, "__self__", None) is not x:
+        return False
+    if error.__traceback__ is None:  # no Python ran, so the method's signature rejected it
+        return True
+    return error.__context__ is None and _is_raised_for_any_instance(error.__traceback__)
 
 
-def _tell_inner_of_write(unwrap: Callable[[Any], object], written: tuple[Any]) -> None:
-    inner = unwrap(written[0])
-    if _native.dispatch_entry(inner).source.unwrap != unwrap:
-        _native.tell_of_write(inner)
-
-
-def source_for(cls: type, unwrap: Callable[[Any], object] | None = None) -> Source:
-    source = Source(unwrap=unwrap, table=own_table(cls))
-    if unwrap:
-        source = source._replace(will_write=partial(_tell_inner_of_write, unwrap))
-    if has_gradient := _gradient_test(cls):
-        source = source._replace(
-            guards=(gradient_guard(has_gradient, _detached, fix="a detached tensor"),),
-            operations=Operations(relayout=partial(_relayout, has_gradient)),
-        )
-    return source
+def _is_raised_for_any_instance(traceback: TracebackType) -> bool:
+    """Whether the method's own `raise` did it, with no branch or variable that came from `self`."""
+    code = traceback.tb_frame.f_code
+    if not code.co_argcount:
+        return False
+    steps = [step for step in dis.get_instructions(code) if step.offset <= traceback.tb_lasti]
+    of_self, deciding = set(), set()  # line numbers
+    for step in steps:
+        line = step.positions and step.positions.lineno
+        if "LOAD" in step.opname and code.co_varnames[0] in step.argrepr.split(", "):
+            of_self.add(line)
+        if re.search("JUMP|STORE_FAST|STORE_DEREF", step.opname):
+            deciding.add(line)
+    return steps[-1].opname == "RAISE_VARARGS" and of_self.isdisjoint(deciding)

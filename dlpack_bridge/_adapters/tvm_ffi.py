@@ -2,16 +2,12 @@
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import Adapter
-from dlpack_bridge._adapters.source import BEFORE, Guard, Source
+from dlpack_bridge._adapters.guards import Guard
+from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._model.device import types_by_name
 from dlpack_bridge._model.dtype import scalar_types
-from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._model.streams import Streams
-
-
-def _refuse_null(x: object) -> object:
-    raise BridgeError("this tvm_ffi tensor has no data: it was moved or never initialised")
 
 
 class TvmFfi(Adapter):
@@ -29,10 +25,13 @@ class TvmFfi(Adapter):
     def owns(self, cls: type) -> bool:
         return issubclass(cls, self.framework.Tensor)
 
-    def _as_source(self, cls: type) -> Source:
+    def guards(self, cls: type) -> list[Guard]:
         null = self.framework.Tensor.__new__(self.framework.Tensor)
-        guard = Guard(null.same_as, _refuse_null, BEFORE)
-        return Source((guard,), exports_eagerly=True, takes_copy=False)
+        refusal = "this tvm_ffi tensor has no data: it was moved or never initialised"
+        return [Guard(null.same_as, refusal, when="before")]
+
+    def _as_source(self, cls: type) -> Source:
+        return Source(exports_eagerly=True)
 
     def _as_target(self) -> Target:
         # Given the Tensor, it uses our exchange table, which is quicker than a capsule.

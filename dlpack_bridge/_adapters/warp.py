@@ -1,28 +1,33 @@
 """Warp. It counts strides in bytes, and its export rounds them down to whole elements."""
 
+import ctypes
 from operator import attrgetter
 from typing import Any
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import REAL, Adapter, check_gpu_is_seen
+from dlpack_bridge._adapters.guards import Gradient, Guard, refuse_gradient
 from dlpack_bridge._adapters.operations import Operations, Relayout
-from dlpack_bridge._adapters.source import (
-    ON_FAILURE,
-    Guard,
-    Source,
-    gradient_guard,
-    refuse_gradient,
-)
+from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._model.byte_strided import import_byte_strided
 from dlpack_bridge._model.device import CPU, CUDA, Device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DTypeError, LayoutError
 from dlpack_bridge._model.layout import row_major
+from dlpack_bridge._model.private_names import PrivateNames
 from dlpack_bridge._model.views import view
 from dlpack_bridge._native import Tensor
 
 _INT32_MAX = 2**31 - 1
+
+
+class Private(PrivateNames):
+    framework, releases = "warp", "1.20"
+
+    # Attributes of a vector or matrix dtype.
+    scalar_type = "_wp_scalar_type_"
+    shape = "_shape_"
 
 
 class Warp(Adapter):
@@ -35,22 +40,31 @@ class Warp(Adapter):
     devices = ("cuda",)
     takes = "capsule"
     _oldest = "1.20.1"
+    _unclean_bools = "refuse"
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, self.framework.array | self.framework.indexedarray)
 
+    def guards(self, cls: type) -> list[Guard]:
+        if not issubclass(cls, self.framework.array):
+            return []
+        return [
+            Guard(self._has_odd_strides, self._by_pointer),
+            Guard(lambda x: True, _exportable, when="failure"),
+        ]
+
+    def gradient(self, cls: type) -> Gradient | None:
+        if not issubclass(cls, self.framework.array):
+            return None
+        cure = "warp.clone(array, requires_grad=False)"
+        return Gradient(attrgetter("requires_grad"), self._detach, cure=cure)
+
     def _as_source(self, cls: type) -> Source:
         if not issubclass(cls, self.framework.array):
             return Source(unwrap=_refuse_indexed)
-        has_gradient, fix = attrgetter("requires_grad"), "warp.clone(array, requires_grad=False)"
         return Source(
-            (
-                gradient_guard(has_gradient, self._detach, fix=fix),
-                Guard(self._has_odd_strides, self._by_pointer),
-                Guard(None, _exportable, ON_FAILURE),
-            ),
             operations=Operations(
-                has_state=has_gradient,
+                has_state=attrgetter("requires_grad"),
                 copy=self.framework.clone,
                 detach=self._detach,
                 device_of=attrgetter("device"),
@@ -59,10 +73,8 @@ class Warp(Adapter):
             usual_device="cpu",
             is_usual=lambda x: x.device is None or x.device.is_cpu,
             device_as_target=attrgetter("device"),
-            adds_bool_bytes=True,
             exports_eagerly=True,
             takes_version=False,
-            takes_copy=False,
         )
 
     def _has_odd_strides(self, x: Any) -> bool:
@@ -73,7 +85,7 @@ class Warp(Adapter):
 
     def _by_pointer(self, x: Any) -> Tensor:
         dtype = DType(_scalar_type(_exportable(x)))
-        inner = getattr(x.dtype, "_shape_", ())
+        inner = Private.read(x.dtype, Private.shape) if _is_composite(x) else ()
         return import_byte_strided(
             x.ptr,
             (*x.shape, *inner),
@@ -102,7 +114,6 @@ class Warp(Adapter):
             delivery=_native.DELIVER_TENSOR,
             wrap=self._wrap,
             check_support=self._supports,
-            unclean_bools="refuse",
         )
 
     def _wrap(self, tensor: Tensor) -> Any:
@@ -126,20 +137,20 @@ class Warp(Adapter):
         alias = self.framework.array(
             ptr=x.ptr, dtype=x.dtype, shape=x.shape, strides=x.strides, device=x.device
         )
-        alias._ref = x
+        alias.dlpack_bridge_owner = x  # an array over a pointer keeps nothing alive
         return alias
 
     def _relayout(self, x: Any, change: Relayout) -> Any:
         if x.requires_grad:
             refuse_gradient("it in the required layout")
         replacement = change.make()
-        if _scalar_type(x) is x.dtype:
+        if not _is_composite(x):
             return replacement
         try:
             return self.framework.from_dlpack(replacement, dtype=x.dtype)
         except RuntimeError:
             raise LayoutError(
-                "warp keeps the components of a vector or matrix together, and the needed layout "
+                "warp keeps the components of a vector or matrix together, and the required layout "
                 "does not; pass an array of scalars"
             ) from None
 
@@ -158,8 +169,13 @@ def _exportable(x: Any) -> Any:
     return x
 
 
+def _is_composite(x: Any) -> bool:
+    """Whether each element is a vector or a matrix."""
+    return isinstance(x.dtype, type) and issubclass(x.dtype, ctypes.Array)
+
+
 def _scalar_type(x: Any) -> Any:
-    return getattr(x.dtype, "_wp_scalar_type_", x.dtype)
+    return Private.read(x.dtype, Private.scalar_type) if _is_composite(x) else x.dtype
 
 
 ADAPTER = Warp()

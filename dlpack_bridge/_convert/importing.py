@@ -1,4 +1,4 @@
-"""The importer's questions: how to import a type, and what to do for a tensor on a device."""
+"""What the C importer asks Python: how to import a type, and what to do in the rare cases."""
 
 from typing import Any, NoReturn
 
@@ -6,7 +6,9 @@ import numpy as np
 
 from dlpack_bridge._adapters import registry
 from dlpack_bridge._adapters.base import Adapter
-from dlpack_bridge._adapters.third_party import source_for
+from dlpack_bridge._adapters.guards import DETACH, Guard, ways_to_detach
+from dlpack_bridge._adapters.source import GRADIENT, TRACE, Source
+from dlpack_bridge._adapters.third_party import guessed_gradient, source_for
 from dlpack_bridge._convert import targets
 from dlpack_bridge._convert.requirements import Requirements
 from dlpack_bridge._loading import loading
@@ -15,7 +17,7 @@ from dlpack_bridge._model.device import CPU, METAL, from_fields, type_number
 from dlpack_bridge._model.errors import BridgeError, StreamError, copy_required
 from dlpack_bridge._model.streams import UNKNOWN, Streams
 from dlpack_bridge._model.tracking import note_copy
-from dlpack_bridge._model.views import IMMUTABLE, IS_COPY, READ_ONLY, is_meta, view
+from dlpack_bridge._model.views import IS_COPY, is_meta, view
 from dlpack_bridge._native import (
     Capsule,
     DispatchEntry,
@@ -32,43 +34,49 @@ from dlpack_bridge.devices._base import Producer
 
 @loading()
 def entry_for(cls: type) -> DispatchEntry:
+    """Called once for each type of source. C keeps the answer."""
     adapter = registry.for_type(cls)
     if adapter:
         with adapter._blaming_old_release():
-            source = adapter._as_source(cls)
+            source, guards = adapter._declared(cls)
     else:
-        source = source_for(cls)
+        source, guards = _undeclared(cls)
     export = getattr(cls, "__dlpack__", None)
     return DispatchEntry(
         adapter=adapter,
         source=source,
+        guards=tuple(guards),
         streams=adapter._streams_record if adapter else UNKNOWN,
-        guards=source.guards,
-        state_checks=source.tracing.state_checks,
-        table=source.table,
-        export=source.export,
-        unwrap=source.unwrap,
-        storage=source.storage.owner,
-        storage_address=source.storage.address,
-        has_state=source.operations.has_state,
-        will_write=source.will_write,
         like=targets.usual_like(adapter, source),
-        is_usual=source.is_usual,
-        unwrap_copies=source.unwrap_copies,
-        rebinds=source.rebind is not None,
         is_ndarray=issubclass(cls, np.ndarray) and export is np.ndarray.__dlpack__,
         has_dlpack=callable(export),
-        lends_buffer=source.lends_buffer,
-        export_holds_memory=source.export_holds_memory,
-        exports_eagerly=source.exports_eagerly,
-        takes_version=source.takes_version,
-        takes_copy=source.takes_copy,
-        flags=READ_ONLY | IMMUTABLE if source.immutable else READ_ONLY if source.read_only else 0,
-        is_proxy=source.is_proxy,
-        adds_bool_bytes=source.adds_bool_bytes,
-        may_export_elsewhere=source.storage.may_export_elsewhere,
-        is_target=adapter is not None and adapter._is_target,
+        is_target=bool(adapter and adapter._is_target),
+        unwrap_copies=bool(adapter and adapter.unwrap_copies),
+        adds_bool_bytes=bool(adapter and adapter._unclean_bools != "share"),
     )
+
+
+def _undeclared(cls: type) -> tuple[Source, list[Guard]]:
+    source, gradient = source_for(cls), guessed_gradient(cls)
+    return gradient._applied(source, cls.__name__) if gradient else (source, [])
+
+
+def refuse_loss(x: object, reqs: Requirements) -> None:
+    """Raises if a tape or a trace follows `x`, since neither would follow the result."""
+    entry = dispatch_entry(x)
+    tracing = entry.source.tracing
+    lost = tracing.state_of(x) & ~reqs.may_discard
+    name = entry.adapter and entry.adapter.name
+    if lost & GRADIENT:
+        raise BridgeError(
+            f"{name} is recording a gradient of this tensor, which would be cut here; "
+            f"if that is meant, pass {ways_to_detach(tracing.cure)}"
+        )
+    if lost & TRACE:
+        raise BridgeError(
+            f"{name} is tracing this tensor, and the trace would keep this run's values; do the "
+            f"work in a custom operator or, if that is meant, pass {DETACH}"
+        )
 
 
 def stand_in(x: object, reqs: Requirements) -> object:
@@ -127,7 +135,7 @@ def stream_policy(
 
 
 def arrived(tensor: Tensor, producer: object, reqs: Requirements) -> Tensor:
-    """For a device tensor that has no `policy`. Its producer has ordered the request's stream."""
+    """For a tensor on a device that has no `StreamPolicy`: any but CUDA, or one in a capsule."""
     device, options = tensor.device, reqs.options
     backend = backend_for(device.type)
     if type(producer) is Capsule:

@@ -141,6 +141,7 @@ typedef union {
     X(HOOK_EMPTY_FOR_KERNEL, empty_for_kernel)           \
     X(HOOK_ANSWER_FROM_DEVICE, answer_from_device)       \
     X(HOOK_ENTRY_FOR, entry_for)                         \
+    X(HOOK_TYPE_REJECTS_VERSION, type_rejects_version)   \
     X(HOOK_STREAM_TO_ASK, stream_to_ask)                 \
     X(HOOK_ARRIVED, arrived)                             \
     X(HOOK_STREAM_POLICY, stream_policy)                 \

@@ -141,11 +141,13 @@ def _column(schema: _Schema) -> _Column:
     size, inner = int(code[3:]), _column(schema.children[0].contents)
     stored, order = [size], [0]
     if extension:
-        terms = json.loads(metadata[b"ARROW:extension:metadata"])
-        stored = terms["shape"]
-        order = terms.get("permutation") or [*range(len(stored))]
+        parameters = json.loads(metadata[b"ARROW:extension:metadata"])
+        stored = parameters["shape"]
+        order = parameters.get("permutation") or [*range(len(stored))]
         if np.prod(stored) != size or sorted(order) != [*range(len(stored))]:
-            raise InvalidTensorError(f"Arrow's tensor type {terms} does not fit lists of {size}")
+            raise InvalidTensorError(
+                f"Arrow's tensor type {parameters} does not fit lists of {size}"
+            )
     order += [axis + len(stored) for axis in inner.order]
     return _Column(inner.dtype, (size, *inner.sizes), (*stored, *inner.stored), tuple(order))
 

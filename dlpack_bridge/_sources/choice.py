@@ -7,8 +7,17 @@ from types import ModuleType
 from typing import Any
 
 from dlpack_bridge._model.errors import NotATensorError
+from dlpack_bridge._model.private_names import PrivateNames
 from dlpack_bridge._sources import arrays, arrow, frames, lists
 from dlpack_bridge._sources.reading import Reading
+
+
+class Private(PrivateNames):
+    framework, releases = "xarray", "2026.9"
+
+    # Attributes of a Variable. The public `data` would load a lazy array.
+    data = "_data"
+    is_in_memory = "_in_memory"
 
 
 def _is_a(x: object, module: str, *names: str) -> bool:
@@ -22,13 +31,13 @@ def is_array_like(x: object) -> bool:
 def _labelled(x: Any, reading: Reading) -> object:
     """xarray wraps an array of any library. Its Arrow export is a table, with the labels."""
     variable = getattr(x, "variable", x)
-    inner = getattr(variable, "_data", None)
+    inner = getattr(variable, Private.data, None)
     if not str(type(inner).__module__).startswith("xarray.") and inner is not None:
         return inner
     column = getattr(inner, "array", None)
     if _is_a(column, "pandas", "Index") or _is_a(column, "pandas.api.extensions", "ExtensionArray"):
         return column
-    return arrays.read(x, reading, is_lazy=not getattr(variable, "_in_memory", False))
+    return arrays.read(x, reading, is_lazy=not getattr(variable, Private.is_in_memory, False))
 
 
 def stand_in(x: Any, reading: Reading) -> object:

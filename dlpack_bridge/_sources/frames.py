@@ -6,10 +6,17 @@ from typing import Any
 import numpy as np
 
 from dlpack_bridge._model.dtype import from_numpy
+from dlpack_bridge._model.private_names import PrivateNames
 from dlpack_bridge._model.views import defer
 from dlpack_bridge._native import Tensor
 from dlpack_bridge._sources.reading import Reading
 from dlpack_bridge._sources.stacking import in_column, table_of
+
+
+class Private(PrivateNames):
+    framework, releases = "pandas", "3.0 to 3.1"
+
+    manager = "_mgr"  # it has the blocks of a frame or series. Without it, more is copied.
 
 
 class _Protected(np.ndarray[Any, Any]):
@@ -27,7 +34,7 @@ class Unprotected:
 
 def _blocks(x: Any) -> Any:
     """The pieces of memory of a frame or series, if known. No public call gives them."""
-    return getattr(getattr(x, "_mgr", None), "blocks", ())
+    return getattr(getattr(x, Private.manager, None), "blocks", ())
 
 
 def _copies_on_write(x: Any) -> bool:

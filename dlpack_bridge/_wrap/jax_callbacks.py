@@ -29,7 +29,7 @@ from dlpack_bridge.devices._cuda_driver import LEGACY_STREAM
 
 jax: Any = sys.modules["jax"]
 _CUDA = CudaBackend()
-_MODULE = "jax.experimental.buffer_callback"
+_MODULE = "jax.experimental.buffer_callback"  # JAX 0.4.35 lacks it
 _buffer_callback = load(_MODULE).buffer_callback if importlib.util.find_spec(_MODULE) else None
 
 

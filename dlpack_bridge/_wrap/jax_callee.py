@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from dlpack_bridge._adapters.jax import Private
 from dlpack_bridge._adapters.operations import TensorMeta
 from dlpack_bridge._model.dtype import DType, to_numpy
 from dlpack_bridge._wrap.callee import Callee, Flat, Indices, Pull, Tensors, described
@@ -23,8 +24,8 @@ _NEEDS_VALUES = (
 )
 
 
-def struct_of(description: TensorMeta) -> Any:
-    return jax.ShapeDtypeStruct(description.shape, to_numpy(DType(description.dtype)))
+def struct_of(meta: TensorMeta) -> Any:
+    return jax.ShapeDtypeStruct(meta.shape, to_numpy(DType(meta.dtype)))
 
 
 def _linearised(function: Flat, primals: Tensors, wrt: Indices) -> tuple[list[Any], Any]:
@@ -104,7 +105,7 @@ class JaxCallee(Callee):
     def traced_arguments(self, function: object) -> Callable[[int | str], bool] | None:
         if not isinstance(function, _JITTED):
             return None
-        if (info := getattr(function, "_jit_info", None)) is None:  # old releases do not say
+        if (info := getattr(function, Private.jit_info, None)) is None:  # JAX 0.4.35 does not say
             return lambda key: False
         static = {*info.static_argnums, *info.static_argnames}
         from_the_end = any(position < 0 for position in info.static_argnums)

@@ -38,6 +38,7 @@ def follows(tensors: Tensors) -> bool:
 
 def _varying(shaped: Any) -> frozenset[Any]:
     """The axes of a `shard_map` along which a value differs from device to device."""
+    # JAX 0.10 has `manual_axis_type`, which replaced `vma`. 0.4.35 has neither.
     manual = getattr(shaped, "manual_axis_type", None)
     return manual.varying if manual is not None else getattr(shaped, "vma", frozenset())
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dlpack_bridge._adapters.operations import TensorMeta
-from dlpack_bridge._loading import load
+from dlpack_bridge._adapters.torch.private import Private
 from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._native import convert
 from dlpack_bridge._wrap.callee import (
@@ -82,11 +82,9 @@ class TorchCallee(Callee):
     def _trace_on(
         self, device: str, function: Flat, given: Sequence[TensorMeta]
     ) -> list[TensorMeta]:
-        fakes = load("torch._subclasses.fake_tensor")
         # A native kernel would follow the null address of a fake tensor.
-        with load("torch._functorch.config").patch(fake_tensor_allow_unsafe_data_ptr_access=False):
-            mode = fakes.FakeTensorMode(allow_non_fake_inputs=True)
-        needs_values = fakes.DataDependentOutputException, fakes.DynamicOutputShapeException
+        with Private.patch_config(fake_tensor_allow_unsafe_data_ptr_access=False):
+            mode = Private.FakeTensorMode(allow_non_fake_inputs=True)
         try:
             with mode:
                 tensors = [
@@ -94,9 +92,15 @@ class TorchCallee(Callee):
                     for shape, dtype, *_ in given
                 ]
                 return [*map(described, function(tensors))]
-        except (*needs_values, fakes.UnsupportedOperatorException) as error:
-            raise self.cannot_trace(f"{error.func} does not work on fake tensors") from error
         except Exception as error:
+            kinds = (
+                Private.DataDependentOutput,
+                Private.DynamicOutputShape,
+                Private.UnsupportedOperator,
+            )
+            if isinstance(error, tuple(filter(None, kinds))):
+                cause = f"{vars(error)['func']} does not work on fake tensors"
+                raise self.cannot_trace(cause) from error
             if "tensor subclasses" in str(error) or "data pointer" in str(error):
                 raise self.cannot_trace("it reads the memory of a tensor") from error
             error.add_note(

@@ -6,22 +6,21 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from dlpack_bridge._adapters.torch.tracing import is_abstract, is_making_fx
+from dlpack_bridge._adapters.torch.private import Private
+from dlpack_bridge._adapters.torch.tracing import fx_mode, is_abstract, is_jit_tracing, may_be_dual
 from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._wrap.callee import Tensors, described
 from dlpack_bridge._wrap.crossing import Crossing
 
 torch: Any = sys.modules["torch"]
-_is_transforming = torch._C._are_functorch_transforms_active
-_unwrap_if_dead = torch._C._functorch.unwrap_if_dead
-_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
-_is_jit_tracing = torch._C._is_tracing
-_forward_ad = torch.autograd.forward_ad
+_is_transforming = Private.is_transforming or (lambda: Private.current_transform() is not None)
+_unwrap_if_dead = Private.unwrap_if_dead
+_keeps_graph = Private.keeps_graph or (lambda: True)  # a run is then freed with its graph
 _hidden: dict[object, Any] = {}
 
 
 def hidden(function: Callable[..., Any]) -> Any:
-    """Past a graph break, `torch.compile` would try each frame of ours, and then the callee's."""
+    """`function`, hidden from `torch.compile`, which tries every frame after a graph break."""
     if function not in _hidden:
         _hidden[function] = torch.compiler.disable(function)
     return _hidden[function]
@@ -33,11 +32,11 @@ def _needs_gradient(tensors: Tensors) -> bool:
 
 def _is_traced(tensors: Tensors) -> bool:
     """`torch.jit.trace` needs no operator, as it records an autograd function itself."""
-    return any(map(is_abstract, tensors)) or is_making_fx()
+    return any(map(is_abstract, tensors)) or fx_mode() is not None
 
 
 def records_gradient(tensors: Tensors) -> bool:
-    return _needs_gradient(tensors) or _forward_ad._current_level >= 0
+    return _needs_gradient(tensors) or may_be_dual(tensors)
 
 
 def follows(tensors: Tensors) -> bool:
@@ -48,7 +47,7 @@ def follows(tensors: Tensors) -> bool:
 def call(crossing: Crossing, tensors: Tensors) -> Tensors:
     if _is_transforming():
         return _Transformed.apply(crossing, *tensors)  # type: ignore[no-any-return]
-    if records_gradient(tensors) or _is_jit_tracing():
+    if records_gradient(tensors) or is_jit_tracing():
         return _Differentiated.apply(crossing, *tensors)  # type: ignore[no-any-return]
     return _run(crossing, tensors)
 
@@ -67,7 +66,7 @@ def _wrt(context: Any) -> tuple[int, ...]:
 
 
 def _remember(context: Any, crossing: Crossing, tensors: Tensors, results: Tensors) -> None:
-    """For a gradient that is found by running the function again."""
+    """Saves what the backward pass needs to run the function again."""
     program = crossing.program
     is_checked = program.callee.has_gradients and not program.is_pure
     context.crossing, context.run = crossing, None
@@ -76,7 +75,7 @@ def _remember(context: Any, crossing: Crossing, tensors: Tensors, results: Tenso
 
 
 def _backward(context: Any, *cotangents: Any) -> Any:
-    is_watched = "torch._dynamo" in sys.modules
+    is_watched = Private.dynamo in sys.modules
     return (hidden(_gradients) if is_watched else _gradients)(context, cotangents)
 
 
@@ -114,13 +113,13 @@ class _Differentiated(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, crossing: Crossing, *tensors: Any) -> tuple[Any, ...]:
         # `torch.jit.trace` has recorded this call as a whole, and must not record its parts.
-        if trace := torch._C._get_tracing_state():
-            torch._C._set_tracing_state(None)
+        if trace := is_jit_tracing() and Private.get_trace():
+            Private.set_trace(None)
         try:
             return _Differentiated.run(context, crossing, tensors)
         finally:
             if trace:
-                torch._C._set_tracing_state(trace)
+                Private.set_trace(trace)
 
     @staticmethod
     def run(context: Any, crossing: Crossing, tensors: Tensors) -> tuple[Any, ...]:
@@ -198,7 +197,7 @@ def _staged_as(key: str) -> Crossing:
 def _expected(key: str, tensors: Tensors) -> Any:
     signature = key, *((*map(int, x.shape), x.dtype) for x in tensors)
     if signature not in _shapes:
-        with torch.utils._python_dispatch._disable_current_modes():
+        with Private.outside_modes():
             given = [*map(described, tensors)]
             _shapes[signature] = _staged_as(key).infer(given, "torch")
     return _shapes[signature]
@@ -212,7 +211,7 @@ def _on_fakes(key: str, tensors: Tensors) -> list[Any]:
 
 
 def _on_memory(key: str, tensors: Tensors) -> list[Any]:
-    """An operator leaves its inputs alone, and its results are its own and laid out as foretold."""
+    """An operator must not change or return its inputs, and must match `_on_fakes` in layout."""
     crossing, expected = _staged_as(key), _expected(key, tensors)
     results = crossing([*map(crossing.protected, tensors)], tensors[0], copy=True, order="C")
     for at, x in enumerate(results):
@@ -221,10 +220,10 @@ def _on_memory(key: str, tensors: Tensors) -> list[Any]:
 
 
 def _under_autograd(key: str, tensors: Tensors) -> list[Any]:
-    """An exported graph has the operator without the function around it."""
+    """An exported graph calls the operator directly, so it needs a gradient of its own."""
     if _needs_gradient(tensors):
         return [*_Differentiated.apply(_staged_as(key), *tensors)]
-    with torch._C._AutoDispatchBelowAutograd():
+    with Private.below_autograd():
         return torch.ops.dlpack_bridge.call(key, tensors)  # type: ignore[no-any-return]
 
 

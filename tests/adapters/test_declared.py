@@ -14,7 +14,6 @@ class Var:
 
     def __init__(self, cells, scale=1, tape=None):
         self.cells, self.scale, self.tape = cells, scale, tape
-        self.dtype = cells.dtype
 
 
 class Exporter(Var):

@@ -20,8 +20,18 @@ EXEMPT = (
     *("_wrap/dynamo.py", "_wrap/wrapper.py", "_contracts/*", "_trees/*"),
     *("integrations/torch.py", "_adapters/torch/operations.py"),
 )
-# Those of the standard library, and of cffi.
-NO_FRAMEWORKS = {"_asdict", "_backend", "_exit", "_fields_", "_getframe", "_replace", "_thread"}
+# Those of the standard library and of cffi, our extension, and the end of our modules' names.
+NO_FRAMEWORKS = {
+    "_caller",
+    "_core",
+    "_asdict",
+    "_backend",
+    "_exit",
+    "_fields_",
+    "_getframe",
+    "_replace",
+    "_thread",
+}
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -1,7 +1,7 @@
 """PyTorch. Its C exchange table is fast but checks nothing, so guards make the checks."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
@@ -14,19 +14,13 @@ from dlpack_bridge._adapters.base import (
     dtype_set,
     kernels_of,
 )
+from dlpack_bridge._adapters.guards import Gradient, Guard, as_function
 from dlpack_bridge._adapters.operations import Operations
 from dlpack_bridge._adapters.releases import importable, probe, succeeds
-from dlpack_bridge._adapters.source import (
-    BEFORE,
-    GRADIENT,
-    ON_FAILURE,
-    Guard,
-    Source,
-    Storage,
-    gradient_guard,
-)
+from dlpack_bridge._adapters.source import Source, Storage
 from dlpack_bridge._adapters.target import Fallback, Target
 from dlpack_bridge._adapters.third_party import own_table
+from dlpack_bridge._adapters.torch.private import Private
 from dlpack_bridge._loading import load, once
 from dlpack_bridge._model.device import (
     CPU,
@@ -44,13 +38,18 @@ from dlpack_bridge._model.streams import Streams
 from dlpack_bridge._model.views import defer, view
 from dlpack_bridge._native import Tensor
 
-# A view of freed storage exports its offset as its address, and no offset is this large.
-_LARGEST_OFFSET = 2**38
 _GPUS = (CUDA, CUDA_MANAGED, ROCM)
 _SUB_BYTE = dtype_set("int1", "int2", "int4", "uint1", "uint2", "uint4", padded=True)
-_RECENT = dtype_set(*FLOAT8_COMMON, "float4_e2m1fn_x2")  # torch had these before its DLPack did
+_RECENT = dtype_set(*FLOAT8_COMMON, "float4_e2m1fn_x2")  # not in PyTorch 2.5's DLPack
 _COMPLEX = tuple(dtype_set("complex32", "complex64", "complex128"))
 _BYTES = tuple(dtype_set("int8", "uint8"))
+_NO_STORAGE = "its storage was freed or never allocated"
+
+
+class _FreedStorageGuard(Guard):
+    """A view of freed storage exports its offset as its address, and no offset is this large."""
+
+    _below_address = 2**38
 
 
 def _storage_is_gone(x: Any) -> bool:
@@ -76,7 +75,7 @@ def _resolved(x: Any) -> Tensor:
         x,
         f"torch has a pending {'negation' if x.is_neg() else 'conjugation'} of it",
         lambda: _import_again(x.resolve_conj().resolve_neg()),
-        lambda: [x._neg_view() if x.is_neg() else x.conj()],
+        lambda: [Private.neg_view(x) if x.is_neg() else x.conj()],
     )
 
 
@@ -84,14 +83,14 @@ def _has_unused_strides(x: Any) -> bool:
     return any(n < 2 and stride != 1 for n, stride in zip(x.shape, x.stride(), strict=True))
 
 
-def _import_again(x: Any, *, detach: bool = True) -> Tensor:
-    """An import from within a remedy. The outer import answers for what the tensor carries."""
-    tensor: Tensor = _native.requirements_of_convert("torch", detach=detach).import_source(x)
+def _import_again(x: Any) -> Tensor:
+    """An import from within a remedy. The outer import refuses a gradient or a trace."""
+    tensor: Tensor = _native.requirements_of_convert("torch", detach=True).import_source(x)
     return tensor
 
 
 def _with_own_strides(x: Any) -> Tensor:
-    """For the releases that export 1 as the stride of every axis shorter than 2."""
+    """PyTorch 2.5 exports 1 as the stride of every axis shorter than 2. 2.13 does not."""
     shape, strides = x.shape, x.stride()
     rewritten = [stride if n > 1 else 1 for n, stride in zip(shape, strides, strict=True)]
     return view(_import_again(x.detach().as_strided(shape, rewritten)), geometry=(shape, strides))
@@ -122,96 +121,128 @@ class Torch(Adapter):
         self.framework  # noqa: B018
         return load("dlpack_bridge._adapters.torch.operations")
 
-    def _as_source(self, cls: Any) -> Source:
-        torch, base = self.framework, self.framework.Tensor
-        if issubclass(cls, getattr(torch.utils.dlpack, "ReadOnlyTensorWrapper", ())):
-            return self._as_read_only_source(cls)
-        hook, no_hook = cls.__torch_function__, torch._C._disabled_torch_function_impl
-        is_hooked = cls is not base and hook is not no_hook
-        intercepts = (
-            is_hooked and getattr(hook, "__func__", None) is not base.__torch_function__.__func__
+    def gradient(self, cls: Any) -> Gradient:
+        base, plainly = self.framework.Tensor, self._asking(cls)
+        detach = plainly(base.detach) if self._is_read_only(cls) else base.detach
+        if not own_table(base):
+            detach = self._beside_any_transform(detach)
+        return Gradient(
+            plainly(base.requires_grad),
+            self._tracing.untraced(detach),
+            is_recording=self.framework.is_grad_enabled,
+            cure="tensor.detach()",
         )
-        exports_itself = cls.__dlpack__ is not base.__dlpack__
-        may_only_wrap = exports_itself or cls.__torch_dispatch__ is not base.__torch_dispatch__
-        plainly = self._past_the_hook if is_hooked else lambda question: question
 
-        exported = {getattr(torch, str(dtype)) for dtype in self._dlpack_dtypes}
-        guards = [
-            gradient_guard(
-                plainly(base.requires_grad), base.detach, is_recording=torch.is_grad_enabled
-            ),
-            Guard(
-                self._why_no_memory, self._zeros_or_refusal, BEFORE if may_only_wrap else ON_FAILURE
-            ),
-        ]
-        if not exports_itself:  # a subclass's own export need not come from its storage
-            is_freed = plainly(_storage_is_gone)
-            guards.append(Guard(is_freed, self._zeros_or_refusal, below_address=_LARGEST_OFFSET))
+    def guards(self, cls: Any) -> list[Guard]:
+        base, plainly, tracing = self.framework.Tensor, self._asking(cls), self._tracing
+        if self._is_read_only(cls):
+            unwrapped = self._unwrapped
+            return [replace(g, test=plainly(g.test), remedy=unwrapped) for g in self.guards(base)]
+        guards = []
+        if self._is_plain(cls) and not own_table(base):
+            import_beside = self._beside_any_transform(_import_again)
+            guards.append(Guard(tracing.is_beside_transform, import_beside, when="failure"))
+        when: Any = "before" if self._may_only_wrap(cls) else "failure"
+        guards.append(Guard(self._why_no_memory, self._zeros_or_refusal, when=when))
+        if not self._exports_itself(cls):  # such an export need not come from its storage
+            guards.append(_FreedStorageGuard(plainly(_storage_is_gone), self._zeros_or_refusal))
+        exported = {getattr(self.framework, str(dtype)) for dtype in self._dlpack_dtypes}
         guards += [
             Guard(plainly(base.is_neg), _resolved),
             Guard(plainly(base.is_conj), _resolved, dtypes=_COMPLEX),
             Guard(plainly(lambda x: x.dtype not in exported), self._as_bytes, dtypes=_BYTES),
         ]
-        if not (exports_itself or self._keeps_strides):
-            has_unused_strides = self._tracing.untraced(plainly(_has_unused_strides))
-            guards.append(Guard(has_unused_strides, _with_own_strides))
-        is_plain = not (intercepts or may_only_wrap)
-        table = own_table(base) if is_plain else None
-        if is_plain and not table:
-            guards.insert(0, self._beside_a_transform)
-        export = self._tracing.untraced(torch.utils.dlpack.to_dlpack)  # some releases make a view
-        storage = Storage(
-            plainly(base.untyped_storage), torch._C.StorageBase.data_ptr, exports_itself
-        )
-        return Source(
-            tuple(guard._replace(remedy=self._tracing.untraced(guard.remedy)) for guard in guards),
+        if not (self._exports_itself(cls) or self._keeps_strides):
+            guards.append(Guard(tracing.untraced(plainly(_has_unused_strides)), _with_own_strides))
+        return [replace(guard, remedy=tracing.untraced(guard.remedy)) for guard in guards]
+
+    def _as_source(self, cls: Any) -> Source:
+        torch, base, plainly = self.framework, self.framework.Tensor, self._asking(cls)
+        exports_itself, operations = self._exports_itself(cls), self._operations.OPERATIONS
+        source = Source(
             tracing=self._tracing.TRACING,
-            operations=self._operations.OPERATIONS,
-            will_write=torch._C._increment_version,
-            table=table,
-            export=export if is_plain and not table else None,
-            storage=storage,
+            operations=operations,
+            will_write=self._tracing.increment_version,
+            storage=Storage(
+                plainly(base.untyped_storage), torch.UntypedStorage.data_ptr, exports_itself
+            ),
             exports_eagerly=not exports_itself,
             takes_version=exports_itself or self._has_versions,
-            takes_copy=False,
             usual_device="cpu",
             is_usual=plainly(base.is_cpu),
             device_as_target=plainly(attrgetter("device")),
         )
-
-    @once
-    def _beside_a_transform(self) -> Guard:
-        """Some releases export a view, which a transform that is under way would wrap."""
-        own = self._tracing
-
-        def remedy(x: Any, *, detach: bool = False) -> Tensor:
-            with own.outside_transforms():
-                return _import_again(x.detach() if detach else x, detach=detach)
-
-        detached = partial(remedy, detach=True)
-        return Guard(own.is_beside_transform, remedy, ON_FAILURE, state=GRADIENT, detach=detached)
-
-    def _as_read_only_source(self, cls: type) -> Source:
-        """This wrapper allows no operation. Its own table spares copy-on-write memory the copy."""
-        base, plainly = self.framework.Tensor, self._past_the_hook
-        source, unwrapped = self._as_source(base), plainly(lambda x: x.as_subclass(base))
-        gradient, *guards = (g._replace(test=plainly(g.test)) for g in source.guards)
-        return source._replace(
-            guards=(
-                gradient_guard(
-                    gradient.test, plainly(base.detach), is_recording=self.framework.is_grad_enabled
+        if self._is_read_only(cls):
+            if not Private.is_copy_on_write:
+                Private.is_copy_on_write()  # raises, as sharing could move such memory unnoticed
+            return source._replace(
+                operations=Operations(
+                    relayout=lambda x, change: operations.relayout(self._unwrapped(x), change)
                 ),
-                *(guard._replace(remedy=unwrapped) for guard in guards),
-            ),
-            operations=Operations(
-                relayout=lambda x, change: source.operations.relayout(unwrapped(x), change)
-            ),
-            read_only=True,
-            is_usual=plainly(base.is_cpu),
-            device_as_target=plainly(attrgetter("device")),
-            table=getattr(cls, "__dlpack_c_exchange_api__", None),
-            storage=Storage(plainly(base.untyped_storage)),  # asking its address would copy it
-        )
+                read_only=True,
+                # Its own table leaves copy-on-write memory where it is. Asking the storage for its
+                # address would copy that memory.
+                table=getattr(cls, "__dlpack_c_exchange_api__", None),
+                storage=Storage(plainly(base.untyped_storage)),
+            )
+        if not self._is_plain(cls):
+            return source
+        if table := own_table(base):
+            return source._replace(table=table)
+        # PyTorch 2.5 has no table, and its export makes a view, which a trace would record.
+        return source._replace(export=self._tracing.untraced(torch.utils.dlpack.to_dlpack))
+
+    def _is_read_only(self, cls: type) -> bool:
+        """Whether it is the wrapper for read-only exports, which allows no operation at all."""
+        return issubclass(cls, getattr(self.framework.utils.dlpack, "ReadOnlyTensorWrapper", ()))
+
+    def _unwrapped(self, x: Any) -> Any:
+        with self._tracing.unhooked():
+            return x.as_subclass(self.framework.Tensor)
+
+    def _exports_itself(self, cls: Any) -> bool:
+        return cls.__dlpack__ is not self.framework.Tensor.__dlpack__
+
+    def _may_only_wrap(self, cls: Any) -> bool:
+        has_dispatch = cls.__torch_dispatch__ is not self.framework.Tensor.__torch_dispatch__
+        return has_dispatch or self._exports_itself(cls)
+
+    def _is_hooked(self, cls: Any) -> bool:
+        """Whether its operations call `__torch_function__`. A parameter's has that turned off."""
+        turned_off = self.framework.nn.Parameter.__torch_function__
+        return cls is not self.framework.Tensor and cls.__torch_function__ is not turned_off
+
+    def _is_plain(self, cls: Any) -> bool:
+        """Whether it overrides nothing that could change its export."""
+        hook = getattr(cls.__torch_function__, "__func__", None)
+        is_inherited = hook is self.framework.Tensor.__torch_function__.__func__
+        return (is_inherited or not self._is_hooked(cls)) and not self._may_only_wrap(cls)
+
+    def _asking(self, cls: type) -> Callable[[Any], Any]:
+        """Adapts a question to `cls`, whose `__torch_function__` would cost it microseconds."""
+        unhooked = self._tracing.unhooked
+
+        def past_the_hook(question: Any) -> Callable[[Any], Any]:
+            ask = as_function(question)
+
+            def plainly(x: Any) -> Any:
+                with unhooked():
+                    return ask(x)
+
+            return plainly
+
+        return past_the_hook if self._is_hooked(cls) else lambda question: question
+
+    def _beside_any_transform(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """PyTorch 2.5 exports a view, which a transform that is under way would wrap."""
+
+        def call(x: Any) -> Any:
+            if not (Private.current_transform and self._tracing.is_beside_transform(x)):
+                return function(x)
+            with Private.outside_transforms():
+                return function(x)
+
+        return call
 
     def _import(self, tensor: Tensor, *, legacy: bool = True) -> Any:
         return self.framework.from_dlpack(_native.capsule_of(tensor, legacy))
@@ -229,33 +260,22 @@ class Torch(Adapter):
     def _dlpack_dtypes(self) -> frozenset[DType]:
         return (frozenset(map(DType, self.dtypes)) - _RECENT) | importable(_RECENT, self._import)
 
-    def _past_the_hook(self, question: Any) -> Callable[[Any], Any]:
-        """A subclass's `__torch_function__` would make each question take microseconds."""
-        ask = question if callable(question) else question.__get__
-        unhooked = self.framework._C.DisableTorchFunctionSubclass
-
-        def plainly(x: Any) -> Any:
-            with unhooked():
-                return ask(x)
-
-        return plainly
-
     def _as_bytes(self, x: Any) -> Tensor:
-        """torch exports int4 and its kin as int8 or uint8, and its newest dtypes not at all."""
+        """PyTorch exports int4 and its kin as int8 or uint8, and 2.5 exports no float8."""
         if not (dtype := _dtype_of(x)).padded and dtype not in _RECENT:
             raise DTypeError(f"torch cannot export {x.dtype}; view it as uint8")
         return view(_import_again(x.view(self.framework.uint8)), dtype=dtype)
 
     def _zeros_or_refusal(self, x: Any) -> object:
         """The remedy for a tensor with no memory. Only a lazy tensor of zeros can be imported."""
-        if x._is_zerotensor() and not x.is_meta and type(x) is self.framework.Tensor:
+        fault = self._why_no_memory(x)
+        if fault == _NO_STORAGE and type(x) is self.framework.Tensor and Private.is_zero_tensor(x):
             reason, zeros = "torch has not written out its zeros", self.framework.zeros
             return _deferred(x, reason, lambda: zeros(x.shape, dtype=x.dtype, device=x.device))
-        fault = self._why_no_memory(x)
         raise BridgeError(f"this torch tensor has no strided memory to share: {fault}")
 
     def _why_no_memory(self, x: Any) -> str | None:
-        torch = self.framework
+        torch, tracing = self.framework, self._tracing
         if x.is_nested:
             return "it is nested; pass tensor.to_padded_tensor(value) or its components"
         if x.layout != torch.strided:
@@ -264,19 +284,17 @@ class Torch(Adapter):
             return "it is quantized; pass tensor.dequantize() or tensor.int_repr()"
         if x.is_meta:
             return "it is a meta tensor, which has no data"
-        if torch._C._functorch.is_functorch_wrapped_tensor(x) or torch._is_functional_tensor(x):
+        if any(test and test(x) for test in (Private.is_transformed, Private.is_functional)):
             return "it is inside a transform such as vmap, grad or functionalize"
-        if torch._C._functorch.is_legacy_batchedtensor(x):
+        if Private.is_legacy_batched and Private.is_legacy_batched(x):
             return "it is batched by is_grads_batched or vectorize=True; use torch.func instead"
-        if isinstance(x, torch._subclasses.FakeTensor):
+        if self._may_only_wrap(type(x)) and isinstance(x, Private.FakeTensor):
             return "it is a fake tensor, which has no data"
-        if type(x).__dlpack__ is not torch.Tensor.__dlpack__:
+        if self._exports_itself(type(x)):
             return None
-        if self._tracing.only_wraps(x):
+        if tracing.only_wraps(x):
             return f"{type(x).__name__} only wraps other tensors; pass the one that has the data"
-        if x._is_zerotensor() or _storage_is_gone(x):
-            return "its storage was freed or never allocated"
-        return None
+        return _NO_STORAGE if tracing.hides_storage(x) or _storage_is_gone(x) else None
 
     def _as_target(self) -> Target:
         torch, target = self.framework, super()._as_target()
@@ -325,7 +343,10 @@ class Torch(Adapter):
     def current_stream(self, device: Device) -> int | None:
         if device.type not in _GPUS or device.id >= self._gpu_count:
             return None
-        handle: int = self.framework._C._cuda_getCurrentRawStream(device.id)
+        if raw_stream := Private.current_raw_stream:
+            handle: int = raw_stream(device.id)
+        else:
+            handle = self.framework.cuda.current_stream(device.id).cuda_stream
         return handle or (0 if device.type == ROCM else 1)  # DLPack's numbers for the default
 
     def _on_stream(self, stream: int, device: Device) -> Any:

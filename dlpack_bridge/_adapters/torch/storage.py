@@ -1,15 +1,18 @@
 """Finding where a PyTorch storage keeps its deleter, so that C can count who shares its bytes."""
 
+import contextlib
 import ctypes
 import sys
 from typing import Any
 
 from dlpack_bridge import _native
+from dlpack_bridge._adapters.torch.private import Private
 from dlpack_bridge._adapters.torch.tracing import torch, untraced
 
 _WORD = ctypes.sizeof(ctypes.c_size_t)
 _LEADING_WORDS = 6  # a StorageImpl starts with its counts, and then has its DataPtr
 _SAMPLE_BYTES = 64
+_STORAGE_BASE = torch.UntypedStorage.data_ptr.__objclass__  # the part that is written in C
 
 
 def _words(address: int, count: int) -> list[int]:
@@ -17,16 +20,18 @@ def _words(address: int, count: int) -> list[int]:
 
 
 def _probe() -> tuple[tuple[int, int, int, int], tuple[int, ...]]:
-    """The places of four words, and the deleters that may be replaced.
+    """Where a storage keeps its C++ handle, address, deleter and context; and the deleters seen.
 
-    It raises unless every sample has the layout that the first one suggests.
+    Places count machine words. It raises unless all the samples agree on them.
     """
     plain, other = (torch.UntypedStorage(_SAMPLE_BYTES, device="cpu") for _ in range(2))
     borrowed = torch.frombuffer(bytearray(_SAMPLE_BYTES), dtype=torch.uint8).untyped_storage()
     samples = plain, other, borrowed, plain[1:]
-    count = torch._C.StorageBase.__basicsize__ // _WORD
-    (handle,) = {_words(id(each), count).index(each._cdata) for each in samples}
-    contents = [_words(each._cdata, _LEADING_WORDS) for each in samples]
+    handles = [getattr(each, Private.storage_handle) for each in samples]
+    count = _STORAGE_BASE.__basicsize__ // _WORD
+    pairs = zip(samples, handles, strict=True)
+    (handle,) = {_words(id(each), count).index(address) for each, address in pairs}
+    contents = [_words(address, _LEADING_WORDS) for address in handles]
     # The default allocator's context is the address of the bytes, so that stands there twice.
     data, context = (at for at, word in enumerate(contents[0]) if word == plain.data_ptr())
     (deleter,) = {data + 1, data + 2} - {context}
@@ -43,10 +48,12 @@ def _freeze(storage: Any) -> None:
     """Make it refuse resizes for good. `Tensor.numpy()` is the only call that does."""
     if not storage.resizable() or storage.device.type != "cpu":
         return
-    inner = torch._C
-    with inner._DisableTorchDispatch(), inner._DisableFuncTorch(), inner.DisableTorchFunction():
+    no_dispatch = Private.no_dispatch or contextlib.nullcontext
+    no_transforms = Private.no_transforms or contextlib.nullcontext
+    with no_dispatch(), no_transforms(), torch.DisableTorchFunction():
         alias = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-        if not inner._is_cow_tensor(alias):  # which that call would move
+        # The call would move copy-on-write memory. Without that test, no such memory is imported.
+        if not (Private.is_copy_on_write and Private.is_copy_on_write(alias)):
             alias.numpy()
 
 
@@ -55,4 +62,4 @@ def describe_to_extension() -> None:
         words, deleters = _probe() if sys.platform == "linux" else (None, ())
     except Exception:  # an unknown layout; every shared storage is then frozen instead
         words, deleters = None, ()
-    _native.describe_torch_storage(torch._C.StorageBase, _freeze, words, deleters)
+    _native.describe_torch_storage(_STORAGE_BASE, _freeze, words, deleters)

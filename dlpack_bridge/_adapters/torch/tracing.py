@@ -1,63 +1,120 @@
 """The autograd and tracing state of a PyTorch tensor. Loaded once PyTorch is."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from dlpack_bridge._adapters.releases import succeeds
 from dlpack_bridge._adapters.source import GRADIENT, TRACE, StateCheck, TracingState
+from dlpack_bridge._adapters.torch.private import Private
 
 torch: Any = sys.modules["torch"]
-_forward_ad, _modes = torch.autograd.forward_ad, torch.utils._python_dispatch
-is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
-unhooked = torch._C.DisableTorchFunctionSubclass
+_forward_ad = torch.autograd.forward_ad
+_dispatch_variables = Private.dispatch_variables or {}
+unhooked = torch.DisableTorchFunctionSubclass
 
 
-def _is_dual(x: Any) -> bool:
-    if _forward_ad._current_level < 0 or x.layout is not torch.strided:
+def hides_storage(x: Any) -> bool:
+    """True of the wrappers that transforms make, and of lazy zeros. It is slow but public."""
+    if x.layout is not torch.strided:
         return False
-    with unhooked():
-        return _forward_ad.unpack_dual(x).tangent is not None
+    try:
+        x.untyped_storage().data_ptr()
+    except RuntimeError:
+        return True
+    return False
 
 
-def is_recorded(x: Any) -> bool:
-    """Whether PyTorch would record an operation on it, other than by its plain autograd."""
-    return bool(_is_dual(x) or torch._C._is_tracing() or is_making_fx())
+def _find_is_tracing() -> Callable[[], bool]:
+    for question in Private.is_tracing, torch.jit.is_tracing:
+        if succeeds(lambda: [question()]):  # noqa: B023 - it is called at once
+            return question  # type: ignore[no-any-return]
+    return lambda: Private.get_trace() is not None
+
+
+is_jit_tracing = _find_is_tracing()
+is_transformed = Private.is_transformed or hides_storage
+is_functional = Private.is_functional or hides_storage
+unwrapped = Private.unwrapped or getattr(torch.func, "debug_unwrap", Private.unwrapped)
 
 
 def untraced(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """For our own work on a tensor, which `torch.jit.trace` would record or refuse."""
-    is_tracing = torch._C._is_tracing
 
     def call(x: Any) -> Any:
-        if not is_tracing():
+        if not is_jit_tracing():
             return function(x)
-        trace = torch._C._get_tracing_state()
-        torch._C._set_tracing_state(None)
+        trace = Private.get_trace()
+        Private.set_trace(None)
         try:
             return function(x)
         finally:
-            torch._C._set_tracing_state(trace)
+            Private.set_trace(trace)
 
     return call
 
 
+@untraced
+def _write_nothing(tensors: Iterable[Any]) -> None:
+    """An in-place operation on an empty view raises the version that all views share."""
+    for x in tensors:
+        with unhooked():
+            if not x.is_inference():
+                x.detach().as_strided((0,), (1,)).zero_()
+
+
+increment_version = Private.increment_version or _write_nothing
+
+
+@untraced
+def _has_tangent(x: Any) -> bool:
+    with unhooked():  # PyTorch does not nest dual levels, so the only one is 0
+        return x.layout is torch.strided and _forward_ad.unpack_dual(x, level=0).tangent is not None
+
+
+def _is_dual(x: Any) -> bool:
+    level = getattr(_forward_ad, Private.dual_level, None)
+    may_ask = not is_transformed(x) if level is None else level >= 0  # vmap would raise
+    return may_ask and bool(_has_tangent(x))
+
+
+def may_be_dual(tensors: Iterable[Any]) -> bool:
+    level: int | None = getattr(_forward_ad, Private.dual_level, None)
+    return any(map(_is_dual, tensors)) if level is None else level >= 0
+
+
+def fx_mode() -> Any:
+    """The mode of the `make_fx` that is under way, or None."""
+    if not _dispatch_variables.get(Private.in_dispatch_mode, True):
+        return None
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return proxies and proxies.get_proxy_mode()
+
+
+def is_recorded(x: Any) -> bool:
+    """Whether PyTorch would record an operation on it, other than by its plain autograd."""
+    return bool(_is_dual(x) or is_jit_tracing() or fx_mode())
+
+
 def _is_in_custom_forward() -> bool:
-    """`torch.jit.trace` records such a call as a whole. Only it and inference turn this off."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    """Whether the `forward` of an autograd function is running, which a trace records as a whole.
+
+    PyTorch turns forward gradients off only there and in inference mode.
+    """
+    return not (Private.is_forward_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def _is_traced(x: Any) -> bool:
     """Whether a trace will compute it anew. Any other tensor is a constant of that trace."""
-    if is_making_fx():
-        proxies = sys.modules["torch.fx.experimental.proxy_tensor"]
-        return bool(proxies.has_proxy_slot(x, proxies.get_proxy_mode().tracer))
-    trace = torch._C._get_tracing_state()
-    if not trace or _is_in_custom_forward():
+    if mode := fx_mode():
+        return bool(Private.has_proxy_slot(x, mode.tracer))
+    if not is_jit_tracing() or _is_in_custom_forward():
         return False
+    trace = Private.get_trace()
     try:
-        return bool(torch._C._get_value_trace(x).node().kind() != "prim::Constant")
+        return bool(Private.value_in_trace(x).node().kind() != "prim::Constant")
     except RuntimeError:  # the trace has not met it, and cannot take it in as a constant
-        torch._C._set_tracing_state(trace)  # which that error has ended
+        Private.set_trace(trace)  # the error has ended the trace
         return False
 
 
@@ -65,17 +122,9 @@ def _state_of(x: Any) -> int:
     return (GRADIENT if _is_dual(x) else 0) | (TRACE if _is_traced(x) else 0)
 
 
-def is_making_fx() -> bool:
-    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    return bool(_modes._is_in_torch_dispatch_mode and proxies and proxies.get_proxy_mode())
-
-
 def is_beside_transform(x: Any) -> bool:
-    return torch._C._functorch.peek_interpreter_stack() is not None and not is_transformed(x)
-
-
-def outside_transforms() -> Any:
-    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+    """Whether a transform is under way, and does not follow `x`."""
+    return Private.current_transform() is not None and not is_transformed(x)
 
 
 def only_wraps(x: Any) -> bool:
@@ -86,21 +135,22 @@ def only_wraps(x: Any) -> bool:
 
 
 def is_abstract(x: Any) -> bool:
-    if x.is_meta or is_transformed(x) or torch._is_functional_tensor(x):
+    """Whether it has a shape and strides, but no memory that we could import."""
+    if x.is_meta or is_transformed(x) or is_functional(x):
         return True
     if type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
         return False
     if x.is_nested or x.layout is not torch.strided:
         return False
-    functional = torch._subclasses.functional_tensor.FunctionalTensor
-    return isinstance(x, torch._subclasses.FakeTensor | functional) or only_wraps(x)
+    return isinstance(x, (Private.FakeTensor, Private.FunctionalTensor)) or only_wraps(x)
 
 
+# A variable that is gone gives an unusual answer, so every import then asks `_state_of`.
 TRACING = TracingState(
     (
-        StateCheck(vars(_forward_ad), -1, ("_current_level",)),
-        StateCheck(torch._C._is_tracing, False),
-        StateCheck(vars(_modes), False, ("_is_in_torch_dispatch_mode",)),  # make_fx turns one on
+        StateCheck(vars(_forward_ad), -1, (Private.dual_level,)),
+        StateCheck(is_jit_tracing, False),
+        StateCheck(_dispatch_variables, False, (Private.in_dispatch_mode,)),  # make_fx sets it
     ),
     _state_of,
     "tensor.detach()",

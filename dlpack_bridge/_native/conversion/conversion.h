@@ -6,102 +6,7 @@
 #ifndef DLB_CONVERSION_H
 #define DLB_CONVERSION_H
 
-#include "../core.h"
-
-typedef struct {
-    PyObject_HEAD
-    PyObject *held;
-} Record;
-#define RECORD_FLAGS (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC)
-
-static inline void *new_record(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    Record *record = (Record *)type->tp_alloc(type, 0);
-    if (record && !(record->held = hold_arguments(args, kwargs))) Py_CLEAR(record);
-    return record;
-}
-
-static inline int traverse_record(PyObject *self, visitproc visit, void *arg) {
-    Py_VISIT(((Record *)self)->held);
-    return 0;
-}
-
-static inline void dealloc_record(PyObject *self) {
-    PyObject_GC_UnTrack(self);
-    Py_XDECREF(((Record *)self)->held);
-    Py_TYPE(self)->tp_free(self);
-}
-
-/* For "O&": None becomes NULL. */
-static inline int convert_optional(PyObject *object, void *out) {
-    *(PyObject **)out = object == Py_None ? NULL : object;
-    return 1;
-}
-
-/* dispatch entry.c: how to import one type of source. _adapters/source.py describes the fields. */
-#define GUARD_LIMIT 8
-#define STATE_CHECK_LIMIT 4
-enum { ASK_BEFORE, ASK_AFTER, ASK_ON_FAILURE };
-/* What a tensor may carry, and DLPack cannot. */
-enum { STATE_GRADIENT = 1, STATE_MASK = 2, STATE_TRACE = 4, STATE_ALL = 7 };
-
-typedef struct {
-    PyObject *question, *arguments, *usual;
-} StateCheck;
-
-/* A callable, a method or an attribute, to be asked of a source. One that is written in C is called
- * directly: the generic call would double its cost. */
-typedef struct {
-    PyObject *object;    /* or NULL */
-    PyTypeObject *owner; /* of the C function, if there is one */
-    getter get;
-    PyCFunction method;
-    void *closure;
-} Getter;
-
-typedef struct {
-    Getter test;
-    PyObject *remedy, *detach;
-    int unless, state;
-    uint64_t below_address;
-} Guard;
-
-typedef struct DispatchEntry {
-    Record record;
-    PyObject *adapter, *source, *streams; /* for Python */
-    PyObject *export, *unwrap, *storage_address, *will_write;
-    PyObject *like; /* what its tensors stand for as a target, if `is_usual` answers yes */
-    Getter storage, has_state, is_usual;
-    const DLPackExchangeAPI *table;
-    int is_ndarray, has_dlpack, lends_buffer, exports_eagerly, takes_version, takes_copy;
-    int unwrap_copies, is_proxy, is_target, rebinds, adds_bool_bytes, may_export_elsewhere;
-    int export_holds_memory, state_check_count;
-    unsigned int flags; /* that its tensors have, although their exports do not say so */
-    StateCheck state_checks[STATE_CHECK_LIMIT];
-    Guard guards[GUARD_LIMIT];
-    /* Sets of guards, a bit for each. */
-    uint8_t all, before, after[DTYPE_SLOTS], about[STATE_ALL + 1];
-} DispatchEntry;
-
-int convert_getter(PyObject *optional, void *question); /* for "O&" */
-PyObject *ask(const Getter *question, PyObject *source);
-/* The truth of its answer: 1, 0, or -1 on error. */
-int affirms(const Getter *question, PyObject *source);
-/* Asks a set of guards in turn. Returns 1 at the first to object, else 0, or -1 on error.
- * `tensor` is the export, if there is one. */
-int find_objection(const DispatchEntry *entry, unsigned set, PyObject *source, const Tensor *tensor,
-                   const Guard **objector);
-/* Whether the framework may be recording what is done with its tensors: 1, 0, or -1 on error. */
-int may_be_tracing(const DispatchEntry *entry);
-/* Tells the source's framework that its memory is written, so that autograd notices. */
-int tell_of_write(const DispatchEntry *entry, PyObject *source);
-
-/* Sets `bits` in the slot of each of `dtypes`, or in every slot for None. */
-int add_for_dtypes(PyObject *dtypes, uint8_t bits, uint8_t sets[DTYPE_SLOTS]);
-
-/* storage.c */
-bool lies_within(const Tensor *tensor, const DispatchEntry *entry, PyObject *storage);
-/* The tensor must have a resource, so that its views hold it, and must itself hold `storage`. */
-void watch_storage(Tensor *tensor, const DispatchEntry *entry, PyObject *storage);
+#include "../importer/importer.h"
 
 /* target.c: what a framework takes, and how it is handed over. */
 enum { LAYOUTS_ANY, LAYOUTS_NON_NEGATIVE, LAYOUTS_GAPLESS, LAYOUTS_DENSE, LAYOUTS_CONTIGUOUS };
@@ -204,7 +109,7 @@ PyObject *usual_like(const DispatchEntry *entry, PyObject *source);
 /* import.c */
 int init_import(void);
 Tensor *import_along(DispatchEntry *entry, PyObject *source, Requirements *reqs);
-/* Raises if a tape or a trace follows the source. Otherwise 1 if a sign showed, else 0. */
+/* Raises if a tape or a trace follows the source. Otherwise 1 if one may be open, else 0. */
 int refuse_loss(const DispatchEntry *entry, PyObject *source, Requirements *reqs);
 Tensor *import_unless_followed(DispatchEntry *entry, PyObject *source, Requirements *reqs);
 bool failed_ordinarily(void);

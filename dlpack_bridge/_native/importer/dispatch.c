@@ -1,5 +1,5 @@
 /* Building dispatch entries, and asking their guards. */
-#include "../conversion/conversion.h"
+#include "importer.h"
 
 int add_for_dtypes(PyObject *dtypes, uint8_t bits, uint8_t sets[DTYPE_SLOTS]) {
     if (dtypes == Py_None) {
@@ -17,79 +17,116 @@ int add_for_dtypes(PyObject *dtypes, uint8_t bits, uint8_t sets[DTYPE_SLOTS]) {
     return PyErr_Occurred() ? -1 : 0;
 }
 
-static int add_guard(DispatchEntry *entry, int at, PyObject *fields) {
+/* An attribute of `owner`, borrowed from the entry. None after an error, which callers check for
+ * once they have read all their fields. */
+static PyObject *field(DispatchEntry *entry, PyObject *owner, const char *name) {
+    PyObject *value = PyErr_Occurred() ? NULL : PyObject_GetAttrString(owner, name);
+    bool is_held = value && PyList_Append(entry->record.held, value) == 0;
+    Py_XDECREF(value);
+    return is_held ? value : Py_None;
+}
+
+static PyObject *optional_field(DispatchEntry *entry, PyObject *owner, const char *name) {
+    PyObject *value = field(entry, owner, name);
+    return value == Py_None ? NULL : value;
+}
+
+static int flag_field(DispatchEntry *entry, PyObject *owner, const char *name) {
+    return PyObject_IsTrue(field(entry, owner, name)) > 0;
+}
+
+static uint64_t number_field(DispatchEntry *entry, PyObject *owner, const char *name) {
+    PyObject *value = optional_field(entry, owner, name);
+    return value ? PyLong_AsUnsignedLongLong(value) : 0;
+}
+
+static int add_guard(DispatchEntry *entry, int at, PyObject *declared) {
     Guard *guard = &entry->guards[at];
-    uint8_t bit = (uint8_t)(1 << at);
-    PyObject *dtypes;
-    int when;
-    unsigned long long below_address;
-    if (!PyArg_ParseTuple(fields, "O&OipOKiO&", convert_getter, &guard->test, &guard->remedy, &when,
-                          &guard->unless, &dtypes, &below_address, &guard->state, convert_optional,
-                          &guard->detach)) {
-        return -1;
-    }
-    guard->below_address = below_address;
+    convert_getter(field(entry, declared, "test"), &guard->test);
+    guard->remedy = field(entry, declared, "remedy");
+    guard->negate = flag_field(entry, declared, "negate");
+    guard->copies = flag_field(entry, declared, "copies");
+    guard->detach = field(entry, declared, "_detach");
+    guard->state = (int)number_field(entry, declared, "_state");
+    guard->below_address = number_field(entry, declared, "_below_address");
+    PyObject *moment = field(entry, declared, "when"), *dtypes = field(entry, declared, "dtypes");
+    const char *when = PyErr_Occurred() ? NULL : PyUnicode_AsUTF8(moment);
+    uint8_t applies[DTYPE_SLOTS] = {0};
+    if (!when || (!strcmp(when, "after") && add_for_dtypes(dtypes, 1, applies) < 0)) return -1;
+
+    GuardSet bit = (GuardSet)1 << at;
     entry->all |= bit;
-    for (int left = 0; left <= STATE_ALL; left++) {
-        if (left & guard->state) entry->about[left] |= bit;
+    if (!strcmp(when, "before")) entry->before |= bit;
+    for (int slot = 0; slot < DTYPE_SLOTS; slot++) {
+        if (applies[slot]) entry->after[slot] |= bit;
     }
-    if (when == ASK_BEFORE) entry->before |= bit;
-    return when == ASK_AFTER ? add_for_dtypes(dtypes, bit, entry->after) : 0;
-}
-
-static int add_state_checks(DispatchEntry *entry, PyObject *state_checks) {
-    if (PyTuple_GET_SIZE(state_checks) > STATE_CHECK_LIMIT) {
-        PyErr_Format(PyExc_ValueError, "a source has at most %d state checks", STATE_CHECK_LIMIT);
-        return -1;
-    }
-    for (; entry->state_check_count < PyTuple_GET_SIZE(state_checks); entry->state_check_count++) {
-        StateCheck *check = &entry->state_checks[entry->state_check_count];
-        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(state_checks, entry->state_check_count), "OOO!",
-                              &check->question, &check->usual, &PyTuple_Type, &check->arguments)) {
-            return -1;
-        }
+    for (int states = 0; states <= STATE_ALL; states++) {
+        if (states & guard->state) entry->about[states] |= bit;
     }
     return 0;
 }
 
-static int parse_entry(DispatchEntry *entry, PyObject *args, PyObject *kwargs) {
-    // clang-format off
-    static char *keywords[] = {
-        "adapter", "source", "streams", "guards", "state_checks", "table", "export", "unwrap", "storage",
-        "storage_address", "has_state", "will_write", "like", "is_usual", "flags", "is_ndarray",
-        "has_dlpack", "lends_buffer", "exports_eagerly", "takes_version", "takes_copy", "is_proxy",
-        "is_target", "rebinds", "unwrap_copies", "adds_bool_bytes", "may_export_elsewhere",
-        "export_holds_memory", NULL};
-    // clang-format on
-    PyObject *guards, *state_checks, *table;
-    if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "OOOO!O!OO&O&O&O&O&O&O&O&Ippppppppppppp", keywords, &entry->adapter,
-            &entry->source, &entry->streams, &PyTuple_Type, &guards, &PyTuple_Type, &state_checks,
-            &table, convert_optional, &entry->export, convert_optional, &entry->unwrap,
-            convert_getter, &entry->storage, convert_optional, &entry->storage_address,
-            convert_getter, &entry->has_state, convert_optional, &entry->will_write,
-            convert_optional, &entry->like, convert_getter, &entry->is_usual, &entry->flags,
-            &entry->is_ndarray, &entry->has_dlpack, &entry->lends_buffer, &entry->exports_eagerly,
-            &entry->takes_version, &entry->takes_copy, &entry->is_proxy, &entry->is_target,
-            &entry->rebinds, &entry->unwrap_copies, &entry->adds_bool_bytes,
-            &entry->may_export_elsewhere, &entry->export_holds_memory) ||
-        add_state_checks(entry, state_checks) < 0) {
+static int add_state_check(DispatchEntry *entry, int at, PyObject *fields) {
+    StateCheck *check = &entry->state_checks[at];
+    entry->state_check_count++;
+    bool is_parsed = PyArg_Parse(fields, "(OOO!)", &check->question, &check->usual, &PyTuple_Type,
+                                 &check->arguments);
+    return is_parsed ? 0 : -1;
+}
+
+static int add_each(DispatchEntry *entry, PyObject *tuple, int limit,
+                    int (*add)(DispatchEntry *, int, PyObject *)) {
+    if (!PyTuple_Check(tuple) || PyTuple_GET_SIZE(tuple) > limit) {
+        PyErr_Format(PyExc_ValueError, "expected a tuple of at most %d, found %R", limit, tuple);
         return -1;
     }
-    entry->table = table_in(table);
-    if (PyTuple_GET_SIZE(guards) > GUARD_LIMIT) {
-        PyErr_Format(PyExc_ValueError, "a source has at most %d guards", GUARD_LIMIT);
-        return -1;
-    }
-    for (int at = 0; at < PyTuple_GET_SIZE(guards); at++) {
-        if (add_guard(entry, at, PyTuple_GET_ITEM(guards, at)) < 0) return -1;
+    for (int at = 0; at < PyTuple_GET_SIZE(tuple); at++) {
+        if (add(entry, at, PyTuple_GET_ITEM(tuple, at)) < 0) return -1;
     }
     return 0;
+}
+
+static int read_source(DispatchEntry *entry, PyObject *source) {
+    entry->unwrap = optional_field(entry, source, "unwrap");
+    entry->table = table_in(field(entry, source, "table"));
+    entry->export = optional_field(entry, source, "export");
+    entry->exports_eagerly = flag_field(entry, source, "exports_eagerly");
+    entry->version = flag_field(entry, source, "takes_version") ? VERSION_UNTRIED : VERSION_NEVER;
+    entry->export_may_copy = flag_field(entry, source, "export_may_copy");
+    entry->export_holds_memory = flag_field(entry, source, "export_holds_memory");
+    entry->is_proxy = flag_field(entry, source, "is_proxy");
+    if (flag_field(entry, source, "read_only")) entry->flags = TENSOR_READ_ONLY;
+    if (flag_field(entry, source, "immutable")) entry->flags = TENSOR_READ_ONLY | TENSOR_IMMUTABLE;
+    entry->will_write = optional_field(entry, source, "will_write");
+    entry->rebinds = flag_field(entry, source, "rebind");
+    convert_getter(field(entry, source, "is_usual"), &entry->is_usual);
+    PyObject *storage = field(entry, source, "storage");
+    convert_getter(field(entry, storage, "owner"), &entry->storage);
+    entry->storage_address = optional_field(entry, storage, "address");
+    entry->may_export_elsewhere = flag_field(entry, storage, "may_export_elsewhere");
+    PyObject *operations = field(entry, source, "operations");
+    convert_getter(field(entry, operations, "has_state"), &entry->has_state);
+    PyObject *checks = field(entry, field(entry, source, "tracing"), "state_checks");
+    return PyErr_Occurred() ? -1 : add_each(entry, checks, STATE_CHECK_LIMIT, add_state_check);
 }
 
 static PyObject *entry_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    static char *keywords[] = {"adapter",       "source",          "guards",     "streams",
+                               "like",          "is_ndarray",      "has_dlpack", "is_target",
+                               "unwrap_copies", "adds_bool_bytes", NULL};
     DispatchEntry *entry = new_record(type, args, kwargs);
-    if (entry && parse_entry(entry, args, kwargs) < 0) Py_CLEAR(entry);
+    if (!entry) return NULL;
+    Py_SETREF(entry->record.held, PySequence_List(entry->record.held)); /* `field` adds to it */
+    PyObject *guards;
+    if (!entry->record.held ||
+        !PyArg_ParseTupleAndKeywords(
+            args, kwargs, "OOOOO&ppppp", keywords, &entry->adapter, &entry->source, &guards,
+            &entry->streams, convert_optional, &entry->like, &entry->is_ndarray, &entry->has_dlpack,
+            &entry->is_target, &entry->unwrap_copies, &entry->adds_bool_bytes) ||
+        read_source(entry, entry->source) < 0 ||
+        add_each(entry, guards, GUARD_LIMIT, add_guard) < 0) {
+        Py_CLEAR(entry);
+    }
     return (PyObject *)entry;
 }
 
@@ -134,8 +171,9 @@ PyObject *ask(const Getter *question, PyObject *source) {
         return question->get ? question->get(source, question->closure)
                              : question->method(source, NULL);
     }
-    if (Py_IS_TYPE(question->object, &PyGetSetDescr_Type)) {
-        return PyGetSetDescr_Type.tp_descr_get(question->object, source, NULL);
+    PyTypeObject *type = Py_TYPE(question->object);
+    if (!type->tp_call && type->tp_descr_get) { /* a property */
+        return type->tp_descr_get(question->object, source, (PyObject *)Py_TYPE(source));
     }
     return PyObject_Vectorcall(question->object, &source, 1, NULL);
 }
@@ -150,6 +188,7 @@ int affirms(const Getter *question, PyObject *source) {
 
 typedef PyObject *(*FastCall)(PyObject *, PyObject *const *, Py_ssize_t, PyObject *);
 
+/* It runs on every import, so a function that is written in C is called directly. */
 static PyObject *answer_to(const StateCheck *check) {
     PyObject *question = check->question, **arguments = PySequence_Fast_ITEMS(check->arguments);
     Py_ssize_t count = PyTuple_GET_SIZE(check->arguments);
@@ -191,14 +230,7 @@ int tell_of_write(const DispatchEntry *entry, PyObject *source) {
     return told ? 0 : -1;
 }
 
-/* 1, 0, or -1 on error. */
-static int objects(const Guard *guard, PyObject *source) {
-    if (!guard->test.object) return 1;
-    int truth = affirms(&guard->test, source);
-    return truth < 0 ? -1 : truth != guard->unless;
-}
-
-int find_objection(const DispatchEntry *entry, unsigned set, PyObject *source, const Tensor *tensor,
+int find_objection(const DispatchEntry *entry, GuardSet set, PyObject *source, const Tensor *tensor,
                    const Guard **objector) {
     *objector = NULL;
     for (const Guard *guard = entry->guards; set; guard++, set >>= 1) {
@@ -207,9 +239,12 @@ int find_objection(const DispatchEntry *entry, unsigned set, PyObject *source, c
             (uintptr_t)tensor->view.data >= guard->below_address) {
             continue;
         }
-        int objection = objects(guard, source);
-        if (objection > 0) *objector = guard;
-        if (objection) return objection;
+        int truth = affirms(&guard->test, source);
+        if (truth < 0) return -1;
+        if (truth != guard->negate) {
+            *objector = guard;
+            return 1;
+        }
     }
     return 0;
 }

@@ -1,0 +1,57 @@
+"""Every private name of PyTorch that we use, by the feature that needs it."""
+
+from dlpack_bridge._model.private_names import Name, PrivateNames
+
+
+class Private(PrivateNames):
+    framework, releases = "torch", "2.5 to 2.14"
+
+    # Quicker than the public ways, which are used if these are gone.
+    increment_version = Name("torch._C:_increment_version")
+    is_tracing = Name("torch._C:_is_tracing")
+    current_raw_stream = Name("torch._C:_cuda_getCurrentRawStream")
+    dual_level = "_current_level"  # a variable of torch.autograd.forward_ad
+    dispatch_variables = Name("torch.utils._python_dispatch:__dict__")
+    in_dispatch_mode = "_is_in_torch_dispatch_mode"  # one of those variables
+
+    # Under torch.jit.trace and make_fx.
+    get_trace = Name("torch._C:_get_tracing_state")
+    set_trace = Name("torch._C:_set_tracing_state")
+    value_in_trace = Name("torch._C:_get_value_trace")
+    is_forward_grad_enabled = Name("torch._C:_is_fwd_grad_enabled")
+    has_proxy_slot = Name("torch.fx.experimental.proxy_tensor:has_proxy_slot")
+
+    # Under the transforms of torch.func.
+    is_transformed = Name("torch._C._functorch:is_functorch_wrapped_tensor")
+    is_functional = Name("torch:_is_functional_tensor")
+    is_legacy_batched = Name("torch._C._functorch:is_legacy_batchedtensor")
+    unwrapped = Name("torch._C._functorch:get_unwrapped")
+    current_transform = Name("torch._C._functorch:peek_interpreter_stack")
+    outside_transforms = Name("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
+
+    # Tensors that have no memory, or a pending operation.
+    FakeTensor = Name("torch._subclasses.fake_tensor:FakeTensor")
+    FunctionalTensor = Name("torch._subclasses.functional_tensor:FunctionalTensor")
+    is_zero_tensor = Name("torch:Tensor._is_zerotensor")
+    neg_view = Name("torch:Tensor._neg_view")
+
+    # Holding the bytes of a storage.
+    storage_handle = "_cdata"
+    is_copy_on_write = Name("torch._C:_is_cow_tensor")
+    no_dispatch = Name("torch._C:_DisableTorchDispatch")
+    no_transforms = Name("torch._C:_DisableFuncTorch")
+
+    # `wrap`, called from PyTorch.
+    dynamo = "torch._dynamo"  # the module that torch.compile loads
+    is_transforming = Name("torch._C:_are_functorch_transforms_active")
+    unwrap_if_dead = Name("torch._C._functorch:unwrap_if_dead")
+    keeps_graph = Name("torch._C._autograd:_get_current_graph_task_keep_graph")
+    below_autograd = Name("torch._C:_AutoDispatchBelowAutograd")
+    outside_modes = Name("torch.utils._python_dispatch:_disable_current_modes")
+
+    # `wrap`, finding the shapes of a PyTorch function's results.
+    FakeTensorMode = Name("torch._subclasses.fake_tensor:FakeTensorMode")
+    patch_config = Name("torch._functorch.config:patch")
+    DataDependentOutput = Name("torch._subclasses.fake_tensor:DataDependentOutputException")
+    DynamicOutputShape = Name("torch._subclasses.fake_tensor:DynamicOutputShapeException")
+    UnsupportedOperator = Name("torch._subclasses.fake_tensor:UnsupportedOperatorException")
