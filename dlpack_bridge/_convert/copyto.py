@@ -40,12 +40,13 @@ def plan_and_copy(x: Any, destination: Tensor, source: Tensor) -> None:
                 f"found source shape {source.shape}, needed shape {destination.shape}"
             )
     destination, source = run(to_destination, destination, DESTINATION), execute(source, AS_IT_IS)
-    known = _native.dispatch_entry(x).source
+    entry = _native.dispatch_entry(x)
+    known = entry.source
     if known.rebind is None:
         if _native.copy_into(destination, source):
             note_copy(source.nbytes, "the source of copyto may overlap its destination")
         note_copy(source.nbytes, "copyto was called")
-        if known.adds_bool_bytes:
+        if entry.adapter and entry.adapter._unclean_bools != "share":
             _native.clean_bools(destination)
         _native.tell_of_write(x)
     elif source.strides == destination.strides:

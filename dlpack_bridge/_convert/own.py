@@ -3,6 +3,7 @@
 Each keyword that it does not meet is met by the framework's own operations.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
 from functools import partial
@@ -109,6 +110,8 @@ def _dtype_of(x: Any, reqs: Requirements) -> DType | None:
     try:
         return DType(x.dtype)
     except (TypeError, ValueError, AttributeError, DTypeError):
+        with contextlib.suppress(BufferError):  # a third party's tensor need not have a `dtype`
+            return LOOKING.import_source(x).dtype
         if reqs.options.dtype is None:
             return None
         found = getattr(x, "dtype", None) or x.type
@@ -122,6 +125,8 @@ def _nbytes(x: Any) -> int:
         return int(getattr(x, "nbytes", 0) or math.prod(x.shape) * DType(x.dtype).bits // 8)
     except (TypeError, ValueError, RuntimeError):  # its extents are symbols, or it holds text
         return 0
+    except AttributeError:  # a third party's tensor need not have a `shape`
+        return LOOKING.import_source(x).nbytes
 
 
 def _is_misread(x: Any, reqs: Requirements) -> bool:

@@ -182,7 +182,8 @@ def _destructor_setter() -> int:
     ffi, name = load("cffi").FFI(), "clSetMemObjectDestructorCallback"
     ffi.cdef(f"int {name}(void *, void *, void *);")
     # Elsewhere a library's dependencies are searched too, and pyopencl may bring its own.
-    path = "OpenCL.dll" if sys.platform == "win32" else sys.modules["pyopencl"]._cl.__file__
+    extension = sys.modules[sys.modules["pyopencl"].Context.__module__]
+    path = "OpenCL.dll" if sys.platform == "win32" else extension.__file__
     return int(ffi.cast("uintptr_t", getattr(ffi.dlopen(path), name)))
 
 

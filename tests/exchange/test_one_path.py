@@ -120,7 +120,7 @@ def test_adapters_that_unwrap_each_other_for_ever_are_stopped():
     for cls, other in (ping, pong), (pong, ping):
         methods = {"owns": lambda self, cls: True, "unwrap": lambda self, x, other=other: other()}
         adapter(cls.__name__, packages=(cls.__name__,), **methods)
-    with pytest.raises(db.BridgeError, match="wrapped more than 8 times"):
+    with pytest.raises(db.BridgeError, match="wrapped more than 100 times"):
         db.from_dlpack(ping())
 
 

@@ -9,7 +9,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from dlpack_bridge._adapters.operations import Operations, Relayout, RequiredLayout, TensorMeta
-from dlpack_bridge._adapters.torch.tracing import is_abstract, is_recorded, is_transformed, unhooked
+from dlpack_bridge._adapters.torch.tracing import (
+    is_abstract,
+    is_jit_tracing,
+    is_recorded,
+    is_transformed,
+    unhooked,
+    unwrapped,
+)
 from dlpack_bridge._model import rounding
 from dlpack_bridge._model.device import CPU_TYPE, CUDA, METAL, ONEAPI, ROCM, known_device
 from dlpack_bridge._model.dtype import DType
@@ -93,7 +100,7 @@ def _like(x: Any, result: Any) -> Any:
 
 def _arrange(x: Any, wanted: RequiredLayout) -> Any:
     with _keeping_gradient(x):
-        return _like(x, arranged(x, wanted, for_any_strides=torch._C._is_tracing()))
+        return _like(x, arranged(x, wanted, for_any_strides=is_jit_tracing()))
 
 
 def _empty(x: Any, change: Relayout) -> Any:
@@ -157,7 +164,7 @@ def _nudged(x: Any, source: DType, target: DType) -> Any:
 
 def _values(x: Any) -> Any:
     while is_transformed(x):
-        x = torch._C._functorch.get_unwrapped(x)
+        x = unwrapped(x)
     return torch.empty(0, dtype=x.dtype, device="cpu") if x.is_meta else x
 
 
