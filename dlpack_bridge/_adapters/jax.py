@@ -84,10 +84,11 @@ def _uncommitted(wrap: Callable[[Tensor], Any], tensor: Tensor) -> Any:
     A permuted array stays committed, as compiled code would otherwise read it as row-major.
     """
     x = wrap(tensor)
-    if not _native.matches_dim_order((tensor.shape, tensor.strides), range(tensor.ndim)):
+    rank = tensor.ndim
+    if rank > 1 and not _native.matches_dim_order((tensor.shape, tensor.strides), range(rank)):
         return x
     try:
-        return type(x)(x.aval, x.sharding, [x], **{"committed": False, Private.skip_checks: True})
+        return type(x)(x.aval, x.sharding, [x], **ADAPTER._unchecked)
     except TypeError:
         return _constructed(x, [x], committed=False)
 
@@ -261,6 +262,11 @@ class Jax(Adapter):
         if getattr(default, "platform", None) == "cpu":
             tensor = view(tensor, device=parse_device(default))
         return _uncommitted(wrap, tensor)
+
+    @once
+    def _unchecked(self) -> dict[str, bool]:
+        """The constructor's keywords for an uncommitted array whose shards need no check."""
+        return {"committed": False, Private.skip_checks: True}
 
     @once
     def _cpus(self) -> dict[int, Any]:

@@ -40,8 +40,9 @@ class Private(PrivateNames):
     EagerTensor = Name("tensorflow:__internal__.EagerTensor")
     dtype_number = Name("tensorflow:__internal__.EagerTensor._datatype_enum")
     from_capsule = Name("tensorflow.python.pywrap_tfe:TFE_FromDlpackCapsule")
-    context = Name("tensorflow.python.eager.context:context")
-    context_handle = "_context_handle"
+    context_variables = Name("tensorflow.python.eager.context:__dict__")
+    context = "_context"  # one of those variables
+    context_handle = "_context_handle"  # an attribute of it
 
 
 def _is_weak(x: Any) -> bool:
@@ -246,17 +247,14 @@ class TensorFlow(Adapter):
 
     def _importer(self) -> Callable[[Any], Any]:
         public: Callable[[Any], Any] = self.framework.experimental.dlpack.from_dlpack
-        context, from_capsule, attribute = (
-            Private.context,
-            Private.from_capsule,
-            Private.context_handle,
-        )
-        if not (context and from_capsule):
+        from_capsule, variables = Private.from_capsule, Private.context_variables
+        context, attribute = Private.context, Private.context_handle
+        if not (from_capsule and variables and context in variables):
             return public
 
         # Much of the public call's time goes into making sure of the context.
         def wrap(capsule: object) -> Any:
-            handle = getattr(context(), attribute, None)
+            handle = getattr(variables[context], attribute, None)
             return public(capsule) if handle is None else from_capsule(capsule, handle)
 
         return wrap
