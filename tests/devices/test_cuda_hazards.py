@@ -9,6 +9,7 @@ import pytest
 
 import dlpack_bridge as db
 from dlpack_bridge._adapters import registry
+from dlpack_bridge._adapters.jax import Private as JaxNames
 from tests.devices.mocks import A, B, exported_by_table, framework, imported_by_table, on_gpu
 from tests.devices.simulated import World, region_of
 from tests.support import need
@@ -195,15 +196,15 @@ def test_a_callback_of_xla_is_ordered_both_ways(cuda, world, promise):
 
 def test_jax_gets_the_stream_that_it_names(cuda, world, monkeypatch):
     """Only jaxlib's importer and its device are stood in for."""
-    jax, adapter = need("jax"), type(registry.BUILT_IN["jax"])
-    lib = getattr(jax._src.lib, "_jax", None) or jax._src.lib.xla_extension
-    importer = lib.dlpack_managed_tensor_to_buffer
+    need("jax")
+    adapter = type(registry.BUILT_IN["jax"])
+    importer = JaxNames.from_capsule or JaxNames.old_from_capsule
     gpu = types.SimpleNamespace(get_stream_for_external_ready_events=lambda: B)
 
     def to_array(capsule, device, stream):
         return (capsule, stream) if device is gpu else importer(capsule, device, stream)
 
-    monkeypatch.setattr(lib, "dlpack_managed_tensor_to_buffer", to_array)
+    monkeypatch.setattr(JaxNames, "from_capsule", to_array)
     db.register(
         type(
             "OnGpu",

@@ -173,8 +173,9 @@ def test_jax_gets_what_its_public_call_would_give(has_direct_import, monkeypatch
     assert adapter._direct_import() is not None
     with monkeypatch.context() as patch:
         if not has_direct_import:
-            jaxlib = getattr(jax._src.lib, "_jax", None) or jax._src.lib.xla_extension
-            patch.delattr(jaxlib, "dlpack_managed_tensor_to_buffer")
+            patch.setattr(jax_adapter.Private, "from_capsule", None)
+            patch.setattr(jax_adapter.Private, "old_from_capsule", None)
+            assert adapter._direct_import() is None
         target = adapter._target[1]
     array = aligned(np.arange(6, dtype="f").reshape(2, 3))
     array = array if jax_with_permuted_arrays() == "fails" else array.T
