@@ -14,7 +14,7 @@ from dlpack_bridge._sources.reading import Reading, unread
 
 
 def _as_array(x: Any, **keywords: object) -> Any:
-    """Not through `np.asarray`, which would drop a mask."""
+    """Calls `__array__` itself, since `np.asarray` would drop a mask."""
     array = x.__array__(**keywords)
     if not isinstance(array, np.ndarray | np.generic):
         raise BridgeError(f"{type(x).__name__}.__array__ returned a {type(array).__name__}")
@@ -33,18 +33,18 @@ def is_chunked(x: Any) -> bool:
 
 
 def _if_lent(x: Any) -> Any:
-    """Its array, unless it admits that this would be a copy."""
+    """The array over its own memory, or None if `__array__` says that it would have to copy."""
     try:
         try:
             return _as_array(x, copy=False)
-        except TypeError:  # it was written before that keyword
+        except TypeError:  # its `__array__` dates from before NumPy 2 added `copy`
             return _as_array(x)
     except (ValueError, RuntimeError):
         return None
 
 
 def _is_ours_alone(held: list[Any]) -> bool:
-    """Whether nothing but this list leads to its array's memory. That saves asking again."""
+    """Whether `held[0]` is an array that nobody else refers to, and so must be a fresh copy."""
     # How many references Python itself holds varies, so each array in the chain of bases is
     # compared with one that is held in the same way and known to have no other.
     fresh = [np.empty(1)[:]]

@@ -31,7 +31,7 @@ def _is_scalar_type(cls: type) -> bool:
 
 
 def _length(x: Any) -> int:
-    """`len` overflows on a long range."""
+    """The length of a sequence. `len` overflows on a long range."""
     return (x[-1] - x[0]) // x.step + 1 if isinstance(x, range) and x else len(x)
 
 
@@ -151,7 +151,7 @@ def _read_numbers(level: _Level, reading: Reading, reason: str) -> Tensor:
 
 
 def _read_rows(x: Any, reading: Reading, reason: str) -> Tensor:
-    """Each row is a source like any other."""
+    """For a list of tensors: each is imported like any other source, and then they are stacked."""
     rows = list(x)  # a subclass might make each row anew, and so use an id again
     loaded: dict[int, Tensor] = {}
     parts: list[Tensor] = []
@@ -180,7 +180,7 @@ def _read_range(x: range, reading: Reading, reason: str) -> Tensor:
     if all(-(2**63) <= end < 2**63 for end in ends):
         deferred = Deferred(reason, partial(arange, x), narrows=True)
         return meta_tensor((len(x),), DType("int64"), context=deferred)
-    # Its ends settle the dtype.
+    # The first and the last number of a range decide its dtype.
     of_ends = _array_of(ends, {int}, lambda at: (at * (len(x) - 1),), reading.dtype)
     dtype = casting.value_type(reading.dtype or DType(of_ends.dtype))
 
@@ -198,7 +198,7 @@ def _is_null_type(cls: type) -> bool:
 
 
 def _rank(x: Any, reading: Reading) -> int:
-    """Known before a row is read, so that one that leads back to its list is never entered."""
+    """The rank, found without importing a row, as a row might contain its own list."""
     shape, first = _first_item(x)
     return len(shape) + (0 if _is_scalar_type(type(first)) else reading.load(first).ndim)
 

@@ -48,7 +48,7 @@ class Callback:
         return crossing.program(crossing.constants, crossing.converted(lent, self._way_in))
 
     def _fitted(self, at: int, result: Any, **keywords: Any) -> Tensor:
-        """Narrowed if need be, and checked. The keywords are those of `convert`."""
+        """A result as a Tensor of the expected shape and dtype. The keywords are `convert`'s."""
         crossing, expected = self._crossing, self._expected[at]
         try:
             tensor: Tensor = self._as_it_is.convert(result)
@@ -65,7 +65,7 @@ class Callback:
         return tensor
 
     def _watched(self, finish: Any, lent: Tensors, *rest: Any) -> Any:
-        """The first run shows whether the function keeps its promise."""
+        """Runs `finish`, and warns if the function kept an input in spite of `assume_no_writes`."""
         self._is_watched = False
         holders = [*map(sys.getrefcount, lent)]
         answer = finish(lent, *rest)
@@ -100,7 +100,7 @@ class Callback:
             self._lending(self._fill_on_device, lent, outputs, own)
 
     def _lent(self, buffer: Any, stream: int) -> Tensor:
-        """As if the callee's framework owned it, so that its allocator makes any copy."""
+        """Imports XLA's buffer as if the callee's framework owned it, which then makes any copy."""
         tensor = _native.from_dlpack(buffer, stream=NO_SYNC)
         return _CUDA.adopt(tensor, stream, self._streams)
 

@@ -32,7 +32,7 @@ def _is_staging() -> bool:
 
 
 def follows(tensors: Tensors) -> bool:
-    """Whether a transform follows them. `jit` does even if every array has its values."""
+    """Whether a transform follows them. `jit` stages a call even if no argument is a tracer."""
     return records_gradient(tensors) or _is_staging()
 
 
@@ -52,7 +52,7 @@ def _shaped(shape: Any, dtype: Any, like: Any) -> Any:
 
 
 def _varying_alike(tensors: Tensors) -> Tensors:
-    """So that JAX sums the gradient of what the devices share."""
+    """Marks each input as varying across devices, so that JAX sums a shared one's gradient."""
     each = [_varying(getattr(x, "aval", None)) for x in tensors]
     if not (axes := frozenset[Any]().union(*each)):
         return tensors
@@ -207,7 +207,7 @@ _linear = _primitive(
 ad.primitive_transposes[_linear] = _transposed
 ad.primitive_jvps[_linear] = batching.primitive_batchers[_linear] = _refuse_forward_mode
 
-# It has a result only while operations are being staged.
+# Binding this gives a result only while JAX is staging, as under jit. No public call tells that.
 _probe = _primitive(
     "probe",
     lambda: [],

@@ -71,7 +71,7 @@ class TorchCallee(Callee):
     state_size = _HOST_STATE_SIZE + _CUDA_STATE_SIZE
 
     def trace(self, function: Flat, given: Sequence[TensorMeta]) -> list[TensorMeta]:
-        """JAX does not say where its tracers will be, so the function's own tensors decide."""
+        """Tries the CPU and then CUDA, as JAX does not say on which device a tracer will be."""
         try:
             return self._trace_on("cpu", function, given)
         except Exception:
@@ -163,7 +163,7 @@ class TorchCallee(Callee):
         return results, pull
 
     def _refuse_if_cut(self, function: Flat, primals: Tensors, wrt: Indices) -> None:
-        """Those inputs are merely unused if the results have a gradient for some other one."""
+        """Raises unless the results have a gradient for another input, so `wrt` is only unused."""
         others = [at for at, x in enumerate(primals) if _is_inexact(x) and at not in wrt]
         if others and any(map(_has_gradient, self._run_following(function, primals, others)[0])):
             return
@@ -173,7 +173,7 @@ class TorchCallee(Callee):
         )
 
     def record(self, function: Flat, tensors: Tensors) -> list[Any]:
-        """The state of a generator that was not used is left as zeros."""
+        """The results, and the earlier state of the random generators: zeros for an unused one."""
         generators = _generators_of(tensors[0].device)
         with _generators_alone():
             before = [generator.get_state() for generator in generators]

@@ -44,7 +44,7 @@ def register(kind, guards=(SCALE,), gradient=TAPE):
         "owns": lambda self, cls: issubclass(cls, Var),
         "guards": lambda self, cls: guards,
         "gradient": lambda self, cls: gradient,
-        "wrap": lambda self, source: kind(np.from_dlpack(source)),
+        "wrap": lambda self, source: kind(np.asarray(source)),
     }
     if kind is Var:
         methods["unwrap"] = lambda self, x: x.cells

@@ -237,7 +237,7 @@ class Torch(Adapter):
         """PyTorch 2.5 exports a view, which a transform that is under way would wrap."""
 
         def call(x: Any) -> Any:
-            if not (Private.current_transform and self._tracing.is_beside_transform(x)):
+            if not self._tracing.is_beside_transform(x):
                 return function(x)
             with Private.outside_transforms():
                 return function(x)

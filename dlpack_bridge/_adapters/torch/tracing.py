@@ -124,7 +124,9 @@ def _state_of(x: Any) -> int:
 
 def is_beside_transform(x: Any) -> bool:
     """Whether a transform is under way, and does not follow `x`."""
-    return Private.current_transform() is not None and not is_transformed(x)
+    if Private.current_transform:
+        return Private.current_transform() is not None and not is_transformed(x)
+    return bool(is_transformed(x.detach()) and not is_transformed(x))
 
 
 def only_wraps(x: Any) -> bool:
