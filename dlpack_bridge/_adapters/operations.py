@@ -38,7 +38,7 @@ class Operations(NamedTuple):
     is_misread: Callable[[Any], bool] = lambda x: False
     describe: Callable[[Any], TensorMeta | None] = lambda x: None  # None if it can be imported
     keep: Callable[[Any], Any] | None = None  # gives the tensor that a variable holds now
-    copy: Callable[[Any], Any] = lambda x: x.copy()
+    copy: Callable[[Any], Any] | None = None
     detach: Callable[[Any], Any] | None = None
     device_of: Callable[[Any], object] = lambda x: "cpu"  # None if it is on none yet
     move: Callable[[Any, Any], Any] | None = None  # to a Device, or to one of its own

@@ -4,12 +4,13 @@ The checker needs numbers. So it is shown a meta tensor with the values that the
 have now, and with values that meet the contract wherever nothing is known.
 """
 
+import contextlib
 import functools
 from typing import Any
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.operations import TensorMeta
-from dlpack_bridge._convert.requirements import Requirements
+from dlpack_bridge._convert.requirements import LOOKING, Requirements
 from dlpack_bridge._model.contract import Contract
 from dlpack_bridge._model.device import CPU, parse_device
 from dlpack_bridge._model.dtype import DType
@@ -25,10 +26,13 @@ _ANY_EXTENT = 2  # an axis of extent 0 or 1 would meet every layout
 
 def dtype_of(x: Any, reqs: Requirements) -> DType:
     """DLPack has no dtype for text or random keys, which matters only if the call names one."""
-    dtype = x.dtype if hasattr(x, "dtype") else x.type  # Arrow's name for it
+    dtype = x.dtype if hasattr(x, "dtype") else getattr(x, "type", None)  # Arrow's name for it
     try:
         return _parsed(dtype)
     except (TypeError, ValueError, DTypeError):
+        if not isinstance(x, TensorMeta):  # a third party may name its dtypes in its own way
+            with contextlib.suppress(BufferError):
+                return LOOKING.import_source(x).dtype
         if required := reqs.options.dtype:
             raise DTypeError(f"cannot cast {dtype} to {required}; only numbers are cast") from None
         if reqs.contract and reqs.contract.keywords["dtype"]:

@@ -126,6 +126,7 @@ class OwnerDraft(Draft):
         if self.layout_is_a_guess:
             self._recheck(reasons)
         elif not self._has_layout():
+            assert self._operations.copy
             self._add("copy", self._operations.copy, reasons)
             self._recheck()
         elif self._described or self._is_traced():

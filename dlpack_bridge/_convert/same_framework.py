@@ -25,11 +25,9 @@ def plan_to_stay(x: Any, reqs: Requirements) -> list[Step] | None:
     operations, options = _native.dispatch_entry(x).source.operations, reqs.options
     casts = (options.dtype or options.narrow) and _needs_cast(x, reqs)
     moves = options.device and own_destination(x, reqs) is not None
-    if (
-        options.stream is not None
-        or (moves and not operations.move)
-        or (casts and not operations.cast)
-    ):
+    if options.stream is not None or (options.copy and not operations.copy):
+        return None
+    if (moves and not operations.move) or (casts and not operations.cast):
         return None
     changes = casts or moves or options.copy
     unchanged = [Step("keep", lambda _, x: keep(x))] if (keep := operations.keep) else []

@@ -32,12 +32,13 @@ def _is_staging() -> bool:
 
 
 def follows(tensors: Tensors) -> bool:
-    """Whether a transform follows them. `jit` does even if every array has its values."""
+    """Whether a transform follows them. `jit` stages a call even if no argument is a tracer."""
     return records_gradient(tensors) or _is_staging()
 
 
 def _varying(shaped: Any) -> frozenset[Any]:
     """The axes of a `shard_map` along which a value differs from device to device."""
+    # JAX 0.10 has `manual_axis_type`, which replaced `vma`. 0.4.35 has neither.
     manual = getattr(shaped, "manual_axis_type", None)
     return manual.varying if manual is not None else getattr(shaped, "vma", frozenset())
 
@@ -51,7 +52,7 @@ def _shaped(shape: Any, dtype: Any, like: Any) -> Any:
 
 
 def _varying_alike(tensors: Tensors) -> Tensors:
-    """So that JAX sums the gradient of what the devices share."""
+    """Marks each input as varying across devices, so that JAX sums a shared one's gradient."""
     each = [_varying(getattr(x, "aval", None)) for x in tensors]
     if not (axes := frozenset[Any]().union(*each)):
         return tensors
@@ -206,7 +207,7 @@ _linear = _primitive(
 ad.primitive_transposes[_linear] = _transposed
 ad.primitive_jvps[_linear] = batching.primitive_batchers[_linear] = _refuse_forward_mode
 
-# It has a result only while operations are being staged.
+# Binding this gives a result only while JAX is staging, as under jit. No public call tells that.
 _probe = _primitive(
     "probe",
     lambda: [],

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dlpack_bridge._adapters.operations import TensorMeta
-from dlpack_bridge._loading import load
+from dlpack_bridge._adapters.torch.private import Private
 from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._native import convert
 from dlpack_bridge._wrap.callee import (
@@ -71,7 +71,7 @@ class TorchCallee(Callee):
     state_size = _HOST_STATE_SIZE + _CUDA_STATE_SIZE
 
     def trace(self, function: Flat, given: Sequence[TensorMeta]) -> list[TensorMeta]:
-        """JAX does not say where its tracers will be, so the function's own tensors decide."""
+        """Tries the CPU and then CUDA, as JAX does not say on which device a tracer will be."""
         try:
             return self._trace_on("cpu", function, given)
         except Exception:
@@ -82,11 +82,9 @@ class TorchCallee(Callee):
     def _trace_on(
         self, device: str, function: Flat, given: Sequence[TensorMeta]
     ) -> list[TensorMeta]:
-        fakes = load("torch._subclasses.fake_tensor")
         # A native kernel would follow the null address of a fake tensor.
-        with load("torch._functorch.config").patch(fake_tensor_allow_unsafe_data_ptr_access=False):
-            mode = fakes.FakeTensorMode(allow_non_fake_inputs=True)
-        needs_values = fakes.DataDependentOutputException, fakes.DynamicOutputShapeException
+        with Private.patch_config(fake_tensor_allow_unsafe_data_ptr_access=False):
+            mode = Private.FakeTensorMode(allow_non_fake_inputs=True)
         try:
             with mode:
                 tensors = [
@@ -94,9 +92,15 @@ class TorchCallee(Callee):
                     for shape, dtype, *_ in given
                 ]
                 return [*map(described, function(tensors))]
-        except (*needs_values, fakes.UnsupportedOperatorException) as error:
-            raise self.cannot_trace(f"{error.func} does not work on fake tensors") from error
         except Exception as error:
+            kinds = (
+                Private.DataDependentOutput,
+                Private.DynamicOutputShape,
+                Private.UnsupportedOperator,
+            )
+            if isinstance(error, tuple(filter(None, kinds))):
+                cause = f"{vars(error)['func']} does not work on fake tensors"
+                raise self.cannot_trace(cause) from error
             if "tensor subclasses" in str(error) or "data pointer" in str(error):
                 raise self.cannot_trace("it reads the memory of a tensor") from error
             error.add_note(
@@ -159,7 +163,7 @@ class TorchCallee(Callee):
         return results, pull
 
     def _refuse_if_cut(self, function: Flat, primals: Tensors, wrt: Indices) -> None:
-        """Those inputs are merely unused if the results have a gradient for some other one."""
+        """Raises unless the results have a gradient for another input, so `wrt` is only unused."""
         others = [at for at, x in enumerate(primals) if _is_inexact(x) and at not in wrt]
         if others and any(map(_has_gradient, self._run_following(function, primals, others)[0])):
             return
@@ -169,7 +173,7 @@ class TorchCallee(Callee):
         )
 
     def record(self, function: Flat, tensors: Tensors) -> list[Any]:
-        """The state of a generator that was not used is left as zeros."""
+        """The results, and the earlier state of the random generators: zeros for an unused one."""
         generators = _generators_of(tensors[0].device)
         with _generators_alone():
             before = [generator.get_state() for generator in generators]

@@ -6,7 +6,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dlpack_bridge._adapters.operations import Operations, Relayout, TensorMeta
-from dlpack_bridge._adapters.torch.tracing import is_abstract, is_recorded, is_transformed, unhooked
+from dlpack_bridge._adapters.torch.tracing import (
+    is_abstract,
+    is_jit_tracing,
+    is_recorded,
+    is_transformed,
+    unhooked,
+    unwrapped,
+)
 from dlpack_bridge._model import rounding
 from dlpack_bridge._model.device import CPU_TYPE, CUDA, METAL, ONEAPI, ROCM, known_device
 from dlpack_bridge._model.dtype import DType
@@ -65,7 +72,7 @@ def _arrange(x: Any, order: Sequence[int], dtype: DType | None = None, copy: boo
     with _keeping_gradient(x):
         permuted = _permuted(x, order)
         result = permuted.clone(memory_format=row_major) if copy else permuted.contiguous()
-        if result is permuted and not torch.jit.is_tracing():
+        if result is permuted and not is_jit_tracing():
             return x
         return _like(x, _permuted(result, undoing(order)))
 
@@ -131,7 +138,7 @@ def _nudged(x: Any, source: DType, target: DType) -> Any:
 
 def _values(x: Any) -> Any:
     while is_transformed(x):
-        x = torch._C._functorch.get_unwrapped(x)
+        x = unwrapped(x)
     return torch.empty(0, dtype=x.dtype, device="cpu") if x.is_meta else x
 
 
