@@ -18,12 +18,23 @@ def assert_close(
 ) -> None:
     """Raise `AssertionError` unless `|actual - expected| <= atol + rtol * |expected|` everywhere.
 
-    Each is a tensor, a Python number or a tree of them, as for `convert_tree`. Structures, shapes
-    and the dtypes of two tensors must agree, and a tolerance that is not given is the dtype's
-    default. Integers are compared exactly. `check_layout=True` also compares the strides of every
-    axis longer than 1. The message gives the path, the count and the worst index, and says if the
-    values would match under another dim order.
+    Structures, shapes and the dtypes of two tensors must agree. Integers are compared exactly. The
+    message gives the path, the count and the worst index, and says if the values would match under
+    another dim order.
 
+    Parameters
+    ----------
+    actual, expected
+        Each is a tensor, a Python number or a tree of them, as for `convert_tree`.
+    rtol, atol
+        A tolerance that is not given is the dtype's default.
+    check_layout
+        Also compare the strides of every axis longer than 1.
+    equal_nan
+        Let NaN match NaN.
+
+    Examples
+    --------
     >>> assert_close(torch.ones(2, 3), numpy.ones((2, 3), "float32", order="F"))
     >>> assert_close({"loss": torch.tensor(0.25)}, {"loss": 0.25})
     """

@@ -1,4 +1,4 @@
-"""Walking two trees side by side, and saying where they differ."""
+"""Saying where two trees differ."""
 
 import itertools
 import reprlib
@@ -10,9 +10,9 @@ import numpy as np
 from dlpack_bridge._comparison import leaves
 from dlpack_bridge._comparison.tolerance import Number
 from dlpack_bridge._model.errors import located
-from dlpack_bridge._trees import nodes
-from dlpack_bridge._trees.leaves import holds_no_numbers, is_tensor
-from dlpack_bridge._trees.nodes import Node, Registered
+from dlpack_bridge._trees.leaves import is_array, is_tensor
+from dlpack_bridge._trees.nodes import Node, take_apart
+from dlpack_bridge._trees.pairs import SideBySide
 
 _MOST_PLACES = 5
 _MOST_KEYS = 10
@@ -27,7 +27,7 @@ _Part: TypeAlias = Node | _Other | leaves.Imported | Number
 
 def report(actual: object, expected: object, options: leaves.Options) -> str:
     """Empty if they are close."""
-    places = list(itertools.islice(_Comparison(options).faults(actual, expected), _MOST_PLACES + 1))
+    places = list(itertools.islice(_faults(actual, expected, options), _MOST_PLACES + 1))
     if len(places) > _MOST_PLACES:
         places[-1] = f"They differ in more places than these {_MOST_PLACES}."
     return "\n".join(places)
@@ -42,17 +42,17 @@ def _lends_buffer(x: Any) -> bool:
 
 
 def _part_of(x: Any, *, is_argument: bool) -> _Part:
-    if built_in := nodes.BUILT_IN.get(type(x)):
-        return built_in(x)
     if isinstance(x, (int, float, complex)) and not isinstance(x, np.generic):
         return x
     # Bytes in a tree are text, while bytes by themselves are a buffer like any other.
     if x is None or isinstance(x, str) or (isinstance(x, bytes) and not is_argument):
         return _Other()
     if is_tensor(x):
-        return _Other() if holds_no_numbers(x) else leaves.imported(x)
-    if kind := nodes.kind_of(x):
-        return kind(x)
+        return leaves.imported(x)
+    if node := take_apart(x):
+        return node
+    if is_array(x):
+        return _Other()
     # The importer reads a frame or a lazy array, and raises TypeError for what is no argument.
     return leaves.imported(x) if is_argument or _lends_buffer(x) else _Other()
 
@@ -90,90 +90,59 @@ def _unlike(actual: object, expected: object) -> str:
     )
 
 
-def _structure_fault(actual: Node, expected: Node) -> str | None:
-    if actual.family != expected.family:
+def _node_fault(actual: Node, expected: Node, walk: SideBySide) -> str | None:
+    """If the two agree in structure, the walk goes on to their children."""
+    is_one_type = type(actual.container) is type(expected.container)
+    if actual.family != expected.family or (actual.registration and not is_one_type):
         return _unlike(actual.container, expected.container)
-    counts = len(actual.children), len(expected.children)
-    if isinstance(actual, Registered) and isinstance(expected, Registered):
-        if type(actual.container) is not type(expected.container):
-            return _unlike(actual.container, expected.container)
-        if counts[0] == counts[1] and not _are_equal(actual.static, expected.static, True):
-            return (
-                f"Static data differ: actual has {actual.static}, expected has {expected.static}."
-            )
-    if actual.family in ("sequence", "registered") and counts[0] != counts[1]:
-        return f"Lengths differ: actual has {counts[0]} item(s), expected has {counts[1]}."
+    ours, theirs = (x.with_all_fields() if is_one_type else x.items() for x in (actual, expected))
+    if actual.family in ("sequence", "registered") and len(ours) != len(theirs):
+        return f"Lengths differ: actual has {len(ours)} item(s), expected has {len(theirs)}."
+    if actual.registration and expected.registration:
+        found, needed = actual.registration.static, expected.registration.static
+        if not _are_equal(found, needed, True):
+            return f"Static data differ: actual has {found}, expected has {needed}."
     lacks = []
-    for role, node, other in ("actual", actual, expected), ("expected", expected, actual):
-        keys = {key for key, _ in other.pairs()}
-        if own := [key for key, _ in node.pairs() if key not in keys]:
+    for role, keys, others in ("actual", ours, theirs), ("expected", theirs, ours):
+        if own := [key for key in keys if key not in others]:
             more = f" and {len(own) - _MOST_KEYS} more" if len(own) > _MOST_KEYS else ""
-            lacks.append(f"only {role} has {', '.join(map(node.step, own[:_MOST_KEYS]))}{more}")
-    return f"Keys differ: {'; '.join(lacks)}." if lacks else None
+            lacks.append(f"only {role} has {', '.join(map(actual.step, own[:_MOST_KEYS]))}{more}")
+    if lacks:
+        return f"Keys differ: {'; '.join(lacks)}."
+    try:
+        walk.enter(ours, theirs, actual.step)
+    except ValueError as error:
+        located(error, f"assert_close() actual{walk.path()}")
+        raise
+    return None
 
 
-class _Comparison:
-    """Without recursion. Each distinct pair is compared once, so that a cycle ends too."""
+def _faults(actual: object, expected: object, options: leaves.Options) -> Iterator[str]:
+    walk = SideBySide(actual, expected)
+    for pair in walk:
+        if fault := _fault(*pair, walk, options):
+            yield fault if walk.is_at_root else f"At actual{walk.path()}: {fault}"
 
-    def __init__(self, options: leaves.Options) -> None:
-        self._options = options
-        self._open: list[tuple[Node, Node, Iterator[tuple[Any, Any]]]] = []
-        self._keys: list[Any] = []  # of the child that each open pair is at
-        self._seen: dict[tuple[int, int], object] = {}  # holding each pair, so that its ids last
 
-    def faults(self, actual: object, expected: object) -> Iterator[str]:
-        if fault := self._compare(actual, expected):
-            yield fault
-        while self._open:
-            _, counterpart, pairs = self._open[-1]
-            if (pair := next(pairs, None)) is None:
-                del self._open[-1], self._keys[-1]
-                continue
-            self._keys[-1], actual = pair
-            expected = counterpart.children[self._keys[-1]]
-            if (ids := (id(actual), id(expected))) not in self._seen:
-                self._seen[ids] = actual, expected
-                if fault := self._compare(actual, expected):
-                    yield f"At {self._path('actual')}: {fault}"
-
-    def _path(self, root: str) -> str:
-        steps = [(node, key) for (node, _, _), key in zip(self._open, self._keys, strict=True)]
-        return nodes.path_of(root, steps)
-
-    def _compare(self, actual: Any, expected: Any) -> str | None:
-        """A pair of containers that agree in structure is opened."""
-        ours, theirs = self._part("actual", actual), self._part("expected", expected)
-        if isinstance(ours, Node) and isinstance(theirs, Node):
-            return self._compare_nodes(ours, theirs)
-        unit, other_unit = _unit_of(actual), _unit_of(expected)
-        if unit is not None and other_unit is not None and unit != other_unit:
-            return f"Units differ: actual is in {unit}, expected is in {other_unit}."
-        if isinstance(ours, _Other) and isinstance(theirs, _Other):
-            if _are_equal(actual, expected, self._options.equal_nan):
-                return None
-            found, needed = reprlib.repr(actual), reprlib.repr(expected)
-            return f"Values differ: actual is {found}, expected is {needed}."
-        if isinstance(ours, (Node, _Other)) or isinstance(theirs, (Node, _Other)):
-            return _unlike(actual, expected)
-        return "\n".join(leaves.faults(ours, theirs, self._options))
-
-    def _compare_nodes(self, actual: Node, expected: Node) -> str | None:
-        if len(self._open) >= nodes.depth_limit():
-            raise ValueError(f"assert_close() {self._path('actual')}: {nodes.too_deep()}")
-        for node in actual, expected:
-            if type(actual.container) is type(expected.container):
-                node.add_all_fields()
-            else:
-                node.keep_only_items()
-        if not (fault := _structure_fault(actual, expected)):
-            self._seen[id(actual.container), id(expected.container)] = actual, expected
-            self._open.append((actual, expected, actual.pairs()))
-            self._keys.append(None)
-        return fault
-
-    def _part(self, role: str, x: object) -> _Part:
-        try:
-            return _part_of(x, is_argument=not self._open)
-        except Exception as error:
-            located(error, f"assert_close() {self._path(role)}")
-            raise
+def _fault(actual: Any, expected: Any, walk: SideBySide, options: leaves.Options) -> str | None:
+    role, is_argument = "actual", walk.is_at_root
+    try:
+        ours = _part_of(actual, is_argument=is_argument)
+        role = "expected"
+        theirs = _part_of(expected, is_argument=is_argument)
+    except Exception as error:
+        located(error, f"assert_close() {role}{walk.path()}")
+        raise
+    if isinstance(ours, Node) and isinstance(theirs, Node):
+        return _node_fault(ours, theirs, walk)
+    unit, other_unit = _unit_of(actual), _unit_of(expected)
+    if unit is not None and other_unit is not None and unit != other_unit:
+        return f"Units differ: actual is in {unit}, expected is in {other_unit}."
+    if isinstance(ours, _Other) and isinstance(theirs, _Other):
+        if _are_equal(actual, expected, options.equal_nan):
+            return None
+        found, needed = reprlib.repr(actual), reprlib.repr(expected)
+        return f"Values differ: actual is {found}, expected is {needed}."
+    if isinstance(ours, (Node, _Other)) or isinstance(theirs, (Node, _Other)):
+        return _unlike(actual, expected)
+    return "\n".join(leaves.faults(ours, theirs, options))

@@ -17,8 +17,8 @@ Rule: TypeAlias = Callable[[DType], DType | None]  # a leaf's new dtype, or None
 def rule_for(dtype: object) -> Rule:
     if isinstance(dtype, Mapping):
         return _named_casts(dtype).get
-    wanted = DType(dtype)
-    return lambda found: wanted if _kind_of(found) == _kind_of(wanted) else None
+    target = DType(dtype)
+    return lambda found: target if _kind_of(found) == _kind_of(target) else None
 
 
 def _kind_of(dtype: DType) -> str:
@@ -34,12 +34,12 @@ def _named_casts(casts: Mapping[object, object]) -> dict[DType, DType]:
     named: dict[DType, DType] = {}
     for key, value in casts.items():
         try:
-            source, wanted = value_type(DType(key)), DType(value)
+            source, target = value_type(DType(key)), DType(value)
         except (TypeError, ValueError, DTypeError) as error:
             located(error, f"in the entry {key!r}: {value!r} of dtype")
             raise
-        if named.setdefault(source, wanted) != wanted:
-            raise ValueError(f"dtype casts {source} to both {named[source]} and {wanted}")
+        if named.setdefault(source, target) != target:
+            raise ValueError(f"dtype casts {source} to both {named[source]} and {target}")
     return named
 
 
@@ -61,7 +61,7 @@ class Casts:
             reqs = self._own_requirements(leaf)
         if reqs is not None:
             return reqs.convert_once(leaf, tied)
-        # The import takes the leaf's place, as a second one might compute or copy it again.
+        # Only an import shows its dtype. That is reused, as a second might compute or copy again.
         tensor = self._uncast.import_source(leaf)
         reqs = self._requirements(tensor.dtype)
         if tensor._flags & _native.TENSOR_PEEKED:  # a capsule, which is still unused
@@ -87,7 +87,7 @@ class Casts:
         return self._by_declaration[key]
 
     def _own_requirements(self, leaf: object) -> Requirements | None:
-        """For a leaf that may stay in its framework with all it carries, which no import can."""
+        """For a leaf that is the target's own. An import would lose its gradient or its trace."""
         if _native.dispatch_entry(leaf).source.operations.has_state is None:
             return None
         try:

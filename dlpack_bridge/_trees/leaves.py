@@ -16,36 +16,45 @@ _PROTOCOLS = (
 )
 _NOT_NUMBERS = frozenset("OSUTMm")  # NumPy's kinds for objects, text, dates and durations
 
+NUMBERS = (bool, int, float, complex)
 # Never a tensor or a container, so that a long list of them is passed over quickly.
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+ATOMS = frozenset({type(None), str, bytes, *NUMBERS})
+# The classes of NumPy's usual dtypes.
+NUMPY_NUMBERS = frozenset(type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD")
 # Text is left alone, even as NumPy's string scalars, and a list is a list whatever else it offers.
-NEVER_TENSORS = (str, bytes, list, tuple, Mapping)
+_NEVER_TENSORS = (str, bytes, list, tuple, Mapping)
 
 
-def is_tensor(leaf: object) -> bool:
-    """Whether it offers a tensor, which may yet turn out to hold no numbers."""
-    return not isinstance(leaf, NEVER_TENSORS) and (has_tensor_type(leaf) or has_own_protocol(leaf))
-
-
-def has_tensor_type(leaf: object) -> bool:
-    """Whether every instance of its class is a tensor. A plain buffer is none."""
-    cls = type(leaf)
-    if cls is _native.Capsule or _native.dispatch_entry(leaf).adapter is not None:
+def is_tensor(x: Any) -> bool:
+    """The one test of a leaf: whether `x` is an array of numbers."""
+    if type(x) is np.ndarray and type(x.dtype) in NUMPY_NUMBERS:
         return True
-    return any(hasattr(cls, name) for name in _PROTOCOLS)
+    if type(x) in ATOMS or issubclass(type(x), (dict, list, tuple)):
+        return False
+    return is_always_tensor(x) or (is_array(x) and not _holds_no_numbers(x))
 
 
-def has_own_protocol(leaf: object) -> bool:
-    """Whether this one instance is a tensor, as a namespace with an array interface is."""
-    own = {} if isinstance(leaf, type) else getattr(leaf, "__dict__", {})
-    return any(name in own for name in _PROTOCOLS)
+def is_always_tensor(x: object) -> bool:
+    """Whether every instance of its class is a tensor, so that a walk need ask only once."""
+    adapter = _native.dispatch_entry(x).adapter
+    return adapter.name in ("torch", "jax") if adapter else type(x) is _native.Tensor
 
 
-def holds_no_numbers(array: Any) -> bool:
-    """Whether what looks like a tensor is an array of text, dates, objects or records."""
+def is_array(x: object) -> bool:
+    """Whether it is an array of any dtype. A plain buffer, a frame or a lazy array is none."""
+    if isinstance(x, _NEVER_TENSORS):
+        return False
+    if type(x) is _native.Capsule or _native.dispatch_entry(x).adapter is not None:
+        return True
+    own = {} if isinstance(x, type) else getattr(x, "__dict__", {})
+    return any(name in own or hasattr(type(x), name) for name in _PROTOCOLS)
+
+
+def _holds_no_numbers(array: Any) -> bool:
+    """Whether it is an array of text, dates, objects or records."""
     try:
         return _has_other_dtype(array)
-    except Exception:  # it will not say, so what its import makes of it stands
+    except Exception:  # its dtype cannot be read, so the import will take it or refuse it
         return False
 
 

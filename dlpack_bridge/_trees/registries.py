@@ -1,4 +1,7 @@
-"""The nodes that PyTorch and JAX know. Each is asked anew, and only if it is already imported."""
+"""The classes that are registered as tree nodes with PyTorch or JAX.
+
+No framework is imported here, and no answer is cached, as a class may be registered at any time.
+"""
 
 import itertools
 import sys
@@ -12,7 +15,7 @@ class Flattened(NamedTuple):
     """One level of a registered node."""
 
     children: list[Any]
-    static: object  # all that is not a child, which two nodes of one structure have equal
+    static: Any  # all that is not a child. It is equal in two nodes of the same structure.
     unflatten: Callable[[list[Any]], Any]
     steps: Callable[[], list[str]]  # the path step of each child. Empty if it has no keys.
 

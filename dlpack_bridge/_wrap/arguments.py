@@ -1,27 +1,18 @@
-"""One call's arguments, sorted into the caller's tensors, constants and a form."""
+"""One call's arguments, sorted into the caller's tensors, constants and a structure."""
 
-import operator
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from dlpack_bridge import _native
-from dlpack_bridge._trees import nodes, registries
-from dlpack_bridge._trees.leaves import ATOMS
-from dlpack_bridge._wrap.forms import NUMBERS, Branch, Fixed, Form, Walk, is_tensor, path_to
+from dlpack_bridge._trees import TreeDef, is_tensor
+from dlpack_bridge._trees.leaves import NUMBERS
 
 
-def _whole(by_position: tuple[Form, ...], by_name: dict[str, Form]) -> Branch:
-    positions = Branch(tuple, tuple(range(len(by_position))), by_position)
-    return Branch(tuple, (0, 1), (positions, Branch(dict, tuple(by_name), (*by_name.values(),))))
-
-
-# The forms of calls that pass nothing but their tensors, by their count.
-_FLAT = [_whole(tuple(range(count)), {}) for count in range(16)]
-
-
-def is_flat(whole: Any, count: int) -> bool:
-    return count < len(_FLAT) and whole is _FLAT[count]
+def is_number(x: object) -> bool:
+    return type(x) in NUMBERS
 
 
 def _is_incidental(x: Any) -> bool:
@@ -29,72 +20,94 @@ def _is_incidental(x: Any) -> bool:
     return isinstance(x, np.generic) or type(x).__name__ == "PRNGKeyArray"
 
 
-class Arguments(Walk):
-    """`tensors` are of the caller's framework, and `constants` of others.
+@dataclasses.dataclass(slots=True)
+class Structure:
+    """All of a call's arguments but the tensors and constants."""
 
-    The form indexes the list `tensors + constants[::-1]`. `traced` says which positions and
-    keywords a compiled function takes as data: the numbers in those are constants too.
+    treedef: TreeDef | None  # None if each argument is a tensor, and comes by position
+    places: tuple[int, ...]  # of each leaf: the index of a tensor, or ~index of a constant
+
+    def unflatten(self, tensors: Sequence[Any], constants: Sequence[Any]) -> Any:
+        """The `args` and `kwargs`."""
+        given = [*tensors, *constants[::-1]] if constants else tensors
+        leaves = [given[place] for place in self.places]
+        if self.treedef is None:
+            return leaves, {}
+        kwargs = self.treedef.unflatten_all(leaves)
+        return [kwargs.pop(key) for key in [*kwargs] if type(key) is int], kwargs
+
+    def path_to(self, place: int) -> str:
+        """Such as `argument 'state'['x']`."""
+        leaf = self.places.index(place)
+        return self.treedef.path_to(leaf) if self.treedef else _name_of(leaf)
+
+    def key_for_jit(self) -> Hashable | None:
+        if self.treedef is None:
+            return self.places
+        key = self.treedef.key_for_jit()
+        return key and (key, self.places)
+
+
+def _name_of(key: int | str) -> str:
+    return f"argument {key!r}"
+
+
+class Arguments:
+    """`tensors` are of the caller's framework, and `constants` of others. Each is listed once.
+
+    `is_traced` says which positions and keywords a jitted function takes as data. The Python
+    numbers in those are constants too, so that a new value needs no new compilation.
     """
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], traced: Any = None) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        is_traced: Callable[[int | str], bool] | None = None,
+    ) -> None:
         self.given = args, kwargs
+        self.tensors: list[Any] = []
         self.constants: list[Any] = []
         self.adapter: Any = None  # the caller's
-        self._indices: dict[int, int] = {}
-        self._traced, self._is_data = traced, False
-        by_position = self._forms(enumerate(args))
-        if not kwargs and len(args) < len(_FLAT) and by_position == tuple(range(len(args))):
-            self.whole = _FLAT[len(args)]
-        else:
-            self.whole = _whole(
-                by_position, dict(zip(kwargs, self._forms(kwargs.items()), strict=True))
+        leaves: Sequence[Any] = args
+        treedef = None
+        if kwargs or not all(map(is_tensor, args)):
+            treedef, trees = TreeDef(_name_of), dict(enumerate(args)) | kwargs
+            leaves = (
+                _flatten_for_jit(treedef, trees, is_traced) if is_traced else treedef.add(trees)
             )
+        self.structure = Structure(treedef, self._sort(leaves))
 
-    def _forms(self, pairs: Any) -> tuple[Form, ...]:
-        forms = []
-        for key, value in pairs:
-            if self._traced:
-                self._is_data = self._traced(key)
-                self.keeps_containers = not self._is_data
-            forms.append(self.form(value))
-        return tuple(forms)
-
-    def index(self, leaf: Any) -> int | None:
-        if type(leaf) in ATOMS:
-            return self._constant(leaf) if self._is_data and type(leaf) in NUMBERS else None
-        if (index := self._indices.get(id(leaf))) is not None:
-            return index  # tied tensors stay tied
-        if not is_tensor(leaf):
-            return None
-        adapter = _native.dispatch_entry(leaf).adapter
-        if not self.tensors and not _is_incidental(leaf):
-            self.adapter = adapter
-        elif not self.tensors or adapter is not self.adapter:
-            index = self._indices[id(leaf)] = self._constant(leaf)
-            return index
-        index = self._indices[id(leaf)] = len(self.tensors)
-        self.tensors.append(leaf)
-        return index
-
-    def _constant(self, leaf: object) -> int:
-        self.constants.append(leaf)
-        return -len(self.constants)
-
-    def maker(self, node: nodes.Node) -> object:
-        """A compiled function's containers are JAX's, which it can describe without holding one."""
-        if self._is_data:
-            children, structure, *_ = registries.by_jax(node.container)
-            ours = [child for _, child in node.pairs()]
-            if len(ours) == len(children) and all(map(operator.is_, ours, children)):
-                return structure
-        return super().maker(node)
+    def _sort(self, leaves: Sequence[Any]) -> tuple[int, ...]:
+        tensors, constants, places = self.tensors, self.constants, []
+        tied: dict[int, int] = {}
+        for leaf in leaves:
+            if type(leaf) in NUMBERS:  # never tied, as two numbers are one object only by chance
+                place = ~len(constants)
+                constants.append(leaf)
+            elif id(leaf) in tied:
+                place = tied[id(leaf)]
+            else:
+                adapter = _native.dispatch_entry(leaf).adapter
+                if not tensors and not _is_incidental(leaf):
+                    self.adapter, place = adapter, 0
+                elif tensors and adapter is self.adapter:
+                    place = len(tensors)
+                else:
+                    place = ~len(constants)
+                (constants if place < 0 else tensors).append(leaf)
+                tied[id(leaf)] = place
+            places.append(place)
+        return tuple(places)
 
 
-def where(index: int, whole: Any) -> str:
-    """Which argument has the tensor of this index, such as `'state'['x']`."""
-    for group in whole.children:
-        for key, form in zip(group.keys, group.children, strict=True):
-            if type(form) is not Fixed and (path := path_to(index, form)) is not None:
-                return f"argument {key!r}{path}"
-    return "argument"
+def _flatten_for_jit(
+    treedef: TreeDef, trees: dict[Any, Any], is_traced: Callable[[int | str], bool]
+) -> list[Any]:
+    if all(map(is_traced, trees)):
+        return treedef.add(trees, is_number, renews=True)
+    leaves = []
+    for key, tree in trees.items():
+        is_data = is_traced(key)
+        leaves += treedef.add({key: tree}, is_number if is_data else None, renews=is_data)
+    return leaves

@@ -20,7 +20,7 @@ _WORTH_SHARING = 2**14  # elements. For fewer, a copy is quicker than the test f
 
 
 class Conversions(NamedTuple):
-    """The needs by which tensors reach the callee."""
+    """The requirements under which tensors are converted for the callee."""
 
     plain: Requirements
     detaching: Requirements  # for a caller that looks after the gradient itself
@@ -30,15 +30,16 @@ class Conversions(NamedTuple):
     @classmethod
     def to(cls, framework: object, **keywords: object) -> "Conversions":
         others: list[dict[str, bool]] = [{}, {"detach": True}, {"copy": True}, {"copy": False}]
-        needs = [
-            _native.requirements_of_convert(framework, **keywords, **other) for other in others
-        ]
-        plain, detaching = (targets.changed(reqs, lends=True) for reqs in needs[:2])
-        return cls(plain, detaching, *needs[2:])
+        each = [_native.requirements_of_convert(framework, **keywords, **other) for other in others]
+        plain, detaching = (targets.changed(reqs, lends=True) for reqs in each[:2])
+        return cls(plain, detaching, *each[2:])
 
 
 class Crossing:
-    """JAX's caches hold a primitive's parameter weakly only if it is callable, as this is."""
+    """A program, its constants, and the conversions between its framework and the caller's.
+
+    It must stay callable: only then do JAX's caches hold it weakly as a primitive's parameter.
+    """
 
     __slots__ = ("__weakref__", "constants", "conversions", "program", "where")
 
@@ -57,7 +58,7 @@ class Crossing:
         )
 
     def __repr__(self) -> str:
-        """`torch.jit.trace` compares those of two runs."""
+        """It has no address in it, as `torch.jit.trace` compares the reprs of two runs."""
         return self.program.callee.label
 
     def of(self, program: Program, where: Where | None = None) -> "Crossing":
@@ -148,7 +149,7 @@ class Run(NamedTuple):
     crossing: Crossing
     pull: Pull
     primals: Tensors  # those that have a gradient
-    witnesses: Tensors
+    witnesses: Tensors  # the results, which a second run must give again. Empty if it is pure.
 
     def pullback(self, given: Indices) -> Crossing:
         program = self.crossing.program

@@ -7,14 +7,20 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from dlpack_bridge._adapters.operations import TensorMeta
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, located
 from dlpack_bridge._native import convert
-from dlpack_bridge._wrap import forms
-from dlpack_bridge._wrap.arguments import is_flat
+from dlpack_bridge._trees import TreeDef, flatten, is_tensor
+from dlpack_bridge._trees.pairs import StructureError, flatten_up_to
+from dlpack_bridge._wrap.arguments import Structure, is_number
 from dlpack_bridge._wrap.callee import Callee, Indices, Pull, Tensors, described
 from dlpack_bridge._wrap.inputs import Inputs
+
+_ONE_TENSOR = flatten(np.empty(0), "result")[1]  # the usual result, which needs no walk
+_MOST_UNSHARED = 10_000  # containers
 
 
 class Program:
@@ -38,7 +44,7 @@ class Program:
         return self.callee.linearise(function, primals, wrt, is_derivative=self.is_derivative)
 
     def recorded(self) -> "Program":
-        """One whose results are the *witnesses* of its run, which begin with those of this one."""
+        """One that also returns the state of the random generators, so a run can be repeated."""
         return Recorded(self) if self.callee.state_size else self
 
     def pullback(self, count: int, wrt: Indices, given: Indices) -> "Program":
@@ -49,41 +55,57 @@ class Program:
         raise NotImplementedError
 
 
-class _Results(forms.Walk):
-    keeps_containers = False
+def _has_shape_and_dtype(x: object) -> bool:
+    return hasattr(x, "shape") and hasattr(x, "dtype")
 
 
-class _Examples(_Results):
-    def index(self, leaf: Any) -> int | None:
-        if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
-            return super().index(leaf)
-        self.tensors.append(leaf)
-        return len(self.tensors) - 1
+def _ties_in(tensors: Tensors) -> list[int]:
+    first: dict[int, int] = {}
+    return [first.setdefault(id(x), at) for at, x in enumerate(tensors)]
 
 
 class Applied(Program):
-    """The function itself, on arguments of one form. Its first run sets its results' form."""
+    """The function itself, on arguments of one structure. Its first run sets that of `results`."""
 
     is_derivative = False
 
     def __init__(
-        self, function: Callable[..., Any], callee: Callee, inputs: Inputs | None, form: forms.Form
+        self,
+        function: Callable[..., Any],
+        callee: Callee,
+        inputs: Inputs | None,
+        structure: Structure,
     ) -> None:
-        self._function, self.callee, self._inputs, self.form = function, callee, inputs, form
-        self.results: forms.Form | None = None
+        self._function, self.callee, self._inputs = function, callee, inputs
+        self.structure = structure
+        self.results: TreeDef | None = None
         self.declared: list[TensorMeta] | None = None
+        self._ties: list[int] | None = None  # for each result, the first that is the same tensor
 
     def declare(self, examples: object) -> None:
-        """Take the results to be like these."""
-        walk = _Examples()
-        self.results = walk.form(examples)
-        self.declared = [*map(described, walk.tensors)]
+        """Take the results to be like these.
+
+        An example such as `[(x, x)] * 3` stands for three pairs. Only one that is too large to
+        write out in that way says that the results share their containers too.
+        """
+        for unshares in False, True:
+            self.results = TreeDef(lambda key: "result")
+            leaves = self.results.add(
+                {0: examples}, _has_shape_and_dtype, renews=True, unshares=unshares
+            )
+            if not len(self.results.branches) < self.results.unshared_size() <= _MOST_UNSHARED:
+                break
+        self.declared = [*map(described, leaves)]
+
+    def unflatten(self, results: Tensors) -> Any:
+        """What the function returns, with these tensors in it."""
+        assert self.results
+        if self.results is _ONE_TENSOR:
+            return results[0]
+        return self.results.unflatten([results[at] for at in self._ties] if self._ties else results)
 
     def whole_result(self, constants: Tensors, tensors: Tensors) -> Any:
-        if is_flat(self.form, len(tensors)):
-            args, kwargs = tensors, {}
-        else:
-            args, kwargs = forms.rebuilt(self.form, [*tensors, *constants[::-1]])
+        args, kwargs = self.structure.unflatten(tensors, constants)
         if self._inputs:
             args = self._inputs.meet(args, kwargs)
         try:
@@ -97,24 +119,25 @@ class Applied(Program):
 
     def __call__(self, constants: Tensors, tensors: Tensors) -> list[Any]:
         result = self.whole_result(constants, tensors)
-        if self.declared is None and self.results in (None, 0) and forms.is_tensor(result):
-            self.results = 0
+        if (self.results is None or self.results is _ONE_TENSOR) and is_tensor(result):
+            self.results = _ONE_TENSOR
             return [result]
         if self.results is None:
-            walk = _Results()
-            self.results = walk.form(result)
-            return walk.tensors
-        found: list[Any] = []
+            found, self.results = flatten(result, "result", renews=True)
+            self._ties = _ties_in(found)
+            return found
         try:
-            forms.gather(result, self.results, found)
-        except forms.Mismatch as error:
+            found = flatten_up_to(self.results, result)
+        except StructureError as error:
             before = "what returns= gave" if self.declared is not None else "its first run"
             raise BridgeError(
                 f"the result of {self.callee.label}() differs from {before}: {error}. Under a "
                 "transform, only the values of its tensors may vary"
             ) from None
+        if self._ties and self._ties != _ties_in(found):  # as for another element under vmap
+            self._ties = None
         for at, each in enumerate(self.declared or ()):
-            if type(found[at]) in forms.NUMBERS:
+            if is_number(found[at]):
                 found[at] = self._as_array(found[at], each.dtype)
         return found
 
@@ -132,10 +155,7 @@ class Applied(Program):
 
     def refuse_number(self) -> None:
         """A Python number has no gradient, and as the whole result would pass for a constant."""
-        if any(
-            getattr(leaf, "kind", None) in (float, complex)
-            for _, leaf in forms.leaves_of(self.results)
-        ):
+        if self.results and any(type(x) in (float, complex) for x in self.results.others()):
             raise BridgeError(
                 f"{self.callee.label}() returned a Python number, which cannot carry the gradient "
                 "that is being recorded; return a tensor, or detach its inputs"
@@ -164,8 +184,8 @@ def _pulled(callee: Callee, pull: Pull, given: Indices, cotangents: Tensors) -> 
 class Pullback(Program):
     """The gradients of the primals `wrt`, by running the function again.
 
-    It takes `count` primals, the witnesses of the run whose gradient is wanted (none if that is
-    pure), and the cotangents of the results `given`.
+    It takes `count` primals, the results of the first run (none if the function is pure), and the
+    cotangents of the results `given`. The second run must agree with the first.
     """
 
     def __init__(self, inner: Program, count: int, wrt: Indices, given: Indices) -> None:
@@ -174,14 +194,14 @@ class Pullback(Program):
 
     def __call__(self, constants: Tensors, tensors: Tensors) -> list[Any]:
         callee, end = self.callee, len(tensors) - len(self._given)
-        primals, witnesses = tensors[: self._count], [*tensors[self._count : end]]
-        state = witnesses.pop() if callee.state_size else None
+        primals, first_results = tensors[: self._count], [*tensors[self._count : end]]
+        state = first_results.pop() if callee.state_size else None
         with callee.replaying(state):
             results, pull = self._inner.linearise(constants, primals, self._wrt)
-        if witnesses and not callee.agree(results, witnesses):
+        if first_results and not callee.agree(results, first_results):
             with callee.replaying(state):  # a run for a gradient may use other kernels
                 results = self._inner(constants, primals)
-            if not callee.agree(results, witnesses):
+            if not callee.agree(results, first_results):
                 raise BridgeError(
                     f"{callee.label}() gave other results when it was run again for its gradient: "
                     "it draws random numbers from a generator of its own, or something that it "

@@ -184,7 +184,7 @@ def test_a_callback_of_xla_is_ordered_both_ways(cuda, world, promise):
     given, output = world.produce(VALUES), world.produce(0 * VALUES)
     world.stream = A
     callee = Callee("producer", "flatten", may_write=not promise)
-    program = Applied(function, callee, None, Arguments((VALUES,), {}).whole)
+    program = Applied(function, callee, None, Arguments((VALUES,), {}).structure)
     crossing = Crossing(program, (), Conversions.to("producer", assume_no_writes=promise))
     callback = Callback(crossing, [TensorMeta((6,), db.DType("int32"))])
     callback.on_device(types.SimpleNamespace(stream=B), [buffer_of(output)], buffer_of(given))

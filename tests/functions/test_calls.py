@@ -3,13 +3,14 @@
 import collections
 import dataclasses
 import inspect
+import types
 
 import numpy as np
 import pytest
 
 import dlpack_bridge as db
 from tests.frameworks.natives import OTHERS, assert_holds, framework, make
-from tests.support import need, read_only
+from tests.support import need, read_only, run_child
 
 NAMES = ("numpy", "torch", "jax", *OTHERS)
 VALUES = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -212,3 +213,70 @@ def test_an_argument_that_is_written():
 def test_mistakes(arguments, keywords, error, message):
     with pytest.raises(error, match=message):
         db.wrap(*arguments, **keywords)
+
+
+@pytest.mark.parametrize("first_call", [False, True])
+def test_a_wrapper_uses_the_adapter_that_is_registered_now(first_call):
+    code = f"""
+        class First(db.Adapter):
+            name, module = "boxes", "numpy"
+
+            def owns(self, cls):
+                return False
+
+            def wrap(self, tensor):
+                return type(self).__name__
+
+        class Second(First):
+            pass
+
+        db.register(First)
+        f = db.wrap(print, "boxes")
+        if {first_call}:
+            f(np.ones(2))
+        db.register(Second)
+        f(np.ones(2))
+    """
+    assert run_child(code).split() == (["First", "Second"] if first_call else ["Second"])
+
+
+def test_examples_that_share_containers_stand_for_results_that_do_not():
+    @dataclasses.dataclass
+    class Pair:
+        a: object
+        b: object
+
+    def examples(x):
+        return [Pair(x, x)] * 2, collections.UserDict(a=x, b=x)
+
+    def f(x):
+        return [Pair(x, x + 1), Pair(x + 2, x + 3)], collections.UserDict(a=x + 4, b=x + 5)
+
+    def outer(x):
+        pairs, mapping = db.wrap(f, "numpy", returns=examples)(x)
+        assert type(mapping) is collections.UserDict
+        return [pairs[0].a, pairs[0].b, pairs[1].a, pairs[1].b, mapping["a"], mapping["b"]]
+
+    assert [*map(int, need("jax").jit(outer)(0))] == [0, 1, 2, 3, 4, 5]
+
+
+def test_a_named_tuple_with_a_shape_and_a_dtype_is_an_example():
+    example = collections.namedtuple("Example", "shape dtype")((3, 2), "float32")
+    f = db.wrap(np.transpose, "numpy", returns=lambda x: example)
+    assert need("jax").jit(f)(VALUES).tolist() == VALUES.T.tolist()
+
+
+def test_results_are_tied_only_if_they_are_in_every_run():
+    torch = need("torch")
+    f = db.wrap(lambda x: (x, x if x > 0 else -x), "numpy")
+    first, second = f(torch.ones(()))
+    assert first is second
+    first, second = torch.vmap(f)(torch.tensor([1.0, -2.0]))
+    assert (first.tolist(), second.tolist()) == ([1, -2], [1, 2])
+
+
+def test_a_number_in_a_result_must_not_change_between_runs():
+    f = db.wrap(lambda x: (x, types.SimpleNamespace(total=float(x))), "numpy")
+    torch = need("torch")
+    with pytest.raises(db.BridgeError, match=r"found 2\.0 in the place of 1\.0"):
+        torch.vmap(lambda x: f(x)[0])(torch.tensor([1.0, 2.0]))

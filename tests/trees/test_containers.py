@@ -4,6 +4,7 @@ import argparse
 import collections
 import dataclasses
 import functools
+import itertools
 import os
 import types
 import weakref
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 import dlpack_bridge as db
+from tests.support import need
 from tests.trees.samples import (
     Box,
     Frozen,
@@ -345,3 +347,56 @@ def test_only_plain_dicts_and_lists_are_rebuilt_without_a_tensor():
     assert not any(a is b for a, b in [(result, given), (result["others"], others)])
     assert result["empty"] is not given["empty"]
     assert all(a is b for a, b in zip(result["others"], others, strict=True))
+
+
+# The copy and pickle protocols
+
+
+def test_a_class_that_only_its_reduce_can_make():
+    class Span(itertools.repeat):  # a base that is written in C, and needs an argument
+        def __new__(cls, item):
+            return super().__new__(cls, item)
+
+        def __reduce_ex__(self, protocol):
+            return type(self), (self.item,), vars(self)
+
+    Span = dataclasses.make_dataclass("Span", ["item"], bases=(Span,))
+    given = Span(x := tensor())
+    given.note = ["kept"]
+    result = converted(given)
+    assert (type(result), result.note is given.note, given.item is x) == (Span, True, True)
+    assert came_from(next(result), x)
+
+
+def test_a_setter_never_reaches_the_original_through_a_shallow_copy():
+    class Careless(Indexed):
+        def __copy__(self):
+            new = Careless(self.name, self)
+            new.index = self.index
+            return new
+
+    given = Careless("n", {"x": (x := tensor())})
+    result = converted(given)
+    assert (came_from(result.index["x"], x), given.index["x"] is x) == (True, True)
+
+
+def test_a_constructor_does_not_reset_a_setting():
+    class Views(Named):
+        def __init__(self, data, name="default"):
+            super().__init__(name, data)
+
+        def __getitem__(self, key):
+            return self._data[key][...]
+
+    result = converted(Views({"x": np.ones(2)}, "chosen"))
+    assert (type(result), result.name) == (Views, "chosen")
+
+
+@pytest.mark.parametrize("cls", [collections.UserList, collections.UserDict])
+def test_a_result_has_its_own_storage_even_if_no_tensor_changed(cls):
+    x = need("jax").numpy.ones(2)
+    given = cls([x] if cls is collections.UserList else {0: x})
+    result = db.convert_tree(given, "jax")
+    assert result[0] is x
+    result[0] = None
+    assert given[0] is x

@@ -1,1 +1,0 @@
-from dlpack_bridge._trees.forms import *  # noqa: F403
