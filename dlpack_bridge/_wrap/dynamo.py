@@ -15,7 +15,7 @@ import numpy as np
 
 from dlpack_bridge._adapters.torch.operations import arranged, meta_of
 from dlpack_bridge._contracts.tracers import frozen, meet_described
-from dlpack_bridge._wrap import forms, torch_caller
+from dlpack_bridge._wrap import torch_caller
 from dlpack_bridge._wrap.call import BY_KEY
 
 torch: Any = sys.modules["torch"]
@@ -104,7 +104,7 @@ def _in_graph(key: str, sketch: Any, leaves: Any) -> Any:
     wrapped = BY_KEY[key]
     arguments = wrapped.sorted(*_built(sketch, leaves))
     facts = [(*map(int, x.shape), x.dtype) if torch.is_tensor(x) else repr(x) for x in leaves]
-    signature = key, repr(sketch), repr(arguments.whole), *facts
+    signature = key, repr(sketch), arguments.structure.places, *facts
     if signature not in _calls:
         with torch.utils._python_dispatch._disable_current_modes():
             wrapped.callee  # noqa: B018 - it may make tensors as it loads
@@ -113,16 +113,16 @@ def _in_graph(key: str, sketch: Any, leaves: Any) -> Any:
     results = torch_caller.call(crossing, arguments.tensors)
     if not results and torch_caller.records_gradient(arguments.tensors):
         applied.refuse_number()
-    _last_results[0] = applied.results, len(results)
+    _last_results[0] = applied, len(results)
     return tuple(results)
 
 
 @torch.compiler.assume_constant_result
 def _sketch_of_results(key: str) -> Any:
     """For the last call: the sketch, and for each leaf (True, its index) or (False, a number)."""
-    form, count = _last_results[0]
+    applied, count = _last_results[0]
     stand_ins, leaves = [torch.empty(0) for _ in range(count)], list[Any]()
-    sketch = _sketch(forms.rebuilt(form, stand_ins), leaves)
+    sketch = _sketch(applied.unflatten(stand_ins), leaves)
     places = {id(x): at for at, x in enumerate(stand_ins)}
     return sketch, tuple((id(x) in places, places.get(id(x), x)) for x in leaves)
 

@@ -11,7 +11,7 @@ from dlpack_bridge._contracts.spec import Spec
 from dlpack_bridge._convert.overlap import check_exclusive
 from dlpack_bridge._convert.requirements import Requirements
 from dlpack_bridge._model.errors import CopyRequiredError, LayoutError, ReadOnlyError, located
-from dlpack_bridge._wrap.forms import Walk, map_tensors
+from dlpack_bridge._trees import map_tensors, tensors_in
 
 _Parameter = inspect.Parameter
 
@@ -23,12 +23,6 @@ def _parameters(function: Any) -> list[_Parameter] | None:
         return [*inspect.signature(function.forward if is_module else function).parameters.values()]
     except (TypeError, ValueError):
         return None
-
-
-def _tensors_in(tree: object) -> list[Any]:
-    walk = Walk()
-    walk.form(tree)
-    return walk.tensors
 
 
 class Inputs:
@@ -100,7 +94,7 @@ class Inputs:
 
     def _each(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
         for key, tree in *enumerate(args), *kwargs.items():
-            yield from ((key, x) for x in _tensors_in(tree))
+            yield from ((key, x) for x in tensors_in(tree))
 
     def prepare_writes(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], sharing: Requirements
