@@ -230,11 +230,13 @@ def test_a_function_that_writes_never_changes_the_callers_array(stage, framework
         return x
 
     x, wrapped = jnp.asarray(VALUES), db.wrap(f, framework, returns=lambda x: x)
-    try:
-        zeros, same = stage(lambda x: (wrapped(x), x + 0))(x)
+    call = stage(lambda x: (wrapped(x), x + 0))
+    if framework == "numpy" and stage is not jax.jit:  # it is given a read-only view, and no copy
+        with pytest.raises(ValueError, match="read-only"):
+            call(x)
+    else:
+        zeros, same = call(x)
         assert (zeros.any(), same.tolist()) == (False, VALUES.tolist())
-    except ValueError as error:
-        assert (framework, "read-only" in str(error)) == ("numpy", True)  # noqa: PT017
     assert x.tolist() == VALUES.tolist()
 
 

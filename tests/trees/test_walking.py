@@ -200,9 +200,10 @@ def test_nothing_waits_for_the_collector(ending):
         parts = [Box(array), Named("n", {"a": array}), Starred(array), Frozen("n", {"a": array})]
         parts += [types.MappingProxyType({"a": array}), Box(last)]
         try:
-            converted(parts, copy=False)
-        except db.BridgeError:
-            assert ending == "error"
+            outcome = type(converted(parts, copy=False))
+        except db.BridgeError as error:  # `pytest.raises` would keep the frames alive
+            outcome = type(error)
+        assert outcome is (db.CopyRequiredError if ending == "error" else list)
         return weakref.ref(array)
 
     run()  # the first call loads modules
