@@ -151,7 +151,7 @@ class Replacements:
         return value if holds_none and before == after else _made(value, *new)
 
     def copy(self, depth: int) -> Any:
-        """The copy, or None if an old child is not found.
+        """The copy, or None if the old children are not found.
 
         At depth 0 only the container's own items and attributes are replaced. At depth 1 so are
         the items of a collection that is an attribute, such as a `UserDict`'s `data`, and so on.
@@ -165,4 +165,6 @@ class Replacements:
             self._searched = {id(x): x for x in (container, *self._old.values())}
         self._found = set()
         state = self._contents(_contents_of(container), 0), self.attributes(attributes, depth)
-        return _made(container, *state) if len(self._found) == len(self.by_id) else None
+        # A copy that is made in vain might, in its `__del__`, close a file that the original uses.
+        least = len(self.by_id) if hasattr(type(container), "__del__") else 1
+        return _made(container, *state) if len(self._found) >= least else None

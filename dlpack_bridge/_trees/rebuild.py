@@ -61,7 +61,7 @@ def _ways(
     # A setter of its own may keep a second record of the items, in an attribute.
     for depth in range(1 if _has_own(container, "__setitem__") else 0, _DEEPEST_STORAGE + 1):
         yield partial(replacements.copy, depth), False
-    # A copy that is made in vain might, in its `__del__`, close a file that the original uses.
+    # Not with a `__del__`, by which a discarded copy might close a file that the original uses.
     if not hasattr(type(container), "__del__") and copies.empty_like(container) is None:
         yield partial(_by_pickle_protocol, container, replacements), False
     if node.family != "record":

@@ -59,11 +59,6 @@ def _has_shape_and_dtype(x: object) -> bool:
     return hasattr(x, "shape") and hasattr(x, "dtype")
 
 
-def _ties_in(tensors: Tensors) -> list[int]:
-    first: dict[int, int] = {}
-    return [first.setdefault(id(x), at) for at, x in enumerate(tensors)]
-
-
 class Applied(Program):
     """The function itself, on arguments of one structure. Its first run sets that of `results`."""
 
@@ -80,7 +75,6 @@ class Applied(Program):
         self.structure = structure
         self.results: TreeDef | None = None
         self.declared: list[TensorMeta] | None = None
-        self._ties: list[int] | None = None  # for each result, the first that is the same tensor
 
     def declare(self, examples: object) -> None:
         """Take the results to be like these.
@@ -100,9 +94,7 @@ class Applied(Program):
     def unflatten(self, results: Tensors) -> Any:
         """What the function returns, with these tensors in it."""
         assert self.results
-        if self.results is _ONE_TENSOR:
-            return results[0]
-        return self.results.unflatten([results[at] for at in self._ties] if self._ties else results)
+        return results[0] if self.results is _ONE_TENSOR else self.results.unflatten(results)
 
     def whole_result(self, constants: Tensors, tensors: Tensors) -> Any:
         args, kwargs = self.structure.unflatten(tensors, constants)
@@ -124,7 +116,6 @@ class Applied(Program):
             return [result]
         if self.results is None:
             found, self.results = flatten(result, "result", renews=True)
-            self._ties = _ties_in(found)
             return found
         try:
             found = flatten_up_to(self.results, result)
@@ -134,8 +125,6 @@ class Applied(Program):
                 f"the result of {self.callee.label}() differs from {before}: {error}. Under a "
                 "transform, only the values of its tensors may vary"
             ) from None
-        if self._ties and self._ties != _ties_in(found):  # as for another element under vmap
-            self._ties = None
         for at, each in enumerate(self.declared or ()):
             if is_number(found[at]):
                 found[at] = self._as_array(found[at], each.dtype)

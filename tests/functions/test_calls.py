@@ -266,15 +266,6 @@ def test_a_named_tuple_with_a_shape_and_a_dtype_is_an_example():
     assert need("jax").jit(f)(VALUES).tolist() == VALUES.T.tolist()
 
 
-def test_results_are_tied_only_if_they_are_in_every_run():
-    torch = need("torch")
-    f = db.wrap(lambda x: (x, x if x > 0 else -x), "numpy")
-    first, second = f(torch.ones(()))
-    assert first is second
-    first, second = torch.vmap(f)(torch.tensor([1.0, -2.0]))
-    assert (first.tolist(), second.tolist()) == ([1, -2], [1, 2])
-
-
 def test_a_number_in_a_result_must_not_change_between_runs():
     f = db.wrap(lambda x: (x, types.SimpleNamespace(total=float(x))), "numpy")
     torch = need("torch")

@@ -276,10 +276,11 @@ def test_each_container_is_met_once(call):
             return functools.reduce(lambda inner, _: [inner, inner], range(30), x)
 
         def leaf(tree):
-            for _ in range(30):
+            for _ in range(29):
                 assert tree[0] is tree[1]
                 tree = tree[0]
-            return tree
+            assert tree[0].shape == tree[1].shape
+            return tree[1]
 
         x = torch.ones(2)
         print(leaf({call}).tolist())
