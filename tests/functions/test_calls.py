@@ -257,7 +257,7 @@ def test_examples_that_share_containers_stand_for_results_that_do_not():
         assert type(mapping) is collections.UserDict
         return [pairs[0].a, pairs[0].b, pairs[1].a, pairs[1].b, mapping["a"], mapping["b"]]
 
-    assert [*map(int, need("jax").jit(outer)(0))] == [0, 1, 2, 3, 4, 5]
+    assert [int(x[0]) for x in need("jax").jit(outer)(VALUES[0])] == [0, 1, 2, 3, 4, 5]
 
 
 def test_a_named_tuple_with_a_shape_and_a_dtype_is_an_example():
