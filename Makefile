@@ -25,8 +25,7 @@ mutants: .venv/.built
 	.venv/bin/python -m tests.conformance.mutants
 
 scoreboard: .venv/.built
-	.venv/bin/python -m dlpack_bridge.conformance._pages docs/reference \
-		tests.conformance.with_nanobind:library
+	.venv/bin/python -m tests.conformance.pages docs/reference tests.conformance.with_nanobind:library
 
 gpu:
 	@$(PYTHON) bench/gpu_report.py

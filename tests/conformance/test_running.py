@@ -10,7 +10,8 @@ from xml.etree import ElementTree
 import pytest
 
 from dlpack_bridge._tools.cli import main
-from dlpack_bridge.conformance import _pages, check, replay, rules
+from dlpack_bridge.conformance import check, replay, rules
+from tests.conformance import pages
 from tests.conformance.broken_libraries import target
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the faults are POSIX signals")
@@ -186,12 +187,12 @@ print([r.status for r in check("numpy", only=["consumer.plain", "consumer.any-te
 
 def test_the_generated_pages_are_current():
     docs = Path(__file__).parents[2] / "docs/reference"
-    assert (docs / "conformance-rules.md").read_text(encoding="utf-8") == _pages.rule_list()
+    assert (docs / "conformance-rules.md").read_text(encoding="utf-8") == pages.rule_list()
     scoreboard = (docs / "scoreboard.md").read_text(encoding="utf-8")
     assert [rule.id for rule in rules() if f"| `{rule.id}` |" not in scoreboard] == []
 
 
 def test_the_scoreboard_shows_each_verdict():
-    page = _pages.scoreboard([check(OFFSET, only=["consumer.plain", "consumer.byte-offset"])])
+    page = pages.scoreboard([check(OFFSET, only=["consumer.plain", "consumer.byte-offset"])])
     assert "| toy | 1.0 | 1 / 1 / 0 |" in page
     assert "| `consumer.byte-offset` | must | **fail** |" in page

@@ -12,7 +12,8 @@ from xml.etree import ElementTree
 import pytest
 
 from dlpack_bridge._tools.matrix import heat_map, runner
-from dlpack_bridge.conformance import _pages, check
+from dlpack_bridge.conformance import check
+from tests.conformance import pages
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sends signals and reads /proc")
 
@@ -263,7 +264,7 @@ def test_any_text_from_a_library_gives_valid_reports(encoding, awkward_library, 
 
 
 def test_any_name_stays_in_its_cell_of_the_scoreboard(awkward_library):
-    page = _pages.scoreboard([check(awkward_library, only=["consumer.plain"])])
+    page = pages.scoreboard([check(awkward_library, only=["consumer.plain"])])
     cell = r'a\\x00\\x1b\[31m\\r\\x85\\ud800\\uffff\<b\>\&"\|\*名'
     assert f"| {cell} | {cell}\\\\n | 0 / 1 / 0 |" in page
     assert f"| rule | level | {cell} |" in page
