@@ -1,33 +1,24 @@
 """Every pair of frameworks, beside the direct call: python -m bench.pairs [FRAMEWORK...]"""
 
 import functools
-import operator
 import sys
 
 import dlpack_bridge as db
 from bench._timing import best_seconds, machine
 from dlpack_bridge._tools.matrix import runner
 from dlpack_bridge._tools.matrix.cell import RIGHT, Cell
-from dlpack_bridge._tools.matrix.frameworks import FRAMEWORKS
 from dlpack_bridge._tools.matrix.grid import LAYOUTS, sample
+from dlpack_bridge.conformance._frameworks import FRAMEWORKS
 
 SLACK_RATIO, SLACK_SECONDS = 0.15, 300e-9
-
-_IMPORTERS = {
-    "jax": "numpy.from_dlpack",
-    "tensorflow": "experimental.dlpack.from_dlpack",
-    "pyarrow": "Tensor.from_dlpack",
-    "onnxruntime": "OrtValue.from_dlpack",
-}
 
 
 def time_pair(source: str, target: str, *, direct: bool) -> dict[str, float]:
     # Bound to plain names, so that neither side pays for a wrapper or an attribute lookup.
-    importer = operator.attrgetter(_IMPORTERS.get(target, "from_dlpack"))
     namespace = {
         "x": FRAMEWORKS[source].make(sample(LAYOUTS["contiguous"], "float32")),
         "convert": db.convert,
-        "from_dlpack": importer(FRAMEWORKS[target].api),
+        "from_dlpack": FRAMEWORKS[target].function(FRAMEWORKS[target].importer),
     }
     calls = {"bridge": f"convert(x, {target!r})"}
     if direct:
@@ -47,7 +38,7 @@ def main(names: list[str]) -> int:
     for source in report.versions:
         for target in report.versions:
             cell = Cell(source, target, "contiguous", "float32")
-            direct, bridge = (report.verdicts[route][cell].outcome for route in report.verdicts)
+            direct, bridge = (report.verdicts[mode][cell].outcome for mode in report.verdicts)
             times = time_pair(source, target, direct=direct in (*RIGHT, "unprotected"))
             ours, theirs = times["bridge"], times.get("direct")
             line = f"{f'{source} to {target}':28}{direct:13}"

@@ -9,7 +9,7 @@ import numpy as np
 
 import dlpack_bridge as db
 from dlpack_bridge._harness.channel import StartError
-from dlpack_bridge.conformance._known import ORACLES, describe_known
+from dlpack_bridge.conformance._known import ORACLES
 from dlpack_bridge.conformance._library import Library
 from dlpack_bridge.conformance._rule import Inapplicable
 
@@ -40,18 +40,12 @@ class Adapted(Library):
         return self.adapter.unwrap(x) if self.adapter and self.adapter.owns(type(x)) else x
 
 
-def _known_by_type(x: Any) -> Library | None:
-    packages = {kind.__module__.partition(".")[0] for kind in type(x).__mro__}
-    for name, (module, _) in ORACLES.items():
-        if module.partition(".")[0] in packages:
-            return describe_known(name)
-    return None
-
-
 def _view(x: Any, adapter: db.Adapter | None) -> Any:
     """Read the values without the adapter if that is possible, since it is what is tested."""
-    if known := _known_by_type(x):
-        return known.to_numpy(x)
+    packages = {kind.__module__.partition(".")[0] for kind in type(x).__mro__}
+    for driver in ORACLES.values():
+        if driver.module.partition(".")[0] in packages:
+            return driver.to_numpy(x)
     if hasattr(x, "__array__") or hasattr(x, "__array_interface__"):
         return np.asarray(x)
     if adapter and (inner := adapter.unwrap(x)) is not x:
@@ -67,7 +61,7 @@ def adapted(found: Any, library: Library | None) -> Adapted:
     to = adapter.name if adapter else found
     name = to if isinstance(to, str) else to.__name__
     if not adapter and name in ORACLES:
-        library = library or describe_known(name)
+        library = library or ORACLES[name].library()
     elif isinstance(found, str):
         try:
             db.explain(np.zeros(1), found)

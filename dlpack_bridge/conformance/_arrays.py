@@ -1,38 +1,27 @@
 """NumPy arrays over forged memory, and the arrays that a library makes of them."""
 
-import importlib
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance._forge import Forged
 from dlpack_bridge.conformance._geometry import placed
 from dlpack_bridge.conformance._library import Library, completed, lifted, ordinary_shape
-from dlpack_bridge.conformance._rule import Inapplicable, Refused, Skipped, attempt, only_if
-from dlpack_bridge.conformance._values import Values, of_array
-
-Array: TypeAlias = npt.NDArray[Any]
+from dlpack_bridge.conformance._rule import Inapplicable, Refused, attempt, only_if
+from dlpack_bridge.conformance._values import Array, Values, is_available, numpy_dtype, of_array
 
 NUMPY_RANKS = 32 if np.__version__.startswith("1.") else 64
 
 
-def _numpy_dtype(name: str) -> np.dtype[Any]:
-    if name in facts.STANDARD_DTYPES:
-        return np.dtype(name)
-    only_if(name in facts.EXTENDED_DTYPES, "NumPy has no packed types to give to from_numpy")
-    try:
-        scalar: type[np.generic] = getattr(importlib.import_module("ml_dtypes"), name)
-    except (ImportError, AttributeError):
-        raise Skipped("NumPy needs a recent ml_dtypes for this type") from None
-    return np.dtype(scalar)
-
-
 def array_over(forged: Forged) -> Array:
     """The forged tensor as a NumPy array, whose `base` is the forged memory."""
-    shape, dtype = forged.shape or (), _numpy_dtype(str(facts.dtype_name(forged.dtype)))
+    name = str(facts.dtype_name(forged.dtype))
+    is_whole = name in facts.STANDARD_DTYPES or name in facts.EXTENDED_DTYPES
+    only_if(is_whole, "NumPy has no packed types to give to from_numpy")
+    only_if(is_available(name), "NumPy needs a recent ml_dtypes for this type")
+    shape, dtype = forged.shape or (), numpy_dtype(name)
     only_if(len(shape) <= NUMPY_RANKS, f"this NumPy holds only {NUMPY_RANKS} dimensions")
     steps = [step * dtype.itemsize for step in forged.strides or facts.row_major(shape)]
     start = forged.data + forged.byte_offset - forged.address

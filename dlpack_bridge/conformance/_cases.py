@@ -17,7 +17,7 @@ def _layouts(*pairs: tuple[tuple[int, ...], tuple[int, ...]]) -> list[Case]:
 
 def _past(power: int, dtype: str) -> int:
     """A number of elements that take a little over 2**power bytes."""
-    return (8 << power) // facts.DTYPES[dtype][1] + 3
+    return (8 << power) // facts.bits_of(dtype) + 3
 
 
 def for_each_dtype(cases: Sequence[Case] | Callable[[str], Sequence[Case]]) -> list[Case]:
@@ -111,7 +111,7 @@ FAMILIES: list[tuple[str, str, list[Case]]] = [
     ("far-strides", "with a stride past 2^8, 2^16, 2^31 or 2^32", FAR),
 ]
 EVERYTHING = [*STRIDED, *NEGATIVE, *ZERO_D, *EMPTY, *RANKS, *LONG, *VAST, *FAR]
-OFFSETS = for_each_dtype(lambda dtype: each(byte_offset=[256, -(-facts.DTYPES[dtype][1] // 8)]))
+OFFSETS = for_each_dtype(lambda dtype: each(byte_offset=[256, -(-facts.bits_of(dtype) // 8)]))
 FAR_OFFSETS = for_each_dtype(each(byte_offset=[2**16 + 256, 2**31 + 256, 2**32 + 256]))
 # For the rules about ownership, where a library may take another path for each of these.
 VARIED: list[Case] = [

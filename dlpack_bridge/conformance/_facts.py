@@ -67,6 +67,10 @@ def dtype_name(dtype: Sequence[int]) -> str | None:
     return name if lanes == 1 else f"{name}x{lanes}"
 
 
+def bits_of(name: str) -> int:
+    return DTYPES[name][1]
+
+
 def element_bits(dtype: Sequence[int], flags: int) -> int:
     _, bits, lanes = dtype
     return -(-bits * lanes // 8) * 8 if bits < 8 and flags & PADDED else bits * lanes

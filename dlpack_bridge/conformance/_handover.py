@@ -156,7 +156,7 @@ def _read(library: Library, array: Any, truth: Values, peer: Peer, is_import: bo
         held = attempt_invalid(values_of, library, array)
         # Libraries show such a type as integers of its width, or as wider floats.
         code, bits, _ = facts.DTYPES.get(held.scalar, (0, 0, 0))
-        only_if(code > 1 and bits == facts.DTYPES[truth.name][1], f"NumPy has no {truth.name}")
+        only_if(code > 1 and bits == facts.bits_of(truth.name), f"NumPy has no {truth.name}")
         return held
     try:
         return attempt(values_of, library, array)

@@ -8,7 +8,7 @@ from typing import Any
 import dlpack_bridge as db
 from dlpack_bridge._harness.channel import StartError
 from dlpack_bridge.conformance._adapted import Adapted, adapted
-from dlpack_bridge.conformance._known import KNOWN, describe_known
+from dlpack_bridge.conformance._known import KNOWN
 from dlpack_bridge.conformance._library import Library
 
 _SHARED_OBJECT = re.compile(r".*[/\\].*|.*\.(so(\.\d+)*|dylib|dll)", re.IGNORECASE | re.DOTALL)
@@ -38,7 +38,7 @@ def _load_adapter(adapter: str, library: str | None) -> Adapted:
 
 def _load_library(target: str) -> Library:
     if target in KNOWN:
-        return describe_known(target)
+        return KNOWN[target].library()
     if ":" not in target:
         raise StartError(
             f"{target!r} is not module:object, nor one of {', '.join(KNOWN)}, "

@@ -1,9 +1,10 @@
 """The elements of a tensor or of an array, and how two sets of them differ."""
 
 import functools
+import importlib
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -14,7 +15,26 @@ from dlpack_bridge.conformance._geometry import Indices, indices_of, landmarks
 from dlpack_bridge.conformance._reader import Inspection
 from dlpack_bridge.conformance._rule import expect, only_if
 
+Array: TypeAlias = npt.NDArray[Any]
+
 _MOST_COMPARED = 2**18
+
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name in facts.STANDARD_DTYPES:
+        return np.dtype(name)
+    scalar: type[np.generic] = getattr(importlib.import_module("ml_dtypes"), name)
+    return np.dtype(scalar)
+
+
+def is_available(dtype: str) -> bool:
+    """Whether NumPy or the installed ml_dtypes has the type."""
+    try:
+        numpy_dtype(dtype)
+    except (ImportError, AttributeError):
+        return False
+    return True
 
 
 class Values(NamedTuple):
@@ -34,7 +54,7 @@ class Values(NamedTuple):
 def of_array(values: Any) -> Values:
     if isinstance(values, Values):
         return values
-    array: npt.NDArray[Any] = np.asarray(values)
+    array: Array = np.asarray(values)
     plain = array.squeeze()  # NumPy can hold more axes than it can index with arrays
 
     def read(indices: Indices | None) -> bytes:

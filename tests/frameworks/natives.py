@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from dlpack_bridge._tools.matrix.frameworks import FRAMEWORKS
-from dlpack_bridge._tools.matrix.grid import LAYOUTS, is_available, numpy_dtype, sample
+from dlpack_bridge._tools.matrix.grid import LAYOUTS, sample
+from dlpack_bridge.conformance._frameworks import FRAMEWORKS
+from dlpack_bridge.conformance._values import is_available, numpy_dtype
 from tests.support import need, release
 
 OTHERS = ("tensorflow", "mlx", "paddle", "warp", "pyarrow", "onnxruntime", "tvm_ffi")
@@ -12,7 +13,7 @@ OTHERS = ("tensorflow", "mlx", "paddle", "warp", "pyarrow", "onnxruntime", "tvm_
 
 def framework(name):
     found = FRAMEWORKS[name]
-    need(found.module or name)
+    need(found.module)
     return found
 
 

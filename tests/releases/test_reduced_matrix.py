@@ -8,15 +8,15 @@ import pytest
 
 from dlpack_bridge._tools.matrix import runner
 from dlpack_bridge._tools.matrix.cell import RIGHT
-from dlpack_bridge._tools.matrix.frameworks import FRAMEWORKS
-from dlpack_bridge._tools.matrix.grid import LAYOUTS, STANDARD
+from dlpack_bridge._tools.matrix.grid import LAYOUTS
+from dlpack_bridge.conformance._frameworks import FRAMEWORKS, STANDARD
 from tests.releases.sets import pins_in
 
 LIST = os.environ.get("DLPACK_BRIDGE_RELEASES")
 pytestmark = pytest.mark.skipif(not LIST, reason="the pinned set runs the whole grid")
 
 
-def in_the_cross_section(route, cell):
+def in_the_cross_section(mode, cell):
     """Each framework meets every layout and dtype in both roles, and every other framework."""
     return (
         "numpy" in cell[:2]

@@ -13,9 +13,9 @@ from dlpack_bridge._adapters.registry import BUILT_IN
 from dlpack_bridge._tools.cli import main
 from dlpack_bridge._tools.matrix import runner
 from dlpack_bridge._tools.matrix.cell import RIGHT, Cell, Verdict
-from dlpack_bridge._tools.matrix.frameworks import FRAMEWORKS
-from dlpack_bridge._tools.matrix.grid import DTYPES, LAYOUTS
+from dlpack_bridge._tools.matrix.grid import LAYOUTS
 from dlpack_bridge._tools.matrix.report import Report
+from dlpack_bridge.conformance._frameworks import DTYPES, FRAMEWORKS
 from tests.support import need
 
 

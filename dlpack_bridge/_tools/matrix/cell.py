@@ -7,9 +7,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 import dlpack_bridge as db
-from dlpack_bridge._tools.matrix.frameworks import FRAMEWORKS
-from dlpack_bridge._tools.matrix.grid import LAYOUTS, Array, Sample, bits_of, sample
-from dlpack_bridge._tools.matrix.oracle import Framework
+from dlpack_bridge._tools.matrix.grid import LAYOUTS, sample
+from dlpack_bridge.conformance._driver import Driver, Sample
+from dlpack_bridge.conformance._facts import bits_of
+from dlpack_bridge.conformance._frameworks import FRAMEWORKS
+from dlpack_bridge.conformance._values import Array
 
 Mode: TypeAlias = Literal["direct", "bridge"]  # the target's own from_dlpack, or `convert`
 
@@ -82,7 +84,7 @@ def judge(mode: Mode, cell: Cell) -> Verdict:
 
 
 def _on_arrival(
-    given: Sample, source: Framework, x: Any, target: Framework, result: Any, expected: Array
+    given: Sample, source: Driver, x: Any, target: Driver, result: Any, expected: Array
 ) -> Verdict:
     """Compare the result, a kernel's output for it and for its copy, and then the addresses."""
     return (
@@ -104,7 +106,7 @@ def _difference(found: Array, expected: Array) -> Verdict | None:
     return None
 
 
-def _sharing(given: Sample, source: Framework, x: Any, target: Framework, result: Any) -> Verdict:
+def _sharing(given: Sample, source: Driver, x: Any, target: Driver, result: Any) -> Verdict:
     if not given.layout.size:
         return Verdict("shared")
     address = source.address(x)
@@ -119,7 +121,7 @@ def _sharing(given: Sample, source: Framework, x: Any, target: Framework, result
 
 
 def _without_copy(
-    given: Sample, source: Framework, x: Any, target: Framework, expected: Array
+    given: Sample, source: Driver, x: Any, target: Driver, expected: Array
 ) -> Verdict:
     """The verdict on `copy=False`. "copied" means that it raised CopyRequiredError."""
     try:
@@ -133,7 +135,7 @@ def _without_copy(
 
 
 def _against_plan(
-    verdict: Verdict, no_copy: Verdict, x: Any, to: Framework, expected: Array
+    verdict: Verdict, no_copy: Verdict, x: Any, to: Driver, expected: Array
 ) -> Verdict:
     """`verdict`, unless `explain` disagrees with it or with `no_copy`, from `_without_copy`."""
     actions = {"shared": "share", "copied": "copy", "refused": "refuse", "unsupported": "refuse"}

@@ -1,48 +1,12 @@
-"""The layouts and dtypes that every pair of frameworks is given, and the values that fill them."""
+"""The layouts that every pair of frameworks is given, and the values that fill them."""
 
 import functools
-import importlib
-import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dlpack_bridge.conformance import _facts as facts
-
-Array: TypeAlias = np.ndarray[Any, Any]
-
-STANDARD = tuple(facts.STANDARD_DTYPES)
-FLOAT8 = tuple(name for name in facts.EXTENDED_DTYPES if name.startswith("float8"))
-SUB_BYTE = ("float4_e2m1fn", "int4", "uint4", "int2", "uint2")
-DTYPES = (*STANDARD, "bfloat16", "complex32", *FLOAT8, *SUB_BYTE)
-
-
-@dataclass(frozen=True)
-class Layout:
-    """Strides and `offset` count elements from a 256-byte boundary."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int = 0
-    skew: int = 0  # bytes by which every element is displaced
-    padding: int = 0  # bytes after each element
-    swapped: bool = False
-    read_only: bool = False
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def is_row_major(self) -> bool:
-        return self.strides == facts.row_major(self.shape)
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether a legacy capsule can describe it."""
-        return not (self.padding or self.swapped or self.read_only)
-
+from dlpack_bridge.conformance._driver import Layout, Sample
+from dlpack_bridge.conformance._facts import bits_of
+from dlpack_bridge.conformance._values import Array, numpy_dtype
 
 # 48 elements are enough to reach the vectorised loops, which are the ones that crash.
 LAYOUTS = {
@@ -68,26 +32,6 @@ LAYOUTS = {
 }
 
 
-def bits_of(dtype: str) -> int:
-    return facts.DTYPES[dtype][1]
-
-
-@functools.cache
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name in STANDARD:
-        return np.dtype(name)
-    scalar: type[np.generic] = getattr(importlib.import_module("ml_dtypes"), name)
-    return np.dtype(scalar)
-
-
-def is_available(dtype: str) -> bool:
-    try:
-        numpy_dtype(dtype)
-    except (ImportError, AttributeError):
-        return False
-    return True
-
-
 @functools.cache
 def _values(name: str) -> Array:
     """Values that use the whole width of the type, and survive a multiplication by one."""
@@ -103,15 +47,6 @@ def _values(name: str) -> Array:
     real, imaginary = random.uniform(1, 99, (2, count)) * random.choice([-1, 1], (2, count))
     values: Array = real + 1j * imaginary if "complex" in name else real
     return values.astype(dtype)
-
-
-class Sample(NamedTuple):
-    """Fresh memory, filled and laid out for one cell."""
-
-    layout: Layout
-    dtype: str
-    memory: Array  # bytes, from a 256-byte boundary
-    array: Array  # the layout's view of them
 
 
 def sample(layout: Layout, dtype: str) -> Sample:

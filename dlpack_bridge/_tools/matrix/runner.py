@@ -9,9 +9,10 @@ from typing import Any
 from dlpack_bridge._harness.channel import StartError
 from dlpack_bridge._harness.sandbox import Death, Sandbox
 from dlpack_bridge._tools.matrix.cell import Cell, Mode, Verdict
-from dlpack_bridge._tools.matrix.frameworks import FRAMEWORKS
-from dlpack_bridge._tools.matrix.grid import DTYPES, LAYOUTS, is_available
+from dlpack_bridge._tools.matrix.grid import LAYOUTS
 from dlpack_bridge._tools.matrix.report import Report
+from dlpack_bridge.conformance._frameworks import DTYPES, FRAMEWORKS
+from dlpack_bridge.conformance._values import is_available
 
 _HANG_SECONDS = 30
 _ENVIRONMENT = {

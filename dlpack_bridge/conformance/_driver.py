@@ -1,30 +1,98 @@
-"""How the matrix drives a framework. None of it goes through the bridge or its adapters."""
+"""How the suite and the matrix drive a framework. No call goes through the bridge or an adapter."""
 
+import contextlib
 import ctypes
 import functools
 import importlib
 import math
+import operator
 from collections.abc import Collection, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlpack_bridge._tools.matrix.grid import Array, Layout, Sample, bits_of, numpy_dtype
-from dlpack_bridge.conformance import Forged, Inspection
 from dlpack_bridge.conformance import _facts as facts
-from dlpack_bridge.conformance._values import elements
+from dlpack_bridge.conformance._forge import Forged
+from dlpack_bridge.conformance._library import Library
+from dlpack_bridge.conformance._reader import Inspection
+from dlpack_bridge.conformance._values import Array, elements, numpy_dtype
 
 
-class Framework:
+@dataclass(frozen=True)
+class Layout:
+    """Strides and `offset` count elements from a 256-byte boundary."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    skew: int = 0  # bytes by which every element is displaced
+    padding: int = 0  # bytes after each element
+    swapped: bool = False
+    read_only: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_row_major(self) -> bool:
+        return self.strides == facts.row_major(self.shape)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a legacy capsule can describe it."""
+        return not (self.padding or self.swapped or self.read_only)
+
+
+class Sample(NamedTuple):
+    """Fresh memory, filled and laid out for one cell."""
+
+    layout: Layout
+    dtype: str
+    memory: Array  # bytes, from a 256-byte boundary
+    array: Array  # the layout's view of them
+
+
+class Driver:
+    """A library's own calls. The suite uses those up to `library`, and the matrix uses them all."""
+
     name: str
-    module = ""  # by default, `name`
-    dtypes: Collection[str]
+    module: str
+    importer = "from_dlpack"  # the path in the module of the function that `take` calls
+    maker = "asarray"  # the same for `from_numpy`
+    reader = ""  # the array's method that `to_numpy` calls; by default it uses `np.asarray`
+    dtypes: Collection[str]  # those that its newest release has
     immutable = False
 
     @functools.cached_property
     def api(self) -> Any:
-        return importlib.import_module(self.module or self.name)
+        return importlib.import_module(self.module)
+
+    def function(self, path: str) -> Any:
+        return operator.attrgetter(path)(self.api)
+
+    def take(self, x: Any, **keywords: Any) -> Any:
+        """Import a DLPack producer."""
+        return self.function(self.importer)(x, **keywords)
+
+    def from_numpy(self, source: Array) -> Any:
+        return self.function(self.maker)(source)
+
+    def to_numpy(self, x: Any) -> Any:
+        return getattr(x, self.reader)() if self.reader else np.asarray(x)
+
+    def fields(self) -> dict[str, Any]:
+        """More fields for its `Library`: samples, and what it declares that it holds."""
+        return {}
+
+    def library(self) -> Library:
+        version = getattr(self.api, "__version__", "")
+        calls: dict[str, Any] = {"from_numpy": self.from_numpy, "to_numpy": self.to_numpy}
+        with contextlib.suppress(AttributeError):  # An old release may be unable to import.
+            self.function(self.importer)
+            calls["from_dlpack"] = self.take
+        return Library(name=self.name, version=version, **(calls | self.fields()))
 
     def load(self) -> str:
         """Import it, without running anything that starts a thread. Returns its version."""
@@ -43,15 +111,12 @@ class Framework:
         return self.represents(layout.shape, dtype) and layout.is_plain
 
     def make(self, sample: Sample) -> Any:
-        raise NotImplementedError
-
-    def take(self, x: Any) -> Any:
-        """The framework's own import."""
-        return self.api.from_dlpack(x)
+        """Like `from_numpy`, for every layout and dtype that it `offers`."""
+        return self.from_numpy(sample.array)
 
     def read(self, x: Any) -> Array:
-        """The values, with one element for each value of a sub-byte type."""
-        raise NotImplementedError
+        """Like `to_numpy`, for all its `dtypes`. Each value of a sub-byte type gets a byte."""
+        return np.asarray(self.to_numpy(x))
 
     def use(self, x: Any) -> Any:
         """Run a kernel whose result equals `x`."""
@@ -63,11 +128,12 @@ class Framework:
 
     def address(self, x: Any) -> int:
         """The address of the first element."""
-        return int(x.data_ptr())
+        return int(x.data_ptr() if hasattr(x, "data_ptr") else self.read(x).ctypes.data)
 
     def overwrite(self, x: Any) -> None:
         """Zero the first element at least, if its user could. Not called if `immutable`."""
-        raise NotImplementedError
+        if (view := self.read(x)).flags.writeable:
+            view[...] = np.zeros((), view.dtype)
 
     def _zero_by_pointer(self, x: Any, nbytes: int) -> None:
         ctypes.memset(self.address(x), 0, nbytes)
@@ -81,12 +147,12 @@ def pack(values: Array, bits: int) -> Array:
 
 def can_be_forged(layout: Layout, dtype: str) -> bool:
     """A packed tensor cannot start inside a byte."""
-    return layout.is_plain and layout.offset * bits_of(dtype) % 8 == 0
+    return layout.is_plain and layout.offset * facts.bits_of(dtype) % 8 == 0
 
 
 def forge(sample: Sample, *, byte_offset: bool = False) -> Forged:
     """A producer of the sample, for frameworks that cannot build a layout themselves."""
-    layout, bits = sample.layout, bits_of(sample.dtype)
+    layout, bits = sample.layout, facts.bits_of(sample.dtype)
     start = layout.skew + layout.offset * bits // 8
     memory = sample.memory
     if bits < 8:

@@ -1,6 +1,5 @@
-"""Each framework's own way to make, import, read, use and overwrite a tensor."""
+"""The drivers of the frameworks that the matrix crosses. The suite can check each by name."""
 
-import contextlib
 import functools
 import io
 import pickle
@@ -8,22 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from dlpack_bridge._tools.matrix.grid import (
-    DTYPES,
-    FLOAT8,
-    STANDARD,
-    SUB_BYTE,
-    Array,
+from dlpack_bridge.conformance import _facts as facts
+from dlpack_bridge.conformance._driver import (
+    Driver,
     Layout,
     Sample,
-    bits_of,
-    numpy_dtype,
+    can_be_forged,
+    forge,
+    pack,
+    read_memory,
 )
-from dlpack_bridge._tools.matrix.onnx_model import ONNX_TYPES, empty_model, unchanging_model
-from dlpack_bridge._tools.matrix.oracle import Framework, can_be_forged, forge, pack, read_memory
-from dlpack_bridge.conformance import _facts as facts
-from dlpack_bridge.conformance import inspect
+from dlpack_bridge.conformance._facts import bits_of
+from dlpack_bridge.conformance._onnx_model import ONNX_TYPES, empty_model, unchanging_model
+from dlpack_bridge.conformance._reader import inspect
+from dlpack_bridge.conformance._values import Array, first_address, numpy_dtype
 
+STANDARD = tuple(facts.STANDARD_DTYPES)
+FLOAT8 = tuple(name for name in facts.EXTENDED_DTYPES if name.startswith("float8"))
+SUB_BYTE = ("float4_e2m1fn", "int4", "uint4", "int2", "uint2")
+DTYPES = (*STANDARD, "bfloat16", "complex32", *FLOAT8, *SUB_BYTE)  # those that any of them has
 _REAL = tuple(name for name in STANDARD if "complex" not in name)
 
 
@@ -40,18 +42,12 @@ def _is_fresh(layout: Layout) -> bool:
     return layout.is_plain and layout.is_row_major and not (layout.offset or layout.skew)
 
 
-class NumPy(Framework):
-    name = "numpy"
+class NumPy(Driver):
+    name = module = "numpy"
     dtypes = DTYPES
 
     def offers(self, layout: Layout, dtype: str) -> bool:
         return not layout.swapped or (dtype in STANDARD and bits_of(dtype) > 8)
-
-    def make(self, sample: Sample) -> Any:
-        return sample.array
-
-    def read(self, x: Any) -> Array:
-        return np.asarray(x)
 
     def use(self, x: Any) -> Any:
         return np.where(True, x, x)
@@ -59,21 +55,28 @@ class NumPy(Framework):
     def duplicate(self, x: Any) -> Any:
         return x.copy("K")
 
-    def address(self, x: Any) -> int:
-        return int(x.ctypes.data)
 
-    def overwrite(self, x: Any) -> None:
-        with contextlib.suppress(ValueError):
-            x[...] = np.zeros((), x.dtype)
-
-
-class Torch(Framework):
-    name = "torch"
+class Torch(Driver):
+    name = module = "torch"
+    maker = "from_numpy"
     dtypes = (
         *(*STANDARD, "bfloat16", "complex32", *SUB_BYTE),
         *_float8("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"),
     )
-    _PAIRS = "float4_e2m1fn"
+    _PAIRS = "float4_e2m1fn"  # PyTorch holds two of these in each element
+
+    def to_numpy(self, x: Any) -> Any:
+        return x.numpy(force=True)
+
+    def fields(self) -> dict[str, Any]:
+        torch = self.api
+        samples = {
+            "conjugated": lambda: torch.tensor([1 + 2j]).conj(),
+            "negated": lambda: torch.tensor([1 + 2j]).conj().imag,
+            "requires-grad": lambda: torch.ones(3, requires_grad=True),
+            "offset": lambda: torch.arange(6.0)[2:],
+        }
+        return {"samples": samples}
 
     def represents(self, shape: tuple[int, ...], dtype: str) -> bool:
         if dtype == self._PAIRS:
@@ -123,10 +126,14 @@ class Torch(Framework):
         self._numeric(x).zero_()
 
 
-class Jax(Framework):
-    name = "jax"
+class Jax(Driver):
+    name = module = "jax"
+    importer = "numpy.from_dlpack"
     dtypes = (*STANDARD, "bfloat16", *FLOAT8, *SUB_BYTE)
     immutable = True
+
+    def from_numpy(self, source: Array) -> Any:
+        return self.api.device_put(source, self.api.devices("cpu")[0])
 
     def represents(self, shape: tuple[int, ...], dtype: str) -> bool:
         wide = dtype in ("int64", "uint64", "float64", "complex128")  # the grid leaves x64 off
@@ -144,17 +151,11 @@ class Jax(Framework):
         # JAX 0.4.35 has enable_x64 only in jax.experimental.
         with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True):
             if sample.layout.is_row_major:
-                return jax.device_put(sample.array).block_until_ready()
+                return self.from_numpy(sample.array).block_until_ready()
             permuted = self.take(forge(sample))
             if self.read(permuted).tobytes() != sample.array.tobytes():
                 raise ValueError("this release misreads a permuted import")
             return permuted
-
-    def take(self, x: Any) -> Any:
-        return self.api.numpy.from_dlpack(x)
-
-    def read(self, x: Any) -> Array:
-        return np.asarray(x)
 
     def use(self, x: Any) -> Any:
         if x.dtype.name in SUB_BYTE:  # JAX 0.4.35 can only cast them
@@ -168,25 +169,32 @@ class Jax(Framework):
         return int(x.unsafe_buffer_pointer())
 
 
-class TensorFlow(Framework):
-    name = "tensorflow"
+class TensorFlow(Driver):
+    name = module = "tensorflow"
+    importer = "experimental.dlpack.from_dlpack"
     dtypes = (
         *(*STANDARD, "bfloat16", *SUB_BYTE),
         *_float8("e4m3fn", "e4m3fnuz", "e4m3b11fnuz", "e5m2", "e5m2fnuz"),
     )
     immutable = True
 
+    def take(self, x: Any, **keywords: Any) -> Any:
+        return super().take(x.__dlpack__() if hasattr(x, "__dlpack__") else x, **keywords)
+
+    def from_numpy(self, source: Array) -> Any:
+        with self.api.device("CPU"):
+            return self.api.constant(source)
+
+    def to_numpy(self, x: Any) -> Any:
+        if x.dtype.is_floating and x.shape.num_elements() < 2**20:
+            self.api.add(x, x)  # Only an operation checks the alignment.
+        return x.numpy()
+
     def has(self, dtype: str) -> bool:
         return hasattr(self.api, dtype) or hasattr(self.api.dtypes.experimental, dtype)
 
     def offers(self, layout: Layout, dtype: str) -> bool:
         return dtype in self.dtypes and _is_fresh(layout)
-
-    def make(self, sample: Sample) -> Any:
-        return self.api.constant(sample.array)
-
-    def take(self, x: Any) -> Any:
-        return self.api.experimental.dlpack.from_dlpack(x.__dlpack__())
 
     def read(self, x: Any) -> Array:
         return np.asarray(x.numpy())
@@ -203,10 +211,14 @@ class TensorFlow(Framework):
         return int(np.asarray(self.api.reshape(x, [-1])).ctypes.data)
 
 
-class Mlx(Framework):
-    name = "mlx"
-    module = "mlx.core"
+class Mlx(Driver):
+    name, module = "mlx", "mlx.core"
+    maker = "array"
     dtypes = (*_REAL, "bfloat16", "complex64")
+
+    def fields(self) -> dict[str, Any]:
+        arange = functools.partial(self.api.arange, 6.0)
+        return {"samples": {"offset": lambda: arange()[2:], "reversed": lambda: arange()[::-1]}}
 
     def offers(self, layout: Layout, dtype: str) -> bool:
         return super().offers(layout, dtype) and not layout.skew
@@ -243,12 +255,22 @@ class Mlx(Framework):
         self._zero_by_pointer(x, x.itemsize)  # as a write through a NumPy view of it would
 
 
-class Paddle(Framework):
-    name = "paddle"
+class Paddle(Driver):
+    name = module = "paddle"
+    reader = "numpy"
     dtypes = (
         *(name for name in STANDARD if name != "uint16"),
         *("bfloat16", *_float8("e4m3fn", "e5m2")),
     )
+
+    def from_numpy(self, source: Array) -> Any:
+        if source.dtype == np.uint16:
+            raise TypeError("Paddle takes NumPy's uint16 to mean bfloat16")
+        return self.api.to_tensor(source, place="cpu")
+
+    def fields(self) -> dict[str, Any]:
+        matrix = np.eye(2, 3, 1)
+        return {"samples": {"transposed": lambda: self.from_numpy(matrix).transpose([1, 0])}}
 
     def load(self) -> str:
         self.api.disable_signal_handler()
@@ -286,30 +308,27 @@ class Paddle(Framework):
             self._zero_by_pointer(x, x.element_size())
 
 
-class Warp(Framework):
-    name = "warp"
+class Warp(Driver):
+    name = module = "warp"
+    reader = "numpy"
     dtypes = (*_REAL, "bfloat16")
+
+    def take(self, x: Any, **keywords: Any) -> Any:
+        self.api.init()
+        return super().take(x, **keywords)
+
+    def from_numpy(self, source: Array) -> Any:
+        dtype = self.api.dtype_from_numpy(source.dtype)
+        layout = {"shape": source.shape, "strides": source.strides}
+        array = self.api.array(ptr=source.ctypes.data, dtype=dtype, device="cpu", **layout)
+        array.source = source  # Warp does not own memory that it is given by address.
+        return array
 
     def represents(self, shape: tuple[int, ...], dtype: str) -> bool:
         return dtype in self.dtypes and 1 <= len(shape) <= 4
 
     def offers(self, layout: Layout, dtype: str) -> bool:
         return self.represents(layout.shape, dtype) and not (layout.swapped or layout.read_only)
-
-    def make(self, sample: Sample) -> Any:
-        array = sample.array
-        return self.api.array(
-            ptr=array.ctypes.data,
-            dtype=getattr(self.api, sample.dtype),
-            shape=array.shape,
-            strides=array.strides,
-            device="cpu",
-            deleter=lambda *_: array,
-        )
-
-    def take(self, x: Any) -> Any:
-        self.api.init()
-        return self.api.from_dlpack(x)
 
     def read(self, x: Any) -> Array:
         return np.asarray(x.numpy().view(numpy_dtype(x.dtype.__name__)))
@@ -324,37 +343,30 @@ class Warp(Framework):
         x.zero_()
 
 
-class Arrow(Framework):
-    name = "pyarrow"
+class Arrow(Driver):
+    name = module = "pyarrow"
+    importer = "Tensor.from_dlpack"
+    maker = "Tensor.from_numpy"
+    reader = "to_numpy"
     dtypes = tuple(name for name in _REAL if name != "bool")
+
+    def fields(self) -> dict[str, Any]:
+        return {"samples": {"sliced-array": lambda: self.api.array([1, 2, 3, 4])[1:]}}
 
     def offers(self, layout: Layout, dtype: str) -> bool:
         return dtype in self.dtypes and _runs_forwards(layout) and not layout.swapped
-
-    def make(self, sample: Sample) -> Any:
-        return self.api.Tensor.from_numpy(sample.array)
-
-    def take(self, x: Any) -> Any:
-        return self.api.Tensor.from_dlpack(x)
-
-    def read(self, x: Any) -> Array:
-        return np.asarray(x.to_numpy())
 
     def use(self, x: Any) -> Any:
         pa, stream = self.api, io.BytesIO()
         pa.ipc.write_tensor(x, pa.PythonFile(stream, "w"))
         return pa.ipc.read_tensor(pa.BufferReader(stream.getvalue()))
 
-    def address(self, x: Any) -> int:
-        return int(x.to_numpy().ctypes.data)
 
-    def overwrite(self, x: Any) -> None:
-        with contextlib.suppress(ValueError):
-            x.to_numpy()[...] = 0
-
-
-class OnnxRuntime(Framework):
-    name = "onnxruntime"
+class OnnxRuntime(Driver):
+    name = module = "onnxruntime"
+    importer = "OrtValue.from_dlpack"
+    maker = "OrtValue.ortvalue_from_numpy"
+    reader = "numpy"
     dtypes = tuple(ONNX_TYPES.values())
 
     def _over(self, array: Array, dtype: str) -> Any:
@@ -380,9 +392,6 @@ class OnnxRuntime(Framework):
         array.reshape(-1)[: len(packed)] = packed
         return self._over(array, sample.dtype)
 
-    def take(self, x: Any) -> Any:
-        return self.api.OrtValue.from_dlpack(x)
-
     def read(self, x: Any) -> Array:
         shape, dtype = x.shape(), ONNX_TYPES[x.element_type()]
         return read_memory(x.data_ptr(), shape, facts.row_major(shape), dtype)
@@ -406,9 +415,13 @@ class OnnxRuntime(Framework):
         self._zero_by_pointer(x, width)  # as a session does to a bound output
 
 
-class TvmFfi(Framework):
-    name = "tvm_ffi"
+class TvmFfi(Driver):
+    name = module = "tvm_ffi"
+    maker = "from_dlpack"
     dtypes = DTYPES
+
+    def to_numpy(self, x: Any) -> Any:
+        return np.from_dlpack(x)  # It has no other way out.
 
     def offers(self, layout: Layout, dtype: str) -> bool:
         return can_be_forged(layout, dtype)
@@ -425,8 +438,7 @@ class TvmFfi(Framework):
         return self.api.get_global_func("testing.echo")(x)  # it has calls, but no kernels
 
     def address(self, x: Any) -> int:
-        seen = inspect(x)
-        return seen.data + seen.byte_offset
+        return first_address(inspect(x))
 
     def overwrite(self, x: Any) -> None:
         seen = inspect(x)
