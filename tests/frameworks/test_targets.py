@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import dlpack_bridge as db
-from dlpack_bridge._tools.matrix.grid import is_available
 from dlpack_bridge.conformance import Forged
+from dlpack_bridge.conformance._values import is_available
 from tests.frameworks.natives import OTHERS, assert_holds, framework, make
 from tests.support import aligned, need, read_only, run_child, since
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import dlpack_bridge as db
-from dlpack_bridge._tools.matrix.frameworks import FRAMEWORKS
 from dlpack_bridge._tools.matrix.grid import LAYOUTS, sample
 from dlpack_bridge.conformance import Forged
+from dlpack_bridge.conformance._frameworks import FRAMEWORKS
 from tests.frameworks.natives import framework
 from tests.support import aligned, need, read_only
 
