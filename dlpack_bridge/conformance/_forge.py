@@ -171,7 +171,7 @@ class Forged:
         if older is not None:
             table.header.prev_api = ffi.addressof(_table(older, missing).header)
         name = static_name(facts.TABLE_NAME)
-        capsule = _probe.make_capsule(address_of(table), name, False)
+        capsule = _probe.make_capsule(address_of(table), name, 0)
         return type(f"{cls.__name__}WithTable", (cls,), {"__dlpack_c_exchange_api__": capsule})
 
     def _fill_landmarks(self, fill: str) -> None:
@@ -215,7 +215,7 @@ class Forged:
     def _capsule(self, version: tuple[int, ...] | None) -> Any:
         usual = facts.LEGACY_NAME if version is None else facts.VERSIONED_NAME
         name = static_name(usual if self._name is None else self._name)
-        return _probe.make_capsule(self._export(version), name, True)
+        return _probe.make_capsule(self._export(version), name, _probe.DESTROY_FORGED)
 
     # The table's C slots call these two.
     def _table_borrow(self) -> int:

@@ -19,24 +19,6 @@ static PyObject *memory_at(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyMemoryView_FromMemory(address, size, PyBUF_READ);
 }
 
-static void delete_unless_consumed(PyObject *capsule) {
-    const char *name = PyCapsule_GetName(capsule);
-    if (name != PyCapsule_GetContext(capsule)) return;
-    void *managed = PyCapsule_GetPointer(capsule, name);
-    Deleter deleter =
-        strcmp(name, "dltensor") ? ((Versioned *)managed)->deleter : ((Legacy *)managed)->deleter;
-    if (deleter) deleter(managed);
-}
-
-// For the export of a library that has no Python.
-static PyObject *encapsulate(PyObject *Py_UNUSED(module), PyObject *args) {
-    void *managed, *name;
-    if (!PyArg_ParseTuple(args, "O&O&", to_pointer, &managed, to_pointer, &name)) return NULL;
-    PyObject *capsule = PyCapsule_New(managed, name, delete_unless_consumed);
-    if (capsule) PyCapsule_SetContext(capsule, name);
-    return capsule;
-}
-
 static PyObject *rename_capsule(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *capsule;
     void *name;
@@ -157,7 +139,6 @@ static PyObject *steal_object(PyObject *Py_UNUSED(module), PyObject *address) {
 static PyMethodDef functions[] = {
     {"open_capsule", open_capsule, METH_O, NULL},
     {"memory_at", memory_at, METH_VARARGS, NULL},
-    {"encapsulate", encapsulate, METH_VARARGS, NULL},
     {"rename_capsule", rename_capsule, METH_VARARGS, NULL},
     {"call_deleter", call_deleter, METH_VARARGS, NULL},
     {"clear_while_raising", clear_while_raising, METH_O, NULL},

@@ -4,29 +4,10 @@
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
-#include <stddef.h>
-#include <stdint.h>
 
-// Python lays the structs out with cffi. C needs only to find the deleter, and a DLTensor's size.
+#include "dlpack_bridge/abi.h"
+
 typedef void (*Deleter)(void *);
-typedef struct {
-    void *data;
-    int32_t device[2], ndim, dtype;
-    int64_t *shape, *strides;
-    uint64_t byte_offset;
-} Plain;
-typedef struct {
-    Plain tensor;
-    void *context;
-    Deleter deleter;
-} Legacy;
-typedef struct {
-    uint32_t version[2];
-    void *context;
-    Deleter deleter;
-    uint64_t flags;
-    Plain tensor;
-} Versioned;
 
 // An "O&" converter from a Python int to a pointer.
 int to_pointer(PyObject *number, void *out);

@@ -75,7 +75,7 @@ static Export *export_of(void *managed) {
 static void release(Export *export) {
     if (atomic_exchange(&export->released, 1)) return;
     // Whoever reads the shape or strides after the deleter must not get away with it.
-    size_t head = export->versioned ? sizeof(Versioned) : sizeof(Legacy);
+    size_t head = export->versioned ? sizeof(DLManagedTensorVersioned) : sizeof(DLManagedTensor);
     memset((char *)export->payload + head, POISON, export->size - head);
     Memory *memory = export->memory;
     size_t slot = atomic_fetch_add(&memory->retired, 1) % QUARANTINE;
@@ -94,23 +94,38 @@ static void counting_deleter(void *managed) {
     release(export);
 }
 
-static void destroy_capsule(PyObject *capsule) {
-    const char *name = PyCapsule_GetName(capsule);
-    int unused = name && (!strcmp(name, "dltensor") || !strcmp(name, "dltensor_versioned"));
-    // The context is the name it was made with: if that still stands, nobody took the tensor.
-    if (!unused && name != PyCapsule_GetContext(capsule)) return;
-    void *managed = PyCapsule_GetPointer(capsule, name);
-    Export *export = export_of(managed);
-    Deleter deleter =
-        export->versioned ? ((Versioned *)managed)->deleter : ((Legacy *)managed)->deleter;
-    if (!unused || !deleter) {
-        release(export);
-        return;
-    }
+static int is_unconsumed(PyObject *capsule) {
+    return PyCapsule_IsValid(capsule, "dltensor") ||
+           PyCapsule_IsValid(capsule, "dltensor_versioned");
+}
+
+// Returns 0 if the tensor has no deleter.
+static int delete_managed(void *managed, int versioned) {
+    Deleter deleter = versioned ? (Deleter)((DLManagedTensorVersioned *)managed)->deleter
+                                : (Deleter)((DLManagedTensor *)managed)->deleter;
+    if (!deleter) return 0;
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
     deleter(managed);
     PyErr_Restore(type, value, traceback);
+    return 1;
+}
+
+// The destructor of a capsule around the export of a library that has no Python.
+static void destroy_foreign(PyObject *capsule) {
+    if (!is_unconsumed(capsule)) return;
+    const char *name = PyCapsule_GetName(capsule);
+    delete_managed(PyCapsule_GetPointer(capsule, name), strcmp(name, "dltensor") != 0);
+}
+
+static void destroy_forged(PyObject *capsule) {
+    const char *name = PyCapsule_GetName(capsule);
+    // The context is the name it was made with: if that still stands, nobody took the tensor.
+    if (!is_unconsumed(capsule) && name != PyCapsule_GetContext(capsule)) return;
+    Export *export = export_of(PyCapsule_GetPointer(capsule, name));
+    if (!is_unconsumed(capsule) || !delete_managed(export->payload, export->versioned)) {
+        release(export);
+    }
 }
 
 static PyObject *block_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
@@ -156,7 +171,8 @@ static PyObject *block_export(PyObject *self, PyObject *args) {
     int versioned;
     unsigned int words;
     if (!PyArg_ParseTuple(args, "pI", &versioned, &words)) return NULL;
-    size_t size = (versioned ? sizeof(Versioned) : sizeof(Legacy)) + words * sizeof(int64_t);
+    size_t size = (versioned ? sizeof(DLManagedTensorVersioned) : sizeof(DLManagedTensor)) +
+                  words * sizeof(int64_t);
     Export *export = calloc(1, sizeof(Export) + size);
     if (!export) return PyErr_NoMemory();
     export->memory = ((Block *)self)->memory;
@@ -171,13 +187,13 @@ static PyObject *block_deleter_calls(PyObject *self, PyObject *Py_UNUSED(nothing
 }
 
 static PyObject *make_capsule(PyObject *Py_UNUSED(module), PyObject *args) {
-    void *pointer, *name;
-    int owning;
-    if (!PyArg_ParseTuple(args, "O&O&p", to_pointer, &pointer, to_pointer, &name, &owning)) {
+    void *pointer, *name, *destroy;
+    if (!PyArg_ParseTuple(args, "O&O&O&", to_pointer, &pointer, to_pointer, &name, to_pointer,
+                          &destroy)) {
         return NULL;
     }
-    PyObject *capsule = PyCapsule_New(pointer, name, owning ? destroy_capsule : NULL);
-    if (capsule && owning) PyCapsule_SetContext(capsule, name);
+    PyObject *capsule = PyCapsule_New(pointer, name, (PyCapsule_Destructor)(uintptr_t)destroy);
+    if (capsule && destroy) PyCapsule_SetContext(capsule, name);
     return capsule;
 }
 
@@ -211,17 +227,17 @@ static int slot_export(void *producer, void **out) {
     return ask(producer, "_table_export", out);
 }
 
-static int slot_import(Versioned *managed, void **out) {
+static int slot_import(DLManagedTensorVersioned *managed, void **out) {
     *out = NULL;
     if (managed->deleter) managed->deleter(managed);
     PyErr_SetString(PyExc_BufferError, "a forged producer imports nothing");
     return -1;
 }
 
-static int slot_borrow(void *producer, Plain *out) {
+static int slot_borrow(void *producer, DLTensor *out) {
     void *tensor;
     if (ask(producer, "_table_borrow", &tensor) < 0) return -1;
-    *out = *(Plain *)tensor;
+    *out = *(DLTensor *)tensor;
     return 0;
 }
 
@@ -266,6 +282,8 @@ static int add(PyObject *module, const char *name, PyObject *value) {
 int add_forge(PyObject *module) {
     if (PyModule_AddFunctions(module, functions) < 0 ||
         add(module, "Block", PyType_FromSpec(&block_spec)) < 0 ||
+        add(module, "DESTROY_FORGED", ADDRESS(destroy_forged)) < 0 ||
+        add(module, "DESTROY_FOREIGN", ADDRESS(destroy_foreign)) < 0 ||
         add(module, "TRAP", ADDRESS(slot_trap)) < 0 ||
         add(module, "DELETER", ADDRESS(counting_deleter)) < 0) {
         return -1;

@@ -8,33 +8,24 @@ from typing import Any, ClassVar
 import cffi  # type: ignore[import-untyped, unused-ignore]
 import numpy as np
 
-from dlpack_bridge import abi
+from dlpack_bridge import abi, get_include
 from dlpack_bridge._harness.channel import StartError
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance import _probe
+from dlpack_bridge.conformance._forge import Forged
 from dlpack_bridge.conformance._geometry import Indices, indices_of
 from dlpack_bridge.conformance._library import Library
 from dlpack_bridge.conformance._pointers import address_of, static_name
+from dlpack_bridge.conformance._reader import newest_capsule
 from dlpack_bridge.conformance._rule import expect
 from dlpack_bridge.conformance._values import Values
 
+_HEADER = Path(get_include(), "dlpack_bridge", "conformance.h").read_text(encoding="utf-8")
+# cffi has no preprocessor, so it is given only what lies inside `extern "C" { ... }`.
+_DECLARATIONS = _HEADER.split('extern "C" {\n#endif')[1].split("#ifdef")[0]
 _ffi = cffi.FFI()
 _ffi.include(abi.ffi)
-_ffi.cdef("""
-typedef struct {
-    const char *name, *version, *dtypes, *layouts;
-    int32_t min_ndim, max_ndim;
-} dlb_suite_library;
-void dlb_suite_about(dlb_suite_library *);
-const char *dlb_suite_import(void *, void **);
-const char *dlb_suite_import_legacy(void *, void **);
-const char *dlb_suite_create(const DLTensor *, void **);
-const char *dlb_suite_export(void *, void **);
-const char *dlb_suite_export_legacy(void *, void **);
-void dlb_suite_describe(void *, DLDataType *, int32_t *, int64_t *);
-const char *dlb_suite_read(void *, int64_t, const int64_t *, void *);
-void dlb_suite_free(void *);
-""")
+_ffi.cdef(_DECLARATIONS.replace("DLB_SUITE_EXPORT_", ""))
 _SUFFIXES = {facts.VERSIONED_NAME: "", facts.LEGACY_NAME: "_legacy"}
 # cffi closes a library that is dropped, and an export's deleter may still be in it.
 _loaded: list[Any] = []
@@ -49,14 +40,10 @@ def _text(pointer: Any) -> str:
     return str(_ffi.string(pointer).decode(errors="replace")) if pointer else ""
 
 
-def _raise_if_refused(message: Any) -> None:
-    if message:
-        raise BufferError(_text(message))
-
-
 def _result(function: Any, argument: Any) -> Any:
     out = _ffi.new("void **")
-    _raise_if_refused(function(argument, out))
+    if message := function(argument, _ffi.cast("void *", out)):
+        raise BufferError(_text(message))
     expect(out[0], "a function reported success and gave NULL")
     return out[0]
 
@@ -103,10 +90,10 @@ class _ExportingArray(_Array):
                 raise BufferError("the library has no dlb_suite_export_legacy")
             name = facts.LEGACY_NAME
         managed = _result(exports[name], self.handle)
-        return _probe.encapsulate(address_of(managed), static_name(name))
+        return _probe.make_capsule(address_of(managed), static_name(name), _probe.DESTROY_FOREIGN)
 
 
-class _Driver:
+class _Functions:
     def __init__(self, library: Any) -> None:
         self._library, self.imports = library, _functions(library, "import")
         self._kind = _ExportingArray if _functions(library, "export") else _Array
@@ -114,11 +101,7 @@ class _Driver:
 
     def from_dlpack(self, x: Any) -> _Array:
         if hasattr(x, "__dlpack__"):
-            is_new = facts.VERSIONED_NAME in self.imports
-            try:
-                x = x.__dlpack__(max_version=facts.NEWEST if is_new else None)
-            except TypeError:
-                x = x.__dlpack__()
+            x = newest_capsule(x) if facts.VERSIONED_NAME in self.imports else x.__dlpack__()
         label, managed = _probe.open_capsule(x) or (None, 0)
         if (name := (label or b"").decode()) not in self.imports:
             raise BufferError(f"the library has no dlb_suite_import{_SUFFIXES.get(name, '')}")
@@ -127,14 +110,9 @@ class _Driver:
 
     def from_numpy(self, source: Any) -> _Array:
         values = np.asarray(source, order="C")
-        tensor = _ffi.new("DLTensor *")
-        arrays = [
-            _ffi.new("int64_t[]", [*v]) for v in (values.shape, facts.row_major(values.shape))
-        ]
-        tensor.data, tensor.device = _ffi.cast("void *", values.ctypes.data), facts.CPU
-        tensor.ndim, tensor.dtype = values.ndim, facts.DTYPES[values.dtype.name]
-        tensor.shape, tensor.strides = arrays
-        return self._kind(self._library, _result(self._library.dlb_suite_create, tensor))
+        dtype = facts.DTYPES[values.dtype.name]
+        lent = Forged(data=values.ctypes.data, dtype=dtype, shape=values.shape)
+        return self._kind(self._library, _result(self._library.dlb_suite_create, lent._plain))
 
 
 def load_shared_object(path: Path) -> Library:
@@ -142,11 +120,11 @@ def load_shared_object(path: Path) -> Library:
         raise StartError("there is no such file")
     library = _ffi.dlopen(str(path.resolve()))
     _loaded.append(library)
-    driver = _Driver(library)
+    functions = _Functions(library)
     for job in "describe", "read", "free":
         if not hasattr(library, f"dlb_suite_{job}"):
             raise StartError(f"it exports no dlb_suite_{job}; see dlpack_bridge/conformance.h")
-    if not (driver.imports or driver.produces):
+    if not (functions.imports or functions.produces):
         raise StartError("it exports neither an import, nor dlb_suite_create and an export")
     about = _ffi.new("dlb_suite_library *", {"min_ndim": -1, "max_ndim": -1})
     if hasattr(library, "dlb_suite_about"):
@@ -157,8 +135,8 @@ def load_shared_object(path: Path) -> Library:
     return _WithoutPython(
         name=_text(about.name) or path.name,
         version=_text(about.version),
-        from_dlpack=driver.from_dlpack if driver.imports else None,
-        from_numpy=driver.from_numpy if driver.produces else None,
+        from_dlpack=functions.from_dlpack if functions.imports else None,
+        from_numpy=functions.from_numpy if functions.produces else None,
         to_numpy=_Array.values,
         ranks=None if max(fewest, most) < 0 else ranks,
         dtypes=_text(about.dtypes).split() or None,
