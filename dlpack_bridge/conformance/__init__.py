@@ -21,29 +21,20 @@ _HOMES = {
     "replay": "_rules",
     "rules": "_rules",
 }
-__all__ = [
-    "Exercised",
-    "Forged",
-    "Inspection",
-    "Library",
-    "Report",
-    "Result",
-    "Rule",
-    "check",
-    "check_adapter",
-    "inspect",
-    "replay",
-    "rules",
-]
 
 if _typing.TYPE_CHECKING:
-    from dlpack_bridge.conformance._check import check, check_adapter
-    from dlpack_bridge.conformance._coverage import Exercised
-    from dlpack_bridge.conformance._forge import Forged
-    from dlpack_bridge.conformance._library import Library
-    from dlpack_bridge.conformance._reader import Inspection, inspect
-    from dlpack_bridge.conformance._report import Report, Result
-    from dlpack_bridge.conformance._rule import Rule
-    from dlpack_bridge.conformance._rules import replay, rules
+    from dlpack_bridge.conformance._check import check as check
+    from dlpack_bridge.conformance._check import check_adapter as check_adapter
+    from dlpack_bridge.conformance._coverage import Exercised as Exercised
+    from dlpack_bridge.conformance._forge import Forged as Forged
+    from dlpack_bridge.conformance._library import Library as Library
+    from dlpack_bridge.conformance._reader import Inspection as Inspection
+    from dlpack_bridge.conformance._reader import inspect as inspect
+    from dlpack_bridge.conformance._report import Report as Report
+    from dlpack_bridge.conformance._report import Result as Result
+    from dlpack_bridge.conformance._rule import Rule as Rule
+    from dlpack_bridge.conformance._rules import replay as replay
+    from dlpack_bridge.conformance._rules import rules as rules
 else:
+    __all__ = [*_HOMES]
     __getattr__, __dir__ = _loading.lazy_submodules(globals(), _HOMES)

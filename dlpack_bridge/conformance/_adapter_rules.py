@@ -10,9 +10,9 @@ import dlpack_bridge as db
 from dlpack_bridge.conformance import _cases as cases
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance._adapted import Adapted
-from dlpack_bridge.conformance._arrays import make, values_of
-from dlpack_bridge.conformance._exports import expect_same, opened
-from dlpack_bridge.conformance._handover import Route, compare, follow, make_like, ran_out_of_memory
+from dlpack_bridge.conformance._arrays import make
+from dlpack_bridge.conformance._exports import opened
+from dlpack_bridge.conformance._handover import Transfer, compare, make_like, ran_out_of_memory
 from dlpack_bridge.conformance._imports import COPIES, Peer, expect_released, shares
 from dlpack_bridge.conformance._reader import Inspection, newest_capsule
 from dlpack_bridge.conformance._rule import (
@@ -22,7 +22,6 @@ from dlpack_bridge.conformance._rule import (
     Skipped,
     WrongRefusal,
     attempt,
-    attempt_invalid,
     each,
     expect,
     only_if,
@@ -67,11 +66,7 @@ def _unwrapped(array: Any) -> Iterator[Inspection]:
     yield opened(capsule)
 
 
-_DELIVERY = Route(_deliver, _unwrapped, is_import=True)
-
-
-def _arrives(library: Adapted, **case: Any) -> None:
-    follow(library, _DELIVERY, case)
+_DELIVERY = Transfer(_deliver, _unwrapped, is_import=True)
 
 
 def _without_bools(chosen: list[Case]) -> list[Case]:
@@ -90,9 +85,8 @@ for _id, _text, _cases in [
         [*cases.LONG, *_without_bools([*cases.VAST, *cases.FAR]), *cases.FAR_OFFSETS]),
 ]:  # fmt: skip
     _text = f"A tensor of {_text} that the adapter claims arrives and leaves with its values."
-    rule(f"adapter.{_id}", "must", OURS, *_cases, text=_text, dtypes_rule="adapter.dtypes")(
-        _arrives
-    )
+    _how = {"text": _text, "dtypes_rule": "adapter.dtypes"}
+    rule(f"adapter.{_id}", "must", OURS, *_cases, **_how)(_DELIVERY.check)
 
 
 @rule("adapter.wrap-copies", "must", OURS, *_SOME_LAYOUTS)
@@ -143,16 +137,13 @@ def _read_only(library: Adapted, **case: Any) -> None:
       *cases.for_each_dtype(cases.REVERSED), *cases.ZERO_D, *cases.EMPTY, made=True)  # fmt: skip
 def _unwrap(library: Adapted, **case: Any) -> None:
     """An array that the framework makes itself is imported with its values, or refused."""
-    follow(library, Route(make_like, _unwrapped, is_import=False), case)
+    Transfer(make_like, _unwrapped, is_import=False).check(library, **case)
 
 
 @rule("adapter.samples", "must", OURS, samples=True)
 def _samples(library: Adapted, sample: str) -> None:
     """The framework's special arrays, such as lazy views, keep their values or are refused."""
-    array = library.samples[sample]()
-    values = attempt_invalid(values_of, library, array)
-    for seen in _unwrapped(array):
-        expect_same(seen, values)
+    _DELIVERY.check_array(library, library.samples[sample]())
 
 
 @rule("adapter.unwrap-copies", "must", OURS, *_SOME_LAYOUTS)

@@ -7,8 +7,7 @@ import numpy as np
 
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance._forge import Forged
-from dlpack_bridge.conformance._geometry import placed
-from dlpack_bridge.conformance._library import Library, completed, lifted, ordinary_shape
+from dlpack_bridge.conformance._library import Library, ordinary_shape, valid_spec
 from dlpack_bridge.conformance._rule import Inapplicable, Refused, attempt, only_if
 from dlpack_bridge.conformance._values import Array, Values, is_available, numpy_dtype, of_array
 
@@ -30,8 +29,7 @@ def array_over(forged: Forged) -> Array:
 
 def source_array(library: Library, **case: Any) -> Array:
     """The array of a case. What the case leaves open is as in the library's ordinary tensor."""
-    spec = completed(library, lifted(library, case))
-    return array_over(Forged(**placed({**spec, "sparse": False})))
+    return array_over(Forged(**valid_spec(library, {**case, "sparse": False})))
 
 
 def inexpressible_array(library: Library, dtype: str = "float32", spacing: int = 0) -> Array:

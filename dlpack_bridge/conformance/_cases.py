@@ -113,6 +113,7 @@ FAMILIES: list[tuple[str, str, list[Case]]] = [
 EVERYTHING = [*STRIDED, *NEGATIVE, *ZERO_D, *EMPTY, *RANKS, *LONG, *VAST, *FAR]
 OFFSETS = for_each_dtype(lambda dtype: each(byte_offset=[256, -(-facts.bits_of(dtype) // 8)]))
 FAR_OFFSETS = for_each_dtype(each(byte_offset=[2**16 + 256, 2**31 + 256, 2**32 + 256]))
+CLAIMS = each(claim=["ranks", "dtypes", "layouts"])
 # For the rules about ownership, where a library may take another path for each of these.
 VARIED: list[Case] = [
     TRANSPOSED,

@@ -2,26 +2,13 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from types import ModuleType
 
 import dlpack_bridge as db
 from dlpack_bridge.conformance._report import Report, Result
-from dlpack_bridge.conformance._rule import Rule
-from dlpack_bridge.conformance._rules import rules_for
 from dlpack_bridge.conformance._runner import EXAMPLES, MEMORY, TIMEOUT, Runner, select
-from dlpack_bridge.conformance._targets import adapter_target
-
-
-def _finish(
-    runner: Runner, chosen: Sequence[Rule], progress: Callable[[Result], object] | None
-) -> Report:
-    with closing(runner):
-        for report in runner.reports(chosen):
-            if progress and report.results:
-                progress(report.results[-1])
-    return report
 
 
 def check(
@@ -65,7 +52,7 @@ def check(
     >>> check("numpy", only=["consumer.plain"]).failures()
     ()
     """
-    chosen = select(only)
+    chosen = select(only, target)
     runner = Runner(
         target,
         seed=seed,
@@ -75,7 +62,11 @@ def check(
         fork=fork,
         known_failures=known_failures,
     )
-    return _finish(runner, chosen, progress)
+    with closing(runner):
+        for report in runner.reports(chosen):
+            if progress and report.results:
+                progress(report.results[-1])
+    return report
 
 
 def _name_of(adapter: object) -> str:
@@ -133,14 +124,13 @@ def check_adapter(
     >>> check_adapter("numpy", only=["adapter.ranks"]).failures()
     ()
     """
-    among = rules_for("adapter")
-    chosen, target = select(only, among), adapter_target(_name_of(adapter), library)
-    runner = Runner(
-        target,
+    target = f"adapter {_name_of(adapter)}"
+    return check(
+        f"{target} with {library}" if library else target,
+        only=only,
         timeout=timeout,
         memory=memory,
         fork=fork,
         known_failures=known_failures,
-        among=among,
+        progress=progress,
     )
-    return _finish(runner, chosen, progress)

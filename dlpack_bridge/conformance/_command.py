@@ -41,7 +41,7 @@ def _progress(result: Result, number: int, total: int) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    chosen = select(arguments.only or ["*"])
+    chosen = select(arguments.only or ["*"], arguments.target)
     console.check_destinations(arguments.json, arguments.junit)
     report = Report(arguments.target, "", arguments.seed, (), complete=False)
     with suppress(KeyboardInterrupt):

@@ -11,9 +11,8 @@ from dlpack_bridge.conformance import _cases as cases
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance import _probe
 from dlpack_bridge.conformance._arrays import values_of
-from dlpack_bridge.conformance._declared import CLAIMS, expect_claim
 from dlpack_bridge.conformance._exports import export, opened
-from dlpack_bridge.conformance._handover import IMPORT, compare, follow
+from dlpack_bridge.conformance._handover import IMPORT, compare
 from dlpack_bridge.conformance._imports import (
     COPIES,
     Peer,
@@ -59,10 +58,10 @@ def _plain(library: Library, via: str = "protocol", **spec: Any) -> None:
     compare(library, IMPORT, peer, insist(take, library, peer.offer(via)))
 
 
-@rule("consumer.declared", "must", OURS, *CLAIMS)
+@rule("consumer.declared", "must", OURS, *cases.CLAIMS)
 def _declared(library: Library, claim: str) -> None:
     """A tensor of each rank, data type and layout that the library declares is imported."""
-    expect_claim(library, IMPORT, claim)
+    IMPORT.check_declared(library, claim)
 
 
 @rule("consumer.asks-version", "should", ARRAY_API, python=True)
@@ -101,15 +100,6 @@ def _cpu_stream(library: Library) -> None:
     take(library, peer := Peer.valid(library))
     for request in peer.requests:
         expect(request.get("stream") is None, f"passed stream={request.get('stream')}")
-
-
-def _right_or_refused(library: Library, **case: Any) -> None:
-    follow(library, IMPORT, case)
-
-
-def _as_drawn(library: Library, **spec: Any) -> None:
-    # A drawn tensor leaves float32 unnamed, which may not be the library's ordinary dtype.
-    follow(library, IMPORT, {"dtype": "float32", **spec})
 
 
 def _vectors(*dtypes: tuple[int, int, int]) -> list[Case]:
@@ -156,7 +146,7 @@ for _id, _level, _text, _cases in _VALID:
         _cases = cases.in_both_structs(_cases)
     _blamed = None if _id in ("sub-byte", "lanes") else _DTYPE_RULES
     _register = rule(f"consumer.{_id}", _level, HEADER, *_cases, text=_text, dtypes_rule=_blamed)
-    _register(_right_or_refused)
+    _register(IMPORT.check)
 
 for _id, _strategy, _text in [
     ("any-tensor", "tensors", "A random valid tensor"),
@@ -164,7 +154,7 @@ for _id, _strategy, _text in [
 ]:
     _text += " is imported and exported again with its values, or refused."
     _how = {"strategy": _strategy, "dtypes_rule": _DTYPE_RULES}
-    rule(f"consumer.{_id}", "must", HEADER, text=_text, **_how)(_as_drawn)
+    rule(f"consumer.{_id}", "must", HEADER, text=_text, **_how)(IMPORT.check_drawn)
 
 
 @rule("consumer.errors", "must", OURS, _UNSERVED, _OPAQUE, *each(data_shift=[16, 1]),
@@ -280,7 +270,7 @@ def _keeps_alive(library: Library, **spec: Any) -> None:
 @rule("consumer.null-deleter", "must", HEADER, *_BOTH)
 def _null_deleter(library: Library, **spec: Any) -> None:
     """A tensor with a NULL deleter can be imported and dropped."""
-    _right_or_refused(library, deleter=False, **spec)
+    IMPORT.check(library, deleter=False, **spec)
     gc.collect()
 
 

@@ -131,12 +131,11 @@ class Driver:
         return int(x.data_ptr() if hasattr(x, "data_ptr") else self.read(x).ctypes.data)
 
     def overwrite(self, x: Any) -> None:
-        """Zero the first element at least, if its user could. Not called if `immutable`."""
-        if (view := self.read(x)).flags.writeable:
-            view[...] = np.zeros((), view.dtype)
+        """Change the first element, if its user could. Not called if `immutable`.
 
-    def _zero_by_pointer(self, x: Any, nbytes: int) -> None:
-        ctypes.memset(self.address(x), 0, nbytes)
+        Most frameworks have no read-only mark, so a kernel or a NumPy view may write like this.
+        """
+        ctypes.c_uint8.from_address(self.address(x)).value ^= 1
 
 
 def pack(values: Array, bits: int) -> Array:

@@ -102,3 +102,8 @@ class Owned:
     def delete(self, how: "_How" = "held") -> bool:
         """Call the deleter. With "pending", say whether the exception survived it."""
         return not self._deleter or _probe.call_deleter(self._deleter, self.address, how)
+
+    def dropped(self, how: "_How" = "held") -> Inspection:
+        """Call the deleter, and return the fields that the tensor had."""
+        self.delete(how)
+        return self.seen

@@ -55,6 +55,10 @@ class NumPy(Driver):
     def duplicate(self, x: Any) -> Any:
         return x.copy("K")
 
+    def overwrite(self, x: Any) -> None:
+        if x.flags.writeable:
+            super().overwrite(x)
+
 
 class Torch(Driver):
     name = module = "torch"
@@ -251,9 +255,6 @@ class Mlx(Driver):
         mx = self.api
         return int(np.asarray(x.view(mx.uint16) if x.dtype == mx.bfloat16 else x).ctypes.data)
 
-    def overwrite(self, x: Any) -> None:
-        self._zero_by_pointer(x, x.itemsize)  # as a write through a NumPy view of it would
-
 
 class Paddle(Driver):
     name = module = "paddle"
@@ -305,7 +306,7 @@ class Paddle(Driver):
         try:
             x.zero_()
         except RuntimeError:  # no kernel for this dtype, but a custom op may write
-            self._zero_by_pointer(x, x.element_size())
+            super().overwrite(x)
 
 
 class Warp(Driver):
@@ -361,6 +362,10 @@ class Arrow(Driver):
         pa.ipc.write_tensor(x, pa.PythonFile(stream, "w"))
         return pa.ipc.read_tensor(pa.BufferReader(stream.getvalue()))
 
+    def overwrite(self, x: Any) -> None:
+        if x.to_numpy().flags.writeable:
+            super().overwrite(x)
+
 
 class OnnxRuntime(Driver):
     name = module = "onnxruntime"
@@ -410,10 +415,6 @@ class OnnxRuntime(Driver):
         session, output = self._session(x.element_type())
         return session.run_with_ort_values([output], {"x": x})[0]
 
-    def overwrite(self, x: Any) -> None:
-        width = max(bits_of(ONNX_TYPES[x.element_type()]) // 8, 1)
-        self._zero_by_pointer(x, width)  # as a session does to a bound output
-
 
 class TvmFfi(Driver):
     name = module = "tvm_ffi"
@@ -441,9 +442,8 @@ class TvmFfi(Driver):
         return first_address(inspect(x))
 
     def overwrite(self, x: Any) -> None:
-        seen = inspect(x)
-        if seen.dtype and not seen.flags & facts.READ_ONLY:
-            self._zero_by_pointer(x, max(seen.dtype[1] // 8, 1))
+        if not inspect(x).flags & facts.READ_ONLY:
+            super().overwrite(x)
 
 
 FRAMEWORKS = {

@@ -5,9 +5,8 @@ from typing import Any, Self
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance._arrays import values_of
 from dlpack_bridge.conformance._forge import Forged
-from dlpack_bridge.conformance._geometry import placed
 from dlpack_bridge.conformance._leaks import eventually
-from dlpack_bridge.conformance._library import Library, completed, lifted
+from dlpack_bridge.conformance._library import Library, completed, valid_spec
 from dlpack_bridge.conformance._pointers import address_of, managed_at
 from dlpack_bridge.conformance._reader import Inspection, read_tensor
 from dlpack_bridge.conformance._rule import (
@@ -18,6 +17,7 @@ from dlpack_bridge.conformance._rule import (
     attempt_invalid,
     attempt_with_capsule,
     expect,
+    refusal_of,
 )
 
 COPIES = "a write to the producer's memory does not show in the imported array"
@@ -35,7 +35,7 @@ class Peer(Forged):
     @classmethod
     def valid(cls, library: Library, **case: Any) -> Self:
         """What the case leaves open is as in the library's ordinary tensor."""
-        return cls(**placed(completed(library, lifted(library, case))))
+        return cls(**valid_spec(library, case))
 
     @classmethod
     def invalid(cls, library: Library, **case: Any) -> Self:
@@ -143,8 +143,4 @@ def expect_released(peer: Peer) -> None:
 
 
 def is_refused(library: Library, x: Any) -> bool:
-    try:
-        take_invalid(library, x)
-    except Refused:
-        return True
-    return False
+    return refusal_of(take_invalid, library, x) is not None

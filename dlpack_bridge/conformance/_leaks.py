@@ -12,7 +12,7 @@ from dlpack_bridge.conformance._arrays import adopt, source_array
 from dlpack_bridge.conformance._exports import lies_in
 from dlpack_bridge.conformance._library import Library, ordinary_shape
 from dlpack_bridge.conformance._reader import Inspection
-from dlpack_bridge.conformance._rule import Skipped, expect
+from dlpack_bridge.conformance._rule import expect
 
 
 def eventually(condition: Callable[[], object]) -> bool:
@@ -23,12 +23,6 @@ def eventually(condition: Callable[[], object]) -> bool:
         if condition():
             return True
     return False
-
-
-def _resident_bytes() -> int:
-    if (resident := memory.resident()) is None:
-        raise Skipped("memory use cannot be measured on this system")
-    return resident
 
 
 def expect_no_leak(
@@ -53,13 +47,13 @@ def expect_no_leak(
     else:
         for _ in range(count // 4):
             once()
-        before = _resident_bytes()
+        before = memory.resident()
         for _ in range(count):
             once()
             gc.collect()
 
         def leaked() -> int:
-            return (_resident_bytes() - before) // size
+            return (memory.resident() - before) // size
 
     freed = eventually(lambda: leaked() < count * 3 // 4)
     expect(freed, f"the memory of about {min(leaked(), count)} of {count} arrays was never freed")

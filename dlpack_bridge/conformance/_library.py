@@ -9,7 +9,14 @@ import numpy as np
 import numpy.typing as npt
 
 from dlpack_bridge.conformance import _facts as facts
-from dlpack_bridge.conformance._geometry import LAYOUT_CLAIMS, Spec, kind_of, shape_and_strides
+from dlpack_bridge.conformance._cases import of_rank
+from dlpack_bridge.conformance._geometry import (
+    LAYOUT_CLAIMS,
+    Spec,
+    kind_of,
+    placed,
+    shape_and_strides,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,7 +121,16 @@ def completed(library: Library, case: Mapping[str, Any]) -> Spec:
     return spec
 
 
-def lifted(library: Library, case: Mapping[str, Any]) -> Spec:
+def valid_spec(library: Library, case: Mapping[str, Any]) -> Spec:
+    """As `completed`, for a valid tensor that lies inside its buffer."""
+    if "rank" not in case:
+        return placed(completed(library, _lifted(library, case)))
+    rest = dict(case)
+    layout = of_rank(rest.pop("rank"), rest.pop("permuted", False))
+    return placed(completed(library, {**layout, **rest}))
+
+
+def _lifted(library: Library, case: Mapping[str, Any]) -> Spec:
     """Add leading axes of length 1, if the library holds no tensor of so few dimensions."""
     shape, strides = case.get("shape"), case.get("strides")
     if not shape or (missing := (library.ranks or (0, 0))[0] - len(shape)) <= 0:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from dlpack_bridge.conformance import _probe
+from dlpack_bridge.conformance._rule import Skipped
 
 # For a case with a sparse buffer: less than a copy of 2**31 bytes, so that this fails at once.
 _ROOM = 1 << 30
@@ -19,8 +20,10 @@ def _statistic(column: int) -> int | None:
     return int(statm.read_text().split()[column]) * mmap.PAGESIZE if statm.exists() else None
 
 
-def resident() -> int | None:
-    return _statistic(_RESIDENT)
+def resident() -> int:
+    if (nbytes := _statistic(_RESIDENT)) is None:
+        raise Skipped("memory use cannot be measured on this system")
+    return nbytes
 
 
 def allocated() -> int:
@@ -28,33 +31,28 @@ def allocated() -> int:
     return (_statistic(_DATA) or 0) - _probe.mapped_bytes()
 
 
-def _limit(nbytes: int | None = None) -> int | None:
-    """Set the cap, beyond the sparse buffers that exist, and return the former one."""
+def cap(nbytes: int | None = None) -> int | None:
+    """Let `allocated()` grow no further than `nbytes`, and return the former cap."""
     if sys.platform != "linux":
         return None
     import resource
 
     # Not RLIMIT_AS: frameworks and sanitizers reserve terabytes that they never touch.
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    wanted = hard if nbytes is None else nbytes + _probe.mapped_bytes()
-    is_allowed = hard == resource.RLIM_INFINITY or wanted <= hard
-    resource.setrlimit(resource.RLIMIT_DATA, (wanted if is_allowed else hard, hard))
+    limit = hard if nbytes is None else nbytes + _probe.mapped_bytes()
+    is_allowed = hard == resource.RLIM_INFINITY or limit <= hard
+    resource.setrlimit(resource.RLIMIT_DATA, (limit if is_allowed else hard, hard))
     return None if soft == resource.RLIM_INFINITY else soft - _probe.mapped_bytes()
-
-
-def cap(nbytes: int) -> None:
-    """Let `allocated()` grow no further than `nbytes`."""
-    _limit(nbytes)
 
 
 @contextmanager
 def room_to_map(nbytes: int) -> Iterator[None]:
     """Cap the memory so that a sparse buffer of this size can be made, but not copied."""
-    former = _limit(allocated() + nbytes + _ROOM)
+    former = cap(allocated() + nbytes + _ROOM)
     try:
         yield
     finally:
-        _limit(former)
+        cap(former)
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """Rules for `__dlpack__` and `__dlpack_device__`."""
 
 import gc
-import itertools
 import operator
 import weakref
 from contextlib import suppress
@@ -18,19 +17,16 @@ from dlpack_bridge.conformance._arrays import (
     source_array,
     values_of,
 )
-from dlpack_bridge.conformance._declared import CLAIMS, expect_claim
 from dlpack_bridge.conformance._exports import (
     STRUCTS,
     Owned,
-    copy_of,
     expect_same,
     export,
     exporter_of,
-    exports_of,
     lies_in,
     opened,
 )
-from dlpack_bridge.conformance._handover import EXPORT, compare, follow
+from dlpack_bridge.conformance._handover import EXPORT, compare
 from dlpack_bridge.conformance._imports import Peer
 from dlpack_bridge.conformance._leaks import expect_no_leak
 from dlpack_bridge.conformance._library import Library, ordinary_shape
@@ -57,8 +53,13 @@ _STEPPED = each(struct=STRUCTS, stepped=[True])
 _INEXPRESSIBLE = ({"dtype": ">f4"}, {"spacing": 5}, {"dtype": "datetime64[s]"})
 
 
-def _expect_buffer_error(refusal: Refused) -> None:
-    expect(issubclass(refusal.kind, BufferError), f"raised {refusal.error}, not BufferError")
+def _export_or_buffer_error(array: Any, struct: str = "newest", **keywords: Any) -> Inspection:
+    """The fields of an export. A refusal with anything but BufferError breaks the rule."""
+    try:
+        return opened(export(array, struct, **keywords))
+    except Refused as refusal:
+        expect(issubclass(refusal.kind, BufferError), f"raised {refusal.error}, not BufferError")
+        raise
 
 
 def _needs_keyword(array: Any, **keyword: Any) -> None:
@@ -78,10 +79,10 @@ def _capsule(library: Library) -> None:
     compare(library, EXPORT, peer, array)
 
 
-@rule("producer.declared", "must", OURS, *CLAIMS)
+@rule("producer.declared", "must", OURS, *cases.CLAIMS)
 def _declared(library: Library, claim: str) -> None:
     """An array of each rank, data type and layout that the library declares is exported."""
-    expect_claim(library, EXPORT, claim)
+    EXPORT.check_declared(library, claim)
 
 
 @rule("producer.device", "must", ARRAY_API, python=True)
@@ -115,11 +116,7 @@ def _legacy(library: Library, **keywords: Any) -> None:
     array = make(library)
     if keywords:
         _needs_keyword(array, **keywords)
-    try:
-        seen = opened(export(array, "legacy", **keywords))
-    except Refused as refusal:
-        _expect_buffer_error(refusal)
-        raise
+    seen = _export_or_buffer_error(array, "legacy", **keywords)
     expect(seen.version is None, f"gave version {seen.version} to a legacy consumer")
 
 
@@ -137,15 +134,6 @@ def _versioned(library: Library, max_version: tuple[int, int]) -> None:
     expect(seen.version, f"gave the legacy struct for max_version={max_version}")
 
 
-def _right_or_refused(library: Library, **case: Any) -> None:
-    follow(library, EXPORT, case)
-
-
-def _as_drawn(library: Library, **spec: Any) -> None:
-    # A drawn tensor leaves float32 unnamed, which may not be the library's ordinary dtype.
-    follow(library, EXPORT, {"dtype": "float32", **spec})
-
-
 _RIGHT = "is exported with its own shape, type and values, or refused."
 for _id, _text, _cases in [
     ("dtypes", "An array of each data type", each(dtype=facts.DTYPES)),
@@ -159,20 +147,19 @@ for _id, _text, _cases in [
     *((name, f"An array {text}", family) for name, text, family in cases.FAMILIES),
 ]:
     _how: dict[str, Any] = {"text": f"{_text} {_RIGHT}", "dtypes_rule": "producer.dtypes"}
-    rule(f"producer.{_id}", "must", HEADER, *_cases, made=True, **_how)(_right_or_refused)
+    rule(f"producer.{_id}", "must", HEADER, *_cases, made=True, **_how)(EXPORT.check)
 
 for _id, _strategy, _check, _text in [
-    ("any-layout", "layouts", _right_or_refused, "An array of a random layout"),
-    ("any-large", "large_tensors", _as_drawn, "A random array that is large or has many axes"),
+    ("any-layout", "layouts", EXPORT.check, "An array of a random layout"),
+    (
+        "any-large",
+        "large_tensors",
+        EXPORT.check_drawn,
+        "A random array that is large or has many axes",
+    ),
 ]:
     _how = {"text": f"{_text} {_RIGHT}", "dtypes_rule": "producer.dtypes"}
     rule(f"producer.{_id}", "must", HEADER, strategy=_strategy, **_how)(_check)
-
-
-def _exports_its_values(library: Library, array: Any) -> None:
-    values = attempt_invalid(values_of, library, array)
-    for seen in itertools.chain(exports_of(array), copy_of(array)):
-        expect_same(seen, values)
 
 
 def _inexpressible(library: Library, **fault: Any) -> Any:
@@ -182,13 +169,13 @@ def _inexpressible(library: Library, **fault: Any) -> Any:
 @rule("producer.inexpressible", "must", HEADER, *_INEXPRESSIBLE, python=True)
 def _inexpressible_rule(library: Library, **fault: Any) -> None:
     """A byte-swapped, oddly strided or datetime array is exported with its values, or refused."""
-    _exports_its_values(library, _inexpressible(library, **fault))
+    EXPORT.check_array(library, _inexpressible(library, **fault))
 
 
 @rule("producer.samples", "must", HEADER, samples=True, python=True)
 def _samples(library: Library, sample: str) -> None:
     """The library's special arrays, such as lazy views, export their own values or are refused."""
-    _exports_its_values(library, library.samples[sample]())
+    EXPORT.check_array(library, library.samples[sample]())
 
 
 @rule("producer.errors", "must", OURS, {"stream": None}, *each(copy=[True, False, None]),
@@ -208,10 +195,8 @@ def _errors(library: Library, writeable: bool = True, **keywords: Any) -> None:
 def _refusal_type(library: Library, **case: Any) -> None:
     """An array that cannot be exported is refused with BufferError."""
     array = make(library, **case) if "shape" in case else _inexpressible(library, **case)
-    try:
-        export(array)
-    except Refused as refusal:
-        _expect_buffer_error(refusal)
+    with suppress(Refused):
+        _export_or_buffer_error(array)
 
 
 @rule("producer.null-strides", "must", HEADER, *each(shape=[(4,), (2, 3), (0, 3), (0,)]))
@@ -274,11 +259,8 @@ def _device_request(library: Library, struct: str) -> None:
     """A `dl_device` that cannot be served raises BufferError."""
     array = make(library)
     _needs_keyword(array, dl_device=None)
-    try:
-        device = opened(export(array, struct, dl_device=facts.UNSERVED)).device
-    except Refused as refusal:
-        _expect_buffer_error(refusal)
-    else:
+    with suppress(Refused):
+        device = _export_or_buffer_error(array, struct, dl_device=facts.UNSERVED).device
         expect(device == facts.UNSERVED, f"asked for device {facts.UNSERVED}, gave {device}")
 
 
@@ -346,13 +328,7 @@ def _unconsumed(library: Library, struct: str) -> None:
 @rule("producer.deleter-frees", "must", HEADER, *_BOTH, *_STEPPED)
 def _deleter_frees(library: Library, struct: str, stepped: bool = False) -> None:
     """The deleter frees the tensor."""
-
-    def cycle(array: Any) -> Inspection:
-        owned = Owned.consume(export(array, struct))
-        owned.delete()
-        return owned.seen
-
-    expect_no_leak(library, cycle, stepped)
+    expect_no_leak(library, lambda array: Owned.consume(export(array, struct)).dropped(), stepped)
 
 
 def _last_reference(library: Library, struct: str) -> Owned:

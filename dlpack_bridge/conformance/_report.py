@@ -128,8 +128,8 @@ class Report:
             known = f", {counts['known']} known to be broken" if counts["known"] else ""
             tally = f"{counts['pass']} passed, {counts['broken']} broken, {counts['skip']} skipped"
             lines.append(f"  {level + ':':<8}{tally}{known}")
-        if mended := [r.rule.id for r in self.results if r.known and r.status == "pass"]:
-            lines.append(f"  listed as known failures, but passing: {', '.join(mended)}")
+        if fixed := [r.rule.id for r in self.results if r.known and r.status == "pass"]:
+            lines.append(f"  listed as known failures, but passing: {', '.join(fixed)}")
         if not self.complete:
             lines.append(_INCOMPLETE)
         return "\n\n".join([*parts, printable("\n".join(lines), multiline=True)])

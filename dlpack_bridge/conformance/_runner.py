@@ -15,18 +15,22 @@ from dlpack_bridge._harness.channel import StartError
 from dlpack_bridge._harness.sandbox import Death, Forking, Sandbox
 from dlpack_bridge._text import printable
 from dlpack_bridge.conformance import _facts as facts
-from dlpack_bridge.conformance._coverage import Entry, summarise
+from dlpack_bridge.conformance._coverage import Exercised, summarise
 from dlpack_bridge.conformance._opening import merged
 from dlpack_bridge.conformance._report import Report, Result, Verdict
 from dlpack_bridge.conformance._rule import Case, Procedure, Rule
-from dlpack_bridge.conformance._rules import EXERCISED, PROCEDURES, rules
+from dlpack_bridge.conformance._rules import EXERCISED, PROCEDURES, rules, rules_for
+from dlpack_bridge.conformance._targets import ADAPTER
 
 EXAMPLES, TIMEOUT, MEMORY = 100, 10.0, 4096
 _MOST_BROKEN = 8  # cases of one rule; each costs a process
 _EASIEST = ("dtypes", "ranks", "unwrap")  # the rules most likely to get some tensor through
 
 
-def select(patterns: Iterable[str], among: Sequence[Rule] = rules()) -> list[Rule]:
+def select(patterns: Iterable[str], target: str | os.PathLike[str]) -> list[Rule]:
+    """The rules for this kind of target that match any of the patterns."""
+    is_adapter = isinstance(target, str) and ADAPTER.fullmatch(target)
+    among = rules_for("adapter") if is_adapter else rules()
     patterns = [patterns] if isinstance(patterns, str) else list(patterns)
     for pattern in patterns:
         if not any(fnmatchcase(rule.id, pattern) for rule in among):
@@ -62,15 +66,14 @@ class Runner:
         memory: int = MEMORY,
         fork: bool = True,
         known_failures: str | os.PathLike[str] | None = None,
-        among: Sequence[Rule] = rules(),
     ) -> None:
         for name, value in ("examples", examples), ("timeout", timeout), ("memory", memory):
             if not 0 < value < 10**6:
                 raise ValueError(f"{name} is {value}; it must be above 0 and below a million")
         self._target = target if isinstance(target, str) else os.path.abspath(target)
         self._seed, self._examples, self._timeout, self._memory = seed, examples, timeout, memory
-        self._known, self._among = read_known_failures(known_failures), among
-        self._journal: list[Entry] = []
+        self._known = read_known_failures(known_failures)
+        self._journal: list[Exercised] = []
         self._dtype_is_broken: dict[tuple[str, object], bool] = {}
         self._sandbox = self._start("always" if fork else "never")
         self._name, self._version, self._samples, self._dtypes = self._sandbox.greeting
@@ -105,7 +108,7 @@ class Runner:
 
     def _exercised(self) -> Result:
         """If no tensor has got through, try the easiest rules: this runner may not have run any."""
-        for rule in self._among:
+        for rule in select("*", self._target):
             if not self._journal and rule.id.partition(".")[2] in _EASIEST:
                 self.run(rule)
         if self._journal:

@@ -7,9 +7,9 @@ from dlpack_bridge.abi import ffi
 from dlpack_bridge.conformance import _cases as cases
 from dlpack_bridge.conformance import _facts as facts
 from dlpack_bridge.conformance import _probe
-from dlpack_bridge.conformance._arrays import make, values_of
-from dlpack_bridge.conformance._exports import Owned, expect_same, sound
-from dlpack_bridge.conformance._handover import Route, follow, make_like
+from dlpack_bridge.conformance._arrays import make
+from dlpack_bridge.conformance._exports import Owned, sound
+from dlpack_bridge.conformance._handover import Transfer, make_like
 from dlpack_bridge.conformance._imports import Peer, expect_released
 from dlpack_bridge.conformance._leaks import expect_no_leak
 from dlpack_bridge.conformance._library import Library
@@ -114,13 +114,13 @@ def _header(library: Library) -> None:
 @rule("table.export", "must", HEADER, *_CASES, made=True)
 def _export_rule(library: Library, **case: Any) -> None:
     """`managed_tensor_from_py_object_no_sync` gives the array's values, or -1 and an exception."""
-    follow(library, Route(make_like, _owned, is_import=False), case)
+    Transfer(make_like, _owned, is_import=False).check(library, **case)
 
 
 @rule("table.borrow", "must", HEADER, *_CASES, made=True)
 def _borrow(library: Library, **case: Any) -> None:
     """`dltensor_from_py_object_no_sync` gives the array's values, or -1 and an exception."""
-    follow(library, Route(make_like, _borrowed, is_import=False), case)
+    Transfer(make_like, _borrowed, is_import=False).check(library, **case)
 
 
 @rule("table.samples", "must", HEADER, samples=True)
@@ -128,11 +128,10 @@ def _samples(library: Library, sample: str) -> None:
     """The table gives the library's special arrays their own values, or refuses them."""
     array = library.samples[sample]()
     slots = (_owned, _borrowed) if getattr(_table_of(array), _BORROW) else (_owned,)
-    values, refusals = attempt_invalid(values_of, library, array), []
+    refusals = []
     for exits in slots:
         try:
-            for seen in exits(array):
-                expect_same(seen, values)
+            Transfer(make_like, exits, is_import=False).check_array(library, array)
         except Refused as refusal:  # The other slot may still give wrong values.
             refusals.append(str(refusal))
     if refusals:
@@ -142,13 +141,7 @@ def _samples(library: Library, sample: str) -> None:
 @rule("table.export-frees", "must", HEADER)
 def _export_frees(library: Library) -> None:
     """The deleter of a tensor from the table frees it."""
-
-    def cycle(array: Any) -> Inspection:
-        owned = _export(array)
-        owned.delete("released")
-        return owned.seen
-
-    expect_no_leak(library, cycle)
+    expect_no_leak(library, lambda array: _export(array).dropped("released"))
 
 
 @rule("table.import", "must", HEADER, *_CASES, *cases.OFFSETS, *cases.FAR_OFFSETS)
@@ -161,7 +154,7 @@ def _import_rule(library: Library, **case: Any) -> None:
         taken.append(peer)
         return array
 
-    follow(library, Route(enter, _owned, is_import=True), case)
+    Transfer(enter, _owned, is_import=True).check(library, **case)
     for peer in taken:
         expect_released(peer)
 
@@ -203,8 +196,8 @@ def _allocate_rule(library: Library, shape: tuple[int, ...], dtype: tuple[int, .
     """`managed_tensor_allocator` gives writable memory of the prototype's shape and type."""
     owned = _allocate(library, shape=shape, dtype=dtype)
     seen = owned.seen
-    found, wanted = (seen.shape or (), seen.dtype, seen.device), (shape, dtype, facts.CPU)
-    expect(found == wanted, f"asked for {wanted}, got {found}")
+    found, expected = (seen.shape or (), seen.dtype, seen.device), (shape, dtype, facts.CPU)
+    expect(found == expected, f"asked for {expected}, got {found}")
     expect(not seen.flags & facts.READ_ONLY, "allocated read-only memory")
     if 0 not in shape:
         ffi.memmove(ffi.cast("char *", first_address(seen)), bytes(4), 4)

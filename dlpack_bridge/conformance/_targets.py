@@ -12,11 +12,8 @@ from dlpack_bridge.conformance._known import KNOWN
 from dlpack_bridge.conformance._library import Library
 
 _SHARED_OBJECT = re.compile(r".*[/\\].*|.*\.(so(\.\d+)*|dylib|dll)", re.IGNORECASE | re.DOTALL)
-_ADAPTER = re.compile(r"adapter (?P<adapter>[^/\\]+?)( with (?P<library>\S+))?")
-
-
-def adapter_target(adapter: str, library: str | None) -> str:
-    return f"adapter {adapter} with {library}" if library else f"adapter {adapter}"
+# The target that `check_adapter` gives to `check`.
+ADAPTER = re.compile(r"adapter (?P<adapter>[^/\\]+?)( with (?P<library>\S+))?")
 
 
 def _find(target: str) -> Any:
@@ -58,7 +55,7 @@ def _load_library(target: str) -> Library:
 
 def load(target: str) -> Library:
     """Import a target: a known name, `module:object`, a shared object's path, or an adapter."""
-    if found := _ADAPTER.fullmatch(target):
+    if found := ADAPTER.fullmatch(target):
         return _load_adapter(**found.groupdict())
     if _SHARED_OBJECT.fullmatch(target):
         from dlpack_bridge.conformance._shared_object import load_shared_object

@@ -2,10 +2,6 @@
 
     pytest_plugins = ["dlpack_bridge.conformance.plugin"]  # in the top conftest.py
 
-    @pytest.mark.dlpack("my_library.testing:library", known_failures="dlpack-failures.txt")
-    def test_dlpack(dlpack_rule):
-        dlpack_rule()
-
 The mark takes `level` and the keywords of `check`, except `progress`. `known_failures` is relative
 to the test file. A broken rule that is known, or laxer than `level`, is an expected failure.
 """
@@ -38,7 +34,8 @@ def _mark(node: Any) -> Any:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     """Repeat a test that uses `dlpack_rule` for each rule."""
     if "dlpack_rule" in metafunc.fixturenames:
-        chosen = select(_mark(metafunc.definition).kwargs.get("only", "*"))
+        mark = _mark(metafunc.definition)
+        chosen = select(mark.kwargs.get("only", "*"), mark.args[0])
         metafunc.parametrize("dlpack_rule", chosen, indirect=True, ids=lambda rule: rule.id)
 
 

@@ -114,7 +114,13 @@ def _near(*powers: int) -> st.SearchStrategy[int]:
 
 
 @st.composite
-def _large_layouts(draw: st.DrawFn) -> _Spec:
+def large_layouts(draw: st.DrawFn) -> _Spec:
+    """As `layouts`, with up to 64 axes, or one extent or stride of up to about 2**32.
+
+    Examples
+    --------
+    >>> deep = large_layouts().filter(lambda layout: len(layout["shape"]) > 32)
+    """
     ndim = draw(st.integers(1, 4) | st.integers(5, 12) | st.integers(13, facts.MAX_NDIM))
     axes = draw(st.lists(st.integers(0, ndim - 1), min_size=1, max_size=5, unique=True))
     shape, gaps = [1] * ndim, {}
@@ -138,16 +144,6 @@ def _large_layouts(draw: st.DrawFn) -> _Spec:
     return {"shape": tuple(shape), "strides": tuple(strides)}
 
 
-def large_layouts() -> st.SearchStrategy[_Spec]:
-    """As `layouts`, with up to 64 axes, or one extent or stride of up to about 2**32.
-
-    Examples
-    --------
-    >>> deep = large_layouts().filter(lambda layout: len(layout["shape"]) > 32)
-    """
-    return _large_layouts()
-
-
 def large_tensors(
     *,
     dtypes: st.SearchStrategy[tuple[int, int, int]] = dtypes(),  # noqa: B008
@@ -165,7 +161,7 @@ def large_tensors(
     --------
     >>> large = large_tensors(dtypes=dtypes(extended=True))
     """
-    return _tensors(_large_layouts(), dtypes, far_offsets=True)
+    return _tensors(large_layouts(), dtypes, far_offsets=True)
 
 
 def _with(**fields: st.SearchStrategy[Any]) -> st.SearchStrategy[_Spec]:

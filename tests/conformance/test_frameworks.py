@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from dlpack_bridge.conformance import check
+from dlpack_bridge.conformance._known import KNOWN
 from tests.conformance import confirm
 from tests.support import need
 
@@ -125,3 +126,9 @@ def test_each_broken_must_of_the_scoreboard_has_a_script_that_shows_it():
     }
     assert broken == confirm.confirmed()
     assert {"nanobind", "array_api_strict", "drjit", "nanoarrow"} < {*names}
+
+
+def test_a_release_that_cannot_import_is_described_as_no_consumer(monkeypatch):
+    assert KNOWN["numpy"].library().from_dlpack
+    monkeypatch.delattr("numpy.from_dlpack")
+    assert KNOWN["numpy"].library().from_dlpack is None

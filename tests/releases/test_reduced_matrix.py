@@ -9,6 +9,7 @@ import pytest
 from dlpack_bridge._tools.matrix import runner
 from dlpack_bridge._tools.matrix.cell import RIGHT
 from dlpack_bridge._tools.matrix.grid import LAYOUTS
+from dlpack_bridge._tools.matrix.report import Report
 from dlpack_bridge.conformance._frameworks import FRAMEWORKS, STANDARD
 from tests.releases.sets import pins_in
 
@@ -30,7 +31,7 @@ def in_the_cross_section(mode, cell):
 
 @pytest.fixture(scope="module")
 def report():
-    return runner.run(FRAMEWORKS, modes=["bridge"], keep=in_the_cross_section)
+    return runner.run(FRAMEWORKS, report=Report(["bridge"]), keep=in_the_cross_section)
 
 
 def test_the_listed_releases_are_the_ones_that_ran(report):

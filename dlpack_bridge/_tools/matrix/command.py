@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
     progress = _Progress(arguments.quiet)
     console.check_destinations(arguments.json, arguments.svg)
     with suppress(KeyboardInterrupt):
-        runner.fill(report, *chosen, progress=progress)
+        runner.run(*chosen, report=report, progress=progress)
     progress.clear()
     console.deliver(
         report, (arguments.json, report.to_json), (arguments.svg, lambda: heat_map.to_svg(report))

@@ -4,7 +4,6 @@ import contextlib
 import importlib.util
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
 
 from dlpack_bridge._harness.channel import StartError
 from dlpack_bridge._harness.sandbox import Death, Sandbox
@@ -55,19 +54,20 @@ def _cells(source: str, target: str, layouts: list[str], dtypes: list[str]) -> I
             yield Cell(source, target, layout, dtype)
 
 
-def fill(
-    report: Report,
+def run(
     frameworks: Collection[str] | None = None,
     layouts: Collection[str] | None = None,
     dtypes: Collection[str] | None = None,
     *,
+    report: Report | None = None,
     keep: Callable[[Mode, Cell], bool] = lambda mode, cell: True,
     progress: Callable[[int, int, str], None] = lambda done, total, doing: None,
-) -> None:
+) -> Report:
     """Cross the frameworks, layouts and dtypes. None stands for all that are installed.
 
-    The verdicts go into the caller's report, which keeps them if the run is interrupted.
+    A caller's `report` chooses the modes, and keeps the verdicts if the run is interrupted.
     """
+    report = report or Report(("direct", "bridge"))
     names = _choose("framework", frameworks, FRAMEWORKS)
     layouts = _choose("layout", layouts, LAYOUTS)
     requested = _choose("dtype", dtypes, DTYPES)
@@ -101,11 +101,4 @@ def fill(
                 report.verdicts[mode][cell] = Verdict("crash", death.ending)
             progress(done, len(chosen), f"{mode}: {cell.source} to {cell.target}")
         report.complete = True
-
-
-def run(
-    *chosen: Collection[str] | None, modes: Sequence[Mode] = ("direct", "bridge"), **options: Any
-) -> Report:
-    """A new report, with the arguments of `fill`."""
-    fill(report := Report(modes), *chosen, **options)
     return report
