@@ -100,3 +100,54 @@ def test_a_decorated_function_can_be_sent_to_a_worker():
     cloudpickle = pytest.importorskip("cloudpickle")
     decorated = db.accepts(x=db.Spec("F", dtype="float64"))(lambda x: x.flags.f_contiguous)
     assert cloudpickle.loads(cloudpickle.dumps(decorated))(np.zeros((2, 3)))
+
+
+@pytest.fixture(params=["accepts", "wrap"])
+def under(request):
+    """The two bind a Spec to a parameter by one rule."""
+    if request.param == "accepts":
+        return lambda function, **specs: db.accepts(**specs)(function)
+    return lambda function, **specs: db.wrap(function, "numpy", inputs=specs)
+
+
+def test_a_spec_for_args_or_kwargs_holds_for_each(under):
+    def orders(a, /, *rest, free=None, **others):
+        given = [a, *rest, free, *others.values()]
+        return "".join("F" if x.flags.f_contiguous else "C" for x in given)
+
+    x, columns = np.zeros((2, 3)), db.Spec("F", shape=("n", 3))
+    assert under(orders, rest=columns)(x, x, x, free=x, more=x) == "CFFCC"
+    assert under(orders, others=columns)(x, x, free=x, a=x, rest=x) == "CCCFF"
+    assert under(orders, a=columns)(x, free=x, a=x) == "FCC"
+    with pytest.raises(db.LayoutError, match="argument 2: found n=1"):
+        under(orders, rest=columns)(x, x, x[:1])
+
+
+def test_a_name_may_be_one_of_kwargs_unless_it_could_come_by_position(under):
+    x = np.zeros((2, 3))
+    assert under(lambda **named: named["x"], x=db.Spec("F"))(x=x).flags.f_contiguous
+    with pytest.raises(TypeError, match="parameter named x"):
+        under(lambda *args, **named: None, x=db.Spec("F"))
+
+
+def test_exclusive_holds_against_a_tensor_in_a_container(under):
+    function = under(lambda parts, out: None, out=db.Spec(writable=True, exclusive=True))
+    values = np.zeros(4)
+    function({"x": [values[:2]]}, values[2:])
+    with pytest.raises(db.LayoutError, match=r"'out': it shares memory with argument 'parts'"):
+        function({"x": [values[:3]]}, values[2:])
+
+
+def test_autograd_is_told_of_a_write_in_the_callers_own_framework():
+    torch, written = need("torch"), db.Spec(writable=True)
+    for function in db.accepts(out=written)(lambda out: 0), db.wrap(len, "torch", inputs=written):
+        out = torch.zeros(2)
+        function(out)
+        assert out._version == 1
+
+
+def test_none_passes_only_where_it_is_the_default():
+    function = db.accepts(x=db.Spec(), y=db.Spec())(lambda x, y=None: y)
+    assert function(np.zeros(1), None) is None
+    with pytest.raises(TypeError, match="argument 'x'"):
+        function(None)

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import itertools
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -181,6 +182,82 @@ def test_inputs_hold(backend, framework):
     is_mute = framework == "torch" and release("torch") < (2, 9)
     with pytest.raises(Exception, match="DTypeError" if is_mute else r"argument 'x': .*float32"):
         compiled(f, backend)(X.half())
+
+
+class Batch(dict):
+    pass
+
+
+@dataclasses.dataclass
+class Shifted:
+    x: object
+
+    def __post_init__(self):
+        self.x = self.x + 1
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (lambda x: Batch(x=x), lambda batch: batch["x"] if type(batch) is Batch else None),
+        (Shifted, lambda shifted: shifted.x),
+        (lambda x: types.SimpleNamespace(x=x), lambda names: names.x),
+        (lambda x: [Pair({"x": x}, "text")], lambda items: items[0].first["x"]),
+    ],
+    ids=["dict subclass", "__post_init__", "namespace", "nested"],
+)
+def test_inputs_hold_in_the_containers_of_a_pytorch_function(make, read):
+    f = db.wrap(lambda tree: read(tree).as_strided((6,), (1,)) + 0, "torch", inputs=db.Spec("F"))
+    tree = make(X)
+    assert torch.equal(torch.compile(f, backend="aot_eager")(tree), read(tree).T.flatten())
+
+
+def test_a_pytorch_function_gets_its_other_arguments_as_they_are():
+    f = db.wrap(lambda layer, act, x, dtype: act(layer(x)).to(dtype), "torch", inputs=db.Spec("F"))
+    layer = torch.nn.Linear(3, 1)
+    found = compiled(f)(layer, torch.sin, X, torch.float64)
+    torch.testing.assert_close(found, layer(X).sin().double())
+
+
+@pytest.mark.parametrize("framework", ["jax", "torch"])
+def test_an_object_of_the_users_is_an_argument(framework):
+    class Options:
+        scale = 2
+
+    f = db.wrap(lambda x, options: x * options.scale, framework)
+    assert torch.equal(torch.compile(f, backend="aot_eager")(X, Options()), X * 2)
+
+
+def test_a_pytorch_function_gets_its_device():
+    f = db.wrap(lambda x: x.is_meta, "torch", device="meta")
+    assert torch.compile(f, backend="eager")(X) is True
+
+
+def test_the_error_of_fullgraph_names_the_container_and_the_cure():
+    with pytest.raises(Exception, match=r"Batch.*register_pytree_node"):
+        compiled(db.wrap(lambda batch: batch["x"], "jax"))(Batch(x=X))
+
+
+def test_a_tensor_of_a_third_framework_is_not_frozen_into_the_graph():
+    values = np.ones(3, "f")
+    run = torch.compile(db.wrap(lambda x, y: x * y, "jax"), backend="aot_eager")
+    other = db.from_dlpack(values)
+    for factor in 1, 2:
+        values[:] = factor
+        assert torch.equal(run(X, other), X * factor)
+
+
+def test_a_function_that_cannot_be_traced_breaks_the_graph():
+    f = db.wrap(lambda x: x[x > 1], "jax")
+    assert torch.equal(torch.compile(f, backend="aot_eager")(X), X[X > 1])
+
+
+@BACKENDS
+def test_numbers_among_the_results_with_dynamic_shapes(backend):
+    f = db.wrap(lambda x, dtype: {7: x + 1, "rank": x.ndim, "rest": (2.5, dtype)}, "jax")
+    found = compiled(lambda x: f(x, torch.int8), backend, dynamic=True)(X)
+    assert torch.equal(found.pop(7), X + 1)
+    assert found == {"rank": 2, "rest": (2.5, torch.int8)}
 
 
 def test_a_graph_break_runs_it_as_usual():

@@ -167,6 +167,17 @@ def test_an_exclusive_argument_may_only_be_the_same_view():
     assert x.tolist() == [0, 2, 4, 6]
 
 
+def test_an_input_that_partly_overlaps_a_writable_argument_is_copied():
+    def double(x: Tensor, out: Tensor) -> None:
+        for at in range(len(x)):
+            memory(out)[at] = 2 * memory(x)[at]
+
+    op = enforce(custom_op(double, mutates_args=["out"], tags=TAG), out=db.Spec(writable=True))
+    x = values(4) + 1
+    op(x[:-1], x[1:])
+    assert x.tolist() == [1, 2, 4, 6]
+
+
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T, lambda x: x[:, :2]])
 def test_partial_strides_hold_in_the_real_and_the_fake_kernel(view):
     seen = []

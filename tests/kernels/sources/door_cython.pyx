@@ -1,5 +1,6 @@
 """The kernels that every door offers."""
 
+cimport cython
 from libc.stdint cimport int64_t, uintptr_t
 
 from dlpack_bridge cimport *
@@ -82,3 +83,18 @@ def describe(source):
 def empty_like(source):
     cdef Held out = empty_as(take(source, &anything), &anything)
     return dlb_to_python(out.tensor)
+
+
+def second(first, x, *, str note="a, (b"):
+    return x
+
+
+@cython.binding(False)
+@cython.embedsignature(True)
+def documented(float[:, ::1] first, x, *, str note="a, (b"):
+    return x
+
+
+@cython.binding(False)
+def unnamed(first, x):
+    return x
