@@ -1,192 +1,275 @@
-"""A wrapped function under `torch.compile`, whose front end traces Python and cannot enter ours.
+"""A wrapped function under `torch.compile`. Loaded once the compiler is.
 
-It sees only the functions here. They take the arguments apart into tensors, numbers and one
-constant *sketch*, and put a single call into its graph.
+Only tensors and plain values can be the inputs and outputs of a graph's node. So the code that
+Dynamo traces here packs the arguments into those, and unpacks the results. Packing decides nothing
+about what a tensor is or where it goes: the ordinary code does, on the unpacked arguments. Whatever
+would not arrive as it left breaks the graph.
 """
 
 # mypy: disable-error-code="untyped-decorator"
 
+import collections
 import dataclasses
+import functools
 import sys
-from collections import OrderedDict
+import types
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from dlpack_bridge._adapters.torch.operations import arranged, meta_of
-from dlpack_bridge._contracts.tracers import frozen, meet_described
+from dlpack_bridge import _native
+from dlpack_bridge._contracts.compiling import Decision, in_graph, meet_in_graph, outside_graph
+from dlpack_bridge._trees import is_container, is_tensor, tensors_in
 from dlpack_bridge._wrap import forms, torch_caller
 from dlpack_bridge._wrap.call import BY_KEY
 
 torch: Any = sys.modules["torch"]
-_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
-_objects: dict[str, Any] = {}  # all that a sketch names, for as long as a graph may
-_calls: dict[object, Any] = {}
-_last_results: list[Any] = [None]  # compilations take turns
+_PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
+_MAX_DEPTH = 16  # Dynamo recurses, and a cycle would never end
+_COPY_HOOKS = "__new__", "__copy__", "__reduce__", "__reduce_ex__", "__setstate__", "__getattr__"
+# Classes and other objects, by name. Dynamo reads an attribute on demand, but a dict all at once.
+_objects = types.ModuleType("objects")
+
+
+def _registry() -> Any:
+    return torch.utils._pytree.SUPPORTED_NODES
 
 
 @torch.compiler.assume_constant_result
 def _name_of(obj: object, identity: int = 0) -> str:
-    """Passing `id(obj)` as `identity` makes the compiler recompile for another object."""
-    _objects[name := str(id(obj))] = obj
+    """Passing `id(obj)` as `identity` makes the compiler compile again for another object."""
+    setattr(_objects, name := f"at_{id(obj)}", obj)
     return name
 
 
-@torch.compiler.assume_constant_result
 def _named(name: str) -> Any:
-    return _objects[name]
-
-
-def _is_record(obj: object) -> bool:
-    return not isinstance(obj, type) and bool(_has(type(obj), "__dataclass_fields__"))
+    return getattr(_objects, name)
 
 
 @torch.compiler.assume_constant_result
-def _has(cls: type, name: str) -> bool:
-    return hasattr(cls, name)
+def _packing_of(cls: Any) -> tuple[str, tuple[str, ...], bool]:
+    """How its instances are packed, the slots to pack, and whether to pack their `__dict__`."""
+    has_dict = cls.__dictoffset__ != 0
+    if cls in (list, tuple, torch.Size):
+        return "sequence", (), False
+    if cls in (dict, collections.OrderedDict):
+        return "mapping", (), has_dict
+    if cls in _registry():
+        return "registered", (), False
+    own = {name: value for base in cls.__mro__[-2::-1] for name, value in vars(base).items()}
+    if issubclass(cls, tuple) and "_fields" in own:
+        base = next(base for base in cls.__mro__ if "_fields" in vars(base))
+        if cls.__new__ is base.__new__ and cls.__init__ is base.__init__:
+            return "named tuple", (), has_dict
+    if issubclass(cls, (list, tuple, collections.deque, collections.UserList, Mapping)):
+        return "refused", (), False
+    if not dataclasses.is_dataclass(cls):
+        return "object", (), False
+    hooks = [own[name] for name in _COPY_HOOKS if name in own]
+    caches = any(isinstance(value, functools.cached_property) for value in own.values())
+    if caches or any(getattr(hook, "__module__", None) != "dataclasses" for hook in hooks):
+        return "refused", (), False
+    slots = [name for name, value in own.items() if type(value).__name__ == "member_descriptor"]
+    return "dataclass", tuple(slots), has_dict
 
 
-def _sketch(obj: Any, leaves: list[Any]) -> Any:
-    cls = type(obj)
-    if isinstance(obj, np.ndarray):  # the compiler has made a tensor of it
-        leaves.append(torch.from_numpy(obj))
-        return ("array", len(leaves) - 1)
-    if obj is None or isinstance(obj, (bool, str)):
-        return ("plain", obj)
-    if isinstance(obj, (torch.Tensor, *_NUMBERS)):
+@torch.compiler.assume_constant_result
+def _cannot_pack(cls: type) -> str:
+    return (
+        f"a {cls.__name__} cannot pass through a compiled graph as it is; use a dict or a "
+        "dataclass, or register its class with torch.utils._pytree.register_pytree_node"
+    )
+
+
+@torch.compiler.assume_constant_result
+def _holds_no_tensor(obj: object) -> bool:
+    return not (is_container(obj) or is_tensor(obj))
+
+
+def _pack(obj: Any, leaves: list[Any], refusals: list[str], depth: int = 0) -> Any:
+    """Appends to `leaves`, and returns a treedef: None for a leaf, or else tuples of strings."""
+    if isinstance(obj, (torch.Tensor, np.ndarray, *_PLAIN)):
         leaves.append(obj)
-        return ("leaf", len(leaves) - 1)
-    if isinstance(obj, dict):
-        items = tuple([(_sketch(key, leaves), _sketch(obj[key], leaves)) for key in obj])
-        return ("ordered" if cls is OrderedDict else "dict", items)
-    if isinstance(obj, (list, tuple)):
-        items = tuple([_sketch(item, leaves) for item in obj])
-        if _has(cls, "_fields"):
-            return ("named", items, _name_of(cls))
-        return ("list" if isinstance(obj, list) else "tuple", items)
-    if _is_record(obj):
-        names = [field.name for field in dataclasses.fields(obj) if field.init]
-        items = tuple([(name, _sketch(getattr(obj, name), leaves)) for name in names])
-        return ("record", items, _name_of(cls))
-    return ("object", _name_of(obj, id(obj)))
+        return None
+    cls = type(obj)
+    packing, slots, has_dict = _packing_of(cls)
+    if packing == "object":
+        leaves.append(obj)
+        return None
+    if packing == "refused":
+        refusals.append(_cannot_pack(cls))
+    elif depth > _MAX_DEPTH:
+        refusals.append("a container holds itself, or is too deep for a compiled graph")
+    if refusals:
+        return None
+    if packing == "registered":
+        children, context = _registry()[cls].flatten_fn(obj)
+        items = [context, *children]
+    elif packing == "mapping":
+        items = [*obj.keys(), *obj.values()]
+    else:
+        items = [] if packing == "dataclass" else [*obj]
+    names = (*slots, *obj.__dict__) if has_dict else slots
+    items = [getattr(obj, name) for name in names] + items
+    parts = tuple([_pack(item, leaves, refusals, depth + 1) for item in items])
+    return packing, _name_of(cls), names, parts
 
 
-def _built(sketch: Any, leaves: Any) -> Any:
-    kind, content = sketch[0], sketch[1]
-    if kind == "plain":
-        return content
-    if kind == "leaf" or kind == "array":
-        return leaves[content]
-    if kind == "object":
-        return _named(content)
-    if kind == "record":
-        return _named(sketch[2])(**{name: _built(item, leaves) for name, item in content})
-    if kind == "dict" or kind == "ordered":
-        pairs = [(_built(key, leaves), _built(item, leaves)) for key, item in content]
-        return dict(pairs) if kind == "dict" else OrderedDict(pairs)
-    items = [_built(item, leaves) for item in content]
-    if kind == "named":
-        return _named(sketch[2])(*items)
-    return items if kind == "list" else tuple(items)
+def _unpack(treedef: Any, leaves: Iterator[Any]) -> Any:
+    if treedef is None:
+        return next(leaves)
+    packing, cls, names, parts = treedef[0], _named(treedef[1]), treedef[2], treedef[3]
+    values = [_unpack(part, leaves) for part in parts]
+    items = values[len(names) :]
+    if packing == "registered":
+        obj = _registry()[cls].unflatten_fn(items[1:], items[0])
+    elif packing == "mapping":
+        count = len(items) // 2
+        obj = cls([(items[at], items[count + at]) for at in range(count)])
+    elif packing == "dataclass":
+        obj = object.__new__(cls)  # so that `__post_init__` does not run again
+    else:
+        obj = cls(*items) if packing == "named tuple" else cls(items)
+    for at, name in enumerate(names):
+        object.__setattr__(obj, name, values[at])
+    return obj
 
 
-def _fixed(leaf: Any) -> Any:
-    """A function of another framework takes no symbol, so each value is compiled for."""
-    if isinstance(leaf, torch.SymInt | torch.SymFloat):
-        return int(leaf) if isinstance(leaf, torch.SymInt) else float(leaf)
-    return leaf
-
-
-@torch.compiler.allow_in_graph
-def _in_graph(key: str, sketch: Any, leaves: Any) -> Any:
-    """It is run on fake tensors, and by some back ends on the real ones too."""
-    leaves = [*map(_fixed, leaves)]
-    wrapped = BY_KEY[key]
-    arguments = wrapped.sorted(*_built(sketch, leaves))
-    facts = [(*map(int, x.shape), x.dtype) if torch.is_tensor(x) else repr(x) for x in leaves]
-    signature = key, repr(sketch), repr(arguments.whole), *facts
-    if signature not in _calls:
-        with torch.utils._python_dispatch._disable_current_modes():
-            wrapped.callee  # noqa: B018 - it may make tensors as it loads
-        _calls[signature] = wrapped.crossing(arguments, torch_caller)
-    crossing, applied = _calls[signature]
-    results = torch_caller.call(crossing, arguments.tensors)
-    if not results and torch_caller.records_gradient(arguments.tensors):
-        applied.refuse_number()
-    _last_results[0] = applied.results, len(results)
-    return tuple(results)
-
-
-@torch.compiler.assume_constant_result
-def _sketch_of_results(key: str) -> Any:
-    """For the last call: the sketch, and for each leaf (True, its index) or (False, a number)."""
-    form, count = _last_results[0]
-    stand_ins, leaves = [torch.empty(0) for _ in range(count)], list[Any]()
-    sketch = _sketch(forms.rebuilt(form, stand_ins), leaves)
-    places = {id(x): at for at, x in enumerate(stand_ins)}
-    return sketch, tuple((id(x) in places, places.get(id(x), x)) for x in leaves)
-
-
-@torch.compiler.assume_constant_result
-def _terms_of(key: str, parameter: int | str) -> Any:
-    inputs = BY_KEY[key].inputs
-    spec = inputs and inputs.spec_of(parameter)
-    return (frozen(spec), f"{inputs.where(parameter)}: ") if inputs and spec else (None, None)
-
-
-def _met(key: str, parameter: Any, tree: Any, extents: dict[str, Any]) -> Any:
-    terms, where = _terms_of(key, parameter)
-    if terms is None:
-        return tree
+def _check_packed(tree: Any, tensors: list[Any]) -> tuple[Any, list[Any]]:
+    """Packs a tree outside Dynamo. Raises unless that finds just `tensors`, and loses nothing."""
     leaves: list[Any] = []
-    sketch = _sketch(tree, leaves)
-    for at, x in enumerate(leaves):
-        if isinstance(x, torch.Tensor):
-            leaves[at] = meet_described(x, meta_of(x), False, arranged, terms, extents, where)
-    return _built(sketch, leaves)
+    refusals: list[str] = []
+    treedef = _pack(tree, leaves, refusals)
+    refusals += [_cannot_pack(type(x)) for x in leaves if is_container(x)]
+    if refusals:
+        raise TypeError(refusals[0])
+    known = {*map(id, tensors)}
+    if any(is_tensor(x) and id(x) not in known for x in leaves):
+        raise TypeError("a container has a tensor in an attribute that is not one of its fields")
+    # Dynamo 2.5 cannot tell whether two containers are one, so any that may be one are refused.
+    seen: set[object] = set()
+
+    def visit(treedef: Any, rest: Iterator[Any]) -> tuple[int, ...]:
+        if treedef is None:
+            return (id(next(rest)),)
+        held = tuple(each for part in treedef[3] for each in visit(part, rest))
+        if known.intersection(held) and not issubclass(_named(treedef[1]), tuple):
+            if (treedef, held) in seen:
+                raise TypeError("one container is in two places, which a graph cannot keep")
+            seen.add((treedef, held))
+        return held
+
+    visit(treedef, iter(leaves))
+    return treedef, leaves
 
 
-def _owned_by_torch(obj: Any) -> list[bool]:
-    """For each tensor of a tree, whether it is PyTorch's."""
-    if isinstance(obj, (torch.Tensor, np.ndarray)):
-        return [isinstance(obj, torch.Tensor)]
-    parts: Any = ()
-    if isinstance(obj, (dict, list, tuple)):
-        parts = obj.values() if isinstance(obj, dict) else obj
-    elif _is_record(obj):
-        parts = [getattr(obj, field.name) for field in dataclasses.fields(obj)]
-    elif _has(type(obj), "__dlpack__") and "PRNGKey" not in type(obj).__name__:
-        return [False]
-    return [each for part in parts for each in _owned_by_torch(part)]
+def _as_input(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray):  # Dynamo holds it as a tensor already
+        return torch.from_numpy(leaf)
+    return leaf if isinstance(leaf, (torch.Tensor, *_PLAIN)) else (_name_of(leaf, id(leaf)),)
 
 
-@torch.compiler.disable
-def _outside_the_graph(wrapped: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return wrapped(args, kwargs)
+def _from_input(x: Any) -> Any:
+    """A function of another framework takes no symbol, so each number is compiled for."""
+    for symbol, number in (torch.SymInt, int), (torch.SymFloat, float), (torch.SymBool, bool):
+        if isinstance(x, symbol):
+            return number(x)
+    return _named(x[0]) if isinstance(x, tuple) else x
 
 
-@torch.compiler.disable
-def _outside_the_graph_for_want_of_returns(wrapped: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Under `fullgraph=True`, the compiler's error gives this name."""
-    return wrapped(args, kwargs)
+def _decide_to_call(key: str, treedef: Any, inputs: Any) -> Decision:
+    """The answer is the results' treedef, and for each leaf an output's index or an object's name."""
+    wrapped, leaves = BY_KEY[key], [*map(_from_input, inputs)]
+    args, kwargs = _unpack(treedef, iter(leaves))
+    _check_packed((args, kwargs), tensors_in((args, kwargs)))
+    for x in filter(is_tensor, leaves):
+        adapter = _native.dispatch_entry(x).adapter
+        if not (torch.is_tensor(x) or (adapter and adapter.immutable)):
+            raise TypeError(f"a graph would not see a change to a {type(x).__name__}")
+    arguments = wrapped.sorted(args, kwargs)
+    if not (arguments.tensors and torch.is_tensor(arguments.tensors[0])):
+        raise TypeError("the first tensor is not PyTorch's")
+    with torch.utils._python_dispatch._disable_current_modes():
+        wrapped.callee  # noqa: B018 - it may make tensors as it loads, and those must be real
+    crossing, applied = wrapped.crossing(arguments, torch_caller)
+    positions = {id(x): at for at, x in enumerate(leaves)}
+    used = [positions[id(x)] for x in arguments.tensors]
+
+    def run(inputs: Any) -> Any:
+        return torch_caller.call(crossing, [inputs[at] for at in used])
+
+    outputs = run(inputs)
+    if not outputs and torch_caller.records_gradient(arguments.tensors):
+        applied.refuse_number()
+    treedef, leaves = _check_packed(forms.rebuilt(applied.results, outputs), outputs)
+    positions = {id(x): at for at, x in enumerate(outputs)}
+    sources = tuple(positions[id(x)] if id(x) in positions else _name_of(x) for x in leaves)
+    return Decision(outputs, run, (treedef, sources))
+
+
+def _call_other_framework(key: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, str | None]:
+    """The result, or a reason to break the graph."""
+    leaves: list[Any] = []
+    refusals: list[str] = []
+    treedef = _pack((args, kwargs), leaves, refusals)
+    tensors = [x for x in leaves if isinstance(x, (torch.Tensor, np.ndarray))]
+    if refusals:
+        return None, refusals[0]
+    if tensors and isinstance(tensors[0], np.ndarray):
+        return None, "the first tensor is not PyTorch's"
+    inputs = [_as_input(x) for x in leaves]
+    outputs, answer, error = in_graph(_decide_to_call, (key, treedef), inputs)
+    if error is not None:
+        return None, f"{error[0]}: {error[1]}"
+    leaves = [_named(at) if isinstance(at, str) else outputs[at] for at in answer[1]]
+    return _unpack(answer[0], iter(leaves)), None
+
+
+def _meet_inputs(inputs: Any, values: list[Any], keywords: tuple[str, ...]) -> str | None:
+    """Changes a PyTorch function's arguments in place, or returns a reason to break the graph."""
+    refusals: list[str] = []
+    groups: list[list[Any]] = [[] for _ in values]
+    treedefs = [_pack(value, groups[at], refusals) for at, value in enumerate(values)]
+    if refusals:
+        return refusals[0]
+    for leaves in groups:
+        for x in leaves:
+            if isinstance(x, np.ndarray):
+                return "a NumPy array must be converted for the function"
+            if not (isinstance(x, (torch.Tensor, torch.nn.Module, *_PLAIN)) or _holds_no_tensor(x)):
+                return _cannot_pack(type(x))  # type: ignore[no-any-return]
+    if inputs is None:
+        return None
+    changed, reason = meet_in_graph(inputs.key, keywords, groups)
+    for at in range(len(values)):
+        if at in changed:
+            values[at] = _unpack(treedefs[at], iter(groups[at]))
+    return reason  # type: ignore[no-any-return]
+
+
+@torch.compiler.assume_constant_result
+def _reason_to_stay_outside(key: str) -> str | None:
+    wrapped = BY_KEY[key]
+    if wrapped.name == "torch" and wrapped._keywords["device"] is not None:
+        return "a PyTorch function that is wrapped with device= is not traced"
+    if not wrapped.knows_shapes:
+        return f"outside_the_graph_for_want_of_returns: give wrap returns= for {wrapped.label}()"
+    return None
 
 
 def call_while_compiling(key: str, wrapped: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    owners = _owned_by_torch((args, kwargs))
-    is_at_home = wrapped.name == "torch"
-    if not (torch.compiler.is_dynamo_compiling() and owners and owners[0]):
-        return _outside_the_graph(wrapped, args, kwargs)
-    if is_at_home and not all(owners):
-        return _outside_the_graph(wrapped, args, kwargs)
-    if not (is_at_home or wrapped.knows_shapes):
-        return _outside_the_graph_for_want_of_returns(wrapped, args, kwargs)
-    if is_at_home:
-        extents: dict[str, Any] = {}
-        args = [_met(key, at, tree, extents) for at, tree in enumerate(args)]
-        kwargs = {name: _met(key, name, tree, extents) for name, tree in kwargs.items()}
-        return wrapped.function(*args, **kwargs)
-    leaves: list[Any] = []
-    sketch = _sketch((args, kwargs), leaves)
-    results = _in_graph(key, sketch, leaves)
-    sketch, places = _sketch_of_results(key)
-    return _built(sketch, [results[at] if is_result else at for is_result, at in places])
+    """A PyTorch function is traced like any other. One of another framework becomes one node."""
+    is_traced = torch.compiler.is_dynamo_compiling()  # not if it has given up on this frame
+    reason = _reason_to_stay_outside(key) if is_traced else "not compiling"
+    if reason is None and wrapped.name == "torch":
+        values, keywords = [*args, *kwargs.values()], tuple(kwargs.keys())
+        reason = _meet_inputs(wrapped.inputs, values, keywords)
+        if reason is None:
+            named = {name: values[len(args) + at] for at, name in enumerate(keywords)}
+            return wrapped.function(*values[: len(args)], **named)
+    elif reason is None:
+        result, reason = _call_other_framework(key, args, kwargs)
+        if reason is None:
+            return result
+    return outside_graph(reason, wrapped, args, kwargs)

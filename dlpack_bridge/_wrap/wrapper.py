@@ -28,11 +28,21 @@ def wrap(
     Arguments and results are trees, and the answer is in the framework of the first tensor.
     Gradients cross between PyTorch and JAX, and the call works under their transforms.
 
-    `inputs` is a `Spec` for every tensor, or a dict of them by parameter name. `returns` maps the
-    arguments to examples of the results, for a function that cannot be traced. `narrow` and
-    `device` are those of `convert`. `assume_no_writes` promises that the function neither changes
-    nor keeps its inputs, which spares copies.
+    Parameters
+    ----------
+    function, framework
+        The function, and the framework whose tensors it takes, named as for `convert`.
+    inputs
+        A `Spec` for every tensor, or a dict of them by parameter name.
+    returns
+        Maps the arguments to examples of the results, for a function that cannot be traced.
+    narrow, device
+        As in `convert`.
+    assume_no_writes
+        Promises that the function neither changes nor keeps its inputs, which spares copies.
 
+    Examples
+    --------
     >>> wrap(numpy.cumsum, "numpy")(convert(numpy.arange(4), "torch"))
     tensor([0, 1, 3, 6])
     """
@@ -71,21 +81,23 @@ def entry_to(wrapped: Wrapped) -> Callable[..., Any]:
 
         return call_while_compiling(key, wrapped, args, kwargs)
 
-    # torch.compile allows each code object only a few compilations.
+    # torch.compile allows each code object only a few compilations, so each gets its own.
     call.__code__ = call.__code__.replace()
-    vars(call)["autograph_info__"] = None  # or tf.function would rewrite all that it calls
+    vars(call)["autograph_info__"] = None  # or tf.function would rewrite all that this calls
     return functools.update_wrapper(call, wrapped.function, updated=())
 
 
 class Wrapper(functools.partial[Any]):
-    """A plain function would be pickled only by its name, and shared by a deep copy.
+    """What `wrap` returns.
 
-    This is a `partial` with no arguments, because compilers see through one to its function.
+    It is not a plain function, which would be pickled only by its name and shared by a deep copy.
+    It is a `partial` with no arguments, because compilers see through one to its function.
     """
 
     _made_by: functools.partial[Any]  # the call of `wrap`, which a copy or a pickle repeats
 
-    # With these, torch.compile(wrapper) compiles that function, and not a frame that all share.
+    # These make torch.compile(wrapper) compile `self.func`. It would otherwise compile a function
+    # of its own, whose few allowed compilations all wrappers would share.
     _torchdynamo_orig_callable = property(lambda self: self.func)
     _torchdynamo_wrapper_id = property(id)
 
@@ -94,7 +106,7 @@ class Wrapper(functools.partial[Any]):
         setattr(owner, name, self.func)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        """For one that is put in a class later. torch.compile cannot trace making a method."""
+        """Binds a wrapper that was assigned to a finished class, in a way that Dynamo can trace."""
         return self if instance is None else functools.partial(self.func, instance)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:

@@ -7,16 +7,15 @@ real memory, and leaves the operator's gradient formula alone.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 from dlpack_bridge._adapters.registry import BUILT_IN
+from dlpack_bridge._contracts.binding import Argument, Binding, check_specs
 from dlpack_bridge._contracts.conform import conform
+from dlpack_bridge._contracts.signatures import Parameter, Signature
 from dlpack_bridge._contracts.spec import Spec
-from dlpack_bridge._contracts.tracers import required_layout
-from dlpack_bridge._convert.overlap import check_exclusive
-from dlpack_bridge._model.errors import LayoutError, located
+from dlpack_bridge._model.errors import LayoutError
 from dlpack_bridge._model.layout import check_non_overlapping
-from dlpack_bridge._model.patterns import completed_strides
 from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._native import copyto
 
@@ -25,14 +24,6 @@ __all__ = ["enforce"]
 _Op = TypeVar("_Op")
 _ROW_MAJOR = Spec("C")
 _libraries: dict[str, Any] = {}  # a registration lasts as long as its library
-
-
-class _Parameter(NamedTuple):
-    name: str
-    position: int
-    spec: Spec
-    mutated: bool
-    viewed: bool  # the operator returns a view of it
 
 
 def _torch() -> Any:
@@ -72,67 +63,26 @@ def _under_tag(spec: Spec | None) -> Spec:
     return spec
 
 
-def _parameters(op: Any, specs: dict[str, Spec]) -> list[_Parameter]:
-    tagged = getattr(_torch().Tag, "needs_contiguous_strides", None) in op.tags
-    tensors = {a.name: (i, a) for i, a in enumerate(op._schema.arguments) if _holds_tensors(a.type)}
-    for name, given in specs.items():
+def _specs_of(op: Any, specs: dict[str, Spec]) -> dict[str, Spec]:
+    tensors = [argument.name for argument in op._schema.arguments if _holds_tensors(argument.type)]
+    for name in specs:
         if name not in tensors:
-            raise TypeError(f"{op} has no tensor parameter {name!r}; it has {list(tensors)}")
-        if not isinstance(given, Spec):
-            raise TypeError(f"enforce needs a Spec for {name}, found {given!r}")
-    parameters = []
-    for name, (position, argument) in tensors.items():
-        if spec := _under_tag(specs.get(name)) if tagged else specs.get(name):
-            alias = argument.alias_info
-            mutated = alias is not None and alias.is_write
-            viewed = alias is not None and not mutated
-            parameters.append(_Parameter(name, position, spec, mutated, viewed))
-    if not parameters:
+            raise TypeError(f"{op} has no tensor parameter {name!r}; it has {tensors}")
+    check_specs(specs, "enforce")
+    if getattr(_torch().Tag, "needs_contiguous_strides", None) in op.tags:
+        specs = {name: _under_tag(specs.get(name)) for name in tensors}
+    if not specs:
         raise ValueError(
             f"nothing to enforce on {op}: give a Spec, or tag an operator that takes tensors "
             "with torch.Tag.needs_contiguous_strides"
         )
-    return parameters
+    return specs
 
 
-def _restride(x: Any, spec: Spec) -> Any:
-    """What `spec` makes of a tensor without memory. The real call makes the checks."""
-    torch, wanted = _torch(), required_layout(spec, x.ndim)
-    if wanted.dense:
-        return torch.empty_like(x)
-    if wanted.dim_order is not None:
-        return torch.empty_permuted(x.shape, wanted.dim_order, dtype=x.dtype, device=x.device)
-    if wanted.strides is None:
-        return x
-    strides, axes = wanted.strides, range(x.ndim)
-    if not wanted.copy and all(
-        strides[axis] in (None, x.stride(axis)) or x.shape[axis] < 2 for axis in axes
-    ):
-        strides = tuple(x.stride(axis) if strides[axis] is None else strides[axis] for axis in axes)
-    return x.new_empty_strided(x.shape, completed_strides(x.shape, strides))
-
-
-def _conform(x: Any, parameter: _Parameter, extents: dict[str, int]) -> Any:
-    torch, spec = _torch(), parameter.spec
-    if x.is_meta:
-        return x if parameter.viewed else _restride(x, spec)
-    if spec is _ROW_MAJOR and x.layout is torch.strided and (x.is_quantized or not x.is_cpu):
-        result = x.contiguous()  # the tag also covers what DLPack or our copies cannot
-        if result is not x:
-            note_copy(x.numel() * x.element_size(), "the operator needs contiguous strides")
-    else:
-        plain = x.detach() if x.requires_grad and not torch.is_grad_enabled() else x
-        if (result := conform(plain, spec, extents)) is plain:
-            return x
-    if result.data_ptr() != x.data_ptr() and x.numel():
-        if parameter.viewed:
-            raise LayoutError(
-                f"found strides {x.stride()}, needed {result.stride()}; the operator returns a "
-                "view of it, so no copy is made"
-            )
-        if parameter.mutated:
-            check_non_overlapping((x.shape, x.stride()), "the operator writes to it")
-    return result
+def _layout_only(spec: Spec) -> Spec:
+    """For a fake or meta tensor, whose sizes may be unknown. The real call makes the checks."""
+    terms = spec._terms
+    return Spec(terms["order"], strides=terms["strides"], copy=terms["copy"] or None)
 
 
 def _write_back(original: Any, replacement: Any) -> None:
@@ -145,86 +95,80 @@ def _write_back(original: Any, replacement: Any) -> None:
         note_copy(original.numel() * original.element_size(), "the operator wrote to a copy")
 
 
-def _replaced(
-    meet: Callable[[Any, _Parameter], Any],
-    mutated: list[tuple[Any, Any]],
-    x: Any,
-    parameter: _Parameter,
-) -> Any:
-    # As a closure this would form a cycle, and torch 2.8 loses track of a traced tensor in one.
-    if isinstance(x, list | tuple):
-        return [_replaced(meet, mutated, item, parameter) for item in x]
-    if not hasattr(x, "stride"):
-        return x  # None, or a number given for a tensor
-    result = meet(x, parameter)
-    if parameter.mutated and result is not x:
-        mutated.append((x, result))
-    return result
-
-
-class _Contract:
+class _Enforced(Binding):
     def __init__(self, op: Any, specs: dict[str, Spec]) -> None:
-        self._op, self._parameters = op, _parameters(op, specs)
-        self._backend_select = _torch().DispatchKey.BackendSelect
-        self._exclusive = {name for name, spec in specs.items() if spec._terms["exclusive"]}
+        specs, schema = _specs_of(op, specs), op._schema.arguments
+        signature = Signature(Parameter(argument.name) for argument in schema)
+        super().__init__(op.name(), [signature], specs, trees=True)
+        self._op, self._backend_select = op, _torch().DispatchKey.BackendSelect
+        self._layouts: dict[object, Spec] = {name: _layout_only(specs[name]) for name in specs}
+        aliases = {each.name: each.alias_info for each in schema if each.alias_info is not None}
+        self._mutated = {name for name, alias in aliases.items() if alias.is_write}
+        self._viewed = aliases.keys() - self._mutated  # the operator returns a view of these
 
-    def _replace(
-        self, args: list[Any], kwargs: dict[str, Any], meet: Callable[[Any, _Parameter], Any]
-    ) -> list[tuple[Any, Any]]:
-        """Replace the arguments in place. Returns (original, replacement) of the mutated ones."""
-        mutated: list[tuple[Any, Any]] = []
-        replaced = functools.partial(_replaced, meet, mutated)
-        for parameter in self._parameters:
-            try:
-                if parameter.position < len(args):
-                    args[parameter.position] = replaced(args[parameter.position], parameter)
-                elif parameter.name in kwargs:
-                    kwargs[parameter.name] = replaced(kwargs[parameter.name], parameter)
-            except Exception as error:
-                located(error, f"{self._op.name()}() argument {parameter.name!r}")
-                raise
-        return mutated
+    def _lay_out(self, argument: Argument, x: Any) -> Any:
+        return x if argument.name in self._viewed else conform(x, self._layouts[argument.name], {})
 
-    def _check_exclusive(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        names = (argument.name for argument in self._op._schema.arguments)
-        given = [
-            (name, item)
-            for name, x in (*zip(names, args, strict=False), *kwargs.items())
-            for item in (x if isinstance(x, list | tuple) else [x])
+    def conform(self, extents: dict[str, Any], argument: Argument, x: Any) -> Any:
+        torch, spec = _torch(), argument.spec
+        if x.is_meta:
+            return self._lay_out(argument, x)
+        if spec is _ROW_MAJOR and x.layout is torch.strided and (x.is_quantized or not x.is_cpu):
+            result = x.contiguous()  # the tag also covers what DLPack or our copies cannot
+            if result is not x:
+                note_copy(x.numel() * x.element_size(), "the operator needs contiguous strides")
+            return result
+        plain = x.detach() if x.requires_grad and not torch.is_grad_enabled() else x
+        result = conform(plain, spec, extents)
+        return x if result is plain else result
+
+    def _replaced_aliases(self, given: Any, met: Any) -> list[tuple[Argument, Any, Any]]:
+        """Each mutated or viewed tensor that was replaced, and its replacement."""
+        if met[0] is given[0] or not (self._mutated or self._viewed):
+            return []
+        pairs = zip(self.tensors(*given), self.tensors(*met), strict=True)
+        return [
+            (argument, x, y)
+            for (argument, x), (_, y) in pairs
+            if y is not x and (argument.name in self._mutated or argument.name in self._viewed)
         ]
-        for at, (name, x) in enumerate(given):
-            try:
-                if name in self._exclusive:
-                    check_exclusive(x, given[:at] + given[at + 1 :])
-            except Exception as error:
-                located(error, f"{self._op.name()}() argument {name!r}")
-                raise
+
+    def _check_copy(self, argument: Argument, x: Any, copy: Any) -> None:
+        if argument.name in self._viewed:
+            raise LayoutError(
+                f"found strides {x.stride()}, needed {copy.stride()}; the operator returns a "
+                "view of it, so no copy is made"
+            )
+        check_non_overlapping((x.shape, x.stride()), "the operator writes to it")
 
     def run(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        values, extents = list(args), dict[str, int]()
-        if self._exclusive:
-            self._check_exclusive(args, kwargs)
-        mutated = self._replace(values, kwargs, lambda x, at: _conform(x, at, extents))
-        result = self._op.redispatch(keys.remove(self._backend_select), *values, **kwargs)
-        for original, replacement in mutated:
-            _write_back(original, replacement)
-        return _with_originals(result, mutated)
+        keywords = dict(kwargs)
+        values = self.meet(args, keywords)
+        replaced = self._replaced_aliases((args, kwargs), (values, keywords))
+        for argument, x, y in replaced:
+            if x.numel() and x.data_ptr() != y.data_ptr():
+                with self.locating(argument):
+                    self._check_copy(argument, x, y)
+        result = self._op.redispatch(keys.remove(self._backend_select), *values, **keywords)
+        for _, x, y in replaced:
+            _write_back(x, y)
+        return _with_originals(result, replaced) if self._mutated else result
 
     def trace(self, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """Give the fake kernel the strides that the real one will get, so their results agree."""
-        values, keywords = list(args), dict(kwargs or {})
+        keywords = dict(kwargs or {})
         with mode:
-            mutated = self._replace(
-                values, keywords, lambda x, at: x if at.viewed else _restride(x, at.spec)
-            )
-        return _with_originals(mode.__torch_dispatch__(op, types, tuple(values), keywords), mutated)
+            values = self.replace(self._lay_out, args, keywords)
+        replaced = self._replaced_aliases((args, kwargs or {}), (values, keywords))
+        result = mode.__torch_dispatch__(op, types, tuple(values), keywords)
+        return _with_originals(result, replaced)
 
 
-def _with_originals(result: Any, mutated: list[tuple[Any, Any]]) -> Any:
+def _with_originals(result: Any, replaced: list[tuple[Argument, Any, Any]]) -> Any:
     """An in-place operator must return the caller's tensor, not our copy of it."""
-    if mutated and isinstance(result, tuple):
-        return tuple(_with_originals(item, mutated) for item in result)
-    return next((original for original, copy in mutated if result is copy), result)
+    if replaced and isinstance(result, tuple):
+        return tuple(_with_originals(item, replaced) for item in result)
+    return next((original for _, original, copy in replaced if result is copy), result)
 
 
 @overload
@@ -234,18 +178,31 @@ def enforce(op: _Op, /, **specs: Spec) -> _Op: ...
 def enforce(op: Any = None, /, **specs: Spec) -> Any:
     """Make an operator's kernels get the layouts they need, however the operator is called.
 
-    Each named tensor parameter meets its `Spec`. If the operator has the tag
-    `needs_contiguous_strides`, the others arrive row-major. `op` is a `torch.library.custom_op`
-    or a `torch.ops` operator, and is returned; a second call replaces the first.
+    If the operator has the tag `needs_contiguous_strides`, each tensor whose layout no `Spec` gives
+    arrives row-major. A second call for one operator replaces the first.
 
-    >>> @enforce(image=Spec("channels_last", dtype="float32"))
-    ... @torch.library.custom_op("demo::blur", mutates_args=())
-    ... def blur(image: torch.Tensor) -> torch.Tensor: ...
+    Parameters
+    ----------
+    op
+        A `torch.library.custom_op` or a `torch.ops` operator, which is returned. Without it, the
+        result is a decorator.
+    **specs
+        A `Spec` for each tensor parameter to check. It holds for each tensor of a list.
+
+    Examples
+    --------
+    >>> import torch
+    >>> @enforce(x=Spec("C"))
+    ... @torch.library.custom_op("example::strides", mutates_args=())
+    ... def strides(x: torch.Tensor) -> torch.Tensor:
+    ...     return torch.tensor(x.stride())
+    >>> strides(torch.zeros(3, 2).T)
+    tensor([3, 1])
     """
     if op is None:
         return functools.partial(enforce, **specs)
     torch, operator = _torch(), _overload_of(op)
-    contract = _Contract(operator, specs)
+    contract = _Enforced(operator, specs)
     if previous := _libraries.pop(operator.name(), None):
         previous._destroy()
     library = _libraries[operator.name()] = torch.library.Library(operator.namespace, "FRAGMENT")

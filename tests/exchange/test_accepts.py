@@ -146,8 +146,7 @@ def test_autograd_is_told_of_a_write_in_the_callers_own_framework():
         assert out._version == 1
 
 
-def test_none_passes_only_where_it_is_the_default():
-    function = db.accepts(x=db.Spec(), y=db.Spec())(lambda x, y=None: y)
-    assert function(np.zeros(1), None) is None
-    with pytest.raises(TypeError, match="argument 'x'"):
-        function(None)
+def test_none_passes(under):
+    function = under(lambda x, y=None: [x is None, y is None], x=db.Spec("C"), y=db.Spec("C"))
+    assert function(np.zeros(1), None) == [False, True]
+    assert function(None, y=np.zeros((2, 2)).T) == [True, False]

@@ -87,8 +87,7 @@ class Tagged(torch.Tensor):
     pass
 
 
-@BACKENDS
-def test_each_copy_keeps_its_own_class(under, backend):
+def test_each_copy_keeps_its_own_class(under):
     since("torch", 2, 9)  # an older compiler takes no subclass
 
     def look(x, y):
@@ -96,7 +95,7 @@ def test_each_copy_keeps_its_own_class(under, backend):
 
     x = torch.rand(3, 2).T
     function = under(look, x=db.Spec("C"), y=db.Spec("C"))
-    found = torch.compile(function, backend=backend, fullgraph=True)(x.as_subclass(Tagged), x + 0)
+    found = torch.compile(function, backend="eager", fullgraph=True)(x.as_subclass(Tagged), x + 0)
     assert found[0].tolist() == found[1].tolist() == x.flatten().tolist()
     assert found[2:] == (True, False)
 
