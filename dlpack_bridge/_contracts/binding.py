@@ -1,14 +1,13 @@
 """Specs bound to a function's parameters, for `accepts`, `wrap(inputs=)` and `enforce`."""
 
-import contextlib
 import functools
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-from dlpack_bridge._contracts.conform import LATER, apart_from, conform
+from dlpack_bridge._contracts.conform import LATER, apart_from, conform, fix
 from dlpack_bridge._contracts.signatures import Signature
 from dlpack_bridge._contracts.spec import Spec
 from dlpack_bridge._convert.overlap import check_exclusive, memory_if_any
@@ -23,13 +22,13 @@ BINDINGS: "weakref.WeakValueDictionary[str, Binding]" = weakref.WeakValueDiction
 
 
 class Argument(NamedTuple):
-    """An argument that has a Spec, in any call with the same positions and keywords."""
-
-    key: Any  # its position or keyword
-    name: int | str  # its parameter's name, or else its key
+    name: int | str  # its parameter's, or its position or keyword if it is one of many
     spec: Spec
-    is_written: bool
-    check: Callable[..., Any]  # in C. It returns the tensor itself if that meets the Spec.
+
+
+# An argument's position or keyword; which of the two that is; whether it is written; the check in C,
+# which returns a tensor that complies as it is; and the rest. A plain tuple is unpacked faster.
+_Check: TypeAlias = tuple[Any, bool, bool, Callable[..., Any], Argument]
 
 
 def check_specs(specs: Mapping[str, object], given_to: str) -> None:
@@ -62,7 +61,7 @@ class Binding:
         every_spec = [specs] if isinstance(specs, Spec) else specs.values()
         self.writes = any(spec._terms["writable"] for spec in every_spec)
         self._has_exclusive = any(spec._terms["exclusive"] for spec in every_spec)
-        self._cache: dict[object, list[Argument]] = {}
+        self._cache: dict[object, list[_Check]] = {}
         self.key = str(next(_numbers))
         BINDINGS[self.key] = self
 
@@ -103,15 +102,15 @@ class Binding:
         fitting = [each for each in self._signatures if each.takes(keys)]
         return fitting or self._signatures[:1] or [Signature([])]
 
-    def arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Argument]:
-        """Those of this call that have a Spec."""
+    def _checks(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[_Check]:
+        """One for each argument that has a Spec. They depend only on how arguments are passed."""
         call = (len(args), *kwargs) if kwargs else len(args)
-        if (found := self._cache.get(call)) is not None:
-            return found
-        keys, found = [*range(len(args)), *kwargs], []
+        if (cached := self._cache.get(call)) is not None:
+            return cached
+        keys, checks = [*range(len(args)), *kwargs], []
         overloads = self._overloads_for(keys)
         for key in keys:
-            names, specs = zip(*[self._match(s, key) for s in overloads], strict=True)
+            names, specs = zip(*[self._match(each, key) for each in overloads], strict=True)
             if any(spec is not specs[0] for spec in specs):
                 name = next(name for name, spec in zip(names, specs, strict=True) if spec)
                 raise TypeError(
@@ -120,47 +119,45 @@ class Binding:
                 )
             if spec := specs[0]:
                 is_written, check = spec._terms["writable"], spec._argument_requirements.conform
-                found.append(Argument(key, names[0], spec, bool(is_written), check))
+                argument = Argument(names[0], spec)
+                checks.append((key, isinstance(key, int), bool(is_written), check, argument))
         if len(self._cache) >= _MAX_CACHED_CALLS:
             self._cache.clear()
-        self._cache[call] = found
-        return found
+        self._cache[call] = checks
+        return checks
 
-    @contextlib.contextmanager
-    def locating(self, argument: Argument) -> Iterator[None]:
-        """Makes an error name the argument."""
-        try:
-            yield
-        except Exception as error:
-            located(error, f"{self.label}() argument {argument.name!r}")
-            vars(error)["ag_pass_through"] = True  # or tf.function would change its type
-            raise
+    def locate(self, error: Exception, argument: Argument) -> None:
+        """Makes the error name the argument."""
+        located(error, f"{self.label}() argument {argument.name!r}")
+        vars(error)["ag_pass_through"] = True  # or tf.function would change its type
 
     def replace(
         self, change: Callable[[Argument, Any], Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Sequence[Any]:
         """Changes each tensor that has a Spec. Returns `args`, and changes `kwargs` in place."""
         args = [*args]
-        for argument in self.arguments(args, kwargs):
-            key = argument.key
-            given: Any = args if type(key) is int else kwargs
-            with self.locating(argument):
+        for key, by_position, _, _, argument in self._checks(args, kwargs):
+            given: Any = args if by_position else kwargs
+            try:
                 if self.trees:
                     given[key] = map_tensors(functools.partial(change, argument), given[key])
-                elif given[key] is not None:
+                else:
                     given[key] = change(argument, given[key])
+            except Exception as error:
+                self.locate(error, argument)
+                raise
         return args
 
-    def tensors(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[tuple[Argument, Any]]:
-        """Each tensor that has a Spec."""
-        found = []
+    def visit(
+        self, look: Callable[[Argument, Any], object], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
+        """Calls `look` with each tensor that has a Spec."""
 
-        def note(argument: Argument, x: Any) -> Any:
-            found.append((argument, x))
+        def unchanged(argument: Argument, x: Any) -> Any:
+            look(argument, x)
             return x
 
-        self.replace(note, args, kwargs)
-        return found
+        self.replace(unchanged, args, kwargs)
 
     def check_exclusive(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """An exclusive tensor is compared with every tensor of the call, with a Spec or not."""
@@ -172,10 +169,12 @@ class Binding:
             for key, value in (*enumerate(args), *kwargs.items())
             for x in (tensors_in(value) if is_container(value) else [value])
         ]
-        for argument, x in self.tensors(args, kwargs):
+
+        def check(argument: Argument, x: Any) -> None:
             if argument.spec._terms["exclusive"]:
-                with self.locating(argument):
-                    check_exclusive(x, [(name, other) for name, other in others if other is not x])
+                check_exclusive(x, [(name, other) for name, other in others if other is not x])
+
+        self.visit(check, args, kwargs)
 
     def meet(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
         """Makes each argument meet its Spec. Returns `args`, and changes `kwargs` in place."""
@@ -185,55 +184,48 @@ class Binding:
             return meet_while_compiling(self, args, kwargs)
         if self._has_exclusive:
             self.check_exclusive(args, kwargs)
-        # Most calls comply as they are, which this loop finds with one C call for each argument.
         extents: dict[str, Any] = {}
-        memory: tuple[Any, Any] = ([], []) if self.writes else (None, None)  # read, and written
-        written = []
-        arguments = (not kwargs and self._cache.get(len(args))) or self.arguments(args, kwargs)
-        for argument in arguments:
-            key, _, _, is_written, check = argument
-            x = args[key] if type(key) is int else kwargs[key]
-            if x is None:
-                continue
+        # The memory that is read and the memory that is written, if any argument is written.
+        memory: tuple[Any, Any] = ([], []) if self.writes else (None, None)
+        written: list[Any] = []
+        checks = self._cache.get((len(args), *kwargs) if kwargs else len(args))
+        for key, by_position, is_written, check, argument in checks or self._checks(args, kwargs):
+            x = args[key] if by_position else kwargs[key]
             try:
-                complies = check(x, extents, memory[is_written]) is x
-            except Exception:
-                with self.locating(argument):
-                    raise
-            if not complies:
-                return self._fix(args, kwargs)
-            if is_written:
-                written.append(x)
+                if (imported := check(x, extents, memory[is_written])) is x:
+                    if is_written:
+                        written.append(x)
+                    continue
+                if self.trees:
+                    x = map_tensors(functools.partial(self.conform, extents, argument), x)
+                else:
+                    x = fix(x, imported, argument.spec, extents)
+                if self.writes:
+                    for tensor in tensors_in(x) if self.trees else [x]:
+                        if imported is None:
+                            memory[is_written].extend(memory_if_any(tensor))
+                        if is_written:
+                            written.append(tensor)
+            except Exception as error:
+                self.locate(error, argument)
+                raise
+            if by_position:
+                args = (*args[:key], x, *args[key + 1 :])
+            else:
+                kwargs[key] = x
+        if extents and LATER in extents:
+            for check in extents[LATER]:
+                check(extents)
         if written:
             if any_spans_meet(*memory):
-                return self._fix(args, kwargs)
+                args = self.replace(lambda each, x: apart_from(written, x, each.spec), args, kwargs)
             for x in written:
                 tell_of_write(x)
         return args
 
-    def _fix(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
-        extents: dict[str, Any] = {}
-        args = self.replace(functools.partial(self.conform, extents), args, kwargs)
-        for check in extents.get(LATER, ()):
-            check(extents)
-        if not self.writes:
-            return args
-        tensors = self.tensors(args, kwargs)
-        written = [x for argument, x in tensors if argument.is_written]
-        read = [x for argument, x in tensors if not argument.is_written]
-        if any_spans_meet(_memory_of(read), _memory_of(written)):
-            args = self.replace(lambda each, x: apart_from(written, x, each.spec), args, kwargs)
-        for x in written:
-            tell_of_write(x)
-        return args
-
     def conform(self, extents: dict[str, Any], argument: Argument, x: Any) -> Any:
-        """One tensor under its Spec. `enforce` overrides this."""
+        """One tensor of a tree under its Spec. `enforce` overrides this."""
         return conform(x, argument.spec, extents)
-
-
-def _memory_of(tensors: list[Any]) -> list[Any]:
-    return [piece for x in tensors for piece in memory_if_any(x)]
 
 
 # tf.function would rewrite this method and all that it calls, unless it seems rewritten already.

@@ -14,6 +14,7 @@ import functools
 import sys
 import types
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,11 @@ from dlpack_bridge._wrap import forms, torch_caller
 from dlpack_bridge._wrap.call import BY_KEY
 
 torch: Any = sys.modules["torch"]
+_TENSORS = (torch.Tensor, np.ndarray)  # Dynamo holds a NumPy array as a tensor
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
+_HOLD_NO_TENSOR = (*_PLAIN, torch.nn.Module, types.FunctionType, types.BuiltinFunctionType, Enum)
+# Before 2.9, Dynamo fails on an object that is passed to a function with a constant result.
+_TAKES_OBJECTS = bool(torch.__version__ >= "2.9")
 _MAX_DEPTH = 16  # Dynamo recurses, and a cycle would never end
 _COPY_HOOKS = "__new__", "__copy__", "__reduce__", "__reduce_ex__", "__setstate__", "__getattr__"
 # Classes and other objects, by name. Dynamo reads an attribute on demand, but a dict all at once.
@@ -89,7 +94,7 @@ def _holds_no_tensor(obj: object) -> bool:
 
 def _pack(obj: Any, leaves: list[Any], refusals: list[str], depth: int = 0) -> Any:
     """Appends to `leaves`, and returns a treedef: None for a leaf, or else tuples of strings."""
-    if isinstance(obj, (torch.Tensor, np.ndarray, *_PLAIN)):
+    if isinstance(obj, (*_TENSORS, *_PLAIN)):
         leaves.append(obj)
         return None
     cls = type(obj)
@@ -165,7 +170,7 @@ def _check_packed(tree: Any, tensors: list[Any]) -> tuple[Any, list[Any]]:
 
 
 def _as_input(leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray):  # Dynamo holds it as a tensor already
+    if isinstance(leaf, np.ndarray):
         return torch.from_numpy(leaf)
     return leaf if isinstance(leaf, (torch.Tensor, *_PLAIN)) else (_name_of(leaf, id(leaf)),)
 
@@ -213,9 +218,11 @@ def _call_other_framework(key: str, args: Any, kwargs: dict[str, Any]) -> tuple[
     leaves: list[Any] = []
     refusals: list[str] = []
     treedef = _pack((args, kwargs), leaves, refusals)
-    tensors = [x for x in leaves if isinstance(x, (torch.Tensor, np.ndarray))]
     if refusals:
         return None, refusals[0]
+    if not (_TAKES_OBJECTS or all(isinstance(x, (*_TENSORS, *_PLAIN)) for x in leaves)):
+        return None, "an object as an argument needs PyTorch 2.9"
+    tensors = [x for x in leaves if isinstance(x, _TENSORS)]
     if tensors and isinstance(tensors[0], np.ndarray):
         return None, "the first tensor is not PyTorch's"
     inputs = [_as_input(x) for x in leaves]
@@ -237,7 +244,9 @@ def _meet_inputs(inputs: Any, values: list[Any], keywords: tuple[str, ...]) -> s
         for x in leaves:
             if isinstance(x, np.ndarray):
                 return "a NumPy array must be converted for the function"
-            if not (isinstance(x, (torch.Tensor, torch.nn.Module, *_PLAIN)) or _holds_no_tensor(x)):
+            if isinstance(x, (torch.Tensor, *_HOLD_NO_TENSOR)):
+                continue
+            if not (_TAKES_OBJECTS and _holds_no_tensor(x)):
                 return _cannot_pack(type(x))  # type: ignore[no-any-return]
     if inputs is None:
         return None

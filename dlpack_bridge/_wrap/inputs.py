@@ -26,15 +26,12 @@ class Inputs(Binding):
     ) -> None:
         """Refuses any of the caller's tensors that would not see the function's writes."""
         self.check_exclusive(args, kwargs)
-        for argument, x in self.tensors(args, kwargs):
-            if argument.is_written:
-                with self.locating(argument):
-                    _prepare_write(x, argument.spec, sharing)
+        self.visit(lambda argument, x: _prepare_write(x, argument.spec, sharing), args, kwargs)
 
 
 def _prepare_write(x: Any, spec: Spec, sharing: Requirements) -> None:
     entry = _native.dispatch_entry(x)
-    if entry.adapter is sharing.adapter:
+    if not spec._terms["writable"] or entry.adapter is sharing.adapter:
         return
     source = entry.source
     if source.rebind or source.operations.describe(x):

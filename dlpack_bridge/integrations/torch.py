@@ -126,14 +126,19 @@ class _Enforced(Binding):
         """Each mutated or viewed tensor that was replaced, and its replacement."""
         if met[0] is given[0] or not (self._mutated or self._viewed):
             return []
-        pairs = zip(self.tensors(*given), self.tensors(*met), strict=True)
+        before: list[Any] = []
+        after: list[Any] = []
+        self.visit(lambda argument, x: before.append((argument, x)), *given)
+        self.visit(lambda argument, x: after.append(x), *met)
         return [
             (argument, x, y)
-            for (argument, x), (_, y) in pairs
+            for (argument, x), y in zip(before, after, strict=True)
             if y is not x and (argument.name in self._mutated or argument.name in self._viewed)
         ]
 
     def _check_copy(self, argument: Argument, x: Any, copy: Any) -> None:
+        if not x.numel() or x.data_ptr() == copy.data_ptr():
+            return
         if argument.name in self._viewed:
             raise LayoutError(
                 f"found strides {x.stride()}, needed {copy.stride()}; the operator returns a "
@@ -146,9 +151,11 @@ class _Enforced(Binding):
         values = self.meet(args, keywords)
         replaced = self._replaced_aliases((args, kwargs), (values, keywords))
         for argument, x, y in replaced:
-            if x.numel() and x.data_ptr() != y.data_ptr():
-                with self.locating(argument):
-                    self._check_copy(argument, x, y)
+            try:
+                self._check_copy(argument, x, y)
+            except Exception as error:
+                self.locate(error, argument)
+                raise
         result = self._op.redispatch(keys.remove(self._backend_select), *values, **keywords)
         for _, x, y in replaced:
             _write_back(x, y)

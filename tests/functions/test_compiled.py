@@ -25,6 +25,12 @@ class Settings:
     name: str
 
 
+if release("torch") < (2, 9):  # an older compiler cannot list an object's attributes
+    need("torch.utils._pytree").register_pytree_node(
+        Settings, lambda x: ([x.scale], x.name), lambda parts, name: Settings(*parts, name)
+    )
+
+
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
