@@ -26,8 +26,8 @@ class Argument(NamedTuple):
     spec: Spec
 
 
-# An argument's position or keyword; which of the two that is; whether it is written; the check in C,
-# which returns a tensor that complies as it is; and the rest. A plain tuple is unpacked faster.
+# An argument's position or keyword, whether that is a position, whether it is written, and the C
+# function that returns it if it complies. Python unpacks a plain tuple faster than a named one.
 _Check: TypeAlias = tuple[Any, bool, bool, Callable[..., Any], Argument]
 
 
@@ -61,13 +61,19 @@ class Binding:
         every_spec = [specs] if isinstance(specs, Spec) else specs.values()
         self.writes = any(spec._terms["writable"] for spec in every_spec)
         self._has_exclusive = any(spec._terms["exclusive"] for spec in every_spec)
+        self._start()
+
+    def _start(self) -> None:
         self._cache: dict[object, list[_Check]] = {}
         self.key = str(next(_numbers))
         BINDINGS[self.key] = self
 
-    def __reduce__(self) -> tuple[object, ...]:
-        make = functools.partial(Binding, trees=self.trees)
-        return make, (self.label, self._signatures, self._specs)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_cache": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
 
     def _check_names(self, specs: Mapping[str, Spec]) -> None:
         if specs and not self._signatures:
@@ -111,7 +117,7 @@ class Binding:
         overloads = self._overloads_for(keys)
         for key in keys:
             names, specs = zip(*[self._match(each, key) for each in overloads], strict=True)
-            if any(spec is not specs[0] for spec in specs):
+            if any(spec != specs[0] for spec in specs):
                 name = next(name for name, spec in zip(names, specs, strict=True) if spec)
                 raise TypeError(
                     f"the overloads of {self.label} differ on which parameter is argument {key!r}, "
@@ -163,10 +169,11 @@ class Binding:
         """An exclusive tensor is compared with every tensor of the call, with a Spec or not."""
         if not self._has_exclusive:
             return
-        signature = self._overloads_for([*range(len(args)), *kwargs])[0]
+        keys: list[int | str] = [*range(len(args)), *kwargs]
+        signature = self._overloads_for(keys)[0]
         others = [
             (self._match(signature, key)[0], x)
-            for key, value in (*enumerate(args), *kwargs.items())
+            for key, value in zip(keys, (*args, *kwargs.values()), strict=True)
             for x in (tensors_in(value) if is_container(value) else [value])
         ]
 

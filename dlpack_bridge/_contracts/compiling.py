@@ -144,7 +144,9 @@ def _as_input(x: Any) -> Any:
     return x if x is None or isinstance(x, torch.Tensor) else "not a PyTorch tensor"
 
 
-def meet_while_compiling(binding: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def meet_while_compiling(
+    binding: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Sequence[Any]:
     """`Binding.meet`, as Dynamo traces it."""
     keywords = tuple(kwargs.keys())
     groups = [[x] for x in (*args, *kwargs.values())]
@@ -152,7 +154,7 @@ def meet_while_compiling(binding: Any, args: Sequence[Any], kwargs: dict[str, An
     if not binding.trees:
         _, reason = meet_in_graph(binding.key, keywords, groups)
     if reason is not None:
-        return outside_graph(reason, binding.meet, args, kwargs)
+        return outside_graph(reason, binding.meet, args, kwargs)  # type: ignore[no-any-return]
     for at, name in enumerate(keywords):
         kwargs[name] = groups[len(args) + at][0]
     return [leaves[0] for leaves in groups[: len(args)]]

@@ -8,6 +8,7 @@ would not arrive as it left breaks the graph.
 
 # mypy: disable-error-code="untyped-decorator"
 
+import argparse
 import collections
 import dataclasses
 import functools
@@ -69,6 +70,8 @@ def _packing_of(cls: Any) -> tuple[str, tuple[str, ...], bool]:
             return "named tuple", (), has_dict
     if issubclass(cls, (list, tuple, collections.deque, collections.UserList, Mapping)):
         return "refused", (), False
+    if cls in (types.SimpleNamespace, argparse.Namespace):
+        return "attributes", (), True
     if not dataclasses.is_dataclass(cls):
         return "object", (), False
     hooks = [own[name] for name in _COPY_HOOKS if name in own]
@@ -76,7 +79,7 @@ def _packing_of(cls: Any) -> tuple[str, tuple[str, ...], bool]:
     if caches or any(getattr(hook, "__module__", None) != "dataclasses" for hook in hooks):
         return "refused", (), False
     slots = [name for name, value in own.items() if type(value).__name__ == "member_descriptor"]
-    return "dataclass", tuple(slots), has_dict
+    return "attributes", tuple(slots), has_dict
 
 
 @torch.compiler.assume_constant_result
@@ -114,8 +117,10 @@ def _pack(obj: Any, leaves: list[Any], refusals: list[str], depth: int = 0) -> A
     elif packing == "mapping":
         items = [*obj.keys(), *obj.values()]
     else:
-        items = [] if packing == "dataclass" else [*obj]
-    names = (*slots, *obj.__dict__) if has_dict else slots
+        items = [] if packing == "attributes" else [*obj]
+    names = tuple([name for name in slots if hasattr(obj, name)])
+    if has_dict:
+        names = (*names, *obj.__dict__)
     items = [getattr(obj, name) for name in names] + items
     parts = tuple([_pack(item, leaves, refusals, depth + 1) for item in items])
     return packing, _name_of(cls), names, parts
@@ -132,8 +137,8 @@ def _unpack(treedef: Any, leaves: Iterator[Any]) -> Any:
     elif packing == "mapping":
         count = len(items) // 2
         obj = cls([(items[at], items[count + at]) for at in range(count)])
-    elif packing == "dataclass":
-        obj = object.__new__(cls)  # so that `__post_init__` does not run again
+    elif packing == "attributes":
+        obj = cls.__new__(cls)  # so that `__post_init__` does not run again
     else:
         obj = cls(*items) if packing == "named tuple" else cls(items)
     for at, name in enumerate(names):
@@ -184,7 +189,7 @@ def _from_input(x: Any) -> Any:
 
 
 def _decide_to_call(key: str, treedef: Any, inputs: Any) -> Decision:
-    """The answer is the results' treedef, and for each leaf an output's index or an object's name."""
+    """The answer is the results' treedef, and each leaf's index among the outputs, or its name."""
     wrapped, leaves = BY_KEY[key], [*map(_from_input, inputs)]
     args, kwargs = _unpack(treedef, iter(leaves))
     _check_packed((args, kwargs), tensors_in((args, kwargs)))

@@ -114,3 +114,28 @@ def test_a_refusal_can_be_caught_in_the_compiled_code(under, backend):
     run = torch.compile(attempt, backend=backend, fullgraph=True)
     assert run(torch.zeros(1).double()).item() == -1
     assert run(torch.zeros(1)).item() == 1
+
+
+def test_in_a_checkpoint_and_under_vmap(under):
+    checkpoint = need("torch.utils.checkpoint").checkpoint
+    function = under(lambda x: x.view(-1) ** 2, x=db.Spec("C", shape=(3, 2)))
+
+    def outer(x):
+        again = checkpoint(lambda x: function(x.T), x, use_reentrant=False)
+        return again + torch.vmap(lambda x: function(x.T))(torch.stack([x, x])).sum(0)
+
+    x = torch.rand(2, 3, requires_grad=True)
+    found = torch.compile(outer, backend="aot_eager", fullgraph=True)(x)
+    found.sum().backward()
+    torch.testing.assert_close((found, x.grad), (3 * x.T.flatten() ** 2, 6 * x))
+
+
+def test_many_calls_that_break_the_graph_are_all_checked(under):
+    """Dynamo gives up on a function after a few compilations, and then tries those it calls."""
+    for size in range(1, 20):
+        function = under(lambda x, y: in_memory(x), x=db.Spec("C", shape=(size, 2)), y=db.Spec())
+        run, x = torch.compile(function, backend="eager"), torch.rand(2, size).T
+        assert torch.equal(run(x, db.from_dlpack(x)), x.flatten())
+        assert torch.equal(run(x, x), x.flatten())
+        with pytest.raises(db.LayoutError, match="argument 'x'"):
+            run(torch.zeros(size, 3), x)
