@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from dlpack_bridge._contracts.conform import LATER, apart_from, conform, fix
 from dlpack_bridge._contracts.signatures import Signature
 from dlpack_bridge._contracts.spec import Spec
+from dlpack_bridge._contracts.untraced import untraced
 from dlpack_bridge._convert.overlap import check_exclusive, memory_if_any
 from dlpack_bridge._model.errors import located
 from dlpack_bridge._native import any_spans_meet, tell_of_write
@@ -190,29 +191,22 @@ class Binding:
 
             return meet_while_compiling(self, args, kwargs)
         if self._has_exclusive:
-            self.check_exclusive(args, kwargs)
+            untraced(self.check_exclusive, args, kwargs)
         extents: dict[str, Any] = {}
         # The memory that is read and the memory that is written, if any argument is written.
         memory: tuple[Any, Any] = ([], []) if self.writes else (None, None)
         written: list[Any] = []
         checks = self._cache.get((len(args), *kwargs) if kwargs else len(args))
-        for key, by_position, is_written, check, argument in checks or self._checks(args, kwargs):
+        if checks is None:
+            checks = untraced(self._checks, args, kwargs)
+        for key, by_position, is_written, check, argument in checks:
             x = args[key] if by_position else kwargs[key]
             try:
                 if (imported := check(x, extents, memory[is_written])) is x:
                     if is_written:
                         written.append(x)
                     continue
-                if self.trees:
-                    x = map_tensors(functools.partial(self.conform, extents, argument), x)
-                else:
-                    x = fix(x, imported, argument.spec, extents)
-                if self.writes:
-                    for tensor in tensors_in(x) if self.trees else [x]:
-                        if imported is None:
-                            memory[is_written].extend(memory_if_any(tensor))
-                        if is_written:
-                            written.append(tensor)
+                x = untraced(self._fix, argument, x, imported, extents, memory[is_written], written)
             except Exception as error:
                 self.locate(error, argument)
                 raise
@@ -225,10 +219,37 @@ class Binding:
                 check(extents)
         if written:
             if any_spans_meet(*memory):
-                args = self.replace(lambda each, x: apart_from(written, x, each.spec), args, kwargs)
+                args = untraced(self._copy_overlapping, written, args, kwargs)
             for x in written:
                 tell_of_write(x)
         return args
+
+    def _fix(
+        self,
+        argument: Argument,
+        x: Any,
+        imported: Any,
+        extents: dict[str, Any],
+        memory: list[Any],
+        written: list[Any],
+    ) -> Any:
+        """An argument that C did not pass as it is. Adds its tensors to `memory` and `written`."""
+        if self.trees:
+            x = map_tensors(functools.partial(self.conform, extents, argument), x)
+        else:
+            x = fix(x, imported, argument.spec, extents)
+        if self.writes:
+            for tensor in tensors_in(x) if self.trees else [x]:
+                if imported is None:  # otherwise C has added it
+                    memory.extend(memory_if_any(tensor))
+                if argument.spec._terms["writable"]:
+                    written.append(tensor)
+        return x
+
+    def _copy_overlapping(
+        self, written: list[Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Sequence[Any]:
+        return self.replace(lambda argument, x: apart_from(written, x, argument.spec), args, kwargs)
 
     def conform(self, extents: dict[str, Any], argument: Argument, x: Any) -> Any:
         """One tensor of a tree under its Spec. `enforce` overrides this."""

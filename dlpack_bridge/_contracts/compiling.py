@@ -74,20 +74,20 @@ def in_graph(decide: Callable[..., Decision], constants: tuple[Any, ...], inputs
 
 
 @torch.compiler.disable
-def _call_untraced(function: Callable[..., Any], *args: Any) -> Any:
+def call_untraced(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
 
 
 @torch.compiler.assume_constant_result
 def _announce(reason: str) -> None:
     """Under `fullgraph=True`, Dynamo's error gives only the name of the function that it met."""
-    _call_untraced.__qualname__ = reason
+    call_untraced.__qualname__ = reason
 
 
 def outside_graph(reason: str, function: Callable[..., Any], *args: Any) -> Any:
     """Breaks the graph, and calls the function as if nothing were being compiled."""
     _announce(reason)
-    return _call_untraced(function, *args)
+    return call_untraced(function, *args)
 
 
 @torch.compiler.assume_constant_result
