@@ -23,7 +23,7 @@ import numpy as np
 from dlpack_bridge import _native
 from dlpack_bridge._contracts.compiling import Decision, in_graph, meet_in_graph, outside_graph
 from dlpack_bridge._trees import is_container, is_tensor, tensors_in
-from dlpack_bridge._wrap import forms, torch_caller
+from dlpack_bridge._wrap import torch_caller
 from dlpack_bridge._wrap.call import BY_KEY
 
 torch: Any = sys.modules["torch"]
@@ -212,7 +212,7 @@ def _decide_to_call(key: str, treedef: Any, inputs: Any) -> Decision:
     outputs = run(inputs)
     if not outputs and torch_caller.records_gradient(arguments.tensors):
         applied.refuse_number()
-    treedef, leaves = _check_packed(forms.rebuilt(applied.results, outputs), outputs)
+    treedef, leaves = _check_packed(applied.unflatten(outputs), outputs)
     positions = {id(x): at for at, x in enumerate(outputs)}
     sources = tuple(positions[id(x)] if id(x) in positions else _name_of(x) for x in leaves)
     return Decision(outputs, run, (treedef, sources))
