@@ -114,7 +114,14 @@ class Binding:
         call = (len(args), *kwargs) if kwargs else len(args)
         if (cached := self._cache.get(call)) is not None:
             return cached
-        keys, checks = [*range(len(args)), *kwargs], []
+        if len(self._cache) >= _MAX_CACHED_CALLS:
+            self._cache.clear()
+        checks = self._cache[call] = self._bind([*range(len(args)), *kwargs])
+        return checks
+
+    @untraced
+    def _bind(self, keys: list[int | str]) -> list[_Check]:
+        checks = []
         overloads = self._overloads_for(keys)
         for key in keys:
             names, specs = zip(*[self._match(each, key) for each in overloads], strict=True)
@@ -128,9 +135,6 @@ class Binding:
                 is_written, check = spec._terms["writable"], spec._argument_requirements.conform
                 argument = Argument(names[0], spec)
                 checks.append((key, isinstance(key, int), bool(is_written), check, argument))
-        if len(self._cache) >= _MAX_CACHED_CALLS:
-            self._cache.clear()
-        self._cache[call] = checks
         return checks
 
     def locate(self, error: Exception, argument: Argument) -> None:
@@ -166,6 +170,7 @@ class Binding:
 
         self.replace(unchanged, args, kwargs)
 
+    @untraced
     def check_exclusive(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """An exclusive tensor is compared with every tensor of the call, with a Spec or not."""
         if not self._has_exclusive:
@@ -191,22 +196,20 @@ class Binding:
 
             return meet_while_compiling(self, args, kwargs)
         if self._has_exclusive:
-            untraced(self.check_exclusive, args, kwargs)
+            self.check_exclusive(args, kwargs)
         extents: dict[str, Any] = {}
         # The memory that is read and the memory that is written, if any argument is written.
         memory: tuple[Any, Any] = ([], []) if self.writes else (None, None)
         written: list[Any] = []
-        checks = self._cache.get((len(args), *kwargs) if kwargs else len(args))
-        if checks is None:
-            checks = untraced(self._checks, args, kwargs)
-        for key, by_position, is_written, check, argument in checks:
+        cached = self._cache.get((len(args), *kwargs) if kwargs else len(args))  # it spares a call
+        for key, by_position, is_written, check, argument in cached or self._checks(args, kwargs):
             x = args[key] if by_position else kwargs[key]
             try:
                 if (imported := check(x, extents, memory[is_written])) is x:
                     if is_written:
                         written.append(x)
                     continue
-                x = untraced(self._fix, argument, x, imported, extents, memory[is_written], written)
+                x = self._fix(argument, x, imported, extents, memory[is_written], written)
             except Exception as error:
                 self.locate(error, argument)
                 raise
@@ -219,11 +222,12 @@ class Binding:
                 check(extents)
         if written:
             if any_spans_meet(*memory):
-                args = untraced(self._copy_overlapping, written, args, kwargs)
+                args = self._copy_overlapping(written, args, kwargs)
             for x in written:
                 tell_of_write(x)
         return args
 
+    @untraced
     def _fix(
         self,
         argument: Argument,
@@ -246,6 +250,7 @@ class Binding:
                     written.append(tensor)
         return x
 
+    @untraced
     def _copy_overlapping(
         self, written: list[Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Sequence[Any]:

@@ -74,8 +74,8 @@ def in_graph(decide: Callable[..., Decision], constants: tuple[Any, ...], inputs
 
 
 @torch.compiler.disable
-def call_untraced(function: Callable[..., Any], *args: Any) -> Any:
-    return function(*args)
+def call_untraced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 @torch.compiler.assume_constant_result
