@@ -57,6 +57,8 @@ class StreamError(ValueError):
 
 
 _PLAIN = (TypeError, ValueError, NotATensorError, StreamError)
+# The second has the frame by which we hide from torch.compile.
+_OURS = ("dlpack_bridge.", "torch._dynamo.eval_frame")
 
 
 def copy_required(reasons: Iterable[str]) -> CopyRequiredError:
@@ -66,7 +68,7 @@ def copy_required(reasons: Iterable[str]) -> CopyRequiredError:
 def nearest_caller() -> tuple[FrameType, int]:
     """The first frame outside this package, and its level for a warning."""
     frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("dlpack_bridge."):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OURS):
         frame, level = frame.f_back, level + 1
     return frame, level
 

@@ -139,3 +139,9 @@ def test_many_calls_that_break_the_graph_are_all_checked(under):
         assert torch.equal(run(x, x), x.flatten())
         with pytest.raises(db.LayoutError, match="argument 'x'"):
             run(torch.zeros(size, 3), x)
+
+
+def test_a_copy_is_reported_at_the_callers_line_once_the_compiler_is_loaded(under):
+    with db.track_copies() as copies:
+        under(lambda x: x, x=db.Spec("C"))(torch.zeros(2, 3).T)
+    assert [copy.filename for copy in copies] == [__file__]
