@@ -35,6 +35,7 @@ def assert_close(
 
     Examples
     --------
+    >>> import torch
     >>> assert_close(torch.ones(2, 3), numpy.ones((2, 3), "float32", order="F"))
     >>> assert_close({"loss": torch.tensor(0.25)}, {"loss": 0.25})
     """

@@ -170,7 +170,7 @@ def test_a_compiled_function_gets_its_order_and_its_checks():
     for arguments, words in [
         ((torch.ones(2, 3).double(),), "found dtype float64"),
         ((torch.ones(2, 3, 1),), "found 3 dimensions"),
-        ((torch.ones(2, 4),), "needed 3"),
+        ((torch.ones(2, 4),), "found shape"),
         ((torch.ones(2, 3), torch.ones(4)), "as before"),
     ]:
         torch.compiler.reset()

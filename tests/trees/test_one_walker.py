@@ -231,8 +231,9 @@ def through_jit(depth):
 
 def through_compile(depth):
     torch.compiler.reset()
-    function = db.wrap(lambda tree: tree, "jax")
-    return innermost(torch.compile(function, backend="aot_eager")(nested(depth, torch.tensor(A))))
+    # As a result, because Dynamo itself overflows its stack on so deep a tree in `*args`.
+    function = db.wrap(lambda x: nested(depth, x), "jax")
+    return innermost(torch.compile(function, backend="aot_eager")(torch.tensor(A)))
 
 
 @pytest.mark.parametrize(
