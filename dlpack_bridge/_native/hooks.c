@@ -11,7 +11,7 @@ PyObject *find_hook(Hook hook) {
     /* The package loads its own attributes in a way that is safe against a fork. */
     found = PyImport_ImportModule("dlpack_bridge");
     if (found) Py_SETREF(found, PyObject_GetAttrString(found, "_hooks"));
-    if (found) Py_SETREF(found, PyObject_GetAttrString(found, hook_names[hook]));
+    if (found) Py_SETREF(found, PyObject_CallMethod(found, "find", "s", hook_names[hook]));
     if (found) atomic_store(&resolved[hook], found);
     return found;
 }

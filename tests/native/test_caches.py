@@ -1,11 +1,13 @@
 """What is remembered between calls is never stale, bounded, and keeps nothing alive."""
 
 import gc
+import re
 import sys
 import threading
 import tracemalloc
 import types
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -224,3 +226,12 @@ def test_a_fork_during_another_threads_first_call(module, call, tmp_path):
         print(os.wait()[1])
     """)
     assert printed == "0"
+
+
+def test_each_name_that_c_uses_exists():
+    header = Path(db.__file__).with_name("_native") / "core.h"
+    if not header.exists():
+        pytest.skip("a wheel has no C sources")
+    names = re.findall(r"X\(HOOK_\w+, ([\w.]+)\)", header.read_text())
+    assert len(names) > 50
+    assert None not in map(db._hooks.find, names)
