@@ -49,6 +49,11 @@ typedef struct Tensor {
 extern PyTypeObject TensorType, DispatchEntryType, TargetType, ContractType, RequirementsType,
     SpecBaseType;
 
+/* A framework's class is most often written in Python, directly on a base that is written in C. */
+static inline bool is_instance(PyObject *object, PyTypeObject *type) {
+    return Py_TYPE(object)->tp_base == type || PyObject_TypeCheck(object, type);
+}
+
 static inline dlb_layout layout_of(const Tensor *tensor) {
     return (dlb_layout){tensor->view.ndim, tensor->view.shape, tensor->view.strides};
 }

@@ -146,11 +146,6 @@ PyTypeObject DispatchEntryType = {
     .tp_members = members,
 };
 
-/* A framework's tensor type is most often a Python class on a base that is written in C. */
-static bool is_instance(PyObject *object, PyTypeObject *type) {
-    return Py_TYPE(object)->tp_base == type || PyObject_TypeCheck(object, type);
-}
-
 int convert_getter(PyObject *optional, void *out) {
     Getter *question = out;
     *question = (Getter){.object = optional == Py_None ? NULL : optional};

@@ -65,8 +65,7 @@ static Tensor *follow(DispatchEntry *entry, PyObject *source, Import *import) {
     if (!tensor || !(entry->flags & ~tensor->flags) || (tensor->flags & TENSOR_META)) {
         return tensor;
     }
-    /* A framework that makes the write itself, as MLX does for `copyto`, needs no read-only flag.
-     */
+    /* No read-only flag is needed if the framework makes the write, as MLX does for `copyto`. */
     if (entry->rebinds && import->reqs->stays_own && !is_inside_own(entry, import)) return tensor;
     if (import->redirects) Py_SETREF(tensor, view_of(tensor)); /* someone else may hold it */
     if (tensor) tensor->flags |= entry->flags;

@@ -209,8 +209,7 @@ static PyObject *stream_for_claim(PyObject *claim, const DispatchEntry *entry,
     return stream;
 }
 
-/* The `stream` to pass, for the device that __dlpack_device__ names. None if it has no such method.
- */
+/* The `stream` to pass for the device that __dlpack_device__ names, or None with no such method. */
 static PyObject *stream_to_ask(const DispatchEntry *entry, PyObject *source, const Import *import) {
     PyObject *method, *claim = PyObject_CallMethodNoArgs(source, names[NAME___dlpack_device__]);
     if (!claim) {

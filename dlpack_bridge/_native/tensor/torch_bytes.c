@@ -34,7 +34,7 @@ void release_bytes(void *context) {
 }
 
 static void **words_of(PyObject *storage) {
-    if (!layout.is_known || !PyObject_TypeCheck(storage, layout.type)) return NULL;
+    if (!layout.is_known || !is_instance(storage, layout.type)) return NULL;
     return ((void ***)storage)[layout.handle];
 }
 
