@@ -14,7 +14,7 @@ class TensorMeta(NamedTuple):
     device: str | None = None
     parts: Sequence[Any] = ()  # the tensors that hold its memory
     strides: Sequence[Any] | None = None  # in elements. None if its framework has none to show.
-    value_of: Callable[[Any], int | None] | None = None  # what a symbol stands for in this run
+    value_of: Callable[[Any], int] | None = None  # what a symbol in either stands for in this run
 
 
 class Relayout(NamedTuple):

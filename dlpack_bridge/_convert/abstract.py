@@ -60,7 +60,7 @@ def meta_tensor_of(described: TensorMeta, reqs: Requirements, flags: int) -> Ten
         extents,
         dtype_of(described, reqs),
         parse_device(described.device or contract.keywords["device"] or CPU),
-        None if strides is None or None in strides else strides,
+        strides,
         flags,
     )
     if reqs.find_mismatches(tensor) & _native.MISMATCH_CONTRACT:

@@ -123,9 +123,11 @@ class OwnerDraft(Draft):
 
     def copy(self, reasons: list[str]) -> None:
         reqs, tensor = self.reqs, self.tensor
+        # Warp has no relayout that keeps a gradient, and needs none for `convert(copy=True)`.
+        is_plain_copy = reqs.target and not (self.found & WRONG_LAYOUT or self._operations.arrange)
         if self.layout_is_a_guess:
             self._recheck(reasons)
-        elif not self._has_layout():
+        elif not self._has_layout() or is_plain_copy:
             assert self._operations.copy
             self._add("copy", self._operations.copy, reasons)
             self._recheck()
@@ -149,8 +151,10 @@ class OwnerDraft(Draft):
             self.copy(reasons)  # it has no memory in a layout that DLPack can describe
         elif described or self._is_traced():
             self._arrange_later_inputs()
-        elif (strides := self._layout_only.fit(self.tensor).strides) != self.tensor.strides:
-            self._relayout(strides, [])
+        elif self.reqs.target is None:  # `accepts` also sets the strides that are never used
+            strides = self.reqs.fit(self.tensor).strides
+            if strides != self.tensor.strides:
+                self._relayout(strides, [])
 
     def finish(self) -> None:
         """The last step's result is the framework's tensor already."""

@@ -157,3 +157,27 @@ def test_a_tensor_without_memory_gets_the_verdict_of_one_with_it(terms):
         look(torch.tensor(base, device="meta"))
         under_a_symbolic_trace(look, torch.tensor(base))
         assert verdicts == [verdicts[0]] * 3, f"seed {seed}"
+
+
+@pytest.mark.parametrize(("step", "is_refused"), [(1, False), (2, True)])
+def test_strides_that_depend_on_data_are_checked(step, is_refused):
+    torch = need("torch")
+    checked = db.accepts(x=db.Spec(strides=(None, 1), copy=False))(lambda x: x)
+    shapes = need("torch.fx.experimental.symbolic_shapes").ShapeEnv()
+    with need("torch._subclasses").FakeTensorMode(shape_env=shapes):
+        count = shapes.create_unbacked_symint()
+        torch._check(count > 1)
+        x = torch.empty_strided((3, count), (count * step, step))
+        with pytest.raises(db.CopyRequiredError) if is_refused else contextlib.nullcontext():
+            assert checked(x) is x
+
+
+def test_an_order_that_is_met_changes_nothing():
+    column = need("torch").ones(3, 1, requires_grad=True)
+    assert db.convert(column, "torch", order="F") is column
+
+
+def test_a_framework_copies_what_it_cannot_rearrange():
+    x = need("warp").ones((2, 3), requires_grad=True, device="cpu")
+    copy = db.convert(x, "warp", order="C", copy=True)
+    assert (copy.requires_grad, copy.ptr != x.ptr) == (True, True)

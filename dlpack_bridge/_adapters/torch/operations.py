@@ -22,6 +22,7 @@ from dlpack_bridge._model.patterns import undoing
 from dlpack_bridge._native import Tensor
 
 torch: Any = sys.modules["torch"]
+_TYPICAL_EXTENT = 64
 _DEVICE_TYPES = {CUDA: "cuda", ROCM: "cuda", METAL: "mps", ONEAPI: "xpu"}
 
 
@@ -29,17 +30,23 @@ def _has_state(x: Any) -> bool:
     return bool(x.requires_grad or is_recorded(x) or is_abstract(x))
 
 
-def _value_of(symbol: Any) -> int | None:
+def _hint(symbol: Any) -> Any:
     """Unlike `int(symbol)`, this does not tie the trace to that value."""
-    value: int | None = symbol.node.hint
-    return value
+    return symbol.node.hint
+
+
+def _guess(symbol: Any) -> int:
+    """A size that depends on data has no hint, so any one value for each variable must do."""
+    expression = symbol.node.expr
+    return int(expression.subs(dict.fromkeys(expression.free_symbols, _TYPICAL_EXTENT)))
 
 
 def _describe(x: Any) -> TensorMeta | None:
     if x.layout is not torch.strided or x.is_nested or not is_abstract(x):
         return None
     device = str(x.device) if x.is_cpu or (x.is_cuda and not torch.version.hip) else None
-    return TensorMeta(x.shape, x.dtype, device, strides=x.stride(), value_of=_value_of)
+    has_hints = all(isinstance(n, int) or _hint(n) is not None for n in (*x.shape, *x.stride()))
+    return TensorMeta(x.shape, x.dtype, device, (), x.stride(), _hint if has_hints else _guess)
 
 
 def _permuted(x: Any, order: Sequence[int]) -> Any:
