@@ -82,7 +82,7 @@ class EagerProducer(Producer):
 def register(name: str, stream: int | None, **attributes: object) -> None:
     common = {"name": name, "module": "numpy", "packages": ["none"], "devices": ["cuda"]}
     methods = {"current_stream": lambda self, device: stream, "wrap": lambda self, given: given}
-    taking = {"takes": "capsule", "capsule": "versioned", "_is_trusted": True}
+    taking = {"takes": "capsule", "capsule": "versioned", "_wrap_check": None}
     db.register(type(name, (db.Adapter,), {**common, **methods, **taking, **attributes}))
 
 

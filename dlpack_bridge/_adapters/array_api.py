@@ -5,6 +5,7 @@ from typing import Any
 
 from dlpack_bridge._adapters.base import STANDARD, Adapter, dtype_set
 from dlpack_bridge._adapters.target import Target
+from dlpack_bridge._adapters.wrap_check import WrapCheck
 from dlpack_bridge._model.device import CPU, Device, known_device
 from dlpack_bridge._model.errors import DTypeError, LayoutError
 from dlpack_bridge._native import Tensor
@@ -13,13 +14,12 @@ from dlpack_bridge._native import Tensor
 class ArrayApiAdapter(Adapter):
     """Keeps every cautious default, and checks what comes back."""
 
-    _is_trusted = False
-    _if_wrap_copies = None  # there is no adapter on which its user could set wrap_copies
-
     def __init__(self, module: Any) -> None:
         self.name = getattr(module, "__name__", type(module).__name__)
         self.framework = module
         self.dtypes = [name for name in STANDARD if hasattr(module, name)] or STANDARD
+        # It gives no warning of a copy, as its user has no adapter on which to set `wrap_copies`.
+        self._wrap_check = WrapCheck(self.name, None)
 
     def wrap(self, source: Tensor) -> Any:
         return self._checked(self.framework.from_dlpack(source), source)

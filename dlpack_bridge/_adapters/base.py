@@ -1,6 +1,8 @@
 """What the bridge knows about one framework."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import operator
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
@@ -9,15 +11,23 @@ from dlpack_bridge._adapters.guards import MOST_GUARDS, Gradient, Guard
 from dlpack_bridge._adapters.releases import Release, parse_release
 from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._adapters.target import Target
-from dlpack_bridge._adapters.third_party import guessed_gradient, source_for
+from dlpack_bridge._adapters.third_party import source_for, with_guessed_gradient
 from dlpack_bridge._adapters.wrap_check import WrapCheck
 from dlpack_bridge._loading import load_framework, once
-from dlpack_bridge._model.device import CPU_TYPE, Device, parse_device, types_by_name
+from dlpack_bridge._model.device import (
+    CPU_TYPE,
+    CUDA,
+    CUDA_MANAGED,
+    ROCM,
+    Device,
+    parse_device,
+    types_by_name,
+)
 from dlpack_bridge._model.dtype import DType
-from dlpack_bridge._model.errors import BridgeError, DeviceError
+from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
 from dlpack_bridge._model.options import Options
 from dlpack_bridge._model.public import public
-from dlpack_bridge._model.streams import Kernels, Streams
+from dlpack_bridge._model.streams import UNKNOWN, Kernels, Streams
 from dlpack_bridge._native import Tensor
 
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
@@ -27,6 +37,7 @@ STANDARD = (*REAL, "complex64", "complex128")
 FLOAT8_COMMON = tuple(
     f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 )
+GPUS = (CUDA, CUDA_MANAGED, ROCM)
 
 _DELIVERIES = {"tensor": _native.DELIVER_TENSOR, "capsule": _native.DELIVER_CAPSULE}
 
@@ -204,21 +215,54 @@ class Adapter:
         """
         return None
 
-    # The library reads an adapter only through the methods below, which by default say what the
-    # public ones do. The built-in adapters override them to add faster ways in and out.
+    # What the built-in adapters may say besides.
 
     _is_target = True
     _oldest = "0"  # the oldest release that is supported. It never rises.
-    _is_trusted: bool | None = None  # whether `wrap` goes unchecked; None trusts the built-in ones
-    # The advice in the warning that `wrap` was found to copy. With None there is no warning.
-    _if_wrap_copies: str | None = "its adapter should set wrap_copies = True"
     # Any but "share" says that it adds a True up as its byte, so that must be 1. See `Target`.
     _unclean_bools: Literal["share", "copy", "refuse"] = "share"
+    _alignments: Iterable[tuple[str, int]] = ()  # dtypes that need more than `alignment`
+    _orders_exports, _orders_imports = True, False  # as in `Streams`
+    # Makes a flat, row-major copy of one of its tensors. We have no CUDA kernel that would.
+    _flatten_on_gpu: Callable[[Any], object] | None = None
+
+    def _on_stream(self, stream: int, device: Device) -> AbstractContextManager[object]:
+        """Makes `stream` the one on which `_flatten_on_gpu` runs."""
+        return nullcontext()
+
+    @once
+    def _gpus_seen(self) -> int:
+        """A build for the CPU sees no GPU, and may crash if it is given the memory of one."""
+        return sys.maxsize
 
     def _as_source(self, cls: type) -> Source:
         source = source_for(cls, self._if_overridden(self.unwrap))
         # An exchange table skips the checks that the type's own `__dlpack__` makes.
         return source._replace(table=None) if hasattr(cls, "__dlpack__") else source
+
+    def _as_target(self, target: Target) -> Target:
+        """Adds what only the imported framework can tell to what the class attributes say."""
+        return target
+
+    def _target_on(self, device: object) -> tuple[Target, Device | None]:
+        """The target for the caller's `device`, and where the memory must be brought for it."""
+        return self._target[0], None if device is None else parse_device(device)
+
+    def _target_for(self, target: Target, options: Options, order: object) -> Target:
+        """The target for a call with these options, whose result must have `order`."""
+        return target
+
+    def _check_support(self, tensor: Tensor, stream: object) -> None:
+        """Raises for a device that this build lacks, or a dtype that it takes only on the host."""
+        if tensor._on_host:
+            return
+        device, dtype = tensor.device, tensor.dtype
+        if device.type in GPUS and device.id >= (count := self._gpus_seen):
+            raise DeviceError(f"this {type(self).__name__} sees {count} GPUs, so not {device}")
+        if dtype in self._target[0].fallback.host_only:
+            raise DTypeError(f'{self.name} takes {dtype} only from the host; pass device="cpu"')
+
+    # The records that the rest of the library reads, made from all of the above.
 
     def _declared(self, cls: type) -> tuple[Source, list[Guard]]:
         """How to import `cls`, and all of its guards."""
@@ -230,15 +274,16 @@ class Adapter:
         if not isinstance(gradient, Gradient | None):
             raise TypeError(f"{self.name}: gradient must return a Gradient, not {gradient!r}")
         source = self._as_source(cls)._replace(immutable=self.immutable)
-        is_third_party = self._is_target and type(self)._as_source is Adapter._as_source
-        if gradient is None and is_third_party:
-            gradient = guessed_gradient(cls, source.unwrap)
-        if gradient is None:
-            return source, [*guards]
-        source, first = gradient._applied(source)
+        first: list[Guard] = []
+        if gradient:
+            source, first = gradient._applied(source)
+        elif self._is_target and type(self)._as_source is Adapter._as_source:  # a third party
+            source, first = with_guessed_gradient(cls, source)
         return source, [*first, *guards]
 
-    def _as_target(self) -> Target:
+    @once
+    def _target(self) -> tuple[Target, _native.Target]:
+        self.framework  # noqa: B018 - a missing framework is the first thing to report
         legacy = self.capsule == "legacy"
         unprotected = None
         if not (self.immutable or self.wrap_copies) and (legacy or not self.honours_read_only):
@@ -248,7 +293,7 @@ class Adapter:
                 f"{fault if self.honours_read_only else 'would write through it'} "
                 "(assume_no_writes=True shares it anyway)"
             )
-        return Target(
+        target = Target(
             self.name,
             _DELIVERIES[self.takes],
             legacy,
@@ -257,43 +302,33 @@ class Adapter:
             dtypes=frozenset(map(DType, self.dtypes)),
             layouts=self.layouts,
             alignment=self.alignment,
+            alignments=dict(self._alignments),
             ranks=self.ranks,
             devices=frozenset([CPU_TYPE, *(types_by_name()[name] for name in self.devices)]),
             orders_itself=self.takes == "tensor",
             immutable=self.immutable and not self.wrap_copies,
             unclean_bools=self._unclean_bools,
             check=self._if_overridden(self.check),
+            check_support=self._check_support,
             copies=self.wrap_copies,
         )
-
-    def _target_on(self, device: object) -> tuple[Target, Device | None]:
-        """The target for the caller's `device`, and where the memory must be brought for it."""
-        return self._target[0], None if device is None else parse_device(device)
-
-    def _target_for(self, target: Target, options: Options, order: object) -> Target:
-        """The target for a call with these options, whose result must have `order`."""
-        return target
+        with self._blaming_old_release():
+            target = self._as_target(target)
+        if self._outdated:
+            target = target.wrapping(self._blaming_old_release()(operator.call))
+        return target, target.compiled()
 
     @once
     def _wrap_check(self) -> WrapCheck | None:
-        is_built_in = type(self).__module__.startswith(f"{__package__}.")
-        if self.wrap_copies or (is_built_in if self._is_trusted is None else self._is_trusted):
+        if self.wrap_copies or type(self).__module__.startswith(f"{__package__}."):  # a built-in
             return None
-        return WrapCheck(self.name, self._if_wrap_copies)
-
-    def _on_devices(self) -> Streams:
-        return Streams(self.current_stream)
+        return WrapCheck(self.name, "its adapter should set wrap_copies = True")
 
     @once
-    def _target(self) -> tuple[Target, _native.Target]:
-        self.framework  # noqa: B018 - a missing framework is the first thing to report
-        with self._blaming_old_release():
-            target = self._as_target()
-        if self._outdated and target.wrap:
-            blaming = self._blaming_old_release()
-            fallback = target.fallback._replace(wrap=blaming(target.fallback.wrap))
-            target = target._replace(wrap=blaming(target.wrap), fallback=fallback)
-        return target, target.compiled()
+    def _streams_record(self) -> Streams:
+        current = self._if_overridden(self.current_stream) or UNKNOWN.current
+        kernels = _kernels_of(self, self._flatten_on_gpu) if self._flatten_on_gpu else None
+        return Streams(current, self._orders_exports, self._orders_imports, kernels=kernels)
 
     @once
     def _release(self) -> Release:
@@ -319,14 +354,10 @@ class Adapter:
             cause = str(error).partition("\n")[0]
             raise BridgeError(f"{type(error).__name__}: {cause}{self._outdated}") from error
 
-    @once
-    def _streams_record(self) -> Streams:
-        return self._on_devices()
-
     @staticmethod
     def _if_overridden(method: Callable[..., Any]) -> Callable[..., Any] | None:
-        is_default = getattr(method, "__func__", None) in (Adapter.unwrap, Adapter.check)
-        return None if is_default else method
+        defaults = Adapter.unwrap, Adapter.check, Adapter.current_stream
+        return None if getattr(method, "__func__", None) in defaults else method
 
 
 def module_name(adapter: Adapter) -> str:
@@ -337,21 +368,9 @@ def package_names(adapter: Adapter) -> Collection[str]:
     return adapter.packages or (module_name(adapter).partition(".")[0],)
 
 
-def check_gpu_is_seen(device: Device, framework: str, count: int) -> None:
-    """A build for the CPU sees none, and may crash if it is given a GPU's memory."""
-    if device.id >= count:
-        raise DeviceError(f"this {framework} sees {count} GPUs, so not {device}")
-
-
-def kernels_of(
-    adapter: Adapter,
-    flatten: Callable[[Any], object],
-    on_stream: Callable[[int, Device], AbstractContextManager[object]] | None = None,
-) -> Kernels:
-    """`flatten` makes a flat row-major copy, and `on_stream` makes a stream the current one."""
-
+def _kernels_of(adapter: Adapter, flatten: Callable[[Any], object]) -> Kernels:
     def run(tensor: Tensor, stream: int) -> Tensor:
-        with on_stream(stream, tensor.device) if on_stream else nullcontext():
+        with adapter._on_stream(stream, tensor.device):
             flat = flatten(adapter._target[1].deliver(tensor))
             return _native.convert(flat, Tensor, stream=stream, detach=True)
 

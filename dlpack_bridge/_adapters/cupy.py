@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from dlpack_bridge._adapters.base import STANDARD, Adapter, dtype_set, kernels_of
+from dlpack_bridge._adapters.base import STANDARD, Adapter, dtype_set
 from dlpack_bridge._adapters.guards import Guard
 from dlpack_bridge._adapters.operations import Operations
 from dlpack_bridge._adapters.source import Source
@@ -16,7 +16,6 @@ from dlpack_bridge._model.device import CPU_TYPE, CUDA, ROCM, Device, known_devi
 from dlpack_bridge._model.dtype import DType, to_numpy
 from dlpack_bridge._model.errors import DeviceError
 from dlpack_bridge._model.patterns import undoing
-from dlpack_bridge._model.streams import Streams
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
 
@@ -69,8 +68,7 @@ class CuPy(Adapter):
             tensor, self.current_stream(device), self._streams_record
         )
 
-    def _as_target(self) -> Target:
-        target = super()._as_target()
+    def _as_target(self, target: Target) -> Target:
         return target._replace(
             legacy=self._release < _VERSIONED_FROM,
             dtypes=target.dtypes if self._release >= _BFLOAT16_FROM else dtype_set(*STANDARD),
@@ -89,9 +87,8 @@ class CuPy(Adapter):
                 made.fill(False)
         return made.transpose(undoing(order)) if order else made
 
-    def _on_devices(self) -> Streams:
-        kernels = kernels_of(self, lambda x: x.flatten(), self._on_stream)
-        return Streams(self.current_stream, kernels=kernels)
+    def _flatten_on_gpu(self, x: Any) -> Any:
+        return x.flatten()
 
     def current_stream(self, device: Device) -> int | None:
         handle: int = self.framework.cuda.get_current_stream(device.id).ptr

@@ -1,13 +1,14 @@
 """JAX."""
 
 import enum
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from dlpack_bridge import _native
-from dlpack_bridge._adapters.base import FLOAT8_COMMON, STANDARD, Adapter, dtype_set, kernels_of
+from dlpack_bridge._adapters.base import FLOAT8_COMMON, STANDARD, Adapter, dtype_set
 from dlpack_bridge._adapters.guards import Guard
 from dlpack_bridge._adapters.operations import Operations, Relayout, TensorMeta
 from dlpack_bridge._adapters.releases import importable, probe, succeeds
@@ -21,7 +22,6 @@ from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
 from dlpack_bridge._model.options import Options
 from dlpack_bridge._model.private_names import Name, PrivateNames
 from dlpack_bridge._model.ranges import NARROWER
-from dlpack_bridge._model.streams import Streams
 from dlpack_bridge._model.views import READ_ONLY, defer, view
 from dlpack_bridge._native import Tensor
 
@@ -96,7 +96,9 @@ def _uncommitted(wrap: Callable[[Tensor], Any], tensor: Tensor) -> Any:
     if tensor.ndim > 1 and not _is_row_major(tensor):
         return x
     try:
-        return type(x)(x.aval, x.sharding, [x], **ADAPTER._unchecked)
+        return type(x)(
+            x.aval, x.sharding, [x], False, **{Private.skip_checks: True}
+        )  # not committed
     except TypeError:
         return _constructed(x, [x], committed=False)
 
@@ -118,6 +120,7 @@ class Jax(Adapter):
     devices = ("cuda", "rocm")
     _oldest = "0.4.35"
     _unclean_bools = "copy"
+    _orders_imports = True
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, self.framework.Array | self.framework.core.Tracer)
@@ -202,7 +205,7 @@ class Jax(Adapter):
         if self._is_tracer(x) or len(devices := x.sharding.device_set) > 1:
             return None
         (device,) = devices
-        return _UNCOMMITTED if not x.committed and device is self._cpus[0] else device
+        return _UNCOMMITTED if not x.committed and device is self._devices[CPU] else device
 
     def _nudged(self, x: Any, source: DType, target: DType) -> Any:
         jax, through = self.framework, DType("float32")
@@ -274,22 +277,16 @@ class Jax(Adapter):
         return _uncommitted(wrap, tensor)
 
     @once
-    def _unchecked(self) -> dict[str, bool]:
-        """The constructor's keywords for an uncommitted array whose shards need no check."""
-        return {"committed": False, Private.skip_checks: True}
-
-    @once
-    def _cpus(self) -> dict[int, Any]:
-        cpus = self.framework.local_devices(backend="cpu")
-        return {cpu.local_hardware_id or 0: cpu for cpu in reversed(cpus)}
+    def _devices(self) -> dict[Any, Any]:
+        """JAX's devices, by their DLPack device. Of two that have the same one, the first."""
+        jax = self.framework
+        devices = *jax.local_devices(backend="cpu"), *jax.local_devices()
+        return {known_device(own): own for own in reversed(devices)}
 
     def _own_device(self, device: object) -> Any:
-        if not isinstance(device, Device):
-            return device
-        for own in *self._cpus.values(), *self.framework.local_devices():
-            if known_device(own) == device:
-                return own
-        raise DeviceError(f"this JAX has no device {device}")
+        if isinstance(device, Device) and device not in self._devices:
+            raise DeviceError(f"this JAX has no device {device}")
+        return self._devices[device] if isinstance(device, Device) else device
 
     def _move(self, x: Any, device: object) -> Any:
         try:
@@ -297,16 +294,14 @@ class Jax(Adapter):
         except ValueError as error:
             raise DeviceError(f"jax cannot put this array on {device}: {error}") from error
 
-    def _as_target(self) -> Target:
+    def _as_target(self, target: Target) -> Target:
         lacked = (_SUB_BYTE | _FLOAT8) - self._dlpack_dtypes
         held = frozenset(dtype for dtype in lacked if hasattr(self.framework.numpy, str(dtype)))
-        target = super()._as_target()
         target = target._replace(
             wrap=self._import,
             dtypes=self._dlpack_dtypes,
-            fallback=Fallback(held, self._put, copied=_SUB_BYTE),
+            fallback=Fallback(held, self._put, copied=_SUB_BYTE, host_only=held),
             withholds=self._would_narrow,
-            check_support=self._supports,
             donates=True,
         )
         if not self._takes_permuted:
@@ -355,24 +350,14 @@ class Jax(Adapter):
         known = frozenset(dtype for dtype in _FLOAT8 if hasattr(self.framework.numpy, str(dtype)))
         return dtype_set(*STANDARD, "bfloat16") | importable(known, self._import)
 
-    def _supports(self, tensor: Tensor, stream: object) -> None:
-        if tensor._on_host:
-            return
-        if self.framework.default_backend() == "cpu":
-            raise DeviceError(f"this JAX has no GPU back end, so it cannot take {tensor.device}")
-        if tensor.dtype not in self._dlpack_dtypes:
-            raise DTypeError(f'jax takes {tensor.dtype} only from the host; pass device="cpu"')
+    @once
+    def _gpus_seen(self) -> int:
+        return 0 if self.framework.default_backend() == "cpu" else sys.maxsize
 
     @once
     def _import(self) -> Callable[[Tensor], Any]:
         public: Callable[[Tensor], Any] = self.framework.numpy.from_dlpack
         return self._direct_import() or public
-
-    @once
-    def _gpus(self) -> dict[tuple[int, int], Any]:
-        """JAX's CUDA devices, by their DLPack device."""
-        named = ((known_device(own), own) for own in self.framework.local_devices())
-        return {device: own for device, own in named if device and device.type == CUDA}
 
     def _direct_import(self) -> Callable[[Tensor], Any] | None:
         """jaxlib's own importer, if it works as we know it.
@@ -382,13 +367,13 @@ class Jax(Adapter):
         """
         to_array = Private.from_capsule or Private.old_from_capsule
         try:
-            cpus = self._cpus
+            devices = self._devices
 
             def direct(tensor: Tensor) -> Any:
                 device = tensor.__dlpack_device__()
                 if tensor._on_host:
-                    return to_array(tensor.__dlpack__(), cpus[device[1]], None)
-                if (gpu := self._gpus.get(device)) is None:
+                    return to_array(tensor.__dlpack__(), devices[device], None)
+                if device[0] != CUDA or (gpu := devices.get(device)) is None:
                     return self.framework.numpy.from_dlpack(tensor)
                 stream = gpu.get_stream_for_external_ready_events()
                 return to_array(tensor.__dlpack__(stream=stream), gpu, stream)
@@ -400,15 +385,12 @@ class Jax(Adapter):
         return direct if works else None
 
     def _put(self, tensor: Tensor, stream: object) -> Any:
-        array, cpu = _native.to_ndarray(tensor), self._cpus.get(tensor.device.id, self._cpus[0])
+        cpu = self._devices.get(tensor.device, self._devices[CPU])
         # JAX packs sub-byte values asynchronously, and the source may change once we return.
-        return self.framework.device_put(array, cpu).block_until_ready()
+        return self.framework.device_put(_native.to_ndarray(tensor), cpu).block_until_ready()
 
-    def _on_devices(self) -> Streams:
-        def flatten(x: Any) -> Any:
-            return self.framework.numpy.array(x.reshape(-1), copy=True)
-
-        return Streams(orders_imports=True, kernels=kernels_of(self, flatten))
+    def _flatten_on_gpu(self, x: Any) -> Any:
+        return self.framework.numpy.array(x.reshape(-1), copy=True)
 
 
 ADAPTER = Jax()

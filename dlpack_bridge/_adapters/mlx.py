@@ -184,10 +184,9 @@ class Mlx(Adapter):
         """MLX 0.31 does not export bfloat16."""
         return view(_native.from_dlpack(x.view(self.framework.uint16)), dtype=DType("bfloat16"))
 
-    def _as_target(self) -> Target:
+    def _as_target(self, target: Target) -> Target:
         # from_dlpack would narrow it.
         float64 = Fallback(dtype_set("float64"), lambda tensor, stream: self._wrap_array(tensor))
-        target = super()._as_target()
         target = target._replace(
             layouts="gapless",  # it would copy the gaps too, and keep them
             fallback=float64,

@@ -127,8 +127,8 @@ class NumPy(Adapter):
             ),
         )
 
-    def _as_target(self) -> Target:
-        return super()._as_target()._replace(delivery=_native.DELIVER_NDARRAY)
+    def _as_target(self, target: Target) -> Target:
+        return target._replace(delivery=_native.DELIVER_NDARRAY)
 
 
 ADAPTER = NumPy()

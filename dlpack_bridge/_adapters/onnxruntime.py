@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import sys
 import weakref
 from operator import methodcaller
 from typing import Any
@@ -19,7 +20,6 @@ from dlpack_bridge._model.device import CPU, CPU_TYPE
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
 from dlpack_bridge._model.private_names import Name, PrivateNames
-from dlpack_bridge._model.streams import Streams
 from dlpack_bridge._model.views import READ_ONLY, view
 from dlpack_bridge._native import Tensor
 
@@ -145,6 +145,7 @@ class OnnxRuntime(Adapter):
     takes = "capsule"
     _oldest = "1.20"
     _unclean_bools = "refuse"
+    _orders_exports = False
 
     @once
     def _exports_truly(self) -> bool:
@@ -168,12 +169,12 @@ class OnnxRuntime(Adapter):
         export = None if self._exports_truly else _export
         return Source(export=export, exports_eagerly=True, takes_version=False)
 
-    def _as_target(self) -> Target:
-        target, wrapper = super()._as_target(), self.framework.OrtValue
+    def _as_target(self, target: Target) -> Target:
+        wrapper = self.framework.OrtValue
         if not Private.InnerValue:
             public = getattr(wrapper, "from_dlpack", Private.InnerValue)
             taken = importable(target.dtypes, public) or target.dtypes
-            return target._replace(wrap=public, dtypes=taken, check_support=self._supports)
+            return target._replace(wrap=public, dtypes=taken)
         if not hasattr(Private.InnerValue, "from_dlpack"):  # 1.20
             return target._replace(
                 delivery=_native.DELIVER_TENSOR,
@@ -188,22 +189,12 @@ class OnnxRuntime(Adapter):
         return target._replace(
             wrap=lambda capsule: wrapper(from_capsule(capsule)),
             dtypes=direct,
-            fallback=Fallback(indirect, self._fallback),
-            check_support=self._supports,
+            fallback=Fallback(indirect, self._fallback, host_only=indirect - {_BOOL}),
         )
 
     @once
-    def _has_gpu_support(self) -> bool:
-        return bool(self.framework.get_device().startswith("GPU"))
-
-    def _supports(self, tensor: Tensor, stream: object) -> None:
-        if not (tensor._on_host or self._has_gpu_support):
-            raise DeviceError(f"this onnxruntime is a CPU build, so it cannot take {tensor.device}")
-        dtype = tensor.dtype
-        if dtype != _BOOL and not tensor._on_host and dtype in self._target[0].fallback.dtypes:
-            raise DTypeError(
-                f'this onnxruntime takes {dtype} only from the host; pass device="cpu"'
-            )
+    def _gpus_seen(self) -> int:
+        return sys.maxsize if self.framework.get_device().startswith("GPU") else 0
 
     def _fallback(self, tensor: Tensor, stream: object = None) -> Any:
         if tensor.dtype != _BOOL:
@@ -220,9 +211,6 @@ class OnnxRuntime(Adapter):
         value = make(_native.to_ndarray(as_integers), _NUMBERS[tensor.dtype])
         weakref.finalize(value, _outlast, _Loan(value, tensor)).atexit = False
         return self.framework.OrtValue(value)
-
-    def _on_devices(self) -> Streams:
-        return Streams(orders_exports=False)
 
 
 ADAPTER = OnnxRuntime()

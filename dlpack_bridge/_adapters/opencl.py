@@ -8,6 +8,7 @@ from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import STANDARD, Adapter, dtype_set
 from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._adapters.target import Fallback, Target
+from dlpack_bridge._loading import once
 from dlpack_bridge._model.byte_strided import element_strides
 from dlpack_bridge._model.device import OPENCL, Device
 from dlpack_bridge._model.dtype import DType, to_numpy
@@ -26,11 +27,6 @@ def _memory_of(tensor: Tensor, stream: object) -> backend.Memory:
     if (memory := backend.memory_of(tensor, stream)) is None:
         raise DeviceError("pass the queue of this OpenCL handle's context as stream=")
     return memory
-
-
-def _check_known(tensor: Tensor, stream: object) -> None:
-    if not is_meta(tensor):
-        _memory_of(tensor, stream)
 
 
 class OpenCL(Adapter):
@@ -84,16 +80,19 @@ class OpenCL(Adapter):
             stream_as_target=lambda x: getattr(x, "queue", None),
         )
 
-    def _on_devices(self) -> Streams:
+    @once
+    def _streams_record(self) -> Streams:
         return Streams(device_of=_device_of_queue)
 
-    def _as_target(self) -> Target:
-        target = super()._as_target()
+    def _as_target(self, target: Target) -> Target:
+        # Every dtype goes in by the fallback, since only that is given the queue.
         return target._replace(
-            devices=frozenset([OPENCL]),
-            fallback=Fallback(dtype_set(*STANDARD), self._wrap_array),
-            check_support=_check_known,
+            devices=frozenset([OPENCL]), fallback=Fallback(dtype_set(*STANDARD), self._wrap_array)
         )
+
+    def _check_support(self, tensor: Tensor, stream: object) -> None:
+        if not is_meta(tensor):
+            _memory_of(tensor, stream)
 
     def _wrap_array(self, tensor: Tensor, stream: object) -> Any:
         memory = _memory_of(tensor, stream)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from dlpack_bridge import _native
-from dlpack_bridge._adapters.base import STANDARD, Adapter, check_gpu_is_seen
+from dlpack_bridge._adapters.base import STANDARD, Adapter
 from dlpack_bridge._adapters.guards import Gradient, Guard
 from dlpack_bridge._adapters.operations import Operations, Relayout
 from dlpack_bridge._adapters.source import Source
@@ -72,6 +72,7 @@ class Paddle(Adapter):
     capsule = "versioned"
     _oldest = "3.3.1"
     _unclean_bools = "copy"
+    _alignments = (("complex128", 16),)  # its kernels crash on less
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, self.framework.Tensor)
@@ -110,19 +111,8 @@ class Paddle(Adapter):
             table=getattr(base, "__dlpack_c_exchange_api__", None) if cls is base else None,
         )
 
-    def _as_target(self) -> Target:
-        target = super()._as_target()
-        return target._replace(
-            alignments={"complex128": 16},  # its kernels crash on less
-            check_support=self._supports,
-        )
-
-    def _supports(self, tensor: Tensor, stream: object) -> None:
-        if not tensor._on_host:
-            check_gpu_is_seen(tensor.device, "Paddle", self._gpu_count)
-
     @once
-    def _gpu_count(self) -> int:
+    def _gpus_seen(self) -> int:
         paddle = self.framework
         return int(paddle.device.cuda.device_count()) if paddle.is_compiled_with_cuda() else 0
 

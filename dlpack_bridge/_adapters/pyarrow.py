@@ -105,11 +105,11 @@ class Arrow(Adapter):
             )
         return row(column)
 
-    def _as_target(self) -> Target:
+    def _as_target(self, target: Target) -> Target:
         tensor = self.framework.Tensor
         # pyarrow 17 has no `from_dlpack`.
         wrap = getattr(tensor, "from_dlpack", lambda x: tensor.from_numpy(_native.to_ndarray(x)))
-        return super()._as_target()._replace(wrap=wrap, frozen_type=tensor)
+        return target._replace(wrap=wrap, frozen_type=tensor)
 
 
 ADAPTER = Arrow()

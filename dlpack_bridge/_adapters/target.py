@@ -25,6 +25,7 @@ class Fallback(NamedTuple):
     dtypes: frozenset[DType] = frozenset()
     wrap: Callable[[Tensor, object], Any] = lambda tensor, stream: None
     copied: frozenset[DType] = frozenset()  # those of them that it takes only by copying
+    host_only: frozenset[DType] = frozenset()  # and those that it takes only in host memory
 
 
 class Target(NamedTuple):
@@ -60,9 +61,8 @@ class Target(NamedTuple):
     # Whether it was seen to copy a tensor like this one, although `copies` is false.
     was_copied: Callable[[Tensor], bool] = lambda tensor: False
     moves_itself: bool = False  # `wrap` takes host memory to the device that was asked for
-    empty: Callable[[Tensor, object], Any] | None = (
-        None  # its allocator, for a meta tensor and device
-    )
+    # Its allocator, which is given a meta tensor and a device.
+    empty: Callable[[Tensor, object], Any] | None = None
     frozen_type: type | None = None  # its tensor type, if one's description never changes
 
     @property
@@ -95,7 +95,7 @@ class Target(NamedTuple):
         )
 
     def compiled(self) -> _native.Target:
-        """The form in which C tests a tensor against it, for the planner too."""
+        """The object against which C tests a tensor. The planner uses that test too."""
         return _native.Target(
             dtypes=tuple(
                 (dtype, self.alignments.get(str(dtype), self.alignment)) for dtype in self.dtypes

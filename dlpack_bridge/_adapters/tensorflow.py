@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from dlpack_bridge import _native
-from dlpack_bridge._adapters.base import STANDARD, Adapter, check_gpu_is_seen, dtype_set
+from dlpack_bridge._adapters.base import STANDARD, Adapter, dtype_set
 from dlpack_bridge._adapters.guards import Gradient, Guard, TapeGradient
 from dlpack_bridge._adapters.operations import Operations, Relayout, TensorMeta
+from dlpack_bridge._adapters.releases import importable
 from dlpack_bridge._adapters.source import Source, StateCheck
 from dlpack_bridge._adapters.target import Fallback, Target
 from dlpack_bridge._loading import once
@@ -18,7 +19,6 @@ from dlpack_bridge._model.device import CPU_TYPE, CUDA, Device
 from dlpack_bridge._model.dtype import DType, to_numpy
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
 from dlpack_bridge._model.private_names import Name, PrivateNames
-from dlpack_bridge._model.streams import Streams
 from dlpack_bridge._native import Tensor
 
 _FLOAT8 = ("e4m3fn", "e5m2", "e4m3fnuz", "e4m3b11fnuz", "e5m2fnuz")
@@ -26,7 +26,6 @@ _FLOAT8 = ("e4m3fn", "e5m2", "e4m3fnuz", "e4m3b11fnuz", "e5m2fnuz")
 _THROUGH_NUMPY = dtype_set(*(f"float8_{kind}" for kind in _FLOAT8)) | dtype_set(
     "float4_e2m1fn", "int4", "uint4", "int2", "uint2", padded=True
 )
-_HOST_ONLY = "tensorflow's DLPack code lacks {}, so it crosses only in host memory"
 
 
 class Private(PrivateNames):
@@ -71,6 +70,7 @@ class TensorFlow(Adapter):
     takes = "capsule"
     _oldest = "2.18"
     _unclean_bools = "copy"
+    _orders_exports = False
 
     def owns(self, cls: type) -> bool:
         tf = self.framework
@@ -209,40 +209,25 @@ class TensorFlow(Adapter):
         if dtype not in _THROUGH_NUMPY:
             raise DTypeError(f"tensorflow cannot export {dtype}")
         if ":CPU:" not in x.backing_device:
-            raise DTypeError(f"{_HOST_ONLY.format(dtype)}; pass tensor.numpy()")
+            raise DTypeError(f"tensorflow exports {dtype} only from the host; pass tensor.numpy()")
         # NumPy would be given a copy of a tensor of rank 0, so it is flattened first.
         with tf.init_scope(), tf.device(x.backing_device):
             return np.asarray(tf.reshape(x, [-1])).reshape(x.shape)
 
-    def _as_target(self) -> Target:
-        target = super()._as_target()
+    def _as_target(self, target: Target) -> Target:
+        own = self.framework.dtypes.experimental
+        held = importable(_THROUGH_NUMPY, lambda x: (getattr(own, str(x.dtype)), to_numpy(x.dtype)))
         return target._replace(
             wrap=self._importer(),
             unprotected="the memory is read-only, and a tf.Variable made from it would write "
             "through it (assume_no_writes=True shares it anyway)",
-            fallback=Fallback(_THROUGH_NUMPY, self._wrap_array, copied=_THROUGH_NUMPY),
-            check_support=self._supports,
+            fallback=Fallback(held, self._wrap_array, copied=held, host_only=held),
             frozen_type=Private.EagerTensor or None,
         )
 
-    def _on_devices(self) -> Streams:
-        return Streams(orders_exports=False)
-
     @once
-    def _gpu_count(self) -> int:
+    def _gpus_seen(self) -> int:
         return len(self.framework.config.list_logical_devices("GPU"))
-
-    def _supports(self, tensor: Tensor, stream: object) -> None:
-        dtype = tensor.dtype
-        if not tensor._on_host:
-            check_gpu_is_seen(tensor.device, "TensorFlow", self._gpu_count)
-        if dtype not in _THROUGH_NUMPY:
-            return
-        if not hasattr(self.framework.dtypes.experimental, str(dtype)):
-            raise DTypeError(f"tensorflow {self.framework.__version__} has no {dtype}")
-        if not tensor._on_host:
-            raise DTypeError(f'{_HOST_ONLY.format(dtype)}; pass device="cpu"')
-        to_numpy(dtype)  # raises if ml_dtypes lacks it
 
     def _importer(self) -> Callable[[Any], Any]:
         public: Callable[[Any], Any] = self.framework.experimental.dlpack.from_dlpack

@@ -31,23 +31,18 @@ def _tell_inner_of_write(unwrap: Unwrap, written: tuple[Any]) -> None:
         _native.tell_of_write(inner)
 
 
-class _Guessed(Gradient):
-    """Its `detach` may do nothing, so it only refuses, and is not used to make a result."""
-
-    def _applied(self, source: Source) -> tuple[Source, list[Guard]]:
-        operations = source.operations._replace(relayout=self._relayout)
-        return source._replace(operations=operations), [self._guard("after")]
-
-
-def guessed_gradient(cls: type, unwrap: Unwrap | None = None) -> Gradient | None:
+def with_guessed_gradient(cls: type, source: Source) -> tuple[Source, list[Guard]]:
     """For a type that has declared none: Dr.Jit's, or any that may have a `requires_grad`."""
     if any(str(base.__module__).partition(".")[0] == "drjit" for base in cls.__mro__):
         test = sys.modules["drjit"].grad_enabled
     elif cls.__dictoffset__ or hasattr(cls, "requires_grad") or hasattr(cls, "__getattr__"):
-        test = partial(_requires_grad, unwrap) if unwrap else _requires_own_grad
+        test = partial(_requires_grad, source.unwrap) if source.unwrap else _requires_own_grad
     else:
-        return None
-    return _Guessed(test, _detached, cure="a detached tensor")
+        return source, []
+    # Its `detach` may do nothing, so it only serves an import, and never makes a result.
+    gradient = Gradient(test, _detached, cure="a detached tensor")
+    operations = source.operations._replace(relayout=gradient._relayout)
+    return source._replace(operations=operations), [gradient._guard("after")]
 
 
 def _requires_own_grad(x: Any) -> bool:

@@ -7,7 +7,6 @@ from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._model.device import types_by_name
 from dlpack_bridge._model.dtype import scalar_types
-from dlpack_bridge._model.streams import Streams
 
 
 class TvmFfi(Adapter):
@@ -21,6 +20,7 @@ class TvmFfi(Adapter):
     capsule = "versioned"
     takes = "capsule"
     _oldest = "0.1.16"
+    _orders_exports = False
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, self.framework.Tensor)
@@ -33,15 +33,11 @@ class TvmFfi(Adapter):
     def _as_source(self, cls: type) -> Source:
         return Source(exports_eagerly=True)
 
-    def _as_target(self) -> Target:
+    def _as_target(self, target: Target) -> Target:
         # Given the Tensor, it uses our exchange table, which is quicker than a capsule.
-        target = super()._as_target()
         return target._replace(
             delivery=_native.DELIVER_TENSOR, wrap=self.framework.from_dlpack, takes_vectors=True
         )
-
-    def _on_devices(self) -> Streams:
-        return Streams(orders_exports=False)
 
 
 ADAPTER = TvmFfi()

@@ -5,11 +5,12 @@ from operator import attrgetter
 from typing import Any
 
 from dlpack_bridge import _native
-from dlpack_bridge._adapters.base import REAL, Adapter, check_gpu_is_seen
+from dlpack_bridge._adapters.base import REAL, Adapter
 from dlpack_bridge._adapters.guards import Gradient, Guard, refuse_gradient
 from dlpack_bridge._adapters.operations import Operations, Relayout
 from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._adapters.target import Target
+from dlpack_bridge._loading import once
 from dlpack_bridge._model.byte_strided import import_byte_strided
 from dlpack_bridge._model.device import CPU, CUDA, Device
 from dlpack_bridge._model.dtype import DType
@@ -107,14 +108,9 @@ class Warp(Adapter):
                 f"warp keeps extents and byte strides in 32 bits, too few for {tensor!r}"
             )
 
-    def _as_target(self) -> Target:
+    def _as_target(self, target: Target) -> Target:
         self.framework.init()
-        target = super()._as_target()
-        return target._replace(
-            delivery=_native.DELIVER_TENSOR,
-            wrap=self._wrap,
-            check_support=self._supports,
-        )
+        return target._replace(delivery=_native.DELIVER_TENSOR, wrap=self._wrap)
 
     def _wrap(self, tensor: Tensor) -> Any:
         # For an empty array, Warp allocates as much memory as the strides would reach.
@@ -125,13 +121,13 @@ class Warp(Adapter):
         return self.framework.from_dlpack(_native.capsule_of(tensor, True))
 
     def current_stream(self, device: Device) -> int | None:
-        if device.id >= self.framework.get_cuda_device_count():
+        if device.id >= self._gpus_seen:
             return None
         return self.framework.get_cuda_device(device.id).stream.cuda_stream or 1
 
-    def _supports(self, tensor: Tensor, stream: object) -> None:
-        if not tensor._on_host:
-            check_gpu_is_seen(tensor.device, "Warp", self.framework.get_cuda_device_count())
+    @once
+    def _gpus_seen(self) -> int:
+        return int(self.framework.get_cuda_device_count())
 
     def _detach(self, x: Any) -> object:
         alias = self.framework.array(

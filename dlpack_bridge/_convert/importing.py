@@ -6,9 +6,9 @@ import numpy as np
 
 from dlpack_bridge._adapters import registry
 from dlpack_bridge._adapters.base import Adapter
-from dlpack_bridge._adapters.guards import DETACH, Guard, ways_to_detach
-from dlpack_bridge._adapters.source import GRADIENT, TRACE, Source
-from dlpack_bridge._adapters.third_party import guessed_gradient, source_for
+from dlpack_bridge._adapters.guards import DETACH, ways_to_detach
+from dlpack_bridge._adapters.source import GRADIENT, TRACE
+from dlpack_bridge._adapters.third_party import source_for, with_guessed_gradient
 from dlpack_bridge._convert import targets
 from dlpack_bridge._convert.requirements import Requirements
 from dlpack_bridge._loading import loading
@@ -40,7 +40,7 @@ def entry_for(cls: type) -> DispatchEntry:
         with adapter._blaming_old_release():
             source, guards = adapter._declared(cls)
     else:
-        source, guards = _undeclared(cls)
+        source, guards = with_guessed_gradient(cls, source_for(cls))
     export = getattr(cls, "__dlpack__", None)
     return DispatchEntry(
         adapter=adapter,
@@ -54,11 +54,6 @@ def entry_for(cls: type) -> DispatchEntry:
         unwrap_copies=bool(adapter and adapter.unwrap_copies),
         adds_bool_bytes=bool(adapter and adapter._unclean_bools != "share"),
     )
-
-
-def _undeclared(cls: type) -> tuple[Source, list[Guard]]:
-    source, gradient = source_for(cls), guessed_gradient(cls)
-    return gradient._applied(source) if gradient else (source, [])
 
 
 def refuse_loss(x: object, reqs: Requirements) -> None:

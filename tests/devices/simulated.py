@@ -8,8 +8,6 @@ import numpy as np
 
 import dlpack_bridge as db
 from dlpack_bridge import _native
-from dlpack_bridge._adapters.base import kernels_of
-from dlpack_bridge._model.streams import Streams
 from dlpack_bridge.conformance import inspect
 from tests.devices.mocks import framework
 from tests.devices.simulator import LEGACY, MAPPED
@@ -85,21 +83,25 @@ class World:
         self.wrong_values = []
         handing_on = {"wrap": lambda _, capsule: capsule, "alignment": 4}
 
-        def on_devices(adapter):
-            kernels = kernels_of(adapter, self.flatten, self.on_stream)
-            return Streams(lambda device: self.stream, kernels=kernels)
-
+        kernels = {"_flatten_on_gpu": self.flatten, "_on_stream": self.on_stream}
         owning = {"packages": ("simulated_arrays",), "owns": lambda _, cls: cls is Array}
-        framework("producer", **owning, _on_devices=on_devices, **handing_on)
+        framework(
+            "producer",
+            current_stream=lambda _, device: self.stream,
+            **owning,
+            **kernels,
+            **handing_on,
+        )
         framework("naming", current_stream=lambda _, device: self.theirs, **handing_on)
         framework("silent", current_stream=lambda _, device: None, **handing_on)
         framework(
             "asking",
             takes="tensor",
             alignment=4,
-            _is_trusted=True,
+            _wrap_check=None,
             wrap=lambda _, tensor: tensor.__dlpack__(stream=self.theirs, max_version=(1, 3)),
-            _on_devices=lambda _: Streams(orders_imports=True),
+            current_stream=db.Adapter.current_stream,
+            _orders_imports=True,
         )
 
     def on_stream(self, stream, device):

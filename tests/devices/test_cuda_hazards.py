@@ -58,10 +58,10 @@ def test_the_host_waits_for_a_framework_that_names_no_stream(cuda, world, name):
     need(name)
 
     class OnGpu(type(registry.BUILT_IN[name])):
-        _is_trusted = True
+        _wrap_check = None
 
-        def _as_target(self):
-            target = super()._as_target()
+        def _as_target(self, target):
+            target = super()._as_target(target)
             return target._replace(wrap=lambda x: x, check_support=lambda tensor, stream: None)
 
     db.register(OnGpu)
@@ -209,7 +209,7 @@ def test_jax_gets_the_stream_that_it_names(cuda, world, monkeypatch):
         type(
             "OnGpu",
             (adapter,),
-            {"_gpus": {(2, 0): gpu}, "_supports": lambda *_: None, "_is_trusted": True},
+            {"_devices": {**adapter()._devices, (2, 0): gpu}, "_gpus_seen": 1, "_wrap_check": None},
         )
     )
     capsule, stream = db.convert(world.produce(VALUES), "jax", copy=False)
@@ -248,3 +248,22 @@ def test_threads_share_the_pool_and_a_tensor(cuda):
     with ThreadPoolExecutor(4) as threads:
         [*threads.map(work, [A, B, 1, 2])]
     assert len(cuda.events) <= 16
+
+
+@pytest.mark.parametrize("name", ["torch", "jax", "tensorflow", "paddle", "onnxruntime"])
+def test_a_framework_that_sees_no_gpu_refuses(no_driver, name):
+    need(name)
+    if registry.BUILT_IN[name]._gpus_seen:
+        pytest.skip(f"this {name} has a GPU")
+    assert db.explain(on_gpu(), name).action == "refuse"
+    with pytest.raises(db.DeviceError, match=r"sees 0 GPUs, so not cuda:0|takes memory on cpu"):
+        db.convert(on_gpu(), name)
+
+
+@pytest.mark.parametrize("name", ["jax", "tensorflow"])
+def test_a_dtype_that_crosses_through_numpy_is_refused_on_a_gpu(no_driver, name):
+    need(name)
+    db.register(type("OnGpu", (type(registry.BUILT_IN[name]),), {"_gpus_seen": 1}))
+    x = db.from_pointer(64, [2], db.DType("int4", padded=True), device="cuda")
+    with pytest.raises(db.DTypeError, match=f"{name} takes int4 only from the host"):
+        db.convert(x, name, copy=False)

@@ -12,9 +12,7 @@ import numpy as np
 import pytest
 
 import dlpack_bridge as db
-from dlpack_bridge._adapters.base import kernels_of
 from dlpack_bridge._adapters.source import Source
-from dlpack_bridge._model.streams import Streams
 from dlpack_bridge.conformance import Forged, inspect
 from tests.devices.mocks import (
     A,
@@ -251,17 +249,14 @@ def test_a_table_serves_an_owner_that_names_its_stream(cuda, own, asked):
 
 
 def test_the_owners_kernels_do_a_relayout(cuda):
-    def flatten(capsule):  # the stand-in's device memory is host memory
+    def flatten(self, capsule):  # the stand-in's device memory is host memory
         seen = inspect(capsule)
         words = np.array(db.from_pointer(seen.data, seen.shape, "int32", strides=seen.strides))
         flat = GpuArray(device=(2, 0), dtype=(0, 32, 1), shape=(words.size,))
         flat.memory[: words.nbytes] = words.ravel().view("u1")
         return flat
 
-    def on_devices(self):
-        return Streams(self.current_stream, kernels=kernels_of(self, flatten))
-
-    methods = {"_on_devices": on_devices, "wrap": lambda self, capsule: capsule, **working_on(A)}
+    methods = {"_flatten_on_gpu": flatten, "wrap": lambda self, capsule: capsule, **working_on(A)}
     framework("owner", packages=("gpu_arrays",), **methods)
     framework("target", layouts="contiguous")
     producer = GpuArray(device=(2, 0), strides=(1, 2))

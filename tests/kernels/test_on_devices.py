@@ -52,8 +52,8 @@ def test_empty_uses_the_frameworks_allocator(door, cuda):
         made.append(gpu_array(shape=meta.shape, strides=meta.strides))
         return made[-1]
 
-    def as_target(self):
-        return db.Adapter._as_target(self)._replace(empty=allocate)
+    def as_target(self, target):
+        return target._replace(empty=allocate)
 
     framework("gpu_arrays", **ITS_OWN, _as_target=as_target)
     assert [door.empty_like(gpu_array(shape=(2, 3)))] == made

@@ -6,14 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 from dlpack_bridge import _native
-from dlpack_bridge._adapters.base import (
-    FLOAT8_COMMON,
-    STANDARD,
-    Adapter,
-    check_gpu_is_seen,
-    dtype_set,
-    kernels_of,
-)
+from dlpack_bridge._adapters.base import FLOAT8_COMMON, GPUS, STANDARD, Adapter, dtype_set
 from dlpack_bridge._adapters.guards import Gradient, Guard, as_function
 from dlpack_bridge._adapters.operations import Operations
 from dlpack_bridge._adapters.releases import importable, probe, succeeds
@@ -22,23 +15,12 @@ from dlpack_bridge._adapters.target import Fallback, Target
 from dlpack_bridge._adapters.third_party import own_table
 from dlpack_bridge._adapters.torch.private import Private
 from dlpack_bridge._loading import load, once
-from dlpack_bridge._model.device import (
-    CPU,
-    CUDA,
-    CUDA_MANAGED,
-    METAL,
-    ONEAPI,
-    ROCM,
-    Device,
-    known_device,
-)
+from dlpack_bridge._model.device import CPU, METAL, ONEAPI, ROCM, Device, known_device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DTypeError
-from dlpack_bridge._model.streams import Streams
 from dlpack_bridge._model.views import defer, view
 from dlpack_bridge._native import Tensor
 
-_GPUS = (CUDA, CUDA_MANAGED, ROCM)
 _SUB_BYTE = dtype_set("int1", "int2", "int4", "uint1", "uint2", "uint4", padded=True)
 _RECENT = dtype_set(*FLOAT8_COMMON, "float4_e2m1fn_x2")  # not in PyTorch 2.5's DLPack
 _COMPLEX = tuple(dtype_set("complex32", "complex64", "complex128"))
@@ -96,7 +78,7 @@ def _with_own_strides(x: Any) -> Tensor:
     return view(_import_again(x.detach().as_strided(shape, rewritten)), geometry=(shape, strides))
 
 
-class Torch(Adapter):
+class PyTorch(Adapter):
     name = "torch"
     dtypes = (*STANDARD, "bfloat16", "complex32", *FLOAT8_COMMON, "float4_e2m1fn_x2")
     layouts = "non_negative"
@@ -106,6 +88,7 @@ class Torch(Adapter):
     capsule = "versioned"
     takes = "capsule"
     _oldest = "2.5"
+    _alignments = (("complex128", 16),)  # its kernels crash on less
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, self.framework.Tensor)
@@ -296,8 +279,8 @@ class Torch(Adapter):
             return f"{type(x).__name__} only wraps other tensors; pass the one that has the data"
         return _NO_STORAGE if tracing.hides_storage(x) or _storage_is_gone(x) else None
 
-    def _as_target(self) -> Target:
-        torch, target = self.framework, super()._as_target()
+    def _as_target(self, target: Target) -> Target:
+        torch = self.framework
         as_bytes = {
             d for d in (_SUB_BYTE | _RECENT) - self._dlpack_dtypes if hasattr(torch, str(d))
         }
@@ -306,9 +289,7 @@ class Torch(Adapter):
             wrap=torch.from_dlpack,
             table=own_table(torch.Tensor),
             dtypes=self._dlpack_dtypes,
-            alignments={"complex128": 16},  # its kernels crash on less
             fallback=Fallback(frozenset(as_bytes), self._wrap_bytes),
-            check_support=self._supports,
             empty=self._operations.empty,
         )
 
@@ -325,12 +306,8 @@ class Torch(Adapter):
             target = target._replace(dtypes=target.dtypes - dtype_set("float64", "complex128"))
         return target._replace(moves_itself=bool(where), copies=not where), where or CPU
 
-    def _supports(self, tensor: Tensor, stream: object) -> None:
-        if tensor.device.type in _GPUS:
-            check_gpu_is_seen(tensor.device, "PyTorch", self._gpu_count)
-
     @once
-    def _gpu_count(self) -> int:
+    def _gpus_seen(self) -> int:
         count: int = self.framework.cuda.device_count()
         if count:
             self.framework.cuda.init()
@@ -341,7 +318,7 @@ class Torch(Adapter):
         return as_bytes.view(getattr(self.framework, str(tensor.dtype)))
 
     def current_stream(self, device: Device) -> int | None:
-        if device.type not in _GPUS or device.id >= self._gpu_count:
+        if device.type not in GPUS or device.id >= self._gpus_seen:
             return None
         if raw_stream := Private.current_raw_stream:
             handle: int = raw_stream(device.id)
@@ -355,11 +332,8 @@ class Torch(Adapter):
             return cuda.stream(cuda.default_stream(device.id))
         return cuda.stream(cuda.ExternalStream(stream, device.id))
 
-    def _on_devices(self) -> Streams:
-        def flatten(x: Any) -> Any:
-            return x.clone(memory_format=self.framework.contiguous_format).view(-1)
-
-        return Streams(self.current_stream, kernels=kernels_of(self, flatten, self._on_stream))
+    def _flatten_on_gpu(self, x: Any) -> Any:
+        return x.clone(memory_format=self.framework.contiguous_format).view(-1)
 
 
-ADAPTER = Torch()
+ADAPTER = PyTorch()

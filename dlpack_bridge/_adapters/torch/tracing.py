@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from dlpack_bridge._adapters.releases import succeeds
 from dlpack_bridge._adapters.source import GRADIENT, TRACE, StateCheck, TracingState
 from dlpack_bridge._adapters.torch.private import Private
 
@@ -25,14 +24,7 @@ def hides_storage(x: Any) -> bool:
     return False
 
 
-def _find_is_tracing() -> Callable[[], bool]:
-    for question in Private.is_tracing, torch.jit.is_tracing:
-        if succeeds(lambda: [question()]):  # noqa: B023 - it is called at once
-            return question  # type: ignore[no-any-return]
-    return lambda: Private.get_trace() is not None
-
-
-is_jit_tracing = _find_is_tracing()
+is_jit_tracing = Private.is_tracing or (lambda: Private.get_trace() is not None)
 is_transformed = Private.is_transformed or hides_storage
 is_functional = Private.is_functional or hides_storage
 unwrapped = Private.unwrapped or getattr(torch.func, "debug_unwrap", Private.unwrapped)
