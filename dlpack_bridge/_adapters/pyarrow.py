@@ -13,7 +13,6 @@ from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._loading import once
 from dlpack_bridge._model.errors import DTypeError
-from dlpack_bridge._model.views import Deferred, defer, materialised, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge._sources import arrow
 
@@ -75,35 +74,23 @@ class Arrow(Adapter):
         return source._replace(unwrap=self._unwrap_column)
 
     def _unwrap_column(self, x: Any) -> Tensor:
+        is_row = isinstance(x, self.framework.lib.FixedShapeTensorScalar)
         try:
-            if not isinstance(x, self.framework.lib.FixedShapeTensorScalar):
-                return arrow.read(x)
-            return self._unwrap_row(x)
+            return arrow.read(self._column_of(x) if is_row else x, is_one_row=is_row)
         except DTypeError:
             raise DTypeError(f"DLPack has no dtype for Arrow's {x.type}") from None
 
-    def _unwrap_row(self, x: Any) -> Tensor:
+    def _column_of(self, row: Any) -> Any:
+        """A column with just this row, over the same memory."""
         pa = self.framework
-        arrow.refuse_nulls(not x.is_valid)
-        values = x.value.values
+        arrow.refuse_nulls(not row.is_valid)
+        values = row.value.values
         lists = (
             pa.FixedSizeListArray.from_arrays(values, len(values))
             if len(values)
-            else pa.array([[]], x.type.storage_type)
+            else pa.array([[]], row.type.storage_type)
         )
-        column = arrow.read(pa.ExtensionArray.from_storage(x.type, lists))
-
-        def row(of: Tensor) -> Tensor:
-            return view(of, geometry=(of.shape[1:], of.strides[1:]))
-
-        if isinstance(deferred := column._context, Deferred):
-            return defer(
-                deferred.reason,
-                column.shape[1:],
-                column.dtype,
-                lambda: row(materialised(column, _native.from_dlpack)),
-            )
-        return row(column)
+        return pa.ExtensionArray.from_storage(row.type, lists)
 
     def _as_target(self, target: Target) -> Target:
         tensor = self.framework.Tensor

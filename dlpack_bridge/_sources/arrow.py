@@ -160,9 +160,10 @@ def refuse_nulls(count: int) -> None:
         )
 
 
-def _tensor_of(column: _Column, chunks: list[_Span]) -> Tensor:
+def _tensor_of(column: _Column, chunks: list[_Span], is_one_row: bool = False) -> Tensor:
     stored = (sum(chunk.length for chunk in chunks), *column.stored)
-    order, dtype = (0, *(axis + 1 for axis in column.order)), column.dtype
+    of_row, dtype = [axis + 1 for axis in column.order], column.dtype
+    order = of_row if is_one_row else [0, *of_row]
     for size in column.sizes:
         refuse_nulls(sum(chunk.nulls() for chunk in chunks))
         chunks = [chunk.child(0, size) for chunk in chunks]
@@ -219,8 +220,11 @@ def offers_arrow(x: object) -> bool:
     return hasattr(type(x), "__arrow_c_array__") or hasattr(type(x), "__arrow_c_stream__")
 
 
-def read(x: Any, reading: Reading | None = None) -> Tensor:
-    """A table becomes a matrix. With no `reading`, only a column is taken."""
+def read(x: Any, reading: Reading | None = None, *, is_one_row: bool = False) -> Tensor:
+    """A table becomes a matrix. With no `reading`, only a column is taken.
+
+    `is_one_row` is for a column of one row, and leaves out the axis of rows.
+    """
     if hasattr(type(x), "__arrow_c_array__"):
         keep_schema, capsule = x.__arrow_c_array__()
         schema = _opened(keep_schema, "arrow_schema", _Schema)
@@ -237,7 +241,7 @@ def read(x: Any, reading: Reading | None = None) -> Tensor:
 
     # The types come first, so that a stream that is refused for them is still unread.
     if schema.format != b"+s" or reading is None:
-        return _tensor_of(_column(schema), spans())
+        return _tensor_of(_column(schema), spans(), is_one_row)
     fields = [schema.children[number].contents for number in range(schema.n_children)]
     names = [(field.name or b"").decode(errors="replace") for field in fields]
     kinds = [in_column(name, _column, field) for name, field in zip(names, fields, strict=True)]
