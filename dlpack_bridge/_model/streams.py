@@ -1,4 +1,4 @@
-"""How a framework works on a device."""
+"""A framework's streams and kernels, as the device backends use them."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class Streams(NamedTuple):
     current: Callable[[Device], int | None] = lambda device: None
     orders_exports: bool = True  # its `__dlpack__` acts on `stream`
     orders_imports: bool = False  # it passes its own stream to the `__dlpack__` of what it takes
-    device_of: Callable[[object], Device | None] = lambda stream: None  # if a stream names one
+    device_of: Callable[[object], Device | None] = lambda stream: None  # an OpenCL queue has one
     kernels: Kernels | None = None
 
 

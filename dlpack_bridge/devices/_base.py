@@ -1,4 +1,4 @@
-"""The backend interface, with the two that need no driver: the host, and passing through."""
+"""The two backends that need no driver: the base class, for any device, and the host's."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -20,8 +20,9 @@ from dlpack_bridge._model.streams import UNKNOWN, Streams
 from dlpack_bridge._model.views import IS_COPY, READ_ONLY, view
 from dlpack_bridge._native import Tensor
 
-Ordering: TypeAlias = Callable[[Any, Tensor], Tensor]  # of the requirements and a tensor
-NO_SYNC = -1
+Ordering: TypeAlias = Callable[[Any, Tensor], Tensor]  # a plan's step: (requirements, tensor)
+NO_SYNC = -1  # DLPack's stream for "do not synchronise"
+# The reason for the extra copy of a tensor that is not dense, in a move.
 STAGED = "its gaps are closed on the way between host and device"
 
 
@@ -38,7 +39,7 @@ def check_numbered_stream(stream: object, device: Device, reserved: Sequence[int
 
 
 def _is_leaving(device: Device, options: Options) -> bool:
-    """Whether it goes to another accelerator, to which the request's stream then belongs."""
+    """Whether the tensor moves to another accelerator. The caller's stream is then that one's."""
     target = options.device
     return bool(target and target not in (CPU, device) and not is_relabelling(device, target))
 
@@ -50,7 +51,7 @@ class Producer(NamedTuple):
 
 
 class Backend:
-    """A device that we cannot drive. Its tensors pass through, and requests go to the producer."""
+    """A device that we have no driver for. The producer is asked to copy and to order streams."""
 
     def check_stream(self, stream: object, device: Device) -> None:
         if device.type == ROCM:
@@ -64,7 +65,7 @@ class Backend:
         return options.stream
 
     def consumer_on(self, device: Device, options: Options) -> Streams | None:
-        """The framework whose current stream stands in for one that the caller left open."""
+        """The target framework, if its current stream is to be used since the caller named none."""
         has_say = options.stream is None and not is_host(device.type)
         return options.consumer if has_say and not _is_leaving(device, options) else None
 
@@ -80,7 +81,7 @@ class Backend:
         return self._explicit(self.stream_for(device, options), device)
 
     def ordering(self, device: Device, options: Options, *, orders_itself: bool) -> Ordering:
-        """The step that makes a consumer wait. It is remembered, so it holds no `options`."""
+        """The step that makes a consumer wait. Plans are cached, so it must not hold `options`."""
 
         def order_consumer(reqs: Any, tensor: Tensor) -> Tensor:
             self.order(tensor, self.stream_for(device, reqs.options), default=not orders_itself)
@@ -89,11 +90,11 @@ class Backend:
         return order_consumer
 
     def adopt(self, tensor: Tensor, stream: object, owner: Streams = UNKNOWN) -> Tensor:
-        """Take a tensor with no producer to ask; if `stream` is given, it is ready there."""
+        """Take a tensor from a capsule or a pointer. It is ready on `stream`, if one is given."""
         return tensor
 
     def order(self, tensor: Tensor, stream: object, *, default: bool = True) -> None:
-        """Make `stream` wait for the tensor. None is the default stream if `default`, else none."""
+        """Make `stream` wait for the tensor. With None, the default stream waits if `default`."""
         if stream is None and not default:
             return
         stream = self._explicit(stream, tensor.device)
@@ -101,7 +102,7 @@ class Backend:
             _native.ask_producer(tensor._context.source, stream, None, None)
 
     def stream_of_owner(self, tensor: Tensor, owner: Streams) -> int | None:
-        """Where work on the tensor needs no ordering. None is the default stream."""
+        """The stream on which the tensor can be used without a wait. None is the default one."""
         return owner.current(tensor.device)
 
     def device_of_copy(self, device: Device) -> Device:
@@ -144,7 +145,7 @@ class Backend:
         return view(self._ask_producer(tensor, CPU, None), add=IS_COPY)
 
     def for_way_back(self, tensor: Tensor, options: Options) -> Options:
-        """The request that uploads to where `tensor` is."""
+        """The options with which a result is uploaded to the device that `tensor` came from."""
         return options
 
     def check_upload(self, device: Device, options: Options) -> None:
@@ -158,7 +159,7 @@ class Backend:
         raise NotImplementedError
 
     def allocate(self, meta: Tensor, device: Device, options: Options) -> Tensor | None:
-        """Fresh memory on `device` for a dense meta tensor. None if only an upload makes any."""
+        """Fresh memory on `device` for a dense meta tensor. None if we can only upload there."""
         return None
 
     @staticmethod

@@ -23,6 +23,7 @@ _SAME_SIZE_INTEGERS = {8: "uint8", 16: "int16", 32: "int32"}
 
 
 def pending_of(tensor: Tensor) -> Pending:
+    """The record of the work that may still write to the tensor."""
     context = tensor._context
     return context if isinstance(context, Pending) else _pending(tensor, None, UNKNOWN)
 
@@ -62,7 +63,11 @@ class CudaBackend(Backend):
         *,
         may_be_kept: bool = False,
     ) -> StreamPolicy:
-        """How the call orders a tensor. `may_be_kept` is for a consumer that gets the `Tensor`."""
+        """Which stream waits for which in this call.
+
+        `exporter` is the framework whose `__dlpack__` is called, and `owner` that of the caller's
+        object, which may wrap it. `may_be_kept` says that the consumer gets the `Tensor` itself.
+        """
         consumer, given = options.consumer, self.stream_given(device, options)
         # Who waits if nobody names a stream. For most frameworks that is the host, since their
         # own streams do not wait for the legacy one.
@@ -81,7 +86,7 @@ class CudaBackend(Backend):
             consumers_stream=_current_of(self.consumer_on(device, options)),
             given=given if isinstance(given, int) else None,
             orders_exports=exporter.orders_exports,
-            # Its event is recorded at once, as the stream may be gone when it is next used.
+            # A Tensor that outlives the call records its event now, as the stream may not last.
             is_lasting=consumer is None or may_be_kept,
             is_delivered=consumer is not None,
             unnamed=unnamed,
@@ -107,7 +112,7 @@ class CudaBackend(Backend):
         return owner.current(device) or pending_of(tensor).owner.current(device) or LEGACY_STREAM
 
     def _begin_work(self, tensor: Tensor, options: Options) -> int:
-        """A stream on which the tensor may now be read. Our own work waits even under -1."""
+        """A stream on which the tensor may now be read. Our copies wait even with `stream=-1`."""
         stream = self.stream_for(tensor.device, options)
         if not isinstance(stream, int) or stream == NO_SYNC:
             stream = self.stream_of_owner(tensor, UNKNOWN)
@@ -116,10 +121,10 @@ class CudaBackend(Backend):
 
     def check_copy(self, tensor: Tensor, strides: Sequence[int] | None, options: Options) -> None:
         driver()
-        wanted = tensor.layout if strides is None else Layout(tensor.shape, strides)
-        if strides is not None and not wanted.is_dense:
-            raise LayoutError(f"a copy on {tensor.device} is dense, unlike {in_words(wanted)}")
-        if not tensor.layout.matches(wanted.dim_order):
+        layout = tensor.layout if strides is None else Layout(tensor.shape, strides)
+        if strides is not None and not layout.is_dense:
+            raise LayoutError(f"a copy on {tensor.device} is dense, unlike {in_words(layout)}")
+        if not tensor.layout.matches(layout.dim_order):
             _kernels_for(tensor, options)
 
     def device_of_copy(self, device: Device) -> Device:
@@ -143,7 +148,7 @@ class CudaBackend(Backend):
 
     @contextlib.contextmanager
     def ordered_as(self, device: Device, stream: int, by: int) -> Iterator[None]:
-        """What is queued on `by` meanwhile is ordered as if it were queued on `stream`."""
+        """Make `by` wait for `stream` before the block, and `stream` wait for `by` after it."""
         Pending(gpu_for(device.id), UNKNOWN, stream).order(by)
         try:
             yield
@@ -193,7 +198,10 @@ class CudaBackend(Backend):
 
 
 def _is_owners_stream(source: Tensor, stream: int) -> bool:
-    """Whether the source's allocator can reuse its memory only after the copy has read it."""
+    """Whether the copy runs on the stream of the source's framework.
+
+    Its allocator then reuses the memory only after the copy, so the source need not be held.
+    """
     pending = pending_of(source)
     is_one_stream = pending.stream == stream != PER_THREAD_STREAM
     return is_one_stream and pending.owner.current(source.device) == stream
@@ -247,7 +255,7 @@ def _can_flatten(framework: Streams, tensor: Tensor) -> bool:
 
 
 def _kernels_for(tensor: Tensor, options: Options) -> Kernels:
-    """The owner's, or failing that those of any loaded framework that can read the layout."""
+    """The kernels of the first framework that can read the layout, starting with its owner."""
     owner, consumer = pending_of(tensor).owner, options.consumer or UNKNOWN
     for framework in owner, consumer, *options.loaded_frameworks():
         if framework.kernels and _can_flatten(framework, tensor):

@@ -60,8 +60,6 @@ class Driver:
         except OSError as error:
             raise DeviceError(f"no CUDA driver: cannot load {LIBRARY}") from error
         self.call("cuInit", 0)
-        self._contexts: dict[int, int] = {}
-        self._addresses: dict[str, int] = {}
 
     def check(self, name: str, status: int) -> None:
         if status:
@@ -81,14 +79,13 @@ class Driver:
         self.call(name, result, *arguments)
         return int(result[0])
 
+    @functools.cache  # noqa: B019 - the one Driver lasts as long as the process
     def primary_context(self, device_id: int) -> int:
-        if device_id not in self._contexts:
-            count = self.get("cuDeviceGetCount", kind="int *")
-            if device_id >= count:
-                raise DeviceError(f"no CUDA device {device_id}: the driver sees {count}")
-            device = self.get("cuDeviceGet", device_id, kind="int *")
-            self._contexts[device_id] = self.get("cuDevicePrimaryCtxRetain", device)
-        return self._contexts[device_id]
+        count = self.get("cuDeviceGetCount", kind="int *")
+        if device_id >= count:
+            raise DeviceError(f"no CUDA device {device_id}: the driver sees {count}")
+        device = self.get("cuDeviceGet", device_id, kind="int *")
+        return self.get("cuDevicePrimaryCtxRetain", device)
 
     @contextlib.contextmanager
     def current(self, device_id: int, stream: int = LEGACY_STREAM) -> Iterator[int]:
@@ -109,19 +106,19 @@ class Driver:
         return bool(self._library.cuMemHostGetDevicePointer_v2(mapped, address, 0) == 0)
 
     def finalizer(self, *calls: tuple[str, int], keep: object = None) -> _native.Finalizer:
-        """An object that makes these calls when it goes."""
+        """An object that makes these calls when it is freed, and holds `keep` until then."""
         return _native.Finalizer(
             tuple((self.address_of(name), value) for name, value in calls), keep
         )
 
+    @functools.cache  # noqa: B019
     def address_of(self, name: str) -> int:
-        if name not in self._addresses:
-            self._addresses[name] = int(self._ffi.cast("uintptr_t", getattr(self._library, name)))
-        return self._addresses[name]
+        return int(self._ffi.cast("uintptr_t", getattr(self._library, name)))
 
 
 @functools.cache
 def _attempt() -> Driver | str:
+    """The driver, or why it cannot be loaded. A failure is cached too."""
     try:
         with loading():  # cffi imports its parser on first use
             return Driver()

@@ -1,7 +1,7 @@
 """One GPU, and the release of memory that our allocations and mappings hold on it.
 
 A release waits for the whole device, since a consumer's last kernel may still be queued on any
-stream. That would spoil a graph capture, so it is put off while one is known to be under way.
+stream. That would spoil a graph capture, so it is postponed while one is known to be under way.
 """
 
 import collections
@@ -15,11 +15,13 @@ from dlpack_bridge.devices._cuda_driver import LEGACY_STREAM, PER_THREAD_STREAM,
 
 
 class Gpu(_native.Gpu):
+    """The C base class orders streams. It calls `find_context`, `fail` and `saw`."""
+
     def __init__(self, functions: object, *, device_id: int) -> None:
         self._device = Device(CUDA, device_id)
-        self._put_off: collections.deque[_native.Finalizer] = collections.deque()
-        # Handles that were capturing when we last met them. They may be gone, and cannot be asked.
-        self._suspects: set[int] = set()
+        self._postponed: collections.deque[_native.Finalizer] = collections.deque()
+        # Streams that were capturing when last used. They may be destroyed, so we cannot ask again.
+        self._seen_capturing: set[int] = set()
 
     def find_context(self) -> int:
         return driver().primary_context(self._device.id)
@@ -28,10 +30,11 @@ class Gpu(_native.Gpu):
         driver().check(function, status)
 
     def saw(self, stream: int, is_capturing: bool) -> None:
+        """Note whether a stream that a call has just used is capturing."""
         if not is_capturing:
-            self._suspects.discard(stream)
+            self._seen_capturing.discard(stream)
         elif stream not in self._live_streams():
-            self._suspects.add(stream)
+            self._seen_capturing.add(stream)
         self._release_what_is_due()
 
     def refuse_during_capture(self, stream: int, what: str) -> None:
@@ -42,39 +45,39 @@ class Gpu(_native.Gpu):
     def before_allocating(self, stream: int, what: str) -> None:
         """A program may not allocate during a capture, so the captures we have seen are over."""
         self.refuse_during_capture(stream, what)
-        self._suspects.clear()
+        self._seen_capturing.clear()
         self._release_what_is_due()
 
     def held(self, *calls: tuple[str, int], keep: object = None) -> object:
-        """An owner. After it has gone, and the device's work too, the calls are made."""
+        """An owner for a tensor. When it is freed, it waits for the GPU and makes these calls."""
         waiting = ("cuCtxPushCurrent_v2", self.find_context()), ("cuCtxSynchronize", 0)
         finalizer = driver().finalizer(*waiting, *calls, ("cuCtxPopCurrent_v2", 0), keep=keep)
-        # Hidden from the collector, which would release it before others in a cycle have gone.
+        # The wrapper hides `_Held` from the garbage collector. In a cycle, that would run its
+        # `__del__` while other objects of the cycle can still use the memory.
         return _native.Finalizer((), _Held(self, finalizer))
 
     def release(self, finalizers: list[_native.Finalizer]) -> None:
         if self.is_usable():
-            self._put_off.append(finalizers.pop())
+            self._postponed.append(finalizers.pop())
             self._release_what_is_due()
 
     def _release_what_is_due(self) -> None:
         # A broken context raises DeviceError. IndexError ends the loop, whichever thread emptied
         # the queue. Dropping a finalizer is what makes its calls.
         with contextlib.suppress(DeviceError, IndexError):
-            if self._put_off and not (self._suspects or self._shows_capture()):
+            if self._postponed and not (self._seen_capturing or self._shows_capture()):
                 while True:
-                    self._put_off.popleft()
-        self.watch(bool(self._put_off or self._suspects))
+                    self._postponed.popleft()
+        self.watch(bool(self._postponed or self._seen_capturing))
 
     def _shows_capture(self) -> bool:
         return any(map(self.is_capturing, self._live_streams()))
 
     def _live_streams(self) -> set[int]:
-        """Those that are sure to exist: the default ones, and each framework's current one."""
+        """The streams that surely exist: the default ones, and each framework's current one."""
         streams = {LEGACY_STREAM, PER_THREAD_STREAM}
-        for framework in _native.requirements_of_convert(
-            _native.Tensor
-        ).options.loaded_frameworks():
+        options = _native.requirements_of_convert(_native.Tensor).options
+        for framework in options.loaded_frameworks():
             with contextlib.suppress(Exception):  # it may not work on this device
                 streams.add(framework.current(self._device) or LEGACY_STREAM)
         return {stream for stream in streams if isinstance(stream, int) and stream > 0}

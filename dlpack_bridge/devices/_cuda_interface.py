@@ -47,7 +47,7 @@ def import_cuda_interface(x: object, interface: Any, owner: Streams) -> Tensor:
 
 @functools.cache
 def _our_stream(device_id: int) -> int:
-    """Consumers may hold on to it, so it lasts as long as the process."""
+    """The stream that our interface names. Consumers may keep it, so it is never destroyed."""
     with driver().current(device_id):
         return driver().get("cuStreamCreate", cuda_driver.STREAM_NON_BLOCKING)
 

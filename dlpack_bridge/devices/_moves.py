@@ -24,7 +24,10 @@ from dlpack_bridge.devices._backends import backend_for
 def label_for(
     device: Device, framework: str, device_types: Collection[int], *, was_asked: bool
 ) -> Device:
-    """How a framework that takes those types must be shown `device`. Raises if it needs a move."""
+    """The name by which a framework knows `device`: managed memory may pass as CUDA memory.
+
+    It raises if the framework takes no such memory. `was_asked` says that the caller named it.
+    """
     if (CPU_TYPE if is_host(device.type) else device.type) in device_types:
         return device
     if device.type == CUDA_MANAGED and CUDA in device_types:
@@ -41,7 +44,7 @@ def label_for(
 def plan_move(
     tensor: Tensor, target: Device, options: Options
 ) -> tuple[Callable[[Tensor], Tensor], Tensor, bool]:
-    """The move, what it will give, and whether that is a copy. Raises if there is no way."""
+    """A function that moves it, its result's meta tensor, and whether that is a copy."""
     source = tensor.device
     if is_relabelling(source, target):
         return (lambda tensor: view(tensor, device=target)), view(tensor, device=target), False

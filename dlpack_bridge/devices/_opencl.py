@@ -34,7 +34,10 @@ class Memory:
             _known[buffer.int_ptr] = self
 
     def buffer_for_array(self) -> Any:
-        """A new handle, which its user may release. The given buffer, if it owns host memory."""
+        """A buffer for a pyopencl array: a new handle, which its user may release.
+
+        A subclass, or a buffer that keeps host memory alive, is passed on as it is.
+        """
         given = self._given
         is_plain = type(given) is sys.modules["pyopencl"].Buffer and given.hostbuf is None
         return _retained(given.int_ptr) if is_plain else given
@@ -69,7 +72,7 @@ def check_within(tensor: Tensor, buffer: Any) -> None:
 
 
 def memory_of(tensor: Tensor, stream: object) -> Memory | None:
-    """None for a foreign handle, unless the caller vouches for it by passing its queue."""
+    """None for a handle that we have not seen, unless the caller passes its queue."""
     if isinstance(tensor._context, Memory):
         return tensor._context
     memory = _known.get(tensor.data_ptr)
@@ -164,7 +167,7 @@ class OpenCLBackend(Backend):
             return False
         if queue.device.type & sys.modules["pyopencl"].device_type.CPU:
             return True
-        # Elsewhere a driver quietly keeps a copy of anything but whole, aligned pages.
+        # On a GPU, a driver quietly keeps a copy of anything but whole, aligned pages.
         whole = (tensor.data_ptr + low) % _PAGE == 0 and (high - low) % _CACHE_LINE == 0
         return bool(whole and queue.device.host_unified_memory)
 
@@ -181,7 +184,7 @@ def _destructor_setter() -> int:
     """The address of clSetMemObjectDestructorCallback, which pyopencl does not wrap."""
     ffi, name = load("cffi").FFI(), "clSetMemObjectDestructorCallback"
     ffi.cdef(f"int {name}(void *, void *, void *);")
-    # Elsewhere a library's dependencies are searched too, and pyopencl may bring its own.
+    # Outside Windows, a library's dependencies are searched too. pyopencl may bundle OpenCL.
     extension = sys.modules[sys.modules["pyopencl"].Context.__module__]
     path = "OpenCL.dll" if sys.platform == "win32" else extension.__file__
     return int(ffi.cast("uintptr_t", getattr(ffi.dlopen(path), name)))

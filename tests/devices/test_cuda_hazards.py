@@ -12,7 +12,7 @@ from dlpack_bridge._adapters import registry
 from dlpack_bridge._adapters.jax import Private as JaxNames
 from tests.devices.mocks import A, B, exported_by_table, framework, imported_by_table, on_gpu
 from tests.devices.simulated import World, region_of
-from tests.support import need
+from tests.support import need, since
 
 VALUES = np.arange(6, dtype="i4").reshape(2, 3)
 OURS = pytest.mark.parametrize(
@@ -253,10 +253,12 @@ def test_threads_share_the_pool_and_a_tensor(cuda):
 @pytest.mark.parametrize("name", ["torch", "jax", "tensorflow", "paddle", "onnxruntime"])
 def test_a_framework_that_sees_no_gpu_refuses(no_driver, name):
     need(name)
+    if name == "onnxruntime":
+        since(name, 1, 21)  # 1.20 takes only host memory, whatever its build
     if registry.BUILT_IN[name]._gpus_seen:
         pytest.skip(f"this {name} has a GPU")
     assert db.explain(on_gpu(), name).action == "refuse"
-    with pytest.raises(db.DeviceError, match=r"sees 0 GPUs, so not cuda:0|takes memory on cpu"):
+    with pytest.raises(db.DeviceError, match="sees 0 GPUs, so not cuda:0"):
         db.convert(on_gpu(), name)
 
 
