@@ -22,6 +22,7 @@ ARRAY = np.array(VALUES, "f")
 def tables():
     """The table of each framework that has one."""
     importlib.import_module("dlpack_bridge._adapters.registry")
+    importlib.import_module("dlpack_bridge._sources.choice")
     return {table.framework: table for table in PrivateNames.__subclasses__()}
 
 
