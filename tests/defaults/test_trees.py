@@ -153,7 +153,7 @@ def test_a_cycle_through_a_mapping_that_changes_its_type_raises():
     assert child.other is given
 
 
-def test_a_cycle_through_a_class_that_copies_its_items_raises():
+def test_a_cycle_is_rebuilt_past_a_setter_that_copies():
     class Copying(dict):
         def __copy__(self):
             return Copying(self)
@@ -163,6 +163,20 @@ def test_a_cycle_through_a_class_that_copies_its_items_raises():
 
     given = [tensor()]
     given.append(Copying(parent=given))
+    result = converted(given)
+    assert result[1]["parent"] is result
+
+
+def test_a_cycle_through_a_class_that_copies_its_items_raises():
+    class Copying(Named):
+        def __init__(self, data):
+            super().__init__("n", data)
+
+        def __getitem__(self, key):
+            return list(self._data[key])
+
+    given = [tensor()]
+    given.append(Copying({"parent": given}))
     with pytest.raises(ValueError, match=r"^at obj\[1\]: this Copying is on a cycle"):
         converted(given)
 

@@ -48,6 +48,14 @@ def test_an_attrs_class_computes_its_cached_properties_again(slots):
     assert db.convert_tree(given, "numpy").kind is np.ndarray
 
 
+def test_a_sorted_dict_does_not_share_its_index_of_keys():
+    given = need("sortedcontainers").SortedDict(str.lower, B=db.from_dlpack(b"a"))
+    result = db.convert_tree(given, "numpy")
+    result["a"] = None
+    assert (type(result), type(result["B"])) == (type(given), np.ndarray)
+    assert (list(result), list(given)) == (["a", "B"], ["B"])
+
+
 def test_a_tokenizers_output():
     torch, transformers, tokenizers = need("torch"), need("transformers"), need("tokenizers")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1, "cat": 2}, "?"))
