@@ -9,6 +9,7 @@ from dlpack_bridge._comparison import values
 from dlpack_bridge._comparison.reordering import find_reordering
 from dlpack_bridge._comparison.tolerance import Limit, Number, Tolerance, in_digits
 from dlpack_bridge._convert.requirements import READING
+from dlpack_bridge._model.byte_strided import element_strides
 from dlpack_bridge._model.errors import LayoutError
 from dlpack_bridge._model.layout import Layout, in_words, one_word
 from dlpack_bridge._native import Tensor
@@ -50,13 +51,10 @@ def imported(x: object) -> Imported:
 
 def _layout_of(x: object, tensor: Tensor) -> Layout | None:
     """The import of an array that DLPack cannot describe is a copy, with a layout of its own."""
-    if not isinstance(x, np.ndarray) or not x.size:
+    if not isinstance(x, np.ndarray) or not tensor.is_copy:
         return tensor.layout
-    if any(stride % x.itemsize for n, stride in zip(x.shape, x.strides, strict=True) if n > 1):
-        return None
-    if x.dtype.isnative:
-        return tensor.layout
-    return Layout(x.shape, tuple(stride // x.itemsize for stride in x.strides))
+    strides = element_strides(x.shape, x.strides, x.itemsize)
+    return None if strides is None else Layout(x.shape, strides)
 
 
 def faults(actual: Imported | Number, expected: Imported | Number, options: Options) -> list[str]:

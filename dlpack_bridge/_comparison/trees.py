@@ -121,13 +121,13 @@ def _node_fault(actual: Node, expected: Node, walk: SideBySide) -> str | None:
 
 def _faults(actual: object, expected: object, options: leaves.Options) -> Iterator[str]:
     walk = SideBySide(actual, expected)
-    for pair in walk:
-        if fault := _fault(*pair, walk, options):
-            yield fault if walk.is_at_root else f"At actual{walk.path()}: {fault}"
+    for ours, theirs in walk:
+        if fault := _fault(ours, theirs, walk, options):
+            yield f"At actual{walk.path()}: {fault}" if walk.steps else fault
 
 
 def _fault(actual: Any, expected: Any, walk: SideBySide, options: leaves.Options) -> str | None:
-    role, is_argument = "actual", walk.is_at_root
+    role, is_argument = "actual", not walk.steps
     try:
         ours = _part_of(actual, is_argument=is_argument)
         role = "expected"

@@ -1,170 +1,181 @@
 """A shallow copy of a container, with other children in it.
 
 It is made as `copyreg` makes an object by default: by the `__new__` of the built-in base class, and
-then filled with items and attributes. So no constructor or setter of the class runs. One of those
-might refuse the new tensors, compute from them again, or write to the original's storage.
+then filled with items and attributes. So no constructor or setter of the class sees the new
+tensors. It might refuse them, compute from them again, or write to the original's storage.
 """
 
+import copy
 import functools
 from collections import ChainMap, OrderedDict, deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType, MethodType, SimpleNamespace
 from typing import Any
 
 from dlpack_bridge._trees.leaves import ATOMS
-from dlpack_bridge._trees.nodes import Attribute, Node, attributes_of, namespace_of, slots_of
+from dlpack_bridge._trees.nodes import (
+    Attribute,
+    Node,
+    attributes_of,
+    namespace_of,
+    slots_of,
+    without_attributes,
+)
 
-_COLLECTIONS = (OrderedDict, dict, list, tuple, deque, set)
+_COLLECTIONS = (OrderedDict, dict, MappingProxyType, list, tuple, deque, set)
 _BASES = {*_COLLECTIONS, SimpleNamespace, object}
+_DEEPEST_STORAGE = 3  # the levels of collections under an attribute in which items are looked for
 
 
 def _base_of(x: object) -> Any:
     return next(filter(_BASES.__contains__, type(x).__mro__))
 
 
-def _contents_of(x: Any) -> dict[Any, Any]:
-    """What it holds as a built-in collection, by key or index, whatever its own methods say."""
-    base = _base_of(x)
-    if issubclass(base, dict):
-        return dict(base.items(x))
-    return dict(enumerate(base.__iter__(x))) if base in _COLLECTIONS else {}
+def _is_cached(cls: type, name: str) -> bool:
+    for base in cls.__mro__:
+        if name in (members := vars(base)):
+            # In a class with slots, attrs turns a cached property into a slot for `__getattr__`.
+            if "__attrs_attrs__" in members and "__getattr__" in members:
+                kept = [*(field.name for field in members["__attrs_attrs__"]), "_attrs_cached_hash"]
+                if name in members.get("__slots__", ()) and name not in kept:
+                    return True
+            return isinstance(members[name], functools.cached_property)
+    return False
 
 
-def kept_attributes(x: object) -> dict[str, Any]:
+def kept_attributes(x: object) -> dict[Any, Any]:
     """Without the values of cached properties, which a copy must compute from its own tensors."""
-    attributes = attributes_of(x)
-    for cls in type(x).__mro__[:-1] if attributes else ():
-        if cls.__module__ in ("builtins", "collections"):
-            continue
-        members = vars(cls)
-        cached = {
-            name for name in attributes if isinstance(members.get(name), functools.cached_property)
-        }
-        # In a class with slots, attrs turns each into a slot that `__getattr__` fills.
-        if "__attrs_attrs__" in members and "__getattr__" in members:
-            fields = {field.name for field in members["__attrs_attrs__"]}
-            cached |= {*members.get("__slots__", ())} - fields - {"_attrs_cached_hash"}
-        for name in cached:
-            attributes.pop(name, None)
-    return attributes
+    return {Attribute(k): v for k, v in attributes_of(x).items() if not _is_cached(type(x), k)}
 
 
-def set_attributes(new: object, attributes: dict[str, Any], original: object) -> None:
-    """An attribute that is `original`, or a bound method of it, now refers to `new`."""
-    slots, namespace = slots_of(type(new)), namespace_of(new)
-    for name, value in attributes.items():
-        if value is original:
-            value = new
-        elif type(value) is MethodType and value.__self__ is original:
-            value = MethodType(value.__func__, new)
-        if name in slots:
-            slots[name].__set__(new, value)
-        elif namespace is not None:
-            namespace[name] = value
+def state_of(x: Any) -> dict[Any, Any]:
+    """Its attributes, and its items as a built-in collection, whatever its own methods say."""
+    if (base := _base_of(x)) not in _COLLECTIONS:
+        return kept_attributes(x)
+    items = base.items(x) if hasattr(base, "items") else enumerate(base.__iter__(x))
+    return dict(items) | kept_attributes(x)
 
 
 def empty_like(x: object) -> Any:
-    """An object of the same class, for `fill`. None if it cannot be made before its contents."""
+    """An object of the same class. None if it has another base that is written in C."""
     try:
-        return None if isinstance(x, tuple) else _base_of(x).__new__(type(x))
-    except TypeError:  # it has another base that is written in C
+        return _base_of(x).__new__(type(x))
+    except TypeError:
         return None
 
 
-def fill(empty: Any, model: Any) -> None:
-    """Give `empty` all that `model` holds."""
-    _put(empty, model, _contents_of(model))
-    set_attributes(empty, attributes_of(model), model)
-
-
-def _put(empty: Any, model: Any, contents: dict[Any, Any]) -> None:
-    base = _base_of(empty)
-    if base is OrderedDict:  # its `__init__` would call a subclass's setter
-        for key, value in contents.items():
-            OrderedDict.__setitem__(empty, key, value)
-    elif base is deque:
-        deque.__init__(empty, contents.values(), model.maxlen)
-    elif base in _COLLECTIONS:
-        base.__init__(empty, contents if base is dict else contents.values())
-    if namespace_of(model) is model:
-        object.__setattr__(empty, "__dict__", empty)
-
-
-def _made(model: Any, contents: dict[Any, Any], attributes: dict[str, Any]) -> Any:
-    if type(model) is MappingProxyType:
-        return MappingProxyType(contents)
-    if (base := _base_of(model)) is tuple:
-        new = tuple.__new__(type(model), contents.values())
-    else:
-        _put(new := base.__new__(type(model)), model, contents)
-    set_attributes(new, attributes, model)
+def fill(new: Any, state: dict[Any, Any], original: Any) -> Any:
+    """Add `state` to `new`. An attribute that is `original`, or its method, refers to `new`."""
+    base, slots = _base_of(new), slots_of(type(new))
+    if namespace_of(original) is original:
+        object.__setattr__(new, "__dict__", new)
+    if base is deque and not deque.__len__(new):
+        deque.__init__(new, (), original.maxlen)
+    for key, value in state.items():
+        if type(key) is Attribute:
+            if value is original:
+                value = new
+            elif type(value) is MethodType and value.__self__ is original:
+                value = MethodType(value.__func__, new)
+            if key.name in slots:
+                slots[key.name].__set__(new, value)
+            else:
+                namespace_of(new)[key.name] = value
+        elif base in (dict, OrderedDict):
+            base.__setitem__(new, key, value)
+        elif base is not tuple:
+            (set.add if base is set else base.append)(new, value)
     return new
 
 
-class Replacements:
-    """The new children of a node, to be put wherever the container stores the old ones."""
+def _made(original: Any, state: dict[Any, Any]) -> Any:
+    base = _base_of(original)
+    if base is MappingProxyType:
+        return MappingProxyType(state)
+    if base is tuple:
+        new = tuple.__new__(type(original), without_attributes(state).values())
+        return fill(new, state, original)
+    return fill(base.__new__(type(original)), state, original)
+
+
+def _has_own(x: object, method: str) -> bool:
+    """Whether its class has the method, and it is written in Python."""
+    return hasattr(getattr(type(x), method, None), "__code__")
+
+
+class Copier:
+    """Puts the new children of a node wherever the container stores the old ones."""
 
     def __init__(self, node: Node, children: dict[Any, Any]) -> None:
-        self._node, self._old, self._new = node, node.children, children
-        pairs = zip(node.children.values(), children.values(), strict=True)
-        self.by_id = {id(old): new for old, new in pairs if old is not new}
-        if not self.by_id:  # the copy must still get storage of its own
-            self.by_id = {id(x): x for x in children.values() if type(x) not in ATOMS}
-        self._found: set[int] = set()  # the ids of the old children that a search has met
-        self._keys: set[int] = set()  # those of a mapping's keys
-        self._searched: dict[int, Any] = {}  # what takes the place of each other value, by id
+        self._node, self._children = node, children
+        self._new_by_id = {
+            id(old): new
+            for old, new in zip(node.children.values(), children.values(), strict=True)
+            if old is not new or type(old) not in ATOMS
+        }
+        self._found: set[int] = set()  # the ids of the old children that were met
 
-    def attributes(self, attributes: dict[str, Any], depth: int = 0) -> dict[str, Any]:
-        found = {}
-        for name, value in attributes.items():
-            key = Attribute(name)
-            found[name] = self._replaced(key if key in self._old else name, value, depth)
-        return found
+    def copies(self) -> Iterator[Any]:
+        """Copies that share less and less with the original.
 
-    def _contents(self, contents: dict[Any, Any], depth: int) -> dict[Any, Any]:
-        return {key: self._replaced(key, value, depth) for key, value in contents.items()}
-
-    def _replaced(self, key: object, value: Any, depth: int) -> Any:
-        if id(value) in self.by_id:
-            self._found.add(id(value))
-            # One old child may be at two keys, and have a different new one at each.
-            return self._new[key] if self._old.get(key) is value else self.by_id[id(value)]
-        if not depth:
-            return value
-        if id(value) not in self._searched:
-            self._searched[id(value)] = self._storage(value, depth - 1)
-        return self._searched[id(value)]
-
-    def _storage(self, value: Any, depth: int) -> Any:
-        """A copy of a collection that holds a child or its key. Any other value stays shared."""
-        if not isinstance(value, (*_COLLECTIONS, Mapping)) or hasattr(type(value), "__del__"):
-            return value
-        is_proxy = type(value) is MappingProxyType
-        # A much longer one is no storage of this container, and many containers may share it.
-        if (is_proxy or isinstance(value, _COLLECTIONS)) and len(value) > 2 * len(self._old) + 16:
-            return value
-        old = dict(value) if is_proxy else _contents_of(value), kept_attributes(value)
-        new = self._contents(old[0], depth), self.attributes(old[1], depth)
-        before, after = ([*map(id, (*a.values(), *b.values()))] for a, b in (old, new))
-        keys = map(id, old[0]) if isinstance(value, Mapping) else before
-        holds_none = self.by_id.keys().isdisjoint(before) and self._keys.isdisjoint(keys)
-        return value if holds_none and before == after else _made(value, *new)
-
-    def copy(self, depth: int) -> Any:
-        """The copy, or None if the old children are not found.
-
-        At depth 0 only the container's own items and attributes are replaced. At depth 1 so are
-        the items of a collection that is an attribute, such as a `UserDict`'s `data`, and so on.
+        In the first, only its own items and attributes are replaced. In the next, so are the items
+        of a collection that is an attribute, such as a `UserDict`'s `data`, and so on.
         """
-        container = self._node.container
-        attributes = kept_attributes(container)
-        if isinstance(container, ChainMap):  # it writes to its first map, even if that is empty
-            attributes["maps"] = [container.maps[0] or {}, *container.maps[1:]]
-        if depth:
-            self._keys = {*map(id, self._old)} if self._node.family == "mapping" else set()
-            self._searched = {id(x): x for x in (container, *self._old.values())}
-        self._found = set()
-        state = self._contents(_contents_of(container), 0), self.attributes(attributes, depth)
+        old, state = self._node.container, state_of(self._node.container)
         # A copy that is made in vain might, in its `__del__`, close a file that the original uses.
-        least = len(self.by_id) if hasattr(type(container), "__del__") else 1
-        return _made(container, *state) if len(self._found) >= least else None
+        has_del = hasattr(type(old), "__del__")
+        if not has_del and empty_like(old) is None:  # only the pickle protocol can make one
+            make, args, *_ = old.__reduce_ex__(4)
+            args = self._replaced(dict(enumerate(args)), _DEEPEST_STORAGE, {}).values()
+            yield self.completed(make(*args))
+            return
+        if isinstance(old, ChainMap):  # it writes to its first map, even if that is empty
+            state[Attribute("maps")] = [old.maps[0] or {}, *old.maps[1:]]
+        has_copy = isinstance(old, dict) and _has_own(old, "__copy__") and not has_del
+        if has_copy and type(own := copy.copy(old)) is type(old):  # it knows what not to share
+            old, state = own, state | kept_attributes(own)
+        # A setter of its own may keep a second record of the items, in an attribute.
+        for depth in range(1 if _has_own(old, "__setitem__") else 0, _DEEPEST_STORAGE + 1):
+            new = self._replaced(state, depth, {id(old): old})
+            if len(self._found) >= (len(self._new_by_id) if has_del else 1):
+                yield _made(old, new)
+
+    def completed(self, new: Any) -> Any:
+        """`new`, which the class has made, with the fields and the attributes that it lacks."""
+        old = self._node.container
+        if type(new) is not type(old) or new is old:
+            raise TypeError("the class has made no new object of its own type")
+        if not (state := kept_attributes(old)):
+            return new
+        present = attributes_of(new)
+        state = {k: v for k, v in state.items() if k.name not in present or k in self._children}
+        return fill(new, self._replaced(state, 0, {}), old)
+
+    def _replaced(self, state: dict[Any, Any], depth: int, memo: dict[int, Any]) -> dict[Any, Any]:
+        """`memo` has what takes the place of each collection that was searched, by id."""
+        new, old_children = dict(state), self._node.children
+        for key, value in state.items():
+            if id(value) in self._new_by_id:
+                self._found.add(id(value))
+                # One old child may be at two keys, and have a different new one at each.
+                at = key.name if type(key) is Attribute and key not in old_children else key
+                is_there = old_children.get(at, self) is value
+                new[key] = self._children[at] if is_there else self._new_by_id[id(value)]
+            elif depth and isinstance(value, (*_COLLECTIONS, Mapping)):
+                if id(value) not in memo:
+                    memo[id(value)] = self._storage(value, depth - 1, memo)
+                new[key] = memo[id(value)]
+        return new
+
+    def _storage(self, x: Any, depth: int, memo: dict[int, Any]) -> Any:
+        """A copy of a collection that holds a child or its key. Any other stays shared."""
+        # A much longer one is no storage of this container, and many containers may share it.
+        is_long = isinstance(x, _COLLECTIONS) and len(x) > 2 * len(self._children) + 16
+        if is_long or hasattr(type(x), "__del__"):
+            return x
+        new = self._replaced(old := state_of(x), depth, memo)
+        is_storage = any(new[k] is not v or id(v) in self._new_by_id for k, v in old.items())
+        if not is_storage and self._node.family == "mapping":
+            keys = old if isinstance(x, Mapping) else old.values()
+            is_storage = not {*map(id, self._children)}.isdisjoint(map(id, keys))
+        return _made(x, new) if is_storage else x

@@ -31,7 +31,14 @@ def is_tensor(x: Any) -> bool:
         return True
     if type(x) in ATOMS or issubclass(type(x), (dict, list, tuple)):
         return False
-    return is_always_tensor(x) or (is_array(x) and not _holds_no_numbers(x))
+    if is_always_tensor(x):
+        return True
+    if not is_array(x):
+        return False
+    try:
+        return not _holds_no_numbers(x)
+    except Exception:  # its dtype cannot be read, so the import will take it or refuse it
+        return True
 
 
 def is_always_tensor(x: object) -> bool:
@@ -52,13 +59,6 @@ def is_array(x: object) -> bool:
 
 def _holds_no_numbers(array: Any) -> bool:
     """Whether it is an array of text, dates, objects or records."""
-    try:
-        return _has_other_dtype(array)
-    except Exception:  # its dtype cannot be read, so the import will take it or refuse it
-        return False
-
-
-def _has_other_dtype(array: Any) -> bool:
     dtype = getattr(array, "dtype", None)
     if isinstance(dtype, np.dtype):
         # JAX's float0 is a record. The types of ml_dtypes have the kind "V" too, but are no void.

@@ -127,10 +127,10 @@ def _fields_of(x: object, names: Iterable[str] | None) -> dict[Attribute, Any]:
     }
 
 
-def namespace_of(x: object) -> dict[str, Any] | None:
-    """Its `__dict__`, found without calling its class's `__getattr__`."""
+def namespace_of(x: object) -> Any:
+    """Its `__dict__` or None, found without calling its class's `__getattr__`."""
     try:
-        return object.__getattribute__(x, "__dict__")  # type: ignore[no-any-return]
+        return object.__getattribute__(x, "__dict__")
     except AttributeError:
         return None
 

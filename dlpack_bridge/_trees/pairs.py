@@ -2,12 +2,12 @@
 
 import reprlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._trees.leaves import ATOMS
 from dlpack_bridge._trees.nodes import check_depth, joined, take_apart
-from dlpack_bridge._trees.treedef import Branch, TreeDef
+from dlpack_bridge._trees.treedef import TreeDef
 
 
 class SideBySide:
@@ -17,76 +17,52 @@ class SideBySide:
     """
 
     def __init__(self, first: object, second: object) -> None:
-        self._roots = first, second
-        self._open: list[tuple[Iterator[tuple[Any, Any]], dict[Any, Any], Any]] = []
-        self._keys: list[Any] = []  # of the children that each open pair has reached
+        self.steps: list[tuple[Callable[[Any], str], Any]] = []  # that lead to the current pair
+        self._pending: list[tuple[Any, ...]] = [(0, [], first, second)]
 
-    def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        seen = {(*map(id, self._roots),): self._roots}  # it holds each pair, so that the ids last
-        yield self._roots
-        while self._open:
-            first, second, _ = self._open[-1]
-            if (item := next(first, None)) is None:
-                del self._open[-1], self._keys[-1]
-                continue
-            self._keys[-1] = item[0]
-            pair = item[1], second[item[0]]
-            if (ids := (id(pair[0]), id(pair[1]))) not in seen:
-                seen[ids] = pair
+    def __iter__(self) -> Iterator[list[Any]]:
+        seen: dict[tuple[int, int], Any] = {}  # it holds each pair, so that the ids last
+        while self._pending:
+            depth, last_step, *pair = self._pending.pop()
+            self.steps[depth:] = last_step
+            if seen.setdefault((id(pair[0]), id(pair[1])), pair) is pair:
                 yield pair
-
-    @property
-    def is_at_root(self) -> bool:
-        return not self._open
 
     def enter(
         self, first: dict[Any, Any], second: dict[Any, Any], step: Callable[[Any], str]
     ) -> None:
         """The children of the current pair, under equal keys. `step` writes a key in a path."""
-        check_depth(len(self._open) + 1)
-        self._open.append((iter(first.items()), second, step))
-        self._keys.append(None)
+        check_depth((depth := len(self.steps)) + 1)
+        self._pending += [(depth, [(step, k)], first[k], second[k]) for k in reversed(first)]
 
     def path(self) -> str:
-        return joined([step(key) for (*_, step), key in zip(self._open, self._keys, strict=True)])
+        return joined([step(key) for step, key in self.steps])
 
 
 class StructureError(BridgeError):
     """A tree does not have the structure of a treedef."""
 
 
-class _Slot(NamedTuple):
-    leaf: int
-
-
 def flatten_up_to(treedef: TreeDef, tree: object) -> list[Any]:
     """What `tree` has in the places of the leaves of `treedef`. All else must be the same."""
     found: dict[int, Any] = {}
-    children: dict[int, dict[Any, Any]] = {}
-
-    def children_of(branch: Branch) -> dict[Any, Any]:
-        if id(branch) not in children:
-            children[id(branch)] = (
-                dict(branch.items())
-                | {key: _Slot(branch.children[key]) for key in branch.slots}
-                | {key: treedef.branches[branch.children[key]] for key in branch.inner}
-            )
-        return children[id(branch)]
-
-    walk = SideBySide(children_of(treedef.branches[0])[0], tree)
-    for expected, x in walk:
-        if type(expected) is _Slot:
-            if found.setdefault(expected.leaf, x) is not x:
+    seen: dict[tuple[int, int], Any] = {}  # it holds each container, so that the ids last
+    pending = [(0, {0: tree})]
+    while pending:
+        at, x = pair = pending.pop()
+        branch = treedef.branches[at]
+        if x is branch.result or seen.setdefault((at, id(x)), pair) is not pair:
+            continue
+        node, others = take_apart(x), dict(branch.items())
+        if node is None or node.children.keys() != others.keys():
+            raise StructureError(f"found {_in_words(x)} in the place of one with {[*others]}")
+        pending += [(others.pop(key), node.children[key]) for key in branch.inner]
+        for key in branch.slots:
+            if found.setdefault(others.pop(key), node.children[key]) is not node.children[key]:
                 raise StructureError("found two containers in the places of one that is shared")
-        elif type(expected) is Branch:
-            if x is expected.result:  # it has no tensor, and passes as it is
-                continue
-            node, places = take_apart(x), children_of(expected)
-            if node is None or node.children.keys() != places.keys():
-                raise StructureError(f"found {_in_words(x)} in the place of one with {[*places]}")
-            walk.enter(places, node.children, expected.step)
-        elif not _is_same(x, expected):
-            raise StructureError(f"found {_in_words(x)} in the place of {_in_words(expected)}")
+        for key, other in others.items():
+            if not _is_same(child := node.children[key], other):
+                raise StructureError(f"found {_in_words(child)} in the place of {_in_words(other)}")
     return [found[index] for index in range(treedef.leaf_count)]
 
 

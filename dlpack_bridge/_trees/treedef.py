@@ -176,7 +176,7 @@ class TreeDef:
                 children[key] = child
             maker = branch.maker
             try:
-                if not empty:
+                if not unbuilt and at not in empty:
                     results[at] = children if maker is dict else _built(maker, children)
                 elif needed := [inner for inner in unbuilt if empty[inner] is None]:
                     if at in postponed:
@@ -184,7 +184,12 @@ class TreeDef:
                     postponed.add(at)
                     pending += [at, *needed]
                 else:
-                    results[at] = _built_on_cycle(maker, children, empty.get(at), bool(unbuilt))
+                    results[at] = new = _built(maker, children)
+                    # It may have become a plain one, or have copied a container that is empty yet.
+                    if type(maker) is Node and not rebuild.holds(new, maker, children):
+                        raise _on_a_cycle(maker)
+                    if empty.get(at) is not None:
+                        results[at] = copies.fill(empty[at], copies.state_of(new), new)
             except Exception as error:
                 located(error, self._path(branch.parent, branch.key))
                 raise
@@ -273,24 +278,9 @@ def _built(maker: Any, children: Any) -> Any:
 
 
 def _empty_for(maker: Any) -> Any:
-    if type(maker) is Node:
+    if type(maker) is Node and not isinstance(maker.container, tuple):
         return copies.empty_like(maker.container)
     return maker() if maker is dict or maker is list else None
-
-
-def _built_on_cycle(maker: Any, children: Any, empty: Any, holds_empty: bool) -> Any:
-    """`empty` is what other containers hold in this one's place, if any does."""
-    result = _built(maker, children)
-    if type(maker) is Node:
-        if type(result) is not type(maker.container):
-            if empty is not None:
-                raise _on_a_cycle(maker)
-        elif holds_empty and not rebuild.holds(result, maker, children):
-            raise _on_a_cycle(maker)  # it has copied an empty container, which would stay empty
-    if empty is None:
-        return result
-    copies.fill(empty, result)
-    return empty
 
 
 def _on_a_cycle(maker: Any) -> ValueError:
