@@ -17,8 +17,7 @@ PACKAGE = Path(db.__file__).parent
 EXEMPT = (
     *("conformance/*", "_tools/*", "_tools/*/*"),  # they judge the frameworks, and are no library
     "integrations/_pte.py",  # it holds all of ExecuTorch's, and tests their loss itself
-    *("_wrap/dynamo.py", "_wrap/wrapper.py", "_contracts/*", "_trees/*"),
-    *("integrations/torch.py", "_adapters/torch/operations.py"),
+    "_adapters/torch/operations.py",
 )
 # Those of the standard library and of cffi, our extension, and the end of our modules' names.
 NO_FRAMEWORKS = {

@@ -137,6 +137,33 @@ def uses_of_torch():
         shape = jax.ShapeDtypeStruct((2, 3), "float32")
         assert jax.eval_shape(db.wrap(lambda x: x.T, "torch"), shape).shape == (3, 2)
 
+    def enforced():
+        @db.integrations.torch.enforce(x=db.Spec("C"))
+        @torch.library.custom_op("without_names::strides", mutates_args=())
+        def strides(x: torch.Tensor) -> torch.Tensor:
+            return torch.tensor(x.stride())
+
+        assert strides(torch.zeros(3, 2).T).tolist() == [3, 1]
+
+    def registered_node():
+        class Box:
+            def __init__(self, x):
+                self.x = x
+
+        torch.utils._pytree.register_pytree_node(
+            Box, lambda box: ([box.x], None), lambda parts, _: Box(*parts)
+        )
+        assert type(db.convert_tree([Box(ones())], "numpy")[0].x) is np.ndarray
+
+    def plain_tree():
+        found = db.convert_tree({"x": [ones()], "step": 3}, "numpy")
+        assert (type(found["x"][0]), found["step"]) == (np.ndarray, 3)
+
+    def compiled():
+        double = db.wrap(lambda xs: 2 * xs[0], "numpy", returns=lambda xs: xs[0])
+        assert torch.compile(double, backend="eager")([ones()]).tolist() == [2, 4]
+
+    torch.compile(lambda x: x + 1, backend="eager")(ones())  # so that no child loads the compiler
     return locals()
 
 

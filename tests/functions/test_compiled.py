@@ -274,6 +274,35 @@ def test_a_graph_break_runs_it_as_usual():
     assert isinstance(torch.compile(lambda x: g(x), backend="eager")(jnp.ones(2)), jax.Array)
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: db.convert(x, "torch", dtype="float64"),
+        lambda x: db.convert(x.T, "numpy", order="C", dtype="float16"),
+        lambda x: db.convert(x.detach().requires_grad_() * 2, "torch", dtype="float16"),
+        lambda x: db.convert(x.flip(0).T[::2], "jax"),
+        lambda x: db.convert((1j * x).conj(), "numpy"),
+        lambda x: db.require(x.T, "C"),
+    ],
+    ids=["cast", "layout", "gradient", "jax", "lazy", "require"],
+)
+def test_a_conversion_breaks_the_graph(call):
+    found, expected = torch.compile(lambda x: call(x + 1), backend="aot_eager")(X), call(X + 1)
+    assert (type(found), found.dtype) == (type(expected), expected.dtype)
+    assert found.tolist() == expected.tolist()
+
+
+def test_the_compiler_is_kept_out_even_if_its_module_has_another_name():
+    code = """
+        import torch
+        from dlpack_bridge._adapters.torch.private import Private
+        Private.dynamo += "_gone"
+        run = torch.compile(lambda x: db.convert_tree([x], "torch", dtype="f8"), backend="eager")
+        print(run(torch.ones(2))[0].dtype)
+    """
+    assert run_child(code) == "torch.float64"
+
+
 def test_a_backward_pass_after_a_graph_break():
     f, x = db.wrap(jnp.sin, "jax"), X.clone().requires_grad_()
     y = f(x)

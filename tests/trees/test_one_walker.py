@@ -18,7 +18,7 @@ A, B = np.array([1, 2], "f4"), np.array([10, 20], "f4")
 TYPES = {"numpy": np.ndarray, "torch": torch.Tensor, "jax": jax.Array}
 ARRAY = {"numpy": np.array, "torch": torch.tensor, "jax": jnp.array}
 # These must stay in the graph. Any other kind may break it.
-IN_THE_GRAPH = {"dict", "list", "tuple", "nested", "named tuple", "PyTorch node"}
+IN_THE_GRAPH = {"dict", "list", "tuple", "nested", "named tuple", "OrderedDict", "PyTorch node"}
 
 every_kind = pytest.mark.parametrize("name", KINDS)
 
