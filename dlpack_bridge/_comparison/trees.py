@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
 from dlpack_bridge._comparison import leaves
 from dlpack_bridge._comparison.tolerance import Number
-from dlpack_bridge._contracts.untraced import untraced
 from dlpack_bridge._model.errors import located
 from dlpack_bridge._trees.leaves import is_array, is_tensor
 from dlpack_bridge._trees.nodes import Node, take_apart
@@ -26,7 +26,7 @@ class _Other:
 _Part: TypeAlias = Node | _Other | leaves.Imported | Number
 
 
-@untraced
+@hidden_from_dynamo
 def report(actual: object, expected: object, options: leaves.Options) -> str:
     """Empty if they are close."""
     places = list(itertools.islice(_faults(actual, expected, options), _MOST_PLACES + 1))

@@ -5,7 +5,7 @@ from itertools import repeat
 from typing import Any
 
 from dlpack_bridge import _native
-from dlpack_bridge._contracts.untraced import untraced
+from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
 from dlpack_bridge._convert import targets, tree_casts
 from dlpack_bridge._convert.requirements import Requirements
 from dlpack_bridge._model.errors import located
@@ -13,7 +13,7 @@ from dlpack_bridge._model.layout import Order
 from dlpack_bridge._trees import flatten
 
 
-@untraced
+@hidden_from_dynamo
 def convert_tree(
     obj: Any,
     /,
