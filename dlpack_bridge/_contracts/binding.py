@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from dlpack_bridge._adapters.torch.dynamo import COMPILER, hidden_from_dynamo
 from dlpack_bridge._contracts.conform import LATER, apart_from, conform, fix
 from dlpack_bridge._contracts.signatures import Signature
 from dlpack_bridge._contracts.spec import Spec
-from dlpack_bridge._contracts.untraced import untraced
 from dlpack_bridge._convert.overlap import check_exclusive, memory_if_any
 from dlpack_bridge._model.errors import located
 from dlpack_bridge._native import any_spans_meet, tell_of_write
@@ -119,7 +119,7 @@ class Binding:
         checks = self._cache[call] = self._bind([*range(len(args)), *kwargs])
         return checks
 
-    @untraced
+    @hidden_from_dynamo
     def _bind(self, keys: list[int | str]) -> list[_Check]:
         checks = []
         overloads = self._overloads_for(keys)
@@ -170,7 +170,7 @@ class Binding:
 
         self.replace(unchanged, args, kwargs)
 
-    @untraced
+    @hidden_from_dynamo
     def check_exclusive(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """An exclusive tensor is compared with every tensor of the call, with a Spec or not."""
         if not self._has_exclusive:
@@ -191,7 +191,7 @@ class Binding:
 
     def meet(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
         """Makes each argument meet its Spec. Returns `args`, and changes `kwargs` in place."""
-        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+        if COMPILER in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
             from dlpack_bridge._contracts.compiling import meet_while_compiling
 
             return meet_while_compiling(self, args, kwargs)
@@ -227,7 +227,7 @@ class Binding:
                 tell_of_write(x)
         return args
 
-    @untraced
+    @hidden_from_dynamo
     def _fix(
         self,
         argument: Argument,
@@ -250,7 +250,7 @@ class Binding:
                     written.append(tensor)
         return x
 
-    @untraced
+    @hidden_from_dynamo
     def _copy_overlapping(
         self, written: list[Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Sequence[Any]:

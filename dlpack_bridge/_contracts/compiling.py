@@ -67,27 +67,27 @@ def in_graph(decide: Callable[..., Decision], constants: tuple[Any, ...], inputs
         return (), None, ("RuntimeError", "not compiling")
     name = _new_node(decide, constants)
     # A tensor subclass would otherwise intercept the node, and give its class to every output.
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch.DisableTorchFunctionSubclass():
         outputs = _run_node(name, inputs)
     answer, error = _outcome_of(name)
     return outputs, answer, error
 
 
 @torch.compiler.disable
-def call_untraced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
+def _call_eagerly(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
 
 
 @torch.compiler.assume_constant_result
 def _announce(reason: str) -> None:
     """Under `fullgraph=True`, Dynamo's error gives only the name of the function that it met."""
-    call_untraced.__qualname__ = reason
+    _call_eagerly.__qualname__ = reason
 
 
 def outside_graph(reason: str, function: Callable[..., Any], *args: Any) -> Any:
     """Breaks the graph, and calls the function as if nothing were being compiled."""
     _announce(reason)
-    return call_untraced(function, *args)
+    return _call_eagerly(function, *args)
 
 
 @torch.compiler.assume_constant_result

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from dlpack_bridge._adapters.torch.private import Private
 from dlpack_bridge._model.errors import BridgeError
 
 
@@ -21,7 +22,7 @@ class Flattened(NamedTuple):
 
 
 def flattener_of(node: object) -> Callable[[Any], Flattened] | None:
-    if type(node) in getattr(sys.modules.get("torch.utils._pytree"), "SUPPORTED_NODES", ()):
+    if sys.modules.get("torch") and Private.node_registration(type(node)):
         return _by_torch
     all_leaves = getattr(sys.modules.get("jax.tree_util"), "all_leaves", None)
     return by_jax if all_leaves and not all_leaves([node]) else None
@@ -40,7 +41,7 @@ def check_children(node: object, children: Iterable[object]) -> None:
 
 
 def _by_torch(node: object) -> Flattened:
-    entry = sys.modules["torch.utils._pytree"].SUPPORTED_NODES[type(node)]
+    entry = Private.node_registration(type(node))
     children, context = entry.flatten_fn(node)
     with_keys = entry.flatten_with_keys_fn
     return Flattened(

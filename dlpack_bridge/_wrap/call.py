@@ -10,7 +10,7 @@ from dlpack_bridge import _native
 from dlpack_bridge._convert import targets
 from dlpack_bridge._loading import load, once
 from dlpack_bridge._wrap.arguments import Arguments, is_number
-from dlpack_bridge._wrap.callee import Callee, Tensors, described
+from dlpack_bridge._wrap.callee import Callee, Tensors, meta_of
 from dlpack_bridge._wrap.crossing import Conversions, Crossing
 from dlpack_bridge._wrap.inputs import Inputs
 from dlpack_bridge._wrap.programs import Applied
@@ -35,11 +35,6 @@ def _where(applied: Applied, index: int, is_result: bool) -> str:
     # A recorded run has one more result, the state of its random generators.
     is_known = applied.results and index < applied.results.leaf_count
     return applied.results.path_to(index) if applied.results and is_known else "result"
-
-
-def _gradient_blocker(x: object) -> Callable[..., Tensors] | None:
-    """For a framework whose tensors do not show a gradient: it refuses one when it is computed."""
-    return _native.dispatch_entry(x).source.operations.bar_gradient
 
 
 class Wrapped:
@@ -87,14 +82,11 @@ class Wrapped:
     def _traced_arguments(self) -> Any:
         return self.callee.traced_arguments(self.function)
 
-    def hidden_from_dynamo(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return _caller_named("torch").hidden(Wrapped.__call__)(self, args, kwargs)
-
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        arguments = self.sorted(args, kwargs)
-        tensors = arguments.tensors
-        is_foreign = arguments.adapter and not self._is_same_framework(arguments)
-        caller = _caller_named(arguments.adapter.name) if is_foreign else None
+        arguments = self.arguments_of(args, kwargs)
+        tensors, adapter = arguments.tensors, arguments.adapter
+        is_foreign = adapter and adapter is not self.conversions.plain.adapter
+        caller = _caller_named(adapter.name) if is_foreign else None
         if caller is None:
             return self._call_plainly(arguments)
         crossing, applied = self.crossing(arguments, caller)
@@ -103,24 +95,21 @@ class Wrapped:
             applied.refuse_number()
         return applied.unflatten(results)
 
-    def sorted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    def arguments_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         if _registry_version() is not self._registry_version:
             self._find_adapter()
         if self.inputs and self.inputs.writes:
             self.inputs.prepare_writes(args, kwargs, self.conversions.sharing)
         return Arguments(args, kwargs, self._traced_arguments)
 
-    def _is_same_framework(self, arguments: Arguments) -> bool:
-        return arguments.adapter is not None and arguments.adapter is self.conversions.plain.adapter
-
     def _begin(self, arguments: Arguments, *, copies: bool) -> tuple[Crossing, Applied]:
+        """With `copies`, the constants that the function gets do not change with the caller's."""
         applied = Applied(self.function, self.callee, self.inputs, arguments.structure)
-        crossing = Crossing(applied, [], self.conversions, functools.partial(_where, applied))
-        if arguments.constants:
-            crossing.constants = [
-                x if is_number(x) else self._converted_input(crossing, x, ~at, copies=copies)
-                for at, x in enumerate(arguments.constants)
-            ]
+        constants, where = arguments.constants[:], functools.partial(_where, applied)
+        crossing = Crossing(applied, constants, self.conversions, where)
+        for at, x in enumerate(constants):
+            if not is_number(x) and (reqs := self.conversions.for_input(x, copies=copies)):
+                (constants[at],) = crossing.converted([x], reqs, start=~at)
         return crossing, applied
 
     def crossing(self, arguments: Arguments, caller: Any) -> tuple[Crossing, Applied]:
@@ -147,51 +136,32 @@ class Wrapped:
         shapes += [(tuple(map(int, x.shape)), x.dtype) for x in tensors]
 
         def given() -> Any:
-            return crossing.in_dtypes_of(self.conversions.plain, [*map(described, tensors)])
+            return crossing.in_dtypes_of(self.conversions.plain, [*map(meta_of, tensors)])
 
         return self.callee.compiled(applied, (key, *shapes), crossing.constants, given)
 
-    def _converted_input(
-        self, crossing: Crossing, x: Any, index: int, *, copies: bool = False, detach: bool = False
-    ) -> Any:
-        """Converts for the callee a tensor that no gradient or trace of this call follows.
-
-        With `copies`, the result must not change when `x` does.
-        """
-        adapter, conversions = _native.dispatch_entry(x).adapter, self.conversions
-        reqs = conversions.detaching if detach else conversions.plain
-        if copies and not (adapter and adapter.immutable):
-            reqs = conversions.private
-        elif adapter and adapter is reqs.adapter and reqs.options.device is None:
-            return x  # `convert` would give a plain view of it, and refuse a sparse tensor
-        try:
-            return reqs.convert(x)
-        except Exception as error:
-            crossing.locate(error, index)
-            raise
-
     def _call_plainly(self, arguments: Arguments) -> Any:
+        """For a caller whose gradients and transforms we do not serve."""
         crossing, applied = self._begin(arguments, copies=False)
-        tensors = [
-            self._converted_input(crossing, x, at, detach=_gradient_blocker(x) is not None)
-            for at, x in enumerate(arguments.tensors)
-        ]
-        given = arguments.tensors or [x for x in arguments.constants if not is_number(x)]
-        if not given or (
-            self._is_same_framework(arguments) and self.conversions.plain.options.device is None
-        ):
+        tensors = arguments.tensors
+        given = tensors or [x for x in arguments.constants if not is_number(x)]
+        reqs = self.conversions.for_input(tensors[0], is_callers=True) if tensors else None
+        if not given or (tensors and reqs is None):
             return applied.whole_result(crossing.constants, tensors)
+        if reqs:
+            tensors = crossing.converted(tensors, reqs)
         results = applied(crossing.constants, tensors)
         return applied.unflatten(self._converted_results(crossing, results, given))
 
     def _converted_results(self, crossing: Crossing, results: Tensors, given: Tensors) -> Tensors:
         first, callee = given[0], self.conversions.plain.adapter
         to = first if isinstance(targets.like(first), targets.Like) else _native.Tensor
-        reqs = crossing.way_back(to)
+        reqs = crossing.for_results(to)
         if reqs.adapter is callee:  # it stays in its framework, so it keeps its gradient
             reqs = _native.requirements_of_convert(to, narrow=reqs.options.narrow)
         results = crossing.converted(results, reqs, is_result=True)
-        block = _gradient_blocker(first)
+        # Where tensors do not show a gradient, it is refused when it is computed.
+        block = _native.dispatch_entry(first).source.operations.bar_gradient
         if block and results and reqs.adapter is not callee:
             return block(given, results, self.callee.no_gradient)
         return results

@@ -17,7 +17,7 @@ Pull: TypeAlias = Callable[[Indices, Tensors], list[Any]]
 HOW_TO_DECLARE = "pass returns=, a function from the arguments to examples of the results"
 
 
-def described(x: Any) -> TensorMeta:
+def meta_of(x: Any) -> TensorMeta:
     return TensorMeta(tuple(map(int, x.shape)), DType(x.dtype))
 
 

@@ -1,5 +1,6 @@
 """A program as its caller sees it: the tensors are converted on the way in and on the way out."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -13,7 +14,7 @@ from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DTypeError, LayoutError, located
 from dlpack_bridge._model.views import READ_ONLY, view
 from dlpack_bridge._wrap.callee import Indices, Pull, Tensors
-from dlpack_bridge._wrap.programs import Kept, Program
+from dlpack_bridge._wrap.programs import Program, SavedPullback
 
 Where: TypeAlias = Callable[[int, bool], str]  # names the argument or the result of an index
 _WORTH_SHARING = 2**14  # elements. For fewer, a copy is quicker than the test for overlap.
@@ -34,28 +35,32 @@ class Conversions(NamedTuple):
         plain, detaching = (targets.changed(reqs, lends=True) for reqs in each[:2])
         return cls(plain, detaching, *each[2:])
 
+    def for_input(
+        self, x: object, *, copies: bool = False, is_callers: bool = False
+    ) -> Requirements | None:
+        """For a tensor that no gradient or trace of the call follows.
 
+        None for one of the callee's own. It is not converted, so it may be sparse or a subclass.
+        """
+        entry, plain = _native.dispatch_entry(x), self.plain
+        if copies and not (entry.adapter and entry.adapter.immutable):
+            return self.private
+        if entry.adapter and entry.adapter is plain.adapter and plain.options.device is None:
+            return None
+        return self.detaching if is_callers and entry.source.operations.bar_gradient else plain
+
+
+@dataclasses.dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Crossing:
     """A program, its constants, and the conversions between its framework and the caller's.
 
     It must stay callable: only then do JAX's caches hold it weakly as a primitive's parameter.
     """
 
-    __slots__ = ("__weakref__", "constants", "conversions", "program", "where")
-
-    def __init__(
-        self,
-        program: Program,
-        constants: Tensors,
-        conversions: Conversions,
-        where: Where | None = None,
-    ) -> None:
-        self.program, self.constants, self.conversions, self.where = (
-            program,
-            constants,
-            conversions,
-            where,
-        )
+    program: Program
+    constants: Tensors
+    conversions: Conversions
+    where: Where | None = None
 
     def __repr__(self) -> str:
         """It has no address in it, as `torch.jit.trace` compares the reprs of two runs."""
@@ -69,14 +74,15 @@ class Crossing:
         located(error, f"{self.program.callee.label}() {where}")
 
     def converted(
-        self, tensors: Tensors, reqs: Requirements, *, is_result: bool = False
+        self, tensors: Tensors, reqs: Requirements, *, is_result: bool = False, start: int = 0
     ) -> list[Any]:
+        """`start` is the index by which an error names the first of them."""
         found: list[Any] = []
         try:
             for x in tensors:
                 found.append(reqs.convert(x))
         except Exception as error:
-            self.locate(error, len(found), is_result=is_result)
+            self.locate(error, start + len(found), is_result=is_result)
             raise
         return found
 
@@ -87,16 +93,16 @@ class Crossing:
             return x
         return view(_native.convert(x, _native.Tensor, detach=True), add=READ_ONLY)
 
-    def way_back(self, to: object, **keywords: object) -> Requirements:
+    def for_results(self, to: object, **keywords: object) -> Requirements:
         narrow = self.conversions.plain.options.narrow
         return _native.requirements_of_convert(to, narrow=narrow, detach=True, **keywords)
 
     def __call__(self, tensors: Tensors, to: object, **keywords: object) -> list[Any]:
         """The caller looks after the gradient. `keywords` say how the results are converted."""
         inputs = self.converted(tensors, self.conversions.detaching)
-        return self.answered(self.program(self.constants, inputs), inputs, to, **keywords)
+        return self.returned(self.program(self.constants, inputs), inputs, to, **keywords)
 
-    def answered(
+    def returned(
         self, results: Tensors, inputs: Tensors, to: object, **keywords: object
     ) -> list[Any]:
         if self.program.is_fresh and any(math.prod(x.shape) >= _WORTH_SHARING for x in results):
@@ -104,20 +110,20 @@ class Crossing:
             given = [x for x in (*inputs, *self.constants) if type(x) is type(results[0])]
             if not any(overlaps(x, other) for x in results for other in given):
                 keywords |= {"copy": None, "assume_no_writes": True}
-        return self.converted(results, self.way_back(to, **keywords), is_result=True)
+        return self.converted(results, self.for_results(to, **keywords), is_result=True)
 
     def linearise(self, tensors: Tensors, wrt: Indices, to: object, **keywords: object) -> Any:
         """The results, and a `Run`."""
         inputs = self.converted(tensors, self.conversions.detaching)
         results, pull = self.program.linearise(self.constants, inputs, wrt)
         run = Run(self, pull, [inputs[at] for at in wrt], () if self.program.is_pure else results)
-        return self.answered(results, inputs, to, **keywords), run
+        return self.returned(results, inputs, to, **keywords), run
 
     def infer(self, given: Sequence[TensorMeta], to: str) -> list[TensorMeta]:
         """What it will return to the framework `to`."""
         found = self.in_dtypes_of(self.conversions.plain, given)
         found = self.program.infer(self.constants, found)
-        return self.in_dtypes_of(self.way_back(to), found, is_result=True)
+        return self.in_dtypes_of(self.for_results(to), found, is_result=True)
 
     def in_dtypes_of(
         self, reqs: Requirements, given: Sequence[TensorMeta], *, is_result: bool = False
@@ -149,10 +155,8 @@ class Run(NamedTuple):
     crossing: Crossing
     pull: Pull
     primals: Tensors  # those that have a gradient
-    witnesses: Tensors  # the results, which a second run must give again. Empty if it is pure.
+    first_results: Tensors  # the results, which a second run must give again. Empty if it is pure.
 
     def pullback(self, given: Indices) -> Crossing:
-        program = self.crossing.program
-        kept = Kept(program.callee, self.pull, self.primals, given)
-        kept.is_fresh = program.is_fresh
-        return Crossing(kept, (), self.crossing.conversions)
+        saved = SavedPullback(self.crossing.program, self.pull, self.primals, given)
+        return Crossing(saved, (), self.crossing.conversions)

@@ -21,8 +21,10 @@ from typing import Any
 import numpy as np
 
 from dlpack_bridge import _native
+from dlpack_bridge._adapters.torch.private import Private
 from dlpack_bridge._contracts.compiling import Decision, in_graph, meet_in_graph, outside_graph
 from dlpack_bridge._trees import is_container, is_tensor, tensors_in
+from dlpack_bridge._trees.nodes import slots_of
 from dlpack_bridge._wrap import torch_caller
 from dlpack_bridge._wrap.call import BY_KEY
 
@@ -38,10 +40,6 @@ _COPY_HOOKS = "__new__", "__copy__", "__reduce__", "__reduce_ex__", "__setstate_
 _objects = types.ModuleType("objects")
 
 
-def _registry() -> Any:
-    return torch.utils._pytree.SUPPORTED_NODES
-
-
 @torch.compiler.assume_constant_result
 def _name_of(obj: object, identity: int = 0) -> str:
     """Passing `id(obj)` as `identity` makes the compiler compile again for another object."""
@@ -54,20 +52,26 @@ def _named(name: str) -> Any:
 
 
 @torch.compiler.assume_constant_result
-def _packing_of(cls: Any) -> tuple[str, tuple[str, ...], bool]:
-    """How its instances are packed, the slots to pack, and whether to pack their `__dict__`."""
+def _packing_of(cls: Any, is_traced: bool) -> tuple[str, tuple[str, ...], bool]:
+    """How its instances are packed, the slots to pack, and whether to pack their `__dict__`.
+
+    For a class that PyTorch can flatten, such as `list` and `dict`, the first item is the name of
+    its registration.
+    """
     has_dict = cls.__dictoffset__ != 0
-    if cls in (list, tuple, torch.Size):
-        return "sequence", (), False
-    if cls in (dict, collections.OrderedDict):
-        return "mapping", (), has_dict
-    if cls in _registry():
-        return "registered", (), False
+    if not Private.node_registration:
+        return "refused", (), False
+    if registration := Private.node_registration(cls):
+        # Dynamo 2.5 cannot read the attributes of an OrderedDict, or tell whether it has any.
+        can_read = not is_traced or torch.__version__ >= "2.6"
+        return _name_of(registration), (), cls is collections.OrderedDict and can_read
     own = {name: value for base in cls.__mro__[-2::-1] for name, value in vars(base).items()}
     if issubclass(cls, tuple) and "_fields" in own:
         base = next(base for base in cls.__mro__ if "_fields" in vars(base))
         if cls.__new__ is base.__new__ and cls.__init__ is base.__init__:
             return "named tuple", (), has_dict
+    if cls is torch.Size:
+        return "size", (), False
     if issubclass(cls, (list, tuple, collections.deque, collections.UserList, Mapping)):
         return "refused", (), False
     if cls in (types.SimpleNamespace, argparse.Namespace):
@@ -78,8 +82,7 @@ def _packing_of(cls: Any) -> tuple[str, tuple[str, ...], bool]:
     caches = any(isinstance(value, functools.cached_property) for value in own.values())
     if caches or any(getattr(hook, "__module__", None) != "dataclasses" for hook in hooks):
         return "refused", (), False
-    slots = [name for name, value in own.items() if type(value).__name__ == "member_descriptor"]
-    return "attributes", tuple(slots), has_dict
+    return "attributes", tuple(slots_of(cls)), has_dict
 
 
 @torch.compiler.assume_constant_result
@@ -101,7 +104,7 @@ def _pack(obj: Any, leaves: list[Any], refusals: list[str], depth: int = 0) -> A
         leaves.append(obj)
         return None
     cls = type(obj)
-    packing, slots, has_dict = _packing_of(cls)
+    packing, slots, has_dict = _packing_of(cls, torch.compiler.is_dynamo_compiling())
     if packing == "object":
         leaves.append(obj)
         return None
@@ -111,13 +114,13 @@ def _pack(obj: Any, leaves: list[Any], refusals: list[str], depth: int = 0) -> A
         refusals.append("a container holds itself, or is too deep for a compiled graph")
     if refusals:
         return None
-    if packing == "registered":
-        children, context = _registry()[cls].flatten_fn(obj)
-        items = [context, *children]
-    elif packing == "mapping":
-        items = [*obj.keys(), *obj.values()]
+    if packing == "attributes":
+        items = []
+    elif packing in ("named tuple", "size"):
+        items = [*obj]
     else:
-        items = [] if packing == "attributes" else [*obj]
+        children, context = _named(packing).flatten_fn(obj)
+        items = [context, *children]
     names = tuple([name for name in slots if hasattr(obj, name)])
     if has_dict:
         names = (*names, *obj.__dict__)
@@ -132,15 +135,12 @@ def _unpack(treedef: Any, leaves: Iterator[Any]) -> Any:
     packing, cls, names, parts = treedef[0], _named(treedef[1]), treedef[2], treedef[3]
     values = [_unpack(part, leaves) for part in parts]
     items = values[len(names) :]
-    if packing == "registered":
-        obj = _registry()[cls].unflatten_fn(items[1:], items[0])
-    elif packing == "mapping":
-        count = len(items) // 2
-        obj = cls([(items[at], items[count + at]) for at in range(count)])
-    elif packing == "attributes":
+    if packing == "attributes":
         obj = cls.__new__(cls)  # so that `__post_init__` does not run again
-    else:
+    elif packing in ("named tuple", "size"):
         obj = cls(*items) if packing == "named tuple" else cls(items)
+    else:
+        obj = _named(packing).unflatten_fn(items[1:], items[0])
     for at, name in enumerate(names):
         object.__setattr__(obj, name, values[at])
     return obj
@@ -197,10 +197,10 @@ def _decide_to_call(key: str, treedef: Any, inputs: Any) -> Decision:
         adapter = _native.dispatch_entry(x).adapter
         if not (torch.is_tensor(x) or (adapter and adapter.immutable)):
             raise TypeError(f"a graph would not see a change to a {type(x).__name__}")
-    arguments = wrapped.sorted(args, kwargs)
+    arguments = wrapped.arguments_of(args, kwargs)
     if not (arguments.tensors and torch.is_tensor(arguments.tensors[0])):
         raise TypeError("the first tensor is not PyTorch's")
-    with torch.utils._python_dispatch._disable_current_modes():
+    with Private.outside_modes():
         wrapped.callee  # noqa: B018 - it may make tensors as it loads, and those must be real
     crossing, applied = wrapped.crossing(arguments, torch_caller)
     positions = {id(x): at for at, x in enumerate(leaves)}

@@ -37,15 +37,15 @@ class Callback:
     def __init__(self, crossing: Crossing, expected: Sequence[TensorMeta]) -> None:
         self._crossing, self._expected = crossing, expected
         self._is_watched = not crossing.program.callee.may_write
-        self._way_in = (
+        self._for_inputs = (
             crossing.conversions.plain if self._is_watched else crossing.conversions.private
         )
-        self._streams = self._way_in.options.consumer or UNKNOWN
+        self._streams = self._for_inputs.options.consumer or UNKNOWN
         self._as_it_is = _native.requirements_of_convert(Tensor, detach=True)
 
     def _results(self, lent: Tensors) -> Tensors:
         crossing = self._crossing
-        return crossing.program(crossing.constants, crossing.converted(lent, self._way_in))
+        return crossing.program(crossing.constants, crossing.converted(lent, self._for_inputs))
 
     def _fitted(self, at: int, result: Any, **keywords: Any) -> Tensor:
         """A result as a Tensor of the expected shape and dtype. The keywords are `convert`'s."""
@@ -65,14 +65,16 @@ class Callback:
         return tensor
 
     def _watched(self, finish: Any, lent: Tensors, *rest: Any) -> Any:
-        """Runs `finish`, and warns if the function kept an input in spite of `assume_no_writes`."""
+        """Runs `finish`, and warns if the first run under `assume_no_writes` kept an input."""
+        if not self._is_watched:
+            return finish(lent, *rest)
         self._is_watched = False
         holders = [*map(sys.getrefcount, lent)]
         answer = finish(lent, *rest)
         if [*map(sys.getrefcount, lent)] != holders:
             gc.collect()
         if [*map(sys.getrefcount, lent)] != holders:
-            self._way_in = self._crossing.conversions.private
+            self._for_inputs = self._crossing.conversions.private
             warn(
                 f"{self._crossing.program.callee.label}() kept an input although "
                 "assume_no_writes=True promises that it does not. JAX only lent that memory, so "
@@ -80,16 +82,14 @@ class Callback:
             )
         return answer
 
-    def _lending(self, finish: Any, lent: Tensors, *rest: Any) -> Any:
-        return self._watched(finish, lent, *rest) if self._is_watched else finish(lent, *rest)
-
     def on_host(self, context: Any, outputs: Tensors, *buffers: Any) -> None:
-        self._lending(self._fill, [*map(_native.from_dlpack, buffers)], outputs)
+        self._watched(self._fill, [*map(_native.from_dlpack, buffers)], outputs)
 
     def _fill(self, lent: Tensors, outputs: Tensors) -> None:
         for at, result in enumerate(self._results(lent)):
             tensor = self._fitted(at, result)
-            _native.copyto(outputs[at], tensor if tensor._on_host else _on_host(tensor))
+            on_host = tensor if tensor._on_host else _native.from_dlpack(tensor, device=CPU)
+            _native.copyto(outputs[at], on_host)
 
     def on_device(self, context: Any, outputs: Tensors, *buffers: Any) -> None:
         """Its buffers are ready on XLA's stream, and the function works on its framework's."""
@@ -97,7 +97,7 @@ class Callback:
         own = self._streams.current(device) or LEGACY_STREAM
         with _CUDA.ordered_as(device, context.stream or LEGACY_STREAM, by=own):
             lent, outputs = ([self._lent(x, own) for x in group] for group in (buffers, outputs))
-            self._lending(self._fill_on_device, lent, outputs, own)
+            self._watched(self._fill_on_device, lent, outputs, own)
 
     def _lent(self, buffer: Any, stream: int) -> Tensor:
         """Imports XLA's buffer as if the callee's framework owned it, which then makes any copy."""
@@ -110,7 +110,7 @@ class Callback:
             _CUDA.fill(outputs[at], tensor, stream)
 
     def as_arrays(self, *arrays: Any) -> list[Any]:
-        return self._lending(self._arrays, [*map(_native.from_dlpack, arrays)])  # type: ignore[no-any-return]
+        return self._watched(self._arrays, [*map(_native.from_dlpack, arrays)])  # type: ignore[no-any-return]
 
     def _arrays(self, lent: Tensors) -> list[Any]:
         """Copies, since JAX reads them later, and they may be views of what it lent."""
@@ -118,10 +118,6 @@ class Callback:
             _native.to_ndarray(self._fitted(at, result, device=CPU, copy=True, order="C"))
             for at, result in enumerate(self._results(lent))
         ]
-
-
-def _on_host(tensor: Tensor) -> Tensor:
-    return _native.from_dlpack(tensor, device=CPU)
 
 
 def through_the_host(crossing: Crossing, expected: Sequence[TensorMeta], tensors: Tensors) -> Any:

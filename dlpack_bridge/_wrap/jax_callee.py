@@ -8,7 +8,7 @@ from typing import Any
 from dlpack_bridge._adapters.jax import Private
 from dlpack_bridge._adapters.operations import TensorMeta
 from dlpack_bridge._model.dtype import DType, to_numpy
-from dlpack_bridge._wrap.callee import Callee, Flat, Indices, Pull, Tensors, described
+from dlpack_bridge._wrap.callee import Callee, Flat, Indices, Pull, Tensors, meta_of
 from dlpack_bridge._wrap.programs import Program, Pullback
 
 jax: Any = sys.modules["jax"]
@@ -77,9 +77,7 @@ class JaxCallee(Callee):
 
     def trace(self, function: Flat, given: Sequence[TensorMeta]) -> list[TensorMeta]:
         try:
-            return [
-                *map(described, jax.eval_shape(lambda x: function(x), [*map(struct_of, given)]))
-            ]
+            return [*map(meta_of, jax.eval_shape(lambda x: function(x), [*map(struct_of, given)]))]
         except _NEEDS_VALUES as error:
             raise self.cannot_trace("it needs the values of its arrays") from error
 
@@ -165,7 +163,7 @@ class Compiled(Program):
         return self._once(("batched", axes), make)  # type: ignore[no-any-return]
 
 
-class _Recipe:
+class _LinearMap:
     """A linear map without the residuals that it reads. One that is an input is not copied out."""
 
     def __init__(self, traced: Any, shapes: dict[int, Any], inputs: Tensors) -> None:
@@ -183,7 +181,7 @@ class _Recipe:
         return dict(zip(self._indices, found, strict=True))
 
 
-jax.tree_util.register_static(_Recipe)
+jax.tree_util.register_static(_LinearMap)
 
 
 class _Passes:
@@ -193,19 +191,23 @@ class _Passes:
         def forward(constants: Tensors, primals: Tensors) -> tuple[Any, ...]:
             results, linear = _linearised(lambda x: program(constants, x), primals, wrt)
             traced, shapes = jax.make_jaxpr(linear, return_shape=True)(*(primals[at] for at in wrt))
-            recipe = _Recipe(traced, shapes, [*constants, *primals])
-            return results, recipe, recipe.residuals(traced)
+            linear_map = _LinearMap(traced, shapes, [*constants, *primals])
+            return results, linear_map, linear_map.residuals(traced)
 
         def backward(
-            given: Indices, recipe: _Recipe, constants: Tensors, primals: Tensors, *rest: Tensors
+            given: Indices,
+            linear_map: _LinearMap,
+            constants: Tensors,
+            primals: Tensors,
+            *rest: Tensors,
         ) -> list[Any]:
             residuals, seeds = rest
-            linear = partial(recipe.linear, [*constants, *primals], residuals)
+            linear = partial(linear_map.linear, [*constants, *primals], residuals)
             return _transposed(linear, [primals[at] for at in wrt], given, seeds)
 
         self._forward, self._backward = jax.jit(forward), jax.jit(backward, static_argnums=(0, 1))
 
     def forward(self, constants: Tensors, primals: Tensors) -> tuple[list[Any], Pull]:
-        results, recipe, residuals = self._forward(constants, primals)
-        kept = recipe, constants, primals, residuals
+        results, linear_map, residuals = self._forward(constants, primals)
+        kept = linear_map, constants, primals, residuals
         return results, lambda given, seeds: self._backward(given, *kept, seeds)

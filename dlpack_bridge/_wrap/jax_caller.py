@@ -10,10 +10,11 @@ from functools import partial
 from typing import Any, NoReturn
 
 from dlpack_bridge._loading import load
-from dlpack_bridge._wrap.callee import Indices, Tensors, described
+from dlpack_bridge._wrap.callee import Indices, Tensors, meta_of
 from dlpack_bridge._wrap.crossing import Crossing, Run
 from dlpack_bridge._wrap.jax_callbacks import Callback, in_place, through_the_host
 from dlpack_bridge._wrap.jax_callee import is_inexact, struct_of
+from dlpack_bridge._wrap.programs import Recorded
 
 jax: Any = sys.modules["jax"]
 ad, batching, mlir, partial_eval = (
@@ -80,13 +81,13 @@ def _run(*tensors: Any, crossing: Crossing) -> list[Any]:
 
 
 def _shapes(*given: Any, crossing: Crossing) -> list[Any]:
-    structs = map(struct_of, crossing.infer([*map(described, given)], "jax"))
+    structs = map(struct_of, crossing.infer([*map(meta_of, given)], "jax"))
     return [_shaped(each.shape, each.dtype, given[0]) for each in structs]
 
 
 def _lowering(stage: Callable[..., Any]) -> Callable[..., Any]:
     def rule(context: Any, *operands: Any, crossing: Crossing) -> Any:
-        function = partial(stage, crossing, [*map(described, context.avals_out)])
+        function = partial(stage, crossing, [*map(meta_of, context.avals_out)])
         return mlir.lower_fun(lambda *x: function(x), multiple_results=True)(context, *operands)
 
     return rule
@@ -151,8 +152,8 @@ def _with_tangents(primals: Tensors, tangents: Tensors, *, crossing: Crossing) -
     if not (wrt and program.callee.has_gradients):
         results = call(crossing, primals)
     elif follows(primals):
-        witnesses = call(crossing.of(program.recorded(), crossing.where), primals)
-        results, saved = witnesses[:-1], [*primals, *jax.lax.stop_gradient(witnesses)]
+        first_results = call(crossing.of(Recorded(program), crossing.where), primals)
+        results, saved = first_results[:-1], [*primals, *jax.lax.stop_gradient(first_results)]
     else:
         arrays = _arrays(primals)
         results, run = crossing.linearise(arrays, wrt, arrays[0], copy=True)

@@ -16,7 +16,7 @@ from dlpack_bridge._native import convert
 from dlpack_bridge._trees import TreeDef, flatten, is_tensor
 from dlpack_bridge._trees.pairs import StructureError, flatten_up_to
 from dlpack_bridge._wrap.arguments import Structure, is_number
-from dlpack_bridge._wrap.callee import Callee, Indices, Pull, Tensors, described
+from dlpack_bridge._wrap.callee import Callee, Indices, Pull, Tensors, meta_of
 from dlpack_bridge._wrap.inputs import Inputs
 
 _ONE_TENSOR = flatten(np.empty(0), "result")[1]  # the usual result, which needs no walk
@@ -42,10 +42,6 @@ class Program:
     ) -> tuple[list[Any], Pull]:
         function = partial(self, constants)
         return self.callee.linearise(function, primals, wrt, is_derivative=self.is_derivative)
-
-    def recorded(self) -> "Program":
-        """One that also returns the state of the random generators, so a run can be repeated."""
-        return Recorded(self) if self.callee.state_size else self
 
     def pullback(self, count: int, wrt: Indices, given: Indices) -> "Program":
         return Pullback(self, count, wrt, given)
@@ -89,7 +85,7 @@ class Applied(Program):
             )
             if not len(self.results.branches) < self.results.unshared_size() <= _MOST_UNSHARED:
                 break
-        self.declared = [*map(described, leaves)]
+        self.declared = [*map(meta_of, leaves)]
 
     def unflatten(self, results: Tensors) -> Any:
         """What the function returns, with these tensors in it."""
@@ -152,6 +148,8 @@ class Applied(Program):
 
 
 class Recorded(Program):
+    """It also returns the state of the random generators, so that a run can be repeated."""
+
     def __init__(self, inner: Program) -> None:
         self._inner, self.callee = inner, inner.callee
         self.is_derivative = inner.is_derivative
@@ -202,14 +200,15 @@ class Pullback(Program):
         return [given[at] for at in self._wrt]
 
 
-class Kept(Program):
+class SavedPullback(Program):
     """The same gradients from the cotangents alone, by what the run itself has kept."""
 
-    def __init__(self, callee: Callee, pull: Pull, primals: Tensors, given: Indices) -> None:
-        self.callee, self._pull, self._primals, self._given = callee, pull, primals, given
+    def __init__(self, inner: Program, pull: Pull, primals: Tensors, given: Indices) -> None:
+        self.callee, self.is_fresh = inner.callee, inner.is_fresh
+        self._pull, self._primals, self._given = pull, primals, given
 
     def __call__(self, constants: Tensors, tensors: Tensors) -> list[Any]:
         return _pulled(self.callee, self._pull, self._given, tensors)
 
     def infer(self, constants: Tensors, given: Sequence[TensorMeta]) -> list[TensorMeta]:
-        return [*map(described, self._primals)]
+        return [*map(meta_of, self._primals)]

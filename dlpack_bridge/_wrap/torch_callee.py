@@ -17,7 +17,7 @@ from dlpack_bridge._wrap.callee import (
     Indices,
     Pull,
     Tensors,
-    described,
+    meta_of,
 )
 
 torch: Any = sys.modules["torch"]
@@ -91,7 +91,7 @@ class TorchCallee(Callee):
                     torch.empty(shape, dtype=getattr(torch, str(dtype)), device=device)
                     for shape, dtype, *_ in given
                 ]
-                return [*map(described, function(tensors))]
+                return [*map(meta_of, function(tensors))]
         except Exception as error:
             kinds = (
                 Private.DataDependentOutput,

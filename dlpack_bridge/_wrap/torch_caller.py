@@ -3,27 +3,25 @@
 import itertools
 import secrets
 import sys
-from collections.abc import Callable
 from typing import Any
 
+from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
 from dlpack_bridge._adapters.torch.private import Private
-from dlpack_bridge._adapters.torch.tracing import fx_mode, is_abstract, is_jit_tracing, may_be_dual
+from dlpack_bridge._adapters.torch.tracing import (
+    fx_mode,
+    is_abstract,
+    is_jit_tracing,
+    may_be_dual,
+    untraced,
+)
 from dlpack_bridge._model.errors import BridgeError
-from dlpack_bridge._wrap.callee import Tensors, described
+from dlpack_bridge._wrap.callee import Tensors, meta_of
 from dlpack_bridge._wrap.crossing import Crossing
 
 torch: Any = sys.modules["torch"]
 _is_transforming = Private.is_transforming or (lambda: Private.current_transform() is not None)
 _unwrap_if_dead = Private.unwrap_if_dead
 _keeps_graph = Private.keeps_graph or (lambda: True)  # a run is then freed with its graph
-_hidden: dict[object, Any] = {}
-
-
-def hidden(function: Callable[..., Any]) -> Any:
-    """`function`, hidden from `torch.compile`, which tries every frame after a graph break."""
-    if function not in _hidden:
-        _hidden[function] = torch.compiler.disable(function)
-    return _hidden[function]
 
 
 def _needs_gradient(tensors: Tensors) -> bool:
@@ -74,12 +72,8 @@ def _remember(context: Any, crossing: Crossing, tensors: Tensors, results: Tenso
     context.save_for_backward(*tensors, *(results if is_checked else ()))
 
 
-def _backward(context: Any, *cotangents: Any) -> Any:
-    is_watched = Private.dynamo in sys.modules
-    return (hidden(_gradients) if is_watched else _gradients)(context, cotangents)
-
-
-def _gradients(context: Any, cotangents: Tensors) -> tuple[Any, ...]:
+@hidden_from_dynamo
+def _backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
     saved = context.saved_tensors  # which raises if one was changed in place
     crossing, run, wrt = context.crossing, context.run, _wrt(context)
     gradients = [None] * len(context.needs_input_grad)
@@ -91,11 +85,11 @@ def _gradients(context: Any, cotangents: Tensors) -> tuple[Any, ...]:
         pullback = run.pullback(given)
     else:  # the gradient may be differentiated, and so must be a function of the primals
         count = len(gradients) - 1
-        witnesses = [x.detach() for x in saved[count:]]
+        first_results = [x.detach() for x in saved[count:]]
         if run:
-            witnesses = crossing.converted(run.witnesses, crossing.way_back(saved[0]))
+            first_results = crossing.converted(run.first_results, crossing.for_results(saved[0]))
         pullback = crossing.of(crossing.program.pullback(count, wrt, given))
-        tensors = [*saved[:count], *witnesses, *tensors]
+        tensors = [*saved[:count], *first_results, *tensors]
     if run and not _keeps_graph():
         context.run = None
     for at, gradient in zip(wrt, call(pullback, [*map(_unwrap_if_dead, tensors)]), strict=True):
@@ -107,35 +101,28 @@ def _refuse_forward_mode(context: Any, *tangents: Any) -> None:
     raise context.crossing.program.callee.no_forward_mode()
 
 
+@untraced  # `torch.jit.trace` has recorded the call as a whole, and must not record its parts
+def _forward(call: tuple[Any, Crossing, Tensors]) -> tuple[Any, ...]:
+    context, crossing, tensors = call
+    wrt, program = _wrt(context), crossing.program
+    has_gradient = wrt and program.callee.has_gradients and not _is_traced(tensors)
+    # A derivative is checked against the forward pass only if it is run plainly.
+    if has_gradient and (program.is_pure or not program.is_derivative):
+        results, run = crossing.linearise(tensors, wrt, tensors[0])
+        _remember(context, crossing, tensors, ())
+        context.run = run
+    else:
+        results = _run(crossing, tensors, protects=not has_gradient)
+        _remember(context, crossing, tensors, results)
+    return tuple(results)
+
+
 class _Differentiated(torch.autograd.Function):  # type: ignore[misc]
     """For plain autograd. The `setup_context` of `_Transformed` doubles a small call's time."""
 
     @staticmethod
-    def forward(context: Any, crossing: Crossing, *tensors: Any) -> tuple[Any, ...]:
-        # `torch.jit.trace` has recorded this call as a whole, and must not record its parts.
-        if trace := is_jit_tracing() and Private.get_trace():
-            Private.set_trace(None)
-        try:
-            return _Differentiated.run(context, crossing, tensors)
-        finally:
-            if trace:
-                Private.set_trace(trace)
-
-    @staticmethod
-    def run(context: Any, crossing: Crossing, tensors: Tensors) -> tuple[Any, ...]:
-        wrt = _wrt(context)
-        if not (wrt and crossing.program.callee.has_gradients) or _is_traced(tensors):
-            results = _run(crossing, tensors, protects=True)
-            _remember(context, crossing, tensors, results)
-        elif crossing.program.is_derivative and not crossing.program.is_pure:
-            # A plain run checks its results against the forward pass, and a traced one cannot.
-            results = _run(crossing, tensors)
-            _remember(context, crossing, tensors, results)
-        else:
-            results, run = crossing.linearise(tensors, wrt, tensors[0])
-            _remember(context, crossing, tensors, ())
-            context.run = run
-        return tuple(results)
+    def forward(context: Any, crossing: Crossing, *tensors: Any) -> Any:
+        return _forward((context, crossing, tensors))
 
     backward = staticmethod(_backward)
     jvp = staticmethod(_refuse_forward_mode)
@@ -198,7 +185,7 @@ def _expected(key: str, tensors: Tensors) -> Any:
     signature = key, *((*map(int, x.shape), x.dtype) for x in tensors)
     if signature not in _shapes:
         with Private.outside_modes():
-            given = [*map(described, tensors)]
+            given = [*map(meta_of, tensors)]
             _shapes[signature] = _staged_as(key).infer(given, "torch")
     return _shapes[signature]
 
@@ -215,7 +202,7 @@ def _on_memory(key: str, tensors: Tensors) -> list[Any]:
     crossing, expected = _staged_as(key), _expected(key, tensors)
     results = crossing([*map(crossing.protected, tensors)], tensors[0], copy=True, order="C")
     for at, x in enumerate(results):
-        crossing.check(at, described(x), expected[at])
+        crossing.check(at, meta_of(x), expected[at])
     return results
 
 

@@ -8,8 +8,12 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
+from dlpack_bridge._adapters.torch.dynamo import COMPILER, hidden_from_dynamo
+from dlpack_bridge._adapters.torch.private import Private
 from dlpack_bridge._contracts.spec import Spec
 from dlpack_bridge._wrap.call import Wrapped
+
+_call_hidden = hidden_from_dynamo(Wrapped.__call__)
 
 
 def wrap(
@@ -73,10 +77,10 @@ def entry_to(wrapped: Wrapped) -> Callable[..., Any]:
     key = wrapped.key
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" not in sys.modules:
+        if COMPILER not in sys.modules:
             return wrapped(args, kwargs)
         if not sys.modules["torch"].compiler.is_dynamo_compiling():
-            return wrapped.hidden_from_dynamo(args, kwargs)
+            return _call_hidden(wrapped, args, kwargs)
         from dlpack_bridge._wrap.dynamo import call_while_compiling
 
         return call_while_compiling(key, wrapped, args, kwargs)
@@ -95,11 +99,6 @@ class Wrapper(functools.partial[Any]):
     """
 
     _made_by: functools.partial[Any]  # the call of `wrap`, which a copy or a pickle repeats
-
-    # These make torch.compile(wrapper) compile `self.func`. It would otherwise compile a function
-    # of its own, whose few allowed compilations all wrappers would share.
-    _torchdynamo_orig_callable = property(lambda self: self.func)
-    _torchdynamo_wrapper_id = property(id)
 
     def __set_name__(self, owner: type, name: str) -> None:
         """In a class body it becomes an ordinary method."""
@@ -128,6 +127,12 @@ class Wrapper(functools.partial[Any]):
         if isinstance(framework, ModuleType):
             framework = _ModuleByName(framework.__name__)
         return functools.partial(made_by.func, **made_by.keywords), (function, framework)
+
+
+# These make torch.compile(wrapper) compile `wrapper.func`. It would otherwise compile a function
+# of its own, whose few allowed compilations all wrappers would share.
+setattr(Wrapper, Private.original_callable, property(lambda self: self.func))
+setattr(Wrapper, Private.wrapper_id, property(id))
 
 
 class _ModuleByName:

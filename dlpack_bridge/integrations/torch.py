@@ -10,6 +10,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from dlpack_bridge._adapters.registry import BUILT_IN
+from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
+from dlpack_bridge._adapters.torch.private import Private
 from dlpack_bridge._contracts.binding import Argument, Binding, check_specs
 from dlpack_bridge._contracts.conform import conform
 from dlpack_bridge._contracts.signatures import Parameter, Signature
@@ -33,12 +35,12 @@ def _torch() -> Any:
 def _overload_of(op: Any) -> Any:
     torch = _torch()
     if isinstance(op, torch.library.CustomOpDef):
-        op = op._opoverload
-    elif isinstance(op, torch._ops.OpOverloadPacket):
+        op = Private.read(op, Private.operator_of_custom_op)
+    elif isinstance(op, type(torch.ops.aten.add)):
         if len(names := op.overloads()) != 1:
             raise TypeError(f"{op} has the overloads {names}; pass one, such as {op}.{names[0]}")
         op = getattr(op, names[0])
-    if not isinstance(op, torch._ops.OpOverload):
+    if not isinstance(op, type(torch.ops.aten.add.Tensor)):
         raise TypeError(
             f"expected a custom op or a torch.ops operator, found {type(op).__name__}; "
             "for a plain function, use dlpack_bridge.accepts"
@@ -63,8 +65,8 @@ def _under_tag(spec: Spec | None) -> Spec:
     return spec
 
 
-def _specs_of(op: Any, specs: dict[str, Spec]) -> dict[str, Spec]:
-    tensors = [argument.name for argument in op._schema.arguments if _holds_tensors(argument.type)]
+def _specs_of(op: Any, schema: list[Any], specs: dict[str, Spec]) -> dict[str, Spec]:
+    tensors = [argument.name for argument in schema if _holds_tensors(argument.type)]
     for name in specs:
         if name not in tensors:
             raise TypeError(f"{op} has no tensor parameter {name!r}; it has {tensors}")
@@ -81,8 +83,8 @@ def _specs_of(op: Any, specs: dict[str, Spec]) -> dict[str, Spec]:
 
 def _layout_only(spec: Spec) -> Spec:
     """For a fake or meta tensor, whose sizes may be unknown. The real call makes the checks."""
-    terms = spec._keywords
-    return Spec(terms["order"], strides=terms["strides"], copy=terms["copy"] or None)
+    given = spec._keywords
+    return Spec(given["order"], strides=given["strides"], copy=given["copy"] or None)
 
 
 def _write_back(original: Any, replacement: Any) -> None:
@@ -97,7 +99,8 @@ def _write_back(original: Any, replacement: Any) -> None:
 
 class _Enforced(Binding):
     def __init__(self, op: Any, specs: dict[str, Spec]) -> None:
-        specs, schema = _specs_of(op, specs), op._schema.arguments
+        schema = Private.read(op, Private.schema).arguments
+        specs = _specs_of(op, schema, specs)
         signature = Signature(Parameter(argument.name) for argument in schema)
         super().__init__(op.name(), [signature], specs, trees=True)
         self._op, self._backend_select = op, _torch().DispatchKey.BackendSelect
@@ -210,10 +213,9 @@ def enforce(op: Any = None, /, **specs: Spec) -> Any:
         return functools.partial(enforce, **specs)
     torch, operator = _torch(), _overload_of(op)
     contract = _Enforced(operator, specs)
-    if previous := _libraries.pop(operator.name(), None):
-        previous._destroy()
+    fake_mode = Private.FakeTensorMode or Private.FakeTensorMode()  # which raises if it is gone
+    _libraries.pop(operator.name(), None)
     library = _libraries[operator.name()] = torch.library.Library(operator.namespace, "FRAGMENT")
-    library.impl(operator, torch.compiler.disable(contract.run), "BackendSelect", with_keyset=True)
-    fake_mode = torch._subclasses.FakeTensorMode
+    library.impl(operator, hidden_from_dynamo(contract.run), "BackendSelect", with_keyset=True)
     torch.library.register_torch_dispatch(operator, fake_mode, contract.trace, lib=library)
     return op

@@ -297,8 +297,8 @@ def test_the_compiler_is_kept_out_even_if_its_module_has_another_name():
         import torch
         from dlpack_bridge._adapters.torch.private import Private
         Private.dynamo += "_gone"
-        run = torch.compile(lambda x: db.convert_tree([x], "torch", dtype="f8"), backend="eager")
-        print(run(torch.ones(2))[0].dtype)
+        cast = lambda x: db.convert_tree([x], "torch", dtype="float64")
+        print(torch.compile(cast, backend="eager")(torch.ones(2))[0].dtype)
     """
     assert run_child(code) == "torch.float64"
 

@@ -1,4 +1,4 @@
-"""PyTorch. Only `adapter` and `private` may be imported before PyTorch itself is."""
+"""PyTorch. Only `adapter`, `dynamo` and `private` may be imported before PyTorch itself is."""
 
 from dlpack_bridge._adapters.torch.adapter import ADAPTER
 

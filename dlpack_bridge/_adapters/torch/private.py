@@ -41,15 +41,26 @@ class Private(PrivateNames):
     no_dispatch = Name("torch._C:_DisableTorchDispatch")
     no_transforms = Name("torch._C:_DisableFuncTorch")
 
+    # How to flatten the instances of a class, or None if it is not a registered node.
+    node_registration = Name("torch.utils._pytree:SUPPORTED_NODES.get")
+
+    # Under torch.compile.
+    dynamo = "torch._dynamo"  # the module that it loads
+    original_callable = "_torchdynamo_orig_callable"  # it compiles this in its owner's place,
+    wrapper_id = "_torchdynamo_wrapper_id"  # if this is the owner's id
+
+    # `enforce`.
+    operator_of_custom_op = "_opoverload"
+    schema = "_schema"
+
     # `wrap`, called from PyTorch.
-    dynamo = "torch._dynamo"  # the module that torch.compile loads
     is_transforming = Name("torch._C:_are_functorch_transforms_active")
     unwrap_if_dead = Name("torch._C._functorch:unwrap_if_dead")
     keeps_graph = Name("torch._C._autograd:_get_current_graph_task_keep_graph")
     below_autograd = Name("torch._C:_AutoDispatchBelowAutograd")
     outside_modes = Name("torch.utils._python_dispatch:_disable_current_modes")
 
-    # `wrap`, finding the shapes of a PyTorch function's results.
+    # `wrap`, finding the shapes of a PyTorch function's results. `enforce` uses the first too.
     FakeTensorMode = Name("torch._subclasses.fake_tensor:FakeTensorMode")
     patch_config = Name("torch._functorch.config:patch")
     DataDependentOutput = Name("torch._subclasses.fake_tensor:DataDependentOutputException")

@@ -1,0 +1,41 @@
+"""Keeping Dynamo, the front end of `torch.compile`, out of our code, without importing it."""
+
+import functools
+import sys
+from collections.abc import Callable
+from importlib.machinery import PathFinder
+from typing import Any, TypeVar, cast
+
+from dlpack_bridge._adapters.torch.private import Private
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Nothing is compiled until this module is loaded. If PyTorch has no such module, that is `torch`.
+COMPILER = Private.dynamo
+_torch = PathFinder.find_spec("torch")
+if _torch and not PathFinder.find_spec(COMPILER, _torch.submodule_search_locations):
+    COMPILER = "torch"
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """`torch.compiler.disable`, put off until the compiler is loaded, which takes seconds.
+
+    After a graph break Dynamo tries to compile each function that is called, even from C. It fails
+    on much of our code, and not always by breaking the graph.
+    """
+    if COMPILER in sys.modules:
+        return cast(Function, sys.modules["torch"].compiler.disable(function))
+    disabled: Any = None
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        nonlocal disabled
+        if COMPILER not in sys.modules:
+            return function(*args, **kwargs)
+        if disabled is None:
+            disabled = hidden_from_dynamo(function)
+        return disabled(*args, **kwargs)
+
+    # Dynamo allows each code object only a few compilations, so each gets its own.
+    call.__code__ = call.__code__.replace()
+    return cast(Function, call)
