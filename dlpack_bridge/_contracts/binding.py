@@ -1,7 +1,7 @@
 """Specs bound to a function's parameters, for `accepts`, `wrap(inputs=)` and `enforce`."""
 
 import functools
-import itertools
+import os
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,6 @@ from dlpack_bridge._native import any_spans_meet, tell_of_write
 from dlpack_bridge._trees import is_container, map_tensors, tensors_in
 
 _MAX_CACHED_CALLS = 256
-_numbers = itertools.count()
 # A compiled graph can hold a string, but not a Binding.
 BINDINGS: "weakref.WeakValueDictionary[str, Binding]" = weakref.WeakValueDictionary()
 
@@ -66,7 +65,7 @@ class Binding:
 
     def _start(self) -> None:
         self._cache: dict[object, list[_Check]] = {}
-        self.key = str(next(_numbers))
+        self.key = os.urandom(12).hex()
         BINDINGS[self.key] = self
 
     def __getstate__(self) -> dict[str, Any]:

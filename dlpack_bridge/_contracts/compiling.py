@@ -8,8 +8,7 @@ and in that run our ordinary code checks the arguments and decides what the node
 # mypy: disable-error-code="untyped-decorator"
 
 import functools
-import itertools
-import secrets
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +16,6 @@ from typing import Any, NamedTuple
 from dlpack_bridge._model import errors
 
 torch: Any = sys.modules["torch"]
-_PROCESS, _numbers = secrets.token_hex(4), itertools.count()
 
 
 class Decision(NamedTuple):
@@ -36,7 +34,7 @@ _nodes: dict[str, Callable[[Any], Decision] | Decision] = {}
 @torch.compiler.assume_constant_result
 def _new_node(decide: Callable[..., Decision], constants: tuple[Any, ...]) -> str:
     """No name is used twice, even by another process, so no cache has an old graph for it."""
-    name = f"{_PROCESS}-{next(_numbers)}"
+    name = os.urandom(12).hex()
     _nodes[name] = functools.partial(decide, *constants)
     return name
 
@@ -147,12 +145,10 @@ def _as_input(x: Any) -> Any:
 def meet_while_compiling(
     binding: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Sequence[Any]:
-    """`Binding.meet`, as Dynamo traces it."""
+    """`Binding.meet`, as Dynamo traces it for `accepts`, whose arguments are single tensors."""
     keywords = tuple(kwargs.keys())
     groups = [[x] for x in (*args, *kwargs.values())]
-    reason = "the arguments are containers"
-    if not binding.trees:
-        _, reason = meet_in_graph(binding.key, keywords, groups)
+    _, reason = meet_in_graph(binding.key, keywords, groups)
     if reason is not None:
         return outside_graph(reason, binding.meet, args, kwargs)  # type: ignore[no-any-return]
     for at, name in enumerate(keywords):

@@ -1,7 +1,7 @@
 """One call of a wrapped function, from its arguments to its caller's framework and back."""
 
 import functools
-import itertools
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ from dlpack_bridge._wrap.inputs import Inputs
 from dlpack_bridge._wrap.programs import Applied
 
 _CALLEES = {"torch": ("torch_callee", "TorchCallee"), "jax": ("jax_callee", "JaxCallee")}
-_numbers = itertools.count()
+# A compiled graph can hold a string, but not a Wrapped.
 BY_KEY: "weakref.WeakValueDictionary[str, Wrapped]" = weakref.WeakValueDictionary()
 
 # `register` empties C's cache of requirements, so this then returns another object.
@@ -38,6 +38,8 @@ def _where(applied: Applied, index: int, is_result: bool) -> str:
 
 
 class Wrapped:
+    """A function and the options of `wrap`. `name` is that of the function's framework."""
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -52,7 +54,7 @@ class Wrapped:
         self._keywords = keywords
         self.name = ""
         self._find_adapter()
-        self.key = str(next(_numbers))
+        self.key = os.urandom(12).hex()
         BY_KEY[self.key] = self
 
     def _find_adapter(self) -> None:

@@ -10,7 +10,6 @@ would not arrive as it left breaks the graph.
 
 import argparse
 import collections
-import dataclasses
 import functools
 import sys
 import types
@@ -76,7 +75,7 @@ def _packing_of(cls: Any, is_traced: bool) -> tuple[str, tuple[str, ...], bool]:
         return "refused", (), False
     if cls in (types.SimpleNamespace, argparse.Namespace):
         return "attributes", (), True
-    if not dataclasses.is_dataclass(cls):
+    if "__dataclass_fields__" not in own:
         return "object", (), False
     hooks = [own[name] for name in _COPY_HOOKS if name in own]
     caches = any(isinstance(value, functools.cached_property) for value in own.values())

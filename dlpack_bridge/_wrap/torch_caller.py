@@ -1,7 +1,7 @@
 """PyTorch as the caller: autograd, `torch.func`, and an operator for traces. Loaded once it is."""
 
-import itertools
-import secrets
+import functools
+import os
 import sys
 from typing import Any
 
@@ -159,23 +159,21 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
 
 
 # A graph names its function by a key, which means nothing in another process.
-_PROCESS, _numbers = secrets.token_hex(4), itertools.count()
 _staged: dict[str, Crossing] = {}  # nothing says when the last graph that names one has gone
-_keys: dict[int, str] = {}
 _shapes: dict[object, Any] = {}
 
 
+@functools.cache
 def _key_of(crossing: Crossing) -> str:
-    if id(crossing) not in _keys:
-        key = f"{crossing.program.callee.label}-{_PROCESS}-{next(_numbers)}"
-        _staged[key], _keys[id(crossing)] = crossing, key
-    return _keys[id(crossing)]
+    key = f"{crossing.program.callee.label}-{os.urandom(12).hex()}"
+    _staged[key] = crossing
+    return key
 
 
 def _staged_as(key: str) -> Crossing:
     if key not in _staged:
         raise BridgeError(
-            f"this graph calls {key.rsplit('-', 2)[0]}(), a Python function that was wrapped in "
+            f"this graph calls {key.partition('-')[0]}(), a Python function that was wrapped in "
             "another process; trace it again here"
         )
     return _staged[key]
@@ -185,8 +183,7 @@ def _expected(key: str, tensors: Tensors) -> Any:
     signature = key, *((*map(int, x.shape), x.dtype) for x in tensors)
     if signature not in _shapes:
         with Private.outside_modes():
-            given = [*map(meta_of, tensors)]
-            _shapes[signature] = _staged_as(key).infer(given, "torch")
+            _shapes[signature] = _staged_as(key).infer([*map(meta_of, tensors)], "torch")
     return _shapes[signature]
 
 

@@ -27,7 +27,6 @@ def hidden_from_dynamo(function: Function) -> Function:
         return cast(Function, sys.modules["torch"].compiler.disable(function))
     disabled: Any = None
 
-    @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal disabled
         if COMPILER not in sys.modules:
@@ -38,4 +37,4 @@ def hidden_from_dynamo(function: Function) -> Function:
 
     # Dynamo allows each code object only a few compilations, so each gets its own.
     call.__code__ = call.__code__.replace()
-    return cast(Function, call)
+    return cast(Function, functools.wraps(function)(call))
