@@ -17,17 +17,19 @@ PACKAGE = Path(db.__file__).parent
 EXEMPT = (
     *("conformance/*", "_tools/*", "_tools/*/*"),  # they judge the frameworks, and are no library
     "integrations/_pte.py",  # it holds all of ExecuTorch's, and tests their loss itself
-    "_adapters/torch/operations.py",
+    "_model/errors.py",  # it names a module of PyTorch, only to skip its frames in a warning
 )
-# Those of the standard library and of cffi, our extension, and the end of our modules' names.
+# Those of the standard library, attrs and cffi, our extension, and the end of our modules' names.
 NO_FRAMEWORKS = {
     "_caller",
     "_core",
     "_asdict",
+    "_attrs_cached_hash",
     "_backend",
     "_exit",
     "_fields_",
     "_getframe",
+    "_make",
     "_replace",
     "_thread",
 }
