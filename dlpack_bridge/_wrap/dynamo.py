@@ -61,8 +61,8 @@ def _packing_of(cls: Any, is_traced: bool) -> tuple[str, tuple[str, ...], bool]:
     if not Private.node_registration:
         return "refused", (), False
     if registration := Private.node_registration(cls):
-        # Dynamo 2.5 cannot read the attributes of an OrderedDict, or tell whether it has any.
-        can_read = not is_traced or torch.__version__ >= "2.6"
+        # Dynamo 2.5 and 2.14 cannot read an OrderedDict's attributes, or tell whether it has any.
+        can_read = not is_traced or "2.6" <= torch.__version__ < "2.14"
         return _name_of(registration), (), cls is collections.OrderedDict and can_read
     own = {name: value for base in cls.__mro__[-2::-1] for name, value in vars(base).items()}
     if issubclass(cls, tuple) and "_fields" in own:
