@@ -8,8 +8,7 @@ and in that run our ordinary code checks the arguments and decides what the node
 # mypy: disable-error-code="untyped-decorator"
 
 import functools
-import itertools
-import secrets
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +16,6 @@ from typing import Any, NamedTuple
 from dlpack_bridge._model import errors
 
 torch: Any = sys.modules["torch"]
-_PROCESS, _numbers = secrets.token_hex(4), itertools.count()
 
 
 class Decision(NamedTuple):
@@ -36,7 +34,7 @@ _nodes: dict[str, Callable[[Any], Decision] | Decision] = {}
 @torch.compiler.assume_constant_result
 def _new_node(decide: Callable[..., Decision], constants: tuple[Any, ...]) -> str:
     """No name is used twice, even by another process, so no cache has an old graph for it."""
-    name = f"{_PROCESS}-{next(_numbers)}"
+    name = os.urandom(12).hex()
     _nodes[name] = functools.partial(decide, *constants)
     return name
 
@@ -67,27 +65,27 @@ def in_graph(decide: Callable[..., Decision], constants: tuple[Any, ...], inputs
         return (), None, ("RuntimeError", "not compiling")
     name = _new_node(decide, constants)
     # A tensor subclass would otherwise intercept the node, and give its class to every output.
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch.DisableTorchFunctionSubclass():
         outputs = _run_node(name, inputs)
     answer, error = _outcome_of(name)
     return outputs, answer, error
 
 
 @torch.compiler.disable
-def call_untraced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
+def _call_eagerly(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
 
 
 @torch.compiler.assume_constant_result
 def _announce(reason: str) -> None:
     """Under `fullgraph=True`, Dynamo's error gives only the name of the function that it met."""
-    call_untraced.__qualname__ = reason
+    _call_eagerly.__qualname__ = reason
 
 
 def outside_graph(reason: str, function: Callable[..., Any], *args: Any) -> Any:
     """Breaks the graph, and calls the function as if nothing were being compiled."""
     _announce(reason)
-    return call_untraced(function, *args)
+    return _call_eagerly(function, *args)
 
 
 @torch.compiler.assume_constant_result
@@ -147,12 +145,10 @@ def _as_input(x: Any) -> Any:
 def meet_while_compiling(
     binding: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Sequence[Any]:
-    """`Binding.meet`, as Dynamo traces it."""
+    """`Binding.meet`, as Dynamo traces it for `accepts`, whose arguments are single tensors."""
     keywords = tuple(kwargs.keys())
     groups = [[x] for x in (*args, *kwargs.values())]
-    reason = "the arguments are containers"
-    if not binding.trees:
-        _, reason = meet_in_graph(binding.key, keywords, groups)
+    _, reason = meet_in_graph(binding.key, keywords, groups)
     if reason is not None:
         return outside_graph(reason, binding.meet, args, kwargs)  # type: ignore[no-any-return]
     for at, name in enumerate(keywords):
