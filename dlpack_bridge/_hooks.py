@@ -9,10 +9,12 @@ the calls' names, which the error for a misspelt keyword shows.
 import operator
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from dlpack_bridge import _pickling
 from dlpack_bridge._adapters import third_party
+from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
 from dlpack_bridge._contracts.spec import Spec
 from dlpack_bridge._convert import (
     copyto,
@@ -34,8 +36,9 @@ from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.options import Options
 
 
-def find(name: str) -> object:
-    return operator.attrgetter(name)(sys.modules[__name__])
+def find(name: str, hidden: bool) -> object:
+    found = operator.attrgetter(name)(sys.modules[__name__])
+    return hidden_from_dynamo(found) if hidden and isinstance(found, FunctionType) else found
 
 
 def from_dlpack(

@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
 from dlpack_bridge._convert import same_framework, targets
 from dlpack_bridge._convert.draft import Step, copy_reasons
 from dlpack_bridge._convert.plan import plan
@@ -25,6 +26,7 @@ class Plan(NamedTuple):
         return f"{self.action}: {'; '.join(self.reasons)}"
 
 
+@hidden_from_dynamo
 def explain(
     x: object,
     /,

@@ -3,16 +3,20 @@
 
 #define HOOK_NAME(hook, name) #name,
 static const char *const hook_names[HOOK_COUNT] = {HOOKS(HOOK_NAME)};
-static _Atomic(PyObject *) resolved[HOOK_COUNT]; /* they live as long as the process */
+/* They live as long as the process. The second of each pair is hidden from torch.compile. */
+static _Atomic(PyObject *) resolved[HOOK_COUNT][2];
 
 PyObject *find_hook(Hook hook) {
-    PyObject *found = atomic_load(&resolved[hook]);
+    /* While a compiled function runs, Dynamo evaluates every frame, and would compile ours. */
+    int hidden =
+        _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault;
+    PyObject *found = atomic_load(&resolved[hook][hidden]);
     if (found) return found;
     /* The package loads its own attributes in a way that is safe against a fork. */
     found = PyImport_ImportModule("dlpack_bridge");
     if (found) Py_SETREF(found, PyObject_GetAttrString(found, "_hooks"));
-    if (found) Py_SETREF(found, PyObject_CallMethod(found, "find", "s", hook_names[hook]));
-    if (found) atomic_store(&resolved[hook], found);
+    if (found) Py_SETREF(found, PyObject_CallMethod(found, "find", "si", hook_names[hook], hidden));
+    if (found) atomic_store(&resolved[hook][hidden], found);
     return found;
 }
 
