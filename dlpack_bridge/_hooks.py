@@ -4,7 +4,7 @@ The functions below turn a call's arguments, apart from the source, into its req
 the calls' names, which the error for a misspelt keyword shows.
 """
 
-# ruff: noqa: F401 - C uses these modules
+# ruff: noqa: F401, F811 - C uses these modules
 
 import operator
 import sys

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, overload
 import numpy as np
 
 from dlpack_bridge import _native
+from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
 from dlpack_bridge._convert import targets
 from dlpack_bridge._convert.execute import execute
 from dlpack_bridge._convert.plan import plan
@@ -46,6 +47,7 @@ def empty(
 def empty(
     shape: Shape, dtype: object = None, *, like: Array, order: Order = "C", device: object = None
 ) -> Array: ...
+@hidden_from_dynamo
 def empty(
     shape: Shape,
     dtype: object = None,

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from dlpack_bridge import _native
+from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
 from dlpack_bridge._model.device import CPU
 from dlpack_bridge._model.errors import InvalidTensorError, located, warn
 from dlpack_bridge._native import Tensor
@@ -141,6 +142,7 @@ def _visit_files(given: str, visit: Callable[[_File, Header], None]) -> list[str
     return list(index)
 
 
+@hidden_from_dynamo
 def load(path: str | os.PathLike[str], *, mmap: bool = False) -> dict[str, Tensor]:
     """Open any safetensors file. Tensors from `save` come back in their order, with their strides.
 
@@ -180,6 +182,7 @@ def load(path: str | os.PathLike[str], *, mmap: bool = False) -> dict[str, Tenso
     return {name: tensors[name] for name in listed if name in tensors} | tensors
 
 
+@hidden_from_dynamo
 def load_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
     """Return the `metadata` that a safetensors file was saved with. Only the header is read.
 

@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Callable, Iterable, Mapping
 from typing import BinaryIO, Literal
 
+from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
 from dlpack_bridge._convert.execute import run
 from dlpack_bridge._convert.plan import plan
 from dlpack_bridge._convert.requirements import READING
@@ -180,6 +181,7 @@ def _write_runs(file: BinaryIO, runs: Iterable[tuple[int, memoryview]]) -> None:
         position = offset + file.write(data)
 
 
+@hidden_from_dynamo
 def save(
     path: str | os.PathLike[str],
     tensors: Mapping[str, object],

@@ -33,6 +33,10 @@ _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _HOLD_NO_TENSOR = (*_PLAIN, torch.nn.Module, types.FunctionType, types.BuiltinFunctionType, Enum)
 # Before 2.9, Dynamo fails on an object that is passed to a function with a constant result.
 _TAKES_OBJECTS = bool(torch.__version__ >= "2.9")
+_comptime = Private.comptime  # Dynamo cannot trace a look-up in the table
+_GUARDS_ATTRIBUTES = all(
+    [_comptime, Private.tracker_of, Private.AttrSource, Private.length_guard, Private.install_guard]
+)
 _MAX_DEPTH = 16  # Dynamo recurses, and a cycle would never end
 _COPY_HOOKS = "__new__", "__copy__", "__reduce__", "__reduce_ex__", "__setstate__", "__getattr__"
 # Classes and other objects, by name. Dynamo reads an attribute on demand, but a dict all at once.
@@ -62,8 +66,10 @@ def _packing_of(cls: Any, is_traced: bool) -> tuple[str, tuple[str, ...], bool]:
         return "refused", (), False
     if registration := Private.node_registration(cls):
         # Dynamo 2.5 and 2.14 cannot read an OrderedDict's attributes, or tell whether it has any.
-        can_read = not is_traced or "2.6" <= torch.__version__ < "2.14"
-        return _name_of(registration), (), cls is collections.OrderedDict and can_read
+        is_ordered = cls is collections.OrderedDict
+        if is_ordered and is_traced and not "2.6" <= torch.__version__ < "2.14":
+            return "refused", (), False
+        return _name_of(registration), (), is_ordered
     own = {name: value for base in cls.__mro__[-2::-1] for name, value in vars(base).items()}
     if issubclass(cls, tuple) and "_fields" in own:
         base = next(base for base in cls.__mro__ if "_fields" in vars(base))
@@ -97,6 +103,18 @@ def _holds_no_tensor(obj: object) -> bool:
     return not (is_container(obj) or is_tensor(obj))
 
 
+def _guard_attribute_count(context: Any) -> None:
+    """Dynamo 2.13 and 2.14 guard each attribute that is read, but not that there are no others."""
+    if source := Private.tracker_of(context.get_local("obj")).source:
+        attributes = Private.AttrSource(source, "__dict__")
+        Private.install_guard(attributes.make_guard(Private.length_guard))
+
+
+def _attribute_names(obj: Any) -> tuple[str, ...]:
+    _comptime(_guard_attribute_count)  # it does nothing outside Dynamo
+    return (*obj.__dict__,)
+
+
 def _pack(obj: Any, leaves: list[Any], refusals: list[str], depth: int = 0) -> Any:
     """Appends to `leaves`, and returns a treedef: None for a leaf, or else tuples of strings."""
     if isinstance(obj, (*_TENSORS, *_PLAIN)):
@@ -107,7 +125,7 @@ def _pack(obj: Any, leaves: list[Any], refusals: list[str], depth: int = 0) -> A
     if packing == "object":
         leaves.append(obj)
         return None
-    if packing == "refused":
+    if packing == "refused" or (has_dict and not _GUARDS_ATTRIBUTES):
         refusals.append(_cannot_pack(cls))
     elif depth > _MAX_DEPTH:
         refusals.append("a container holds itself, or is too deep for a compiled graph")
@@ -122,7 +140,7 @@ def _pack(obj: Any, leaves: list[Any], refusals: list[str], depth: int = 0) -> A
         items = [context, *children]
     names = tuple([name for name in slots if hasattr(obj, name)])
     if has_dict:
-        names = (*names, *obj.__dict__)
+        names += _attribute_names(obj)
     items = [getattr(obj, name) for name in names] + items
     parts = tuple([_pack(item, leaves, refusals, depth + 1) for item in items])
     return packing, _name_of(cls), names, parts

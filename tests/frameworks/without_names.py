@@ -8,6 +8,7 @@ import os
 import pickle
 import pkgutil
 import traceback
+import types
 
 import numpy as np
 import pytest
@@ -163,6 +164,11 @@ def uses_of_torch():
     def compiled():
         double = db.wrap(lambda xs: 2 * xs[0], "numpy", returns=lambda xs: xs[0])
         assert torch.compile(double, backend="eager")([ones()]).tolist() == [2, 4]
+
+    def compiled_with_attributes():
+        double = db.wrap(lambda box: 2 * box.x, "numpy", returns=lambda box: box.x)
+        box = types.SimpleNamespace(x=ones())
+        assert torch.compile(double, backend="eager")(box).tolist() == [2, 4]
 
     torch.compile(lambda x: x + 1, backend="eager")(ones())  # so that no child loads the compiler
     return locals()

@@ -292,6 +292,18 @@ def test_a_conversion_breaks_the_graph(call):
     assert found.tolist() == expected.tolist()
 
 
+def test_files_and_fresh_memory_break_the_graph(tmp_path):
+    def run(x):
+        db.save(path, {"x": x + 1})
+        return db.empty(x.shape, like=x).copy_(torch.from_dlpack(db.load(path)["x"]))
+
+    path = str(tmp_path / "x.safetensors")
+    run(X)  # so that our modules are loaded
+    torch._dynamo.utils.counters.clear()
+    assert torch.equal(torch.compile(run, backend="aot_eager")(X), X + 1)
+    assert torch._dynamo.utils.counters["frames"]["total"] < 20  # it compiled none of ours
+
+
 def test_the_compiler_is_kept_out_even_if_its_module_has_another_name():
     code = """
         import torch

@@ -1,7 +1,10 @@
 """convert_tree, assert_close and wrap agree on every container: eagerly, and under compilers."""
 
+import collections
+import dataclasses
 import functools
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -18,7 +21,9 @@ A, B = np.array([1, 2], "f4"), np.array([10, 20], "f4")
 TYPES = {"numpy": np.ndarray, "torch": torch.Tensor, "jax": jax.Array}
 ARRAY = {"numpy": np.array, "torch": torch.tensor, "jax": jnp.array}
 # These must stay in the graph. Any other kind may break it.
-IN_THE_GRAPH = {"dict", "list", "tuple", "nested", "named tuple", "OrderedDict", "PyTorch node"}
+IN_THE_GRAPH = {"dict", "list", "tuple", "nested", "named tuple", "PyTorch node"}
+if "2.6" <= torch.__version__ < "2.14":
+    IN_THE_GRAPH.add("OrderedDict")
 
 every_kind = pytest.mark.parametrize("name", KINDS)
 
@@ -169,6 +174,29 @@ def test_a_result_of_wrap_under_compile(name, fullgraph):
     make, given = db.wrap(maker(name), "jax"), [torch.tensor(A), torch.tensor(B)]
     found = assert_compiles_faithfully(name, lambda a, b: make(a + 1, b), given, fullgraph)
     check(name, found, "torch", A + 2, B + 1)
+
+
+@dataclasses.dataclass
+class Record:
+    x: object
+
+
+class Row(collections.namedtuple("Row", "x")):
+    pass
+
+
+@pytest.mark.parametrize("cls", [collections.OrderedDict, types.SimpleNamespace, Record, Row])
+def test_an_attribute_that_appears_between_compiled_calls_is_seen(cls):
+    def scaled(box):
+        return (box["x"] if isinstance(box, dict) else box.x) * getattr(box, "scale", 1)
+
+    torch.compiler.reset()
+    wrapped = db.wrap(scaled, "jax")
+    compiled = torch.compile(lambda box: wrapped(box) + 1, backend="aot_eager")
+    for attributes in {}, {"scale": 3}, {"label": 3}, {"scale": 5}, {}:
+        box = cls(x=torch.tensor(A))
+        vars(box).update(attributes)
+        assert compiled(box).tolist() == (A * attributes.get("scale", 1) + 1).tolist()
 
 
 @every_kind

@@ -49,6 +49,15 @@ class Private(PrivateNames):
     original_callable = "_torchdynamo_orig_callable"  # it compiles this in its owner's place,
     wrapper_id = "_torchdynamo_wrapper_id"  # if this is the owner's id
 
+    # Making Dynamo compile again when an argument has another attribute.
+    comptime = Name("torch._dynamo.comptime:comptime")
+    tracker_of = Name(
+        "torch._dynamo.comptime:ComptimeVar._i_will_not_complain_if_bc_breaks_VariableTracker"
+    )
+    AttrSource = Name("torch._dynamo.source:AttrSource")
+    length_guard = Name("torch._dynamo.guards:GuardBuilder.SEQUENCE_LENGTH")
+    install_guard = Name("torch._dynamo.guards:install_guard")
+
     # `enforce`.
     operator_of_custom_op = "_opoverload"
     schema = "_schema"
