@@ -240,7 +240,7 @@ static PyObject *snapshot(PyObject *const *args, Py_ssize_t count) {
 static DLB_RARE PyObject *ask_python(Hook hook, PyObject *const *args, Py_ssize_t nargs,
                                      Py_ssize_t count, PyObject *kwnames) {
     unsigned asked_in = atomic_load(&generation);
-    PyObject *function = find_hook(hook), *key = function ? snapshot(args, count) : NULL;
+    PyObject *function = find_function(hook), *key = function ? snapshot(args, count) : NULL;
     if (!key) return NULL;
     PyObject **values = PySequence_Fast_ITEMS(key);
     PyObject *answer = PyObject_Vectorcall(function, values, (size_t)nargs, kwnames);
@@ -273,7 +273,7 @@ static PyObject *constant_for(PyObject *keyword, PyObject *value) {
         PyUnicode_Compare(keyword, names[NAME_device])) {
         return Py_NewRef(value);
     }
-    PyObject *canonical = find_hook(HOOK_CANONICAL_DEVICE);
+    PyObject *canonical = find_function(HOOK_CANONICAL_DEVICE);
     return canonical ? PyObject_CallOneArg(canonical, value) : NULL;
 }
 

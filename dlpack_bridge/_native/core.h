@@ -169,7 +169,8 @@ typedef union {
     X(HOOK_NOTE_COPYTO, copyto.note)
 #define HOOK_ENUMERATOR(hook, name) hook,
 typedef enum { HOOKS(HOOK_ENUMERATOR) HOOK_COUNT } Hook;
-PyObject *find_hook(Hook hook); /* borrowed */
+PyObject *find_hook(Hook hook);     /* borrowed */
+PyObject *find_function(Hook hook); /* the same, for one that is about to be called */
 DLB_RARE PyObject *call_hook(Hook hook, const char *tuple_format, ...);
 /* Steals `object`, and gives it back if it has that type. */
 void *expect_type(PyObject *object, PyTypeObject *type);

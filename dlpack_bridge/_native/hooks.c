@@ -6,10 +6,7 @@ static const char *const hook_names[HOOK_COUNT] = {HOOKS(HOOK_NAME)};
 /* They live as long as the process. The second of each pair is hidden from torch.compile. */
 static _Atomic(PyObject *) resolved[HOOK_COUNT][2];
 
-PyObject *find_hook(Hook hook) {
-    /* While a compiled function runs, Dynamo evaluates every frame, and would compile ours. */
-    int hidden =
-        _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault;
+static PyObject *resolve(Hook hook, int hidden) {
     PyObject *found = atomic_load(&resolved[hook][hidden]);
     if (found) return found;
     /* The package loads its own attributes in a way that is safe against a fork. */
@@ -20,13 +17,23 @@ PyObject *find_hook(Hook hook) {
     return found;
 }
 
+PyObject *find_hook(Hook hook) {
+    return resolve(hook, false);
+}
+
+PyObject *find_function(Hook hook) {
+    /* While a compiled function runs, Dynamo evaluates every frame, and would compile ours. */
+    _PyFrameEvalFunction evaluator = _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get());
+    return resolve(hook, evaluator != _PyEval_EvalFrameDefault);
+}
+
 PyObject *call_hook(Hook hook, const char *tuple_format, ...) {
     va_list values;
     va_start(values, tuple_format);
     PyObject *args = Py_VaBuildValue(tuple_format, values);
     va_end(values);
     if (!args) return NULL;
-    PyObject *function = find_hook(hook);
+    PyObject *function = find_function(hook);
     PyObject *result = function ? PyObject_CallObject(function, args) : NULL;
     Py_DECREF(args);
     return result;
