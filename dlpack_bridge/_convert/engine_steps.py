@@ -272,3 +272,4 @@ def _deliver(fallback: Fallback | None, reqs: Requirements, tensor: Tensor) -> A
         return reqs.deliver(tensor)
     except Exception as error:
         reqs.delivery_failed(tensor, error)
+        raise

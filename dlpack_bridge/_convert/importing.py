@@ -1,6 +1,6 @@
 """What the C importer asks Python: how to import a type, and what to do in the rare cases."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -93,12 +93,10 @@ def arrived_as_copy(tensor: Tensor, x: object, reqs: Requirements) -> Tensor:
     return tensor
 
 
-def export_failed(x: object, adapter: Adapter, error: Exception) -> NoReturn:
+def export_failed(x: object, adapter: Adapter, error: Exception) -> None:
+    """Raises a clearer error, unless `error` is to stand."""
     if isinstance(error, BridgeError | MemoryError | StreamError):
-        try:
-            raise error
-        finally:
-            del error  # its traceback holds this frame
+        return
     cause = str(error).partition("\n")[0]
     raise BridgeError(
         f"{adapter.name} cannot export this {type(x).__name__}: {cause}{adapter._outdated}"

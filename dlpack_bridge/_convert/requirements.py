@@ -3,7 +3,7 @@
 import enum
 import sys
 from types import ModuleType
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -129,12 +129,10 @@ class Requirements(_native.Requirements):
         backend = backend_for(tensor.device.type)
         return backend.adopt(tensor, backend.stream_given(tensor.device, self.options))
 
-    def delivery_failed(self, tensor: Tensor, error: Exception) -> NoReturn:
+    def delivery_failed(self, tensor: Tensor, error: Exception) -> None:
+        """Raises a clearer error, unless `error` is to stand."""
         if tensor._on_host or not self.target or isinstance(error, BridgeError | MemoryError):
-            try:
-                raise error
-            finally:
-                del error  # its traceback holds this frame
+            return
         # Most often the framework was built without support for the device.
         message = f"{self.target.name} cannot take memory on {tensor.device}: {error}"
         raise DeviceError(message) from error

@@ -174,6 +174,8 @@ PyObject *find_function(Hook hook); /* the same, for one that is about to be cal
 DLB_RARE PyObject *call_hook(Hook hook, const char *tuple_format, ...);
 /* Steals `object`, and gives it back if it has that type. */
 void *expect_type(PyObject *object, PyTypeObject *type);
+/* Calls hook(first, second, error). The pending error stands unless the hook raises another. */
+DLB_RARE void *explain_failure(Hook hook, void *first, void *second);
 DLB_RARE PyObject *take_exception(void);
 DLB_RARE void restore_exception(PyObject *stolen);
 Hook error_for(dlb_status status);

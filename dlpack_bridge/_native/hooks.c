@@ -61,6 +61,15 @@ void restore_exception(PyObject *stolen) {
     PyErr_Restore(Py_NewRef(Py_TYPE(stolen)), stolen, PyException_GetTraceback(stolen));
 }
 
+/* Python cannot raise the same error again without making a cycle through its traceback. */
+void *explain_failure(Hook hook, void *first, void *second) {
+    PyObject *failure = take_exception();
+    PyObject *none = call_hook(hook, "(OOO)", first, second, failure);
+    none ? restore_exception(failure) : Py_DECREF(failure);
+    Py_XDECREF(none);
+    return NULL;
+}
+
 void *raise_error(Hook error, const char *format, ...) {
     PyObject *type = find_hook(error);
     if (!type) return NULL;

@@ -38,6 +38,8 @@ NO_FRAMEWORKS = {
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize("framework", sorted(tables()))
 def test_each_name_is_lost_in_turn(framework):
+    if framework == "xarray" and "DLPACK_BRIDGE_RELEASES" in os.environ:
+        pytest.skip("only the pinned set has xarray")
     need(framework)
     printed = run_child(f"from tests.frameworks.without_names import report; report({framework!r})")
     outcomes = json.loads(printed.splitlines()[-1])

@@ -1,10 +1,13 @@
 """Wrapped functions under `torch.compile`, and in PyTorch's other traces."""
 
 import collections
+import contextlib
 import dataclasses
+import gc
 import itertools
 import sys
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -290,6 +293,25 @@ def test_a_conversion_breaks_the_graph(call):
     found, expected = torch.compile(lambda x: call(x + 1), backend="aot_eager")(X), call(X + 1)
     assert (type(found), found.dtype) == (type(expected), expected.dtype)
     assert found.tolist() == expected.tolist()
+
+
+def test_a_refusal_in_compiled_code_does_not_wait_for_the_collector():
+    @torch.compiler.disable(recursive=False)
+    def refuse(x):
+        with contextlib.suppress(db.BridgeError):
+            db.convert(x, "torch")
+
+    held = []
+    run = torch.compile(lambda: refuse(held.pop()), backend="eager")
+    gc.disable()
+    try:
+        for _ in range(2):  # the compiler itself keeps what it first sees
+            held.append(np.array(["text"]))
+            reference = weakref.ref(held[0])
+            run()
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def test_files_and_fresh_memory_break_the_graph(tmp_path):

@@ -47,7 +47,7 @@ static Py_NO_INLINE PyObject *order_and_deliver(Requirements *reqs, Tensor *tens
     if (!ready) return NULL;
     PyObject *result = deliver_view(reqs, ready);
     if (result || !failed_ordinarily()) return result;
-    return call_hook(HOOK_DELIVERY_FAILED, "(OON)", reqs, tensor, take_exception());
+    return explain_failure(HOOK_DELIVERY_FAILED, reqs, tensor);
 }
 
 /* Makes the result from `tensor`, which is the import of `source`. */

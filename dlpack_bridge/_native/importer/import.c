@@ -45,9 +45,7 @@ Tensor *import_along(DispatchEntry *entry, PyObject *source, Requirements *reqs)
     Tensor *tensor = follow(entry, source, &import);
     if (!tensor) {
         if (entry->adapter == Py_None || !failed_ordinarily()) return NULL;
-        PyObject *failure = take_exception();
-        return tensor_from_hook(
-            call_hook(HOOK_EXPORT_FAILED, "(OON)", source, entry->adapter, failure));
+        return explain_failure(HOOK_EXPORT_FAILED, source, entry->adapter);
     }
     /* A copy is reported, or refused. That in a bare capsule was made before this call. */
     if (!came_as_copy(tensor) || PyCapsule_CheckExact(source)) return tensor;
