@@ -46,7 +46,7 @@ def test_every_direction_shares(source, to, dtype):
     assert (address(result), (result * result).tolist()) == (address(x), (values * values).tolist())
     copy = db.convert(x, to, copy=True)
     assert (address(copy) != address(x), copy.tolist()) == (True, values.tolist())
-    guarded = source == "jax" and to != "jax"
+    guarded = (source == "jax") != (to == "jax")  # one side could change what the other holds
     assert db.explain(x, to).action == ("copy" if guarded else "share")
     assert (address(db.convert(x, to)) != address(x)) == guarded
 
