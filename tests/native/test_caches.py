@@ -234,4 +234,4 @@ def test_each_name_that_c_uses_exists():
         pytest.skip("a wheel has no C sources")
     names = re.findall(r"X\(HOOK_\w+, ([\w.]+)\)", header.read_text())
     assert len(names) > 50
-    assert None not in map(db._hooks.find, names)
+    assert None not in [db._hooks.find(name, hidden=False) for name in names]
