@@ -30,7 +30,16 @@ from dlpack_bridge._convert import (
 )
 from dlpack_bridge._convert.requirements import Requirements
 from dlpack_bridge._loading import load
-from dlpack_bridge._model import byte_strided, device, device_names, dtype, errors, layout, views
+from dlpack_bridge._model import (
+    byte_strided,
+    casting,
+    device,
+    device_names,
+    dtype,
+    errors,
+    layout,
+    views,
+)
 from dlpack_bridge._model.device import parse_device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.options import Options

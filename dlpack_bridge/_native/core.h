@@ -166,7 +166,9 @@ typedef union {
     X(HOOK_PREPARE_COPYTO, copyto.prepared)                        \
     X(HOOK_REBIND, copyto.rebind)                                  \
     X(HOOK_NOTE_REPLAYED, execute.note_replayed)                   \
-    X(HOOK_NOTE_COPYTO, copyto.note)
+    X(HOOK_NOTE_COPYTO, copyto.note)                               \
+    X(HOOK_CAST_LIMITS, casting.limits_for_engine)                 \
+    X(HOOK_REFUSE_VALUE, casting.refuse_value)
 #define HOOK_ENUMERATOR(hook, name) hook,
 typedef enum { HOOKS(HOOK_ENUMERATOR) HOOK_COUNT } Hook;
 PyObject *find_hook(Hook hook);     /* borrowed */
@@ -320,11 +322,6 @@ static inline int hold_bytes(const Tensor *tensor, Hold how) {
 }
 extern PyMethodDef torch_bytes_functions[];
 
-/* bools.c */
-bool has_unclean_bools(const Tensor *tensor);
-void clean_bools(const Tensor *tensor); /* makes each True a 1, in place */
-extern PyMethodDef bit_union_functions[], bool_functions[];
-
 /* pointer.c */
 /* Steals a tensor that has no producer to ask where it is ready. */
 PyObject *with_no_stream(Tensor *tensor);
@@ -370,26 +367,6 @@ void exported_byte_strides(const Tensor *tensor, Py_ssize_t *out);
 PyObject *new_table_capsule(void);
 const DLPackExchangeAPI *table_in(PyObject *capsule); /* NULL, with no exception, if unusable */
 
-/* copy.c */
-extern _Atomic int tracker_count; /* of the blocks of track_copies that are open, in any thread */
-static inline bool is_tracking(void) {
-    return atomic_load_explicit(&tracker_count, memory_order_relaxed) != 0;
-}
-void nearest_dense_strides(const Tensor *tensor, int64_t *strides);
-Tensor *meta_on_host(dlb_layout layout, ElementType type);
-Tensor *meta_of_copy(const Tensor *source, const int64_t *strides);
-/* For a meta tensor that nobody else holds. The second also gives it values. */
-int give_memory(Tensor *meta, uint64_t align);
-int make_copy(Tensor *meta, const Tensor *source, uint64_t align);
-enum { DIFFERENT_DEVICE = 1, DIFFERENT_DTYPE, DIFFERENT_SHAPE };
-int find_difference(const Tensor *destination, const Tensor *source); /* 0 if there is none */
-/* 1 if the source had to be copied aside first, else 0, or -1 on error. */
-int overwrite(const Tensor *destination, const Tensor *source);
-extern PyMethodDef copy_functions[];
-
-/* settings.c */
-extern PyMethodDef setting_functions[];
-
 /* calls.c */
 PyObject *tensor_dlpack(PyObject *self, PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames);
 extern PyMethodDef call_functions[];
@@ -408,6 +385,9 @@ extern PyTypeObject FinalizerType;
 
 /* opencl.c */
 extern PyMethodDef opencl_functions[];
+
+/* trees/ */
+int add_trees(PyObject *module);
 
 /* geometry.c */
 extern PyMethodDef geometry_functions[];

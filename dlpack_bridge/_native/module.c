@@ -26,11 +26,10 @@ static int add_types(PyObject *module) {
 }
 
 static int add_functions(PyObject *module) {
-    PyMethodDef *groups[] = {
-        adopt_functions,    bit_union_functions, bool_functions,        cache_functions,
-        call_functions,     copy_functions,      descriptor_functions,  export_functions,
-        geometry_functions, import_functions,    numpy_functions,       opencl_functions,
-        pointer_functions,  setting_functions,   torch_bytes_functions, view_functions};
+    PyMethodDef *groups[] = {adopt_functions,      cache_functions,       call_functions,
+                             descriptor_functions, export_functions,      geometry_functions,
+                             import_functions,     numpy_functions,       opencl_functions,
+                             pointer_functions,    torch_bytes_functions, view_functions};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(groups); at++) {
         if (PyModule_AddFunctions(module, groups[at]) < 0) return -1;
     }
@@ -129,7 +128,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
 #endif
     if (add_types(module) < 0 || add_functions(module) < 0 || add_constants(module) < 0 ||
-        add_api(module) < 0) {
+        add_copy_functions(module) < 0 || add_trees(module) < 0 || add_api(module) < 0) {
         Py_CLEAR(module);
     }
     return module;

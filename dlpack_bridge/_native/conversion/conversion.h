@@ -6,6 +6,7 @@
 #ifndef DLB_CONVERSION_H
 #define DLB_CONVERSION_H
 
+#include "../copy/copy.h"
 #include "../importer/importer.h"
 
 /* target.c: what a framework takes, and how it is handed over. */

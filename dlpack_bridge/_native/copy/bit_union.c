@@ -1,5 +1,5 @@
 /* One pass that bounds a block of integers, where NumPy needs two: its least and its most. */
-#include "../core.h"
+#include "copy.h"
 
 /* Four unions side by side, since each is vectorised into a chain of its own. */
 #define DEFINE_UNION(name, type)                                                                 \

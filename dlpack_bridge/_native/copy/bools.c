@@ -1,5 +1,5 @@
 /* Bools whose byte is neither 0 nor 1. NumPy takes them for True; some frameworks add them up. */
-#include "../core.h"
+#include "copy.h"
 
 static bool run_is_unclean(const uint8_t *bytes, int64_t count, int64_t step) {
     uint8_t seen = 0;

@@ -1,5 +1,6 @@
 /* Allocating host tensors and copying between them. */
-#include "../core.h"
+#include "copy.h"
+
 #include "relayout/relayout.h"
 
 /* Below this, handing over the GIL costs more than the copy. */
@@ -202,7 +203,7 @@ static PyObject *count_trackers(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
-PyMethodDef copy_functions[] = {
+static PyMethodDef copy_functions[] = {
     {"allocate", allocate, METH_VARARGS, NULL},
     {"nearest_dense_strides", dense_strides, METH_VARARGS, NULL},
     {"copy_into", copy_into, METH_VARARGS, NULL},
@@ -210,3 +211,12 @@ PyMethodDef copy_functions[] = {
     {"count_trackers", count_trackers, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
+
+int add_copy_functions(PyObject *module) {
+    PyMethodDef *groups[] = {copy_functions, bit_union_functions, bool_functions,
+                             setting_functions};
+    for (size_t at = 0; at < Py_ARRAY_LENGTH(groups); at++) {
+        if (PyModule_AddFunctions(module, groups[at]) < 0) return -1;
+    }
+    return 0;
+}

@@ -1,5 +1,5 @@
 /* The relayout engine's threads and SIMD level, for Python. */
-#include "../core.h"
+#include "copy.h"
 #include "relayout/relayout.h"
 
 static PyObject *set_threads(PyObject *Py_UNUSED(module), PyObject *args) {

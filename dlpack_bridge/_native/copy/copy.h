@@ -1,0 +1,30 @@
+/* Allocating host tensors, and copying or casting between them. */
+#ifndef DLB_COPY_H
+#define DLB_COPY_H
+
+#include "../core.h"
+
+/* copy.c */
+extern _Atomic int tracker_count; /* of the blocks of track_copies that are open, in any thread */
+static inline bool is_tracking(void) {
+    return atomic_load_explicit(&tracker_count, memory_order_relaxed) != 0;
+}
+void nearest_dense_strides(const Tensor *tensor, int64_t *strides);
+Tensor *meta_on_host(dlb_layout layout, ElementType type);
+Tensor *meta_of_copy(const Tensor *source, const int64_t *strides);
+/* For a meta tensor that nobody else holds. The second also gives it values. */
+int give_memory(Tensor *meta, uint64_t align);
+int make_copy(Tensor *meta, const Tensor *source, uint64_t align);
+int add_copy_functions(PyObject *module);
+enum { DIFFERENT_DEVICE = 1, DIFFERENT_DTYPE, DIFFERENT_SHAPE };
+int find_difference(const Tensor *destination, const Tensor *source); /* 0 if there is none */
+/* 1 if the source had to be copied aside first, else 0, or -1 on error. */
+int overwrite(const Tensor *destination, const Tensor *source);
+
+/* bools.c */
+bool has_unclean_bools(const Tensor *tensor);
+void clean_bools(const Tensor *tensor); /* makes each True a 1, in place */
+
+extern PyMethodDef bit_union_functions[], bool_functions[], setting_functions[];
+
+#endif
