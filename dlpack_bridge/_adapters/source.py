@@ -46,6 +46,7 @@ class Source(NamedTuple):
 
     # The ways to its memory, in the order in which they are tried. `__dlpack__` comes last.
     unwrap: Callable[[Any], object] | None = None  # gives the source to import in its place
+    is_read_in_c: bool = False  # PyTorch's exported functions describe a plain host tensor
     table: object = None  # a C exchange table
     export: Callable[[Any], object] | None = None  # gives a capsule or a Tensor; or `memoryview`
     # How to call its `__dlpack__`.

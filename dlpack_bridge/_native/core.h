@@ -299,18 +299,13 @@ int check_within_storage(const Tensor *tensor);
 static inline int check_storage(const Tensor *tensor) {
     return tensor->storage ? check_within_storage(tensor) : 0;
 }
-static inline bool storage_is_long_enough(const Tensor *tensor) {
-    if (!tensor->storage) return true;
-    Py_ssize_t length = PyObject_Size(tensor->storage->object);
-    if (length < 0) PyErr_Clear(); /* the full check will say why */
-    return length >= tensor->extent.high - tensor->extent.low;
-}
+bool storage_is_long_enough(const Tensor *tensor); /* it has a storage */
 /* Before its bytes are read or written, or given to someone who will. */
 static inline int check_readable(const Tensor *tensor) {
     return check_has_memory(tensor) < 0 ? -1 : check_storage(tensor);
 }
 
-/* torch_bytes.c */
+/* torch/bytes.c */
 /* A storage whose owners cannot be counted may instead be frozen: made to refuse resizes. */
 typedef enum { HOLD_IF_COUNTABLE, HOLD_OR_FREEZE } Hold;
 void *start_of_storage(PyObject *storage); /* NULL if that is not known */

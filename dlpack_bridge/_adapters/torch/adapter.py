@@ -96,8 +96,17 @@ class PyTorch(Adapter):
     @once
     def _tracing(self) -> Any:
         self.framework  # noqa: B018 - the modules need it loaded
-        load("dlpack_bridge._adapters.torch.storage").describe_to_extension()
         return load("dlpack_bridge._adapters.torch.tracing")
+
+    @once
+    def _is_read_in_c(self) -> bool:
+        self.framework  # noqa: B018
+        is_known = load("dlpack_bridge._adapters.torch.storage").describe_to_extension()
+        return is_known and load("dlpack_bridge._adapters.torch.reader").start(self._dlpack_dtypes)
+
+    def _from_c(self, name: str, question: Any) -> Any:
+        """The same question, which C answers by itself where it can."""
+        return _native.torch_question(name, question) if self._is_read_in_c else question
 
     @once
     def _operations(self) -> Any:
@@ -110,7 +119,7 @@ class PyTorch(Adapter):
         if not own_table(base):
             detach = self._beside_any_transform(detach)
         return Gradient(
-            plainly(base.requires_grad),
+            self._from_c("requires_grad", plainly(base.requires_grad)),
             self._tracing.untraced(detach),
             is_recording=self.framework.is_grad_enabled,
             cure="tensor.detach()",
@@ -130,29 +139,36 @@ class PyTorch(Adapter):
         if not self._exports_itself(cls):  # such an export need not come from its storage
             guards.append(_FreedStorageGuard(plainly(_storage_is_gone), self._zeros_or_refusal))
         exported = {getattr(self.framework, str(dtype)) for dtype in self._dlpack_dtypes}
+
+        def of_export(question: Callable[[Any], bool]) -> Any:
+            asked = plainly(question)
+            return self._from_c("is_misexported", asked) if self._is_plain(cls) else asked
+
         guards += [
-            Guard(plainly(base.is_neg), _resolved),
-            Guard(plainly(base.is_conj), _resolved, dtypes=_COMPLEX),
-            Guard(plainly(lambda x: x.dtype not in exported), self._as_bytes, dtypes=_BYTES),
+            Guard(self._from_c("is_neg", plainly(base.is_neg)), _resolved),
+            Guard(self._from_c("is_conj", plainly(base.is_conj)), _resolved, dtypes=_COMPLEX),
+            Guard(of_export(lambda x: x.dtype not in exported), self._as_bytes, dtypes=_BYTES),
         ]
         if not (self._exports_itself(cls) or self._keeps_strides):
-            guards.append(Guard(tracing.untraced(plainly(_has_unused_strides)), _with_own_strides))
+            guards.append(
+                Guard(of_export(tracing.untraced(_has_unused_strides)), _with_own_strides)
+            )
         return [replace(guard, remedy=tracing.untraced(guard.remedy)) for guard in guards]
 
     def _as_source(self, cls: Any) -> Source:
         torch, base, plainly = self.framework, self.framework.Tensor, self._asking(cls)
         exports_itself, operations = self._exports_itself(cls), self._operations.OPERATIONS
+        from_c, tracing = self._from_c, self._tracing
+        owner = from_c("storage", plainly(base.untyped_storage))
         source = Source(
-            tracing=self._tracing.TRACING,
+            tracing=tracing.tracing_state(from_c("is_jit_tracing", tracing.is_jit_tracing)),
             operations=operations,
-            will_write=self._tracing.increment_version,
-            storage=Storage(
-                plainly(base.untyped_storage), torch.UntypedStorage.data_ptr, exports_itself
-            ),
+            will_write=from_c("increment_version", tracing.increment_version),
+            storage=Storage(owner, torch.UntypedStorage.data_ptr, exports_itself),
             exports_eagerly=not exports_itself,
             takes_version=exports_itself or self._has_versions,
             usual_device="cpu",
-            is_usual=plainly(base.is_cpu),
+            is_usual=from_c("is_cpu", plainly(base.is_cpu)),
             device_as_target=plainly(attrgetter("device")),
         )
         if self._is_read_only(cls):
@@ -166,14 +182,18 @@ class PyTorch(Adapter):
                 # Its own table leaves copy-on-write memory where it is. Asking the storage for its
                 # address would copy that memory.
                 table=getattr(cls, "__dlpack_c_exchange_api__", None),
-                storage=Storage(plainly(base.untyped_storage)),
+                storage=Storage(owner),
             )
         if not self._is_plain(cls):
             return source
+        source = source._replace(
+            is_read_in_c=self._is_read_in_c,
+            operations=operations._replace(has_state=from_c("has_state", operations.has_state)),
+        )
         if table := own_table(base):
             return source._replace(table=table)
         # PyTorch 2.5 has no table, and its export makes a view, which a trace would record.
-        return source._replace(export=self._tracing.untraced(torch.utils.dlpack.to_dlpack))
+        return source._replace(export=tracing.untraced(torch.utils.dlpack.to_dlpack))
 
     def _is_read_only(self, cls: type) -> bool:
         """Whether it is the wrapper for read-only exports, which allows no operation at all."""

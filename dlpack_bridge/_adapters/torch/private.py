@@ -36,10 +36,23 @@ class Private(PrivateNames):
     neg_view = Name("torch:Tensor._neg_view")
 
     # Holding the bytes of a storage.
-    storage_handle = "_cdata"
+    handle = "_cdata"  # the address of a storage's or a tensor's C++ object
     is_copy_on_write = Name("torch._C:_is_cow_tensor")
     no_dispatch = Name("torch._C:_DisableTorchDispatch")
     no_transforms = Name("torch._C:_DisableFuncTorch")
+
+    # Asking from C: what the libraries export, and what the self-test needs. They only save time.
+    extension_file = Name("torch._C:__file__")
+    impl_vtable = "_ZTVN3c1010TensorImplE"
+    impl_requires_grad = "_ZNK3c1010TensorImpl13requires_gradEv"
+    native_is_neg = "_ZN2at6native6is_negERKNS_6TensorE"
+    native_is_conj = "_ZN2at6native7is_conjERKNS_6TensorE"
+    native_is_inference = "_ZN2at6native12is_inferenceERKNS_6TensorE"
+    bump_version = "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE"
+    tracing_state = "_ZN5torch3jit6tracer15getTracingStateEv"
+    storage_object = "_ZN5torch14createPyObjectERKN3c107StorageE"
+    version = "_version"
+    graph_by_tracing = Name("torch._C:_create_graph_by_tracing")
 
     # How to flatten the instances of a class, or None if it is not a registered node.
     node_registration = Name("torch.utils._pytree:SUPPORTED_NODES.get")

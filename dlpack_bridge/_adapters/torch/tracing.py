@@ -139,13 +139,11 @@ def is_abstract(x: Any) -> bool:
     return isinstance(x, (Private.FakeTensor, Private.FunctionalTensor)) or only_wraps(x)
 
 
-# A variable that is gone gives an unusual answer, so every import then asks `_state_of`.
-TRACING = TracingState(
-    (
+def tracing_state(is_tracing: Callable[[], object]) -> TracingState:
+    """A variable that is gone gives an unusual answer, so every import then asks `_state_of`."""
+    checks = (
         StateCheck(vars(_forward_ad), -1, (Private.dual_level,)),
-        StateCheck(is_jit_tracing, False),
+        StateCheck(is_tracing, False),
         StateCheck(_dispatch_variables, False, (Private.in_dispatch_mode,)),  # make_fx sets it
-    ),
-    _state_of,
-    "tensor.detach()",
-)
+    )
+    return TracingState(checks, _state_of, "tensor.detach()")

@@ -54,7 +54,8 @@ static Py_NO_INLINE PyObject *order_and_deliver(Requirements *reqs, Tensor *tens
 PyObject *finish(Requirements *reqs, PyObject *source, Tensor *tensor) {
     /* A storage cannot have moved since this very call imported it, so only its size is asked. */
     bool is_handed_on = reqs->target && !Py_IS_TYPE(source, &TensorType);
-    if (!(is_handed_on && storage_is_long_enough(tensor)) && check_for_use(reqs, tensor) < 0) {
+    if (tensor->storage && !(is_handed_on && storage_is_long_enough(tensor)) &&
+        check_for_use(reqs, tensor) < 0) {
         return NULL;
     }
     return finish_with_mismatches(reqs, source, tensor, find_mismatches(reqs, tensor));

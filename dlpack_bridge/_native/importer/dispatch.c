@@ -88,6 +88,7 @@ static int add_each(DispatchEntry *entry, PyObject *tuple, int limit,
 
 static int read_source(DispatchEntry *entry, PyObject *source) {
     entry->unwrap = optional_field(entry, source, "unwrap");
+    entry->is_read_in_c = flag_field(entry, source, "is_read_in_c");
     entry->table = table_in(field(entry, source, "table"));
     entry->export = optional_field(entry, source, "export");
     entry->exports_eagerly = flag_field(entry, source, "exports_eagerly");
@@ -97,7 +98,7 @@ static int read_source(DispatchEntry *entry, PyObject *source) {
     entry->is_proxy = flag_field(entry, source, "is_proxy");
     if (flag_field(entry, source, "read_only")) entry->flags = TENSOR_READ_ONLY;
     if (flag_field(entry, source, "immutable")) entry->flags = TENSOR_READ_ONLY | TENSOR_IMMUTABLE;
-    entry->will_write = optional_field(entry, source, "will_write");
+    convert_getter(field(entry, source, "will_write"), &entry->will_write);
     entry->rebinds = flag_field(entry, source, "rebind");
     convert_getter(field(entry, source, "is_usual"), &entry->is_usual);
     PyObject *storage = field(entry, source, "storage");
@@ -156,12 +157,16 @@ int convert_getter(PyObject *optional, void *out) {
     } else if (Py_IS_TYPE(optional, &PyMethodDescr_Type)) {
         const PyMethodDef *method = ((PyMethodDescrObject *)optional)->d_method;
         if (method->ml_flags == METH_NOARGS) question->method = method->ml_meth;
+    } else if (PyCFunction_CheckExact(optional) && PyCFunction_GET_FLAGS(optional) == METH_O) {
+        question->function = PyCFunction_GET_FUNCTION(optional);
+        question->closure = PyCFunction_GET_SELF(optional);
     }
     if (question->get || question->method) question->owner = PyDescr_TYPE(optional);
     return 1;
 }
 
 PyObject *ask(const Getter *question, PyObject *source) {
+    if (question->function) return question->function(question->closure, source);
     if (question->owner && is_instance(source, question->owner)) {
         return question->get ? question->get(source, question->closure)
                              : question->method(source, NULL);
@@ -217,9 +222,9 @@ int may_be_tracing(const DispatchEntry *entry) {
 }
 
 int tell_of_write(const DispatchEntry *entry, PyObject *source) {
-    if (!entry->will_write) return 0;
+    if (!entry->will_write.object) return 0;
     PyObject *sources = PyTuple_Pack(1, source);
-    PyObject *told = sources ? PyObject_CallOneArg(entry->will_write, sources) : NULL;
+    PyObject *told = sources ? ask(&entry->will_write, sources) : NULL;
     Py_XDECREF(sources);
     Py_XDECREF(told);
     return told ? 0 : -1;

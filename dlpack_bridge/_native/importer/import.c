@@ -212,6 +212,7 @@ static Tensor *pull(DispatchEntry *entry, PyObject *source, Import *import) {
         if (!import->redirects) return peek_capsule(source);
         return arrive(tensor_from_capsule(source), entry, source, Py_None, import);
     }
+    if (entry->is_read_in_c) TRY(pull_from_torch(entry, source));
     if (entry->table || entry->export) TRY(pull_quickly(entry, source, import));
     if (entry->has_dlpack) return pull_from_producer(entry, source, import);
     TRY(pull_from_instance(entry, source, import));

@@ -21,10 +21,10 @@ typedef struct {
  * directly: the generic call would double its cost. */
 typedef struct {
     PyObject *object;    /* or NULL */
-    PyTypeObject *owner; /* of the C function, if there is one */
+    PyTypeObject *owner; /* of the C getter or method, if it is one */
     getter get;
-    PyCFunction method;
-    void *closure;
+    PyCFunction method, function;
+    void *closure; /* of the getter, or the function's `self` */
 } Getter;
 
 typedef struct {
@@ -39,11 +39,11 @@ typedef uint32_t GuardSet; /* a bit for each guard of an entry */
 typedef struct DispatchEntry {
     Record record;
     PyObject *adapter, *source, *streams; /* for Python */
-    PyObject *export, *unwrap, *storage_address, *will_write;
+    PyObject *export, *unwrap, *storage_address;
     PyObject *like; /* what its tensors stand for as a target, if `is_usual` answers yes */
-    Getter storage, has_state, is_usual;
+    Getter storage, has_state, is_usual, will_write;
     const DLPackExchangeAPI *table;
-    int is_ndarray, has_dlpack, exports_eagerly, export_may_copy, export_holds_memory;
+    int is_ndarray, has_dlpack, exports_eagerly, export_may_copy, export_holds_memory, is_read_in_c;
     int unwrap_copies, is_proxy, is_target, rebinds, adds_bool_bytes, may_export_elsewhere;
     _Atomic int version; /* the one field that changes, as producer.c learns about the type */
     unsigned int flags;  /* that its tensors have, although their exports do not say so */

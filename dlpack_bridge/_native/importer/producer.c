@@ -2,6 +2,8 @@
  * built from three parts: keeping the memory alive, calling __dlpack__, and ordering streams. */
 #include "producer.h"
 
+#include "../torch/torch.h"
+
 /* Keeping the memory alive. */
 
 /* Steals both. The export would keep the whole source alive, with its graph and its attributes. */
@@ -250,6 +252,16 @@ static Tensor *borrow_from_table(const DispatchEntry *entry, PyObject *source) {
     if (!storage) return NULL;
     bool failed = entry->table->dltensor_from_py_object_no_sync(source, &lent);
     Tensor *tensor = failed ? NULL : tensor_from_descriptor(&lent, 0);
+    if (tensor) return holding_only(tensor, entry, storage);
+    Py_DECREF(storage);
+    return NULL;
+}
+
+Py_NO_INLINE DLB_FLATTEN Tensor *pull_from_torch(const DispatchEntry *entry, PyObject *source) {
+    DLTensor lent;
+    PyObject *storage = has_plain_memory(source) ? ask(&entry->storage, source) : NULL;
+    if (!storage) return NULL;
+    Tensor *tensor = describe_torch_tensor(source, &lent) ? tensor_from_descriptor(&lent, 0) : NULL;
     if (tensor) return holding_only(tensor, entry, storage);
     Py_DECREF(storage);
     return NULL;

@@ -20,6 +20,8 @@ static inline bool came_as_copy(const Tensor *tensor) {
     return (tensor->flags & (TENSOR_IS_COPY | TENSOR_META)) == TENSOR_IS_COPY;
 }
 
+/* By PyTorch's exported functions. NULL with no exception: it is no plain host tensor. */
+Tensor *pull_from_torch(const DispatchEntry *entry, PyObject *source);
 /* By the exchange table or the adapter's `export`. NULL with no exception: ask __dlpack__. */
 Tensor *pull_quickly(const DispatchEntry *entry, PyObject *source, const Import *import);
 /* By __dlpack__, on the right stream. */

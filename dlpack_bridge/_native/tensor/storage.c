@@ -1,7 +1,9 @@
 /* A storage that its framework can shrink, move or free while a tensor still describes it. */
 #include "../conversion/conversion.h"
+#include "../torch/torch.h"
 
-static int find_bytes(PyObject *storage, PyObject *get_address, size_t *start, size_t *size) {
+static Py_NO_INLINE int ask_for_bytes(PyObject *storage, PyObject *get_address, size_t *start,
+                                      size_t *size) {
     Py_ssize_t length = PyObject_Size(storage);
     Getter question;
     convert_getter(get_address, &question);
@@ -11,6 +13,11 @@ static int find_bytes(PyObject *storage, PyObject *get_address, size_t *start, s
     *size = (size_t)length;
     Py_DECREF(address);
     return *start == (size_t)-1 && PyErr_Occurred() ? -1 : 0;
+}
+
+static int find_bytes(PyObject *storage, PyObject *get_address, size_t *start, size_t *size) {
+    if (find_torch_bytes(storage, start, size)) return 0;
+    return ask_for_bytes(storage, get_address, start, size);
 }
 
 static size_t span_of(const Tensor *tensor) {
@@ -37,6 +44,14 @@ void watch_storage(Tensor *tensor, const DispatchEntry *entry, PyObject *storage
     tensor->own_storage =
         (Storage){storage, entry->storage_address, start_of_storage(storage), NULL};
     tensor->storage = &tensor->own_storage;
+}
+
+bool storage_is_long_enough(const Tensor *tensor) {
+    size_t start, size;
+    if (find_torch_bytes(tensor->storage->object, &start, &size)) return fits(tensor, start, size);
+    Py_ssize_t length = PyObject_Size(tensor->storage->object);
+    if (length < 0) PyErr_Clear(); /* the full check will say why */
+    return length >= (Py_ssize_t)span_of(tensor);
 }
 
 int reject_moved_storage(void) {

@@ -3,7 +3,7 @@
  * `resize_` and `share_memory_` give a storage new bytes, and call the deleter of the old ones
  * whoever still uses them. So we put a deleter of our own in its place, which counts owners. It is
  * never taken out again. _adapters/torch/storage.py finds the words that this reads and writes. */
-#include "../core.h"
+#include "torch.h"
 
 typedef void (*Deleter)(void *context);
 
@@ -33,13 +33,13 @@ void release_bytes(void *context) {
     free(bytes);
 }
 
-static void **words_of(PyObject *storage) {
+void **words_of_storage(PyObject *storage) {
     if (!layout.is_known || !is_instance(storage, layout.type)) return NULL;
     return ((void ***)storage)[layout.handle];
 }
 
 void *start_of_storage(PyObject *storage) {
-    void **words = words_of(storage);
+    void **words = words_of_storage(storage);
     return words ? words[layout.data] : NULL;
 }
 
@@ -49,6 +49,12 @@ static bool is_replaceable(Deleter deleter) {
         if (deleter == layout.replaceable[at]) return true;
     }
     return false;
+}
+
+void *plain_bytes_of(void **words) {
+    if (!layout.is_known) return NULL;
+    Deleter deleter = *(Deleter *)&words[layout.deleter];
+    return deleter == release_bytes || is_replaceable(deleter) ? words[layout.data] : NULL;
 }
 
 enum { HELD, NOT_COUNTABLE, MOVED, OUT_OF_MEMORY };
@@ -74,7 +80,7 @@ static int add_owner(Storage *storage, void **words) {
 }
 
 int hold_storage_bytes(Storage *storage, Hold how) {
-    void **words = words_of(storage->object);
+    void **words = words_of_storage(storage->object);
     int outcome = NOT_COUNTABLE;
     if (words) {
         Py_BEGIN_CRITICAL_SECTION(storage->object);
