@@ -1,9 +1,13 @@
-"""Checked casts in host memory. NumPy casts a block at a time, so that checks hit the cache."""
+"""Checked casts in host memory.
+
+The engine casts the common dtypes. NumPy casts the others a block at a time, so that the checks hit
+the cache.
+"""
 
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -20,7 +24,6 @@ Array: TypeAlias = "np.ndarray[Any, Any]"
 Index: TypeAlias = tuple[int, ...]
 
 _BLOCK = 128 * 1024  # elements
-_MAGNITUDE = 0x7FFF  # the bits of a 16-bit float but its sign
 
 
 @functools.lru_cache(maxsize=256)
@@ -94,32 +97,76 @@ def cast_into(
     result: Tensor, tensor: Tensor, place: Callable[[Index], Index] = lambda index: index
 ) -> None:
     """`result` is dense. `place` maps an index in `tensor` to the one that an error reports."""
-    flat = _flat(result)
-    order = _native.dim_order((result.shape, result.strides))
-    _run(_as_values(tensor), result.dtype, order, lambda start, n: flat[start : start + n], place)
+    tensor = _as_values(tensor)
+    if _engine_casts(tensor.dtype, result.dtype):
+        index = _native.cast_into(result, tensor)
+    else:
+        flat, order = _flat(result), _native.dim_order((result.shape, result.strides))
+        index = _cast_by_numpy(tensor, result.dtype, order, lambda at, n: flat[at : at + n])
+    if index is not None:
+        raise ranges.misfit(_value_at(tensor, index), place(index), result.dtype)
 
 
 def check_values(tensor: Tensor, dtype: DType) -> None:
     """Raise as `cast` would, and keep nothing."""
     tensor, dtype = without_repeats(_as_values(tensor)), value_type(dtype)
-    scratch = _flat(_scratch(tensor, dtype))
-    _run(tensor, dtype, tensor.layout.dim_order, lambda start, n: scratch[:n], lambda at: at)
+    if _engine_casts(tensor.dtype, dtype):
+        index = _native.find_misfit(tensor, dtype)
+    else:
+        scratch, order = _flat(_scratch(tensor, dtype)), tensor.layout.dim_order
+        index = _cast_by_numpy(tensor, dtype, order, lambda at, n: scratch[:n])
+    if index is not None:
+        refuse_value(tensor, index, dtype)
 
 
-def _run(
-    tensor: Tensor,
-    dtype: DType,
-    order: Index,
-    room: Callable[[int, int], Array],
-    place: Callable[[Index], Index],
-) -> None:
-    """Cast block by block, with the axes in `order`, each into `room(start, count)`."""
+def refuse_value(tensor: Tensor, index: Index, dtype: DType) -> NoReturn:
+    raise ranges.misfit(_value_at(tensor, index), index, dtype)
+
+
+def _value_at(tensor: Tensor, index: Index) -> object:
+    """The element, as an error shows it."""
+    offset = sum(at * stride for at, stride in zip(index, tensor.strides, strict=True))
+    shift = offset * max(tensor.dtype.bits // 8, 1)
+    element = _flat(view(tensor, geometry=((), ()), shift=shift))
+    part = ranges.part_of(tensor.dtype)
+    with np.errstate(all="ignore"):
+        parts = element.view(to_numpy(part)).astype(ranges.compared_as(part))
+    return str(parts[0]) if parts.size == 1 else complex(*parts.tolist())
+
+
+_engine_casts = functools.lru_cache(maxsize=1024)(_native.can_cast)
+
+
+def limits_for_engine(source: DType, target: DType) -> tuple[int, int, int, bool] | None:
+    """The fields of a `dlb_limits`, or None if every value fits."""
+    _check_numbers(source, target)
+    source = ranges.part_of(source)
+    if (limits := ranges.limits_of(source, ranges.part_of(target))) is None:
+        return None
+    low, high = _bits_within(limits.low, source), _bits_within(limits.high, source)
+    infinity = _bits_within(np.inf, source) if limits.infinity and limits.nan else 0
+    return low, high, infinity, limits.only_bounds
+
+
+def _bits_within(bound: Any, dtype: DType) -> int:
+    """The bits of the last value of `dtype` on the way from zero to `bound`."""
+    with np.errstate(all="ignore"):
+        near = np.array(bound).astype(to_numpy(dtype))
+    bits: int = near.view(f"u{near.itemsize}").item()
+    is_past = abs(near.astype(ranges.compared_as(dtype)).item()) > abs(np.array(bound).item())
+    return bits - 1 if is_past else bits
+
+
+def _cast_by_numpy(
+    tensor: Tensor, dtype: DType, order: Index, room: Callable[[int, int], Array]
+) -> Index | None:
+    """Cast each block into `room(start, count)`. Returns the first misfit's index in `order`."""
     caster = _caster(tensor.dtype, dtype)
-    with np.errstate(all="ignore", over="raise" if caster.is_flagged else "ignore"):
+    with np.errstate(all="ignore"):
         for start, block in _blocks(tensor, order):
             if (at := caster.first_misfit(block, room(start, block.size))) is not None:
-                index = place(index_at(start + at, tensor.shape, order))
-                raise ranges.misfit(caster.value_of(block[at : at + 1]), index, dtype)
+                return index_at(start + at, tensor.shape, order)
+    return None
 
 
 def index_at(position: int, shape: Sequence[int], order: Sequence[int]) -> Index:
@@ -185,21 +232,6 @@ class _Caster:
         self._nudged: Callable[[Array], Array] | None = None
         if rounding.numpy_rounds_twice(source, target):
             self._nudged = lambda values: rounding.nudged(values, source, target, np.where)
-        # If overflow is the only way to fail, NumPy's overflow flag or an infinity in the result
-        # shows it, so the source is not read a second time.
-        only_overflows = bool(self._limits and self._limits.infinity and self._limits.nan)
-        self.is_flagged = only_overflows and is_standard and self._overflow_is_flagged()
-        self._infinity: int | None = None
-        if only_overflows and not self.is_flagged and self._target.itemsize == 2:
-            self._infinity = np.array(np.inf).astype(self._target).view(np.int16).item()
-
-    def _overflow_is_flagged(self) -> bool:
-        try:
-            with np.errstate(over="raise"):
-                np.full(1, np.finfo(self._source).max).astype(self._target)
-        except FloatingPointError:
-            return True
-        return False
 
     def first_misfit(self, block: Array, room: Array) -> int | None:
         """Cast `block` into `room`. Returns the position of the first value that does not fit."""
@@ -209,40 +241,15 @@ class _Caster:
             results = results[::2]
         if not self._is_direct:  # ml_dtypes has few casts between its own types
             values = values.astype(self._compared)
-        try:
-            np.copyto(results, self._nudged(values) if self._nudged else values, casting="unsafe")
-        except FloatingPointError:
-            pass
-        else:
-            if self._limits is None or self.is_flagged or self._are_finite(room):
-                return None
-        assert self._limits
+        np.copyto(results, self._nudged(values) if self._nudged else values, casting="unsafe")
+        if self._limits is None:
+            return None
         values = values.astype(self._compared, copy=False)
-        if self._surely_fit(values, self._limits):
+        if self._limits.surely_hold(np.minimum.reduce(values), np.maximum.reduce(values)):
             return None
         misfits = self._limits.misfits(values)
         at = int(misfits.argmax())
         return at // self._parts if misfits[at] else None
-
-    def _are_finite(self, room: Array) -> bool:
-        """Whether all 16-bit results are finite. Their bits are tested, as isfinite is slow."""
-        if self._infinity is None:
-            return False
-        return (
-            _native.bit_union(room.view(np.uint16), _MAGNITUDE, _MAGNITUDE + 1 - self._infinity)
-            <= _MAGNITUDE
-        )
-
-    @staticmethod
-    def _surely_fit(values: Array, limits: ranges.Limits) -> bool:
-        if values.dtype.kind == "f":
-            return limits.surely_hold(np.minimum.reduce(values), np.maximum.reduce(values))
-        low, high = int(limits.low), int(limits.high)
-        return _native.bit_union(values, -1, -low) <= high - low
-
-    def value_of(self, element: Array) -> Any:
-        parts = element.view(self._source).astype(self._compared)
-        return str(parts[0]) if self._parts == 1 else complex(*parts.tolist())
 
 
 _caster = functools.cache(_Caster)

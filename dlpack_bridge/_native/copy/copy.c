@@ -3,18 +3,43 @@
 
 #include "relayout/relayout.h"
 
-/* Below this, handing over the GIL costs more than the copy. */
-#define RELEASE_GIL_BYTES (64 * 1024)
 #define BUFFER_ALIGNMENT 64
 
 _Atomic int tracker_count;
 
-static void *allocate_bytes(uint64_t nbytes) {
-    void *buffer = nbytes <= PY_SSIZE_T_MAX ? dlb_buffer_alloc((size_t)nbytes) : NULL;
+/* Small buffers all have one size, so that a freed one serves the next copy. */
+#define SMALL_BUFFER_BYTES 256
+static void *spare_buffers; /* each holds the address of the next */
+static int spare_buffer_count;
+
+static void release_small_buffer(void *buffer) {
+    if (spare_buffer_count >= SPARE_LIMIT) {
+        dlb_buffer_free(buffer);
+        return;
+    }
+    *(void **)buffer = spare_buffers;
+    spare_buffers = buffer;
+    spare_buffer_count++;
+}
+
+/* The tensor will release them. */
+static char *allocate_bytes(Tensor *tensor, uint64_t nbytes) {
+    bool small = SPARE_LIMIT && nbytes <= SMALL_BUFFER_BYTES;
+    void *buffer = NULL;
+    if (small && spare_buffers) {
+        buffer = spare_buffers;
+        spare_buffers = *(void **)buffer;
+        spare_buffer_count--;
+    } else if (nbytes <= PY_SSIZE_T_MAX) {
+        buffer = dlb_buffer_alloc(small ? SMALL_BUFFER_BYTES : (size_t)nbytes);
+    }
     if (!buffer) {
         PyErr_Format(PyExc_MemoryError, "cannot allocate %llu bytes for a copy",
                      (unsigned long long)nbytes);
+        return NULL;
     }
+    tensor->resource = buffer;
+    tensor->release = small ? release_small_buffer : dlb_buffer_free;
     return buffer;
 }
 
@@ -38,11 +63,9 @@ int give_memory(Tensor *tensor, uint64_t align) {
     uint64_t behind = (uint64_t)-tensor->extent.low, span = behind + (uint64_t)tensor->extent.high;
     if (align < BUFFER_ALIGNMENT) align = BUFFER_ALIGNMENT;
     uint64_t slack = align > BUFFER_ALIGNMENT || behind ? align : 0;
-    char *buffer = allocate_bytes(span + slack);
+    char *buffer = allocate_bytes(tensor, span + slack);
     if (!buffer) return -1;
     tensor->flags &= ~(uint32_t)TENSOR_META;
-    tensor->resource = buffer;
-    tensor->release = dlb_buffer_free;
     char *first = buffer + behind + ((0 - ((uintptr_t)buffer + behind)) & (align - 1));
     tensor->view.data = first;
     bool packed = element_bits(tensor) % 8 != 0;
@@ -109,7 +132,11 @@ Tensor *meta_of_copy(const Tensor *source, const int64_t *strides) {
 }
 
 int make_copy(Tensor *meta, const Tensor *source, uint64_t align) {
+    const DLDataType from = source->view.dtype, to = meta->view.dtype;
+    const dlb_cast_rule *rule = NULL;
+    if (!dlb_dtype_equal(from, to) && !(rule = cast_rule(from, to))) return -1;
     if (check_storage(source) < 0 || give_memory(meta, align) < 0) return -1;
+    if (rule) return cast_values(rule, meta, source);
     transfer(meta, source);
     return 0;
 }
@@ -118,9 +145,7 @@ static int find_difference_of_values(const Tensor *destination, const Tensor *so
     const DLTensor *to = &destination->view, *from = &source->view;
     if (!is_on_host(destination) || !is_on_host(source)) return DIFFERENT_DEVICE;
     if (!dlb_dtype_equal(to->dtype, from->dtype)) return DIFFERENT_DTYPE;
-    bool same_shape = to->ndim == from->ndim &&
-                      !memcmp(to->shape, from->shape, (size_t)to->ndim * sizeof(int64_t));
-    return same_shape ? 0 : DIFFERENT_SHAPE;
+    return same_shape(to, from) ? 0 : DIFFERENT_SHAPE;
 }
 
 int find_difference(const Tensor *destination, const Tensor *source) {
@@ -213,8 +238,7 @@ static PyMethodDef copy_functions[] = {
 };
 
 int add_copy_functions(PyObject *module) {
-    PyMethodDef *groups[] = {copy_functions, bit_union_functions, bool_functions,
-                             setting_functions};
+    PyMethodDef *groups[] = {copy_functions, bool_functions, cast_functions, setting_functions};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(groups); at++) {
         if (PyModule_AddFunctions(module, groups[at]) < 0) return -1;
     }

@@ -4,6 +4,13 @@
 
 #include "../core.h"
 
+/* Below this, handing over the GIL costs more than the copy. */
+#define RELEASE_GIL_BYTES (64 * 1024)
+
+static inline bool same_shape(const DLTensor *a, const DLTensor *b) {
+    return a->ndim == b->ndim && !memcmp(a->shape, b->shape, (size_t)a->ndim * sizeof(int64_t));
+}
+
 /* copy.c */
 extern _Atomic int tracker_count; /* of the blocks of track_copies that are open, in any thread */
 static inline bool is_tracking(void) {
@@ -12,7 +19,8 @@ static inline bool is_tracking(void) {
 void nearest_dense_strides(const Tensor *tensor, int64_t *strides);
 Tensor *meta_on_host(dlb_layout layout, ElementType type);
 Tensor *meta_of_copy(const Tensor *source, const int64_t *strides);
-/* For a meta tensor that nobody else holds. The second also gives it values. */
+/* For a meta tensor that nobody else holds. The second also gives it values. If the dtypes differ
+ * it casts them, for which `can_cast` must hold and the strides be dense and not negative. */
 int give_memory(Tensor *meta, uint64_t align);
 int make_copy(Tensor *meta, const Tensor *source, uint64_t align);
 int add_copy_functions(PyObject *module);
@@ -21,10 +29,17 @@ int find_difference(const Tensor *destination, const Tensor *source); /* 0 if th
 /* 1 if the source had to be copied aside first, else 0, or -1 on error. */
 int overwrite(const Tensor *destination, const Tensor *source);
 
+/* cast.c */
+struct dlb_cast_rule;
+bool can_cast(DLDataType from, DLDataType to); /* false if they are the same */
+/* Borrowed. Only the first call for a pair runs Python. */
+const struct dlb_cast_rule *cast_rule(DLDataType from, DLDataType to);
+int cast_values(const struct dlb_cast_rule *rule, const Tensor *result, const Tensor *source);
+
 /* bools.c */
 bool has_unclean_bools(const Tensor *tensor);
 void clean_bools(const Tensor *tensor); /* makes each True a 1, in place */
 
-extern PyMethodDef bit_union_functions[], bool_functions[], setting_functions[];
+extern PyMethodDef bool_functions[], cast_functions[], setting_functions[];
 
 #endif

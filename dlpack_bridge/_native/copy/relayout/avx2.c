@@ -4,7 +4,7 @@
 #ifdef RELAYOUT_X86
 #include <immintrin.h>
 
-#define TARGET TARGET_FEATURES("avx2")
+#define TARGET TARGET_FEATURES("avx2,f16c")
 #define WIDTH 32
 typedef __m256i vector;
 
@@ -94,6 +94,18 @@ TARGET ALWAYS_INLINE vector pick(const picker *picks, const vector *loaded, int 
     return result;
 }
 
+#define HALF_LANES 8
+
+TARGET ALWAYS_INLINE void widen_halves(char *dst, const char *src) {
+    _mm256_storeu_ps((void *)dst, _mm256_cvtph_ps(_mm_loadu_si128((const void *)src)));
+}
+
+TARGET ALWAYS_INLINE void narrow_to_halves(char *dst, const char *src) {
+    const __m256 floats = _mm256_castsi256_ps(load(src));
+    _mm_storeu_si128((void *)dst, _mm256_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#include "cast_kernel.h"
 #include "fill_kernel.h"
 #include "gather_kernel.h"
 #include "runs_kernel.h"
@@ -108,6 +120,7 @@ const relayout_simd relayout_simd_avx2 = {
     .pick_width = WIDTH / CELLS,
     .shuffle = shuffle_kernel,
     .gather = gather_kernel,
+    .casts = &casts,
     .narrower = &relayout_simd_portable,
 };
 #endif

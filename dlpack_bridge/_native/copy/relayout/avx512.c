@@ -4,7 +4,7 @@
 #ifdef RELAYOUT_X86
 #include <immintrin.h>
 
-#define TARGET TARGET_FEATURES("avx512f,avx512bw,avx512vbmi")
+#define TARGET TARGET_FEATURES("avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi")
 #define WIDTH 64
 typedef __m512i vector;
 
@@ -100,6 +100,18 @@ TARGET ALWAYS_INLINE vector pick(const picker *picks, const vector *loaded, int 
     return _mm512_mask_blend_epi8(picks->from_second_pair, first, second);
 }
 
+#define HALF_LANES 16
+
+TARGET ALWAYS_INLINE void widen_halves(char *dst, const char *src) {
+    _mm512_storeu_ps((void *)dst, _mm512_cvtph_ps(_mm256_loadu_si256((const void *)src)));
+}
+
+TARGET ALWAYS_INLINE void narrow_to_halves(char *dst, const char *src) {
+    const __m512 floats = _mm512_castsi512_ps(load(src));
+    _mm256_storeu_si256((void *)dst, _mm512_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#include "cast_kernel.h"
 #include "fill_kernel.h"
 #include "gather_kernel.h"
 #include "runs_kernel.h"
@@ -114,6 +126,7 @@ const relayout_simd relayout_simd_avx512 = {
     .pick_width = WIDTH,
     .shuffle = shuffle_kernel,
     .gather = gather_kernel,
+    .casts = &casts,
     .narrower = &relayout_simd_avx2,
 };
 #endif

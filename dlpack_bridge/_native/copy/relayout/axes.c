@@ -55,7 +55,7 @@ static void measure_footprint(relayout_plan *plan) {
 }
 
 void relayout_reduce_axes(relayout_plan *plan, const dlb_copy *copy) {
-    plan->first = (relayout_tile){copy->dst, copy->src};
+    plan->first = plan->origin = (relayout_tile){copy->dst, copy->src};
     plan->nbytes = plan->item = (int64_t)copy->itemsize;
     plan->src_end = copy->src + copy->itemsize;
     sort_axes(plan, copy);

@@ -23,9 +23,18 @@
 #define TARGET_FEATURES(features) __attribute__((target(features)))
 // Keeps a pointer in a register, where the compiler would add its terms again at every use.
 #define KEEP_SUM(pointer) __asm__("" : "+r"(pointer))
+#define NEVER_INLINE __attribute__((noinline))
 #else
 #define TARGET_FEATURES(features)
 #define KEEP_SUM(pointer)
+#define NEVER_INLINE __declspec(noinline)
+#endif
+
+// Before the loop of a cast's kernel.
+#if defined(__clang__)
+#define VECTORISED _Pragma("clang loop unroll(disable)")
+#else
+#define VECTORISED
 #endif
 
 // Arrays of vectors stay in registers only if their loops are inlined and unrolled in full.
@@ -190,15 +199,17 @@ typedef void relayout_kernel(const relayout_plan *plan, relayout_tile tile, rela
 
 struct relayout_plan {
     relayout_kernel *kernel;
-    relayout_tile first;
-    const char *src_end;  // of the source's span
-    int64_t item;         // bytes that are neighbours on both sides: an element, or a run of them
-    int64_t nbytes;       // of the whole copy
-    int64_t footprint;    // about how many bytes of cache both sides would fill
-    int64_t item_room;    // the same for one item of the source, with the gap that follows it
+    relayout_tile origin;  // the first element of the copy that was planned
+    relayout_tile first;   // where its first tile starts
+    const char *src_end;   // of the source's span
+    int64_t item;          // bytes that are neighbours on both sides: an element, or a run of them
+    int64_t nbytes;        // of the whole copy
+    int64_t footprint;     // about how many bytes of cache both sides would fill
+    int64_t item_room;     // the same for one item of the source, with the gap that follows it
     bool stream;  // the result is too large to stay cached, so lines are written without being read
     bool in_order;  // cells are long runs, or need next to no reading, so the writes set the order
     bool shuffles;
+    bool buffered;      // the destination is the buffer of a cast, and stays cached
     int64_t row_bytes;  // of the rows in which streamed cells meet at seams, or 0
     int axis_count;
     // In the destination's order, innermost first; once tiled, in the order that tiles are walked.
@@ -224,12 +235,17 @@ ALWAYS_INLINE int64_t items_for_cell(const relayout_plan *plan) {
                    CELL_ITEMS);
 }
 
-// The kernels of one vector width. Any may be NULL.
+ALWAYS_INLINE bool prefetches_source_alone(const relayout_plan *plan) {
+    return plan->stream || plan->buffered;
+}
+
+// The kernels of one vector width. Any may be NULL, except those of casts.
 typedef struct relayout_simd {
     int width;  // bytes in a vector
     relayout_kernel *transpose, *runs, *fill;
     int pick_width;  // the bytes among which one instruction can pick
     relayout_kernel *shuffle, *gather;
+    const struct cast_kernels *casts;
     const struct relayout_simd *narrower;  // for shapes that do not fill this width
 } relayout_simd;
 
@@ -240,6 +256,14 @@ relayout_kernel relayout_copy_items, relayout_fill_by_doubling;
 
 // plan.c. False if there is nothing to copy.
 bool relayout_make_plan(relayout_plan *plan, const dlb_copy *copy, const relayout_simd *simd);
+
+// For one block of a cast, which is never empty. It prefetches if the whole cast is large.
+void relayout_plan_block(relayout_plan *plan, const dlb_copy *block, const relayout_simd *simd,
+                         bool prefetches);
+
+// relayout.c. Runs such a plan on any block, given its first element on each side.
+// The next block lies `ahead` bytes on in the source.
+void relayout_copy_block(const relayout_plan *plan, relayout_tile start, int64_t ahead);
 
 // axes.c
 void relayout_reduce_axes(relayout_plan *plan, const dlb_copy *copy);
@@ -305,8 +329,9 @@ typedef struct {
 } relayout_seams;
 relayout_seams relayout_seams_of(const relayout_plan *plan, relayout_tile tile);
 
-// Calls `work` on ranges that cover [0, count), from up to `threads` threads, the caller's first.
+// threads.c. Calls `work` on ranges that cover [0, count), from as many threads as pay for a copy
+// of `nbytes`, the caller's first.
 typedef void relayout_work(const void *context, int64_t begin, int64_t end);
-void relayout_in_parallel(relayout_work *work, const void *context, int64_t count, int threads);
+void relayout_share_out(relayout_work *work, const void *context, int64_t count, int64_t nbytes);
 
 #endif

@@ -51,7 +51,7 @@ void relayout_list_lines(relayout_plan *plan) {
 
     int32_t read[MAX_PREFETCHES], written[MAX_PREFETCHES];
     int64_t reads = list_lines(&src, read);
-    if (plan->stream) {
+    if (prefetches_source_alone(plan)) {
         plan->prefetch_count = pieces_of(reads, 2);
         for (int64_t i = 0; i < plan->prefetch_count; i++) {
             plan->lines[i] = (relayout_line_pair){read[2 * i], read[smaller(2 * i + 1, reads - 1)]};

@@ -93,6 +93,19 @@ TARGET ALWAYS_INLINE vector pick(const picker *picks, const vector *loaded, int 
     return vqtbl4q_u8(table, *picks);
 }
 
+#define HALF_LANES 4
+
+TARGET ALWAYS_INLINE void widen_halves(char *dst, const char *src) {
+    const float16x4_t halves = vreinterpret_f16_u8(vld1_u8((const uint8_t *)src));
+    store(dst, vreinterpretq_u8_f32(vcvt_f32_f16(halves)));
+}
+
+TARGET ALWAYS_INLINE void narrow_to_halves(char *dst, const char *src) {
+    const float16x4_t halves = vcvt_f16_f32(vreinterpretq_f32_u8(load(src)));
+    vst1_u8((uint8_t *)dst, vreinterpret_u8_f16(halves));
+}
+
+#include "cast_kernel.h"
 #include "fill_kernel.h"
 #include "gather_kernel.h"
 #include "runs_kernel.h"
@@ -107,5 +120,6 @@ const relayout_simd relayout_simd_portable = {
     .pick_width = WIDTH,
     .shuffle = shuffle_kernel,
     .gather = gather_kernel,
+    .casts = &casts,
 };
 #endif

@@ -191,12 +191,7 @@ static void plan_cells(relayout_plan *plan, const relayout_simd *simd) {
     relayout_list_lines(plan);
 }
 
-bool relayout_make_plan(relayout_plan *plan, const dlb_copy *copy, const relayout_simd *simd) {
-    // An empty tensor's other extents may have any product, so look for the zero first.
-    for (int i = 0; i < copy->ndim; i++) {
-        if (copy->shape[i] == 0) return false;
-    }
-    relayout_reduce_axes(plan, copy);
+static void plan_tiles(relayout_plan *plan, const relayout_simd *simd) {
     plan->stream = plan->shuffles = false;
     plan->prefetch_count = plan->row_bytes = 0;
     if (plan->axis_count == 0 || plan->item >= LIBC_RUN) {
@@ -205,5 +200,23 @@ bool relayout_make_plan(relayout_plan *plan, const dlb_copy *copy, const relayou
         plan_cells(plan, simd);
     }
     relayout_order_walk(plan);
+}
+
+bool relayout_make_plan(relayout_plan *plan, const dlb_copy *copy, const relayout_simd *simd) {
+    // An empty tensor's other extents may have any product, so look for the zero first.
+    for (int i = 0; i < copy->ndim; i++) {
+        if (copy->shape[i] == 0) return false;
+    }
+    relayout_reduce_axes(plan, copy);
+    plan->buffered = false;
+    plan_tiles(plan, simd);
     return true;
+}
+
+void relayout_plan_block(relayout_plan *plan, const dlb_copy *block, const relayout_simd *simd,
+                         bool prefetches) {
+    relayout_reduce_axes(plan, block);
+    plan->buffered = true;
+    plan->footprint = prefetches ? RELAYOUT_PREFETCH_BYTES : 0;  // too little to stream
+    plan_tiles(plan, simd);
 }

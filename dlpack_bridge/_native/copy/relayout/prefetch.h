@@ -26,8 +26,8 @@ typedef struct {
 // For a kernel that will call prefetch_share this many times.
 ALWAYS_INLINE prefetcher prefetcher_for(const relayout_plan *plan, relayout_tile next,
                                         int64_t calls) {
-    prefetcher ahead = {(uintptr_t)(plan->stream ? next.src : next.dst), (uintptr_t)next.src,
-                        plan->lines, plan->lines + plan->prefetch_count,
+    prefetcher ahead = {(uintptr_t)(prefetches_source_alone(plan) ? next.src : next.dst),
+                        (uintptr_t)next.src, plan->lines, plan->lines + plan->prefetch_count,
                         pieces_of(plan->prefetch_count, calls)};
     return ahead;
 }

@@ -1,78 +1,52 @@
 // The driver: plans a copy, and hands its tiles to the plan's kernel.
-#include "engine.h"
-
-// Starting a thread costs about as much as copying half of this.
-#define BYTES_PER_THREAD ((int64_t)2 << 20)
+#include "walk.h"
 
 enum { LEAST_REPEATS = 3 };  // of a block, for it to be copied rather than arranged again
 
-// The position of one tile, counted like an odometer.
-typedef struct {
-    relayout_tile tile;
-    int64_t at[DLB_RELAYOUT_MAX_NDIM];  // along each axis, before the tile is pulled within it
-} cursor;
-
-ALWAYS_INLINE int64_t pulled_within(const relayout_axis *axis, int64_t at) {
-    return smaller(larger(at, 0), axis->extent - axis->tile);
+ALWAYS_INLINE relayout_tile tile_at(relayout_tile first, relayout_offset offset) {
+    return (relayout_tile){first.dst + offset.dst, first.src + offset.src};
 }
 
-ALWAYS_INLINE void move(cursor *walk, const relayout_plan *plan, int index, int64_t to) {
-    const relayout_axis *axis = &plan->axes[index];
-    int64_t steps = pulled_within(axis, to) - pulled_within(axis, walk->at[index]);
-    walk->tile.dst += steps * axis->dst;
-    walk->tile.src += steps * axis->src;
-    walk->at[index] = to;
+static int64_t count_tiles(const relayout_plan *plan) {
+    int64_t tiles = 1;
+    for (int i = 0; i < plan->axis_count; i++) tiles *= tiles_along(&plan->axes[i]);
+    return tiles;
 }
 
-static void seek(cursor *walk, const relayout_plan *plan, int64_t tile) {
-    walk->tile = plan->first;
-    for (int i = 0; i < plan->axis_count; i++) {
-        const relayout_axis *axis = &plan->axes[i];
-        walk->at[i] = 0;
-        move(walk, plan, i, tile % tiles_along(axis) * axis->tile - axis->lead);
-        tile /= tiles_along(axis);
+// While it copies the last tile, the kernel prefetches `after`.
+static void walk_tiles(const relayout_plan *plan, relayout_tile first, int64_t begin, int64_t end,
+                       const relayout_tile *after) {
+    cursor walk;
+    seek(&walk, plan->axes, plan->axis_count, begin);
+    for (int64_t index = begin; index + 1 < end; index++) {
+        const relayout_tile tile = tile_at(first, walk.offset);
+        advance(&walk, plan->axes, plan->axis_count);
+        plan->kernel(plan, tile, tile_at(first, walk.offset));
     }
-}
-
-ALWAYS_INLINE void advance(cursor *walk, const relayout_plan *plan) {
-    for (int i = 0; i < plan->axis_count; i++) {
-        const relayout_axis *axis = &plan->axes[i];
-        int64_t to = walk->at[i] + axis->tile;
-        move(walk, plan, i, to < axis->extent ? to : -axis->lead);
-        if (to < axis->extent) return;
-    }
+    const relayout_tile last = tile_at(first, walk.offset);
+    plan->kernel(plan, last, after == NULL ? last : *after);
 }
 
 static void copy_tiles(const void *context, int64_t begin, int64_t end) {
     const relayout_plan *plan = context;
-    cursor walk;
-    seek(&walk, plan, begin);
-    for (int64_t index = begin; index < end; index++) {
-        relayout_tile tile = walk.tile;
-        if (index + 1 < end) advance(&walk, plan);
-        plan->kernel(plan, tile, walk.tile);
-    }
+    walk_tiles(plan, plan->first, begin, end, NULL);
 #ifdef RELAYOUT_X86
     // Streaming stores are not ordered with later ones, such as the release of a lock.
     if (plan->stream) _mm_sfence();
 #endif
 }
 
+void relayout_copy_block(const relayout_plan *plan, relayout_tile start, int64_t ahead) {
+    const relayout_offset reversed = {plan->first.dst - plan->origin.dst,
+                                      plan->first.src - plan->origin.src};
+    const relayout_tile first = tile_at(start, reversed), after = {first.dst, first.src + ahead};
+    walk_tiles(plan, first, 0, count_tiles(plan), &after);
+}
+
 static void plan_and_copy(const dlb_copy *copy) {
     relayout_plan plan;
     if (!relayout_make_plan(&plan, copy, relayout_current_simd())) return;
-
-    int64_t tiles = 1;
-    for (int i = 0; i < plan.axis_count; i++) {
-        tiles *= tiles_along(&plan.axes[i]);
-    }
-    int64_t threads = smaller(plan.nbytes / BYTES_PER_THREAD, tiles);
-    if (threads > 1) threads = smaller(threads, dlb_relayout_threads());
-    if (threads > 1) {
-        relayout_in_parallel(copy_tiles, &plan, tiles, (int)threads);
-    } else {
-        copy_tiles(&plan, 0, tiles);
-    }
+    relayout_share_out(copy_tiles, &plan, count_tiles(&plan), plan.nbytes);
 }
 
 // An axis that repeats a block of the result which takes work to arrange, or -1.

@@ -1,7 +1,8 @@
-// The relayout engine: copies a host tensor from any strides to any strides. Free of Python.
+// The relayout engine: copies or casts a host tensor, from any strides to any. Free of Python.
 #ifndef DLB_RELAYOUT_H
 #define DLB_RELAYOUT_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -38,6 +39,50 @@ typedef struct {
 } dlb_packed_copy;
 
 void dlb_relayout_packed(const dlb_packed_copy *copy);
+
+// The types of number that can be cast to one another.
+// clang-format off
+typedef enum {
+    DLB_BOOL, DLB_I8, DLB_I16, DLB_I32, DLB_I64, DLB_U8, DLB_U16, DLB_U32, DLB_U64,
+    DLB_F16, DLB_BF16, DLB_F32, DLB_F64, DLB_NUMBER_COUNT
+} dlb_number;
+// clang-format on
+#define DLB_MAX_NUMBER_SIZE 8
+
+// The values that a cast keeps, as bits of the source's type. Zero must be one of them.
+typedef struct {
+    uint64_t low, high;  // inclusive; for floats the first has its sign set, unless `only_bounds`
+    uint64_t infinity;   // if infinities and NaN fit too, and then low is -high; or else 0
+    bool only_bounds;    // no float fits but zero and `high`
+} dlb_limits;
+
+// How to cast one type to another, at any level.
+typedef struct dlb_cast_rule {
+    dlb_limits limits;
+    uint8_t src_size, dst_size;
+    uint8_t check, first, second;  // kernels
+} dlb_cast_rule;
+
+// The types differ. `limits` is NULL if every value fits.
+dlb_cast_rule dlb_make_cast_rule(dlb_number from, dlb_number to, const dlb_limits *limits);
+
+// Strides count elements. The source's may be any, and the destination's are dense and positive.
+typedef struct {
+    const dlb_cast_rule *rule;
+    int32_t ndim;
+    const int64_t *shape;
+    int32_t parts;  // the values in an element: 2 if it is complex, or else 1
+    char *dst;      // NULL only to check the values
+    const int64_t *dst_strides;
+    const char *src;
+    const int64_t *src_strides;
+} dlb_cast;
+
+// Floats are rounded once to the nearest, or truncated on their way to an integer. Returns the
+// least offset in the destination of an element that does not fit, which leaves the destination
+// partly written, or DLB_ALL_FIT. The rest is as for dlb_relayout.
+#define DLB_ALL_FIT INT64_MAX
+int64_t dlb_run_cast(const dlb_cast *cast);
 
 // How many threads one large copy may use. Zero restores the default, which is then at most `quota`
 // unless that is zero too.

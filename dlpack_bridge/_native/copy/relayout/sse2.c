@@ -42,6 +42,7 @@ TARGET ALWAYS_INLINE void transpose_lanes(vector *rows) {
     (void)rows;
 }
 
+#include "cast_kernel.h"
 #include "fill_kernel.h"
 #include "runs_kernel.h"
 #include "transpose_kernel.h"
@@ -52,5 +53,6 @@ const relayout_simd relayout_simd_portable = {
     .transpose = transpose_kernel,
     .runs = runs_kernel,
     .fill = fill_kernel,
+    .casts = &casts,
 };
 #endif

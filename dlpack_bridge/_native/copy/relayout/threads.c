@@ -18,6 +18,9 @@
 #include <unistd.h>
 #endif
 
+// Starting a thread costs about as much as copying half of this.
+#define BYTES_PER_THREAD ((int64_t)2 << 20)
+
 enum {
     DEFAULT_MAX_THREADS = 8,  // about as many as it takes to saturate memory
     MAX_THREADS = 1024,
@@ -138,13 +141,24 @@ static worker *start_worker(job *job) {
     return NULL;
 }
 
-void relayout_in_parallel(relayout_work *work, const void *context, int64_t count, int threads) {
+static NEVER_INLINE void in_parallel(relayout_work *work, const void *context, int64_t count,
+                                     int threads) {
     job shared = {work, context, count, (int)smaller(count, threads * SHARES_PER_THREAD), 0};
     worker *workers[MAX_THREADS];
     int started = 0;
     while (started < threads - 1 && (workers[started] = start_worker(&shared)) != NULL) started++;
     take_shares(&shared);
     while (started > 0) dismiss(workers[--started]);
+}
+
+void relayout_share_out(relayout_work *work, const void *context, int64_t count, int64_t nbytes) {
+    int64_t threads = smaller(nbytes / BYTES_PER_THREAD, count);
+    if (threads > 1) threads = smaller(threads, dlb_relayout_threads());
+    if (threads > 1) {
+        in_parallel(work, context, count, (int)threads);
+    } else {
+        work(context, 0, count);
+    }
 }
 
 static atomic_int requested_threads, most_by_default = DEFAULT_MAX_THREADS;

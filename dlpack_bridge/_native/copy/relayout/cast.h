@@ -1,0 +1,89 @@
+// What the parts of a cast share.
+//
+// A cast is a check of the source's values, and then one or two conversions. Each has a kernel,
+// which takes values that follow one another in memory, in whole *groups*. The kernels take turns
+// on a few lines at a time, so memory is passed over once.
+#ifndef DLB_RELAYOUT_CAST_H
+#define DLB_RELAYOUT_CAST_H
+
+#include "engine.h"
+
+enum { GROUP = 64 };  // values: the bytes fill the widest vector
+
+// F32_ODD is a float32 that was rounded to odd, so that rounding it again to 16 bits is exact.
+enum { DLB_F32_ODD = DLB_NUMBER_COUNT };
+
+// X(name, bits), where the name says how the limits are read.
+#define CHECKS(X)                                                                               \
+    X(integers, 8)                                                                              \
+    X(integers, 16) X(integers, 32) X(integers, 64) X(bounded_floats, 16) X(bounded_floats, 32) \
+        X(bounded_floats, 64) X(unbounded_floats, 16) X(unbounded_floats, 32)                   \
+            X(unbounded_floats, 64) X(two_floats, 16) X(two_floats, 32) X(two_floats, 64)
+
+// X(from, to, the result for a value x that fits). A signed integer has the bits of an unsigned
+// one, so it is listed only where the sign matters. A 16-bit float goes by way of float32.
+// clang-format off
+#define FROM_BYTE(X, from, x) X(from, U16, x) FROM_SHORT(X, from, x)
+#define FROM_SHORT(X, from, x) X(from, U32, x) X(from, U64, x) X(from, F32, x) X(from, F64, x)
+#define FROM_INT(X, from) \
+    X(from, U64, x) X(from, F32, x) X(from, F64, x) X(from, F32_ODD, odd_float(x))
+#define FROM_LONG(X, from, sign)                                               \
+    X(from, F64, double_of(x, sign)) X(from, F32, odd_double(x, sign))         \
+    X(from, F32_ODD, odd_float(odd_double(x, sign)))
+#define FROM_FLOAT(X, from)                                                    \
+    X(from, U8, (int32_t)x) X(from, U16, (int32_t)x) X(from, I32, x) X(from, U32, x) \
+    X(from, I64, x) X(from, U64, x)
+#define CONVERSIONS(X)                                                         \
+    X(BOOL, U8, x != 0) FROM_BYTE(X, BOOL, x != 0)                             \
+    FROM_BYTE(X, I8, x) FROM_BYTE(X, U8, x) X(U8, U8, x)                       \
+    FROM_SHORT(X, I16, x) FROM_SHORT(X, U16, x) X(U16, U8, x) X(U16, U16, x)   \
+    FROM_INT(X, I32) FROM_INT(X, U32) X(U32, U8, x) X(U32, U16, x) X(U32, U32, x) \
+    FROM_LONG(X, I64, SIGN_BIT) FROM_LONG(X, U64, 0)                           \
+    X(U64, U8, x) X(U64, U16, x) X(U64, U32, x) X(U64, U64, x)                 \
+    FROM_FLOAT(X, F32) X(F32, F64, x) X(F32, BF16, bfloat_of(x))               \
+    FROM_FLOAT(X, F64) X(F64, F32, x) X(F64, F32_ODD, odd_float(x))            \
+    X(BF16, F32, float_from_bits((uint32_t)x << 16))
+// Compilers do not use a processor's own instructions for these, so a level may replace them.
+#define HALF_CONVERSIONS(X) X(F16, F32, float_of_half(x)) X(F32, F16, half_of(x))
+
+#define CHECK_INDEX(name, bits) CHECK_##name##_##bits,
+#define CONVERSION_INDEX(from, to, result) CONVERT_##from##_TO_##to,
+enum { NO_CHECK, CHECKS(CHECK_INDEX) CHECK_COUNT };
+enum { NO_CONVERSION, CONVERSIONS(CONVERSION_INDEX) HALF_CONVERSIONS(CONVERSION_INDEX) CONVERSION_COUNT };
+// clang-format on
+
+// True if every value fits.
+typedef bool cast_check(const char *src, int64_t groups, const dlb_limits *limits);
+typedef void cast_conversion(char *restrict dst, const char *restrict src, int64_t groups);
+
+typedef struct cast_kernels {
+    cast_check *checks[CHECK_COUNT];
+    cast_conversion *conversions[CONVERSION_COUNT];
+} cast_kernels;
+
+// A cast with its axes sorted and fused. The strides count values, and the first is innermost.
+typedef struct {
+    const dlb_cast_rule *rule;
+    const cast_kernels *kernels;
+    char *dst;
+    const char *src;
+    int64_t count;
+    int axis_count;
+    relayout_axis axes[DLB_RELAYOUT_MAX_NDIM];
+} cast_job;
+
+// Are neighbours in the destination neighbours in the source too, for at least a group?
+ALWAYS_INLINE bool has_long_runs(const cast_job *job) {
+    return job->axes[0].src == 1 && job->axes[0].extent >= GROUP;
+}
+
+// cast_runs.c. A run is at least a group of values, which are neighbours on both sides.
+// Both return the position of the first value that does not fit, or DLB_ALL_FIT.
+int64_t cast_check_run(const cast_job *job, const char *src, int64_t count);
+int64_t cast_run(const cast_job *job, char *dst, const char *src, int64_t count);
+void cast_convert_run(const cast_job *job, char *dst, const char *src, int64_t count);
+
+// cast_blocks.c
+int64_t cast_in_blocks(const cast_job *job);
+
+#endif

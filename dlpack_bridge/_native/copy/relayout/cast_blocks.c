@@ -1,0 +1,192 @@
+// Cuts a cast into equal *blocks*, which are boxes like the tiles of a copy. Where both sides have
+// long runs, a block is a piece of one. Any other is first copied into a buffer in the order of the
+// destination, by a plan that is made once for all blocks, and its runs are cast from there.
+#include <stdatomic.h>
+
+#include "cast.h"
+#include "float_mode.h"
+#include "prefetch.h"
+#include "walk.h"
+
+#ifndef RELAYOUT_SMALL_THRESHOLDS
+#define BUFFER_BYTES (16 << 10)
+#define PIECE_VALUES (32 << 10)
+#else
+#define BUFFER_BYTES (4 << 10)
+#define PIECE_VALUES (2 << 10)
+#endif
+
+typedef struct {
+    const cast_job *job;
+    // For the walk: the strides count values in the destination, and bytes in the source.
+    int axis_count;
+    relayout_axis axes[DLB_RELAYOUT_MAX_NDIM];
+    const relayout_plan *plan;  // fills the buffer, or NULL if there is no need
+    bool prefetches;
+    int64_t run, run_count;
+    int64_t runs[BUFFER_BYTES / GROUP];  // where they start in the destination, from the block
+    _Atomic(int64_t) *misfit;            // the first that is known
+} blocks;
+
+// In bytes, on the side where that is less.
+static int64_t reach(const blocks *cut, const relayout_axis *axis) {
+    return axis->tile * shorter_step(axis->dst * cut->job->rule->dst_size, axis->src);
+}
+
+// The shortest piece that takes no more of them to cover the axis, in whole vectors if it can.
+static void even_out(relayout_axis *axis, int64_t least) {
+    const int64_t even = pieces_of(axis->extent, pieces_of(axis->extent, axis->tile));
+    const int64_t unit = axis->tile >= 4 * GROUP ? GROUP : 16;
+    axis->tile = smaller(axis->tile, larger(pieces_of(even, unit) * unit, least));
+}
+
+// First makes a run of at least a group. Then doubles the axis that ends the shortest, as for a
+// tile.
+static void grow_block(blocks *cut) {
+    relayout_axis *const end = cut->axes + cut->axis_count, *axis = cut->axes;
+    const int64_t room = BUFFER_BYTES / cut->job->rule->src_size;
+    int64_t least[DLB_RELAYOUT_MAX_NDIM], values = 1;
+    for (int i = 0; axis < end; axis++, i++) {
+        least[i] = smaller(pieces_of(GROUP, values), axis->extent);
+        axis->tile = least[i] > 1 && axis->extent < 2 * least[i] ? axis->extent : least[i];
+        values *= axis->tile;
+    }
+    for (;;) {
+        relayout_axis *shortest = NULL;
+        for (axis = cut->axes; axis < end; axis++) {
+            if (axis->tile == axis->extent) continue;
+            if (shortest == NULL || reach(cut, axis) < reach(cut, shortest)) shortest = axis;
+        }
+        if (shortest == NULL) return;
+        const int64_t across = values / shortest->tile, most = room / across;
+        const bool whole = shortest->extent <= smaller(3 * shortest->tile, most);
+        if (!whole && 2 * shortest->tile > most) break;
+        shortest->tile = whole ? shortest->extent : 2 * shortest->tile;
+        values = across * shortest->tile;
+    }
+    for (int i = 0; i < cut->axis_count; i++) even_out(&cut->axes[i], least[i]);
+}
+
+static void list_runs(blocks *cut) {
+    const relayout_axis *axis = cut->axes, *end = axis + cut->axis_count;
+    for (cut->run = 1; axis < end && axis->dst == cut->run; axis++) cut->run *= axis->tile;
+    cut->runs[0] = 0;
+    for (cut->run_count = 1; axis < end; cut->run_count *= axis++->tile) {
+        for (int64_t i = cut->run_count; i < cut->run_count * axis->tile; i++) {
+            cut->runs[i] = cut->runs[i - cut->run_count] + axis->dst;
+        }
+    }
+}
+
+// `buffer` stands for that of any thread.
+static void plan_filling(blocks *cut, relayout_plan *plan, char *buffer) {
+    const cast_job *job = cut->job;
+    int64_t shape[DLB_RELAYOUT_MAX_NDIM], to[DLB_RELAYOUT_MAX_NDIM], from[DLB_RELAYOUT_MAX_NDIM];
+    int64_t step = job->rule->src_size;
+    const char *src_end = job->src + step;
+    for (int i = 0; i < cut->axis_count; step *= shape[i++]) {
+        shape[i] = cut->axes[i].tile;
+        to[i] = step;
+        from[i] = cut->axes[i].src;
+        src_end += larger((cut->axes[i].extent - 1) * from[i], 0);
+    }
+    const dlb_copy copy = {cut->axis_count, shape, job->rule->src_size, buffer, to, job->src, from};
+    relayout_plan_block(plan, &copy, relayout_current_simd(), cut->prefetches);
+    plan->src_end = src_end;
+    cut->plan = plan;
+}
+
+// Keeps the axes along which there are several blocks, with the shortest step first.
+static int64_t order_walk(blocks *cut) {
+    int64_t count = 1;
+    int kept = 0;
+    for (int i = 0; i < cut->axis_count; i++) {
+        const relayout_axis axis = cut->axes[i];
+        if (axis.tile == axis.extent) continue;
+        count *= tiles_along(&axis);
+        int place = kept++;
+        for (; place > 0 && reach(cut, &cut->axes[place - 1]) > reach(cut, &axis); place--) {
+            cut->axes[place] = cut->axes[place - 1];
+        }
+        cut->axes[place] = axis;
+    }
+    cut->axis_count = kept;
+    return count;
+}
+
+// Returns the position of its first misfit in the destination.
+static int64_t cast_piece(const blocks *cut, relayout_offset at) {
+    const cast_job *job = cut->job;
+    char *dst = job->dst == NULL ? NULL : job->dst + at.dst * job->rule->dst_size;
+    const int64_t misfit = cast_run(job, dst, job->src + at.src, cut->run);
+    return misfit == DLB_ALL_FIT ? DLB_ALL_FIT : at.dst + misfit;
+}
+
+static int64_t cast_through(const blocks *cut, char *buffer, relayout_offset at,
+                            relayout_offset next) {
+    const cast_job *job = cut->job;
+    const int64_t run = cut->run, src_size = job->rule->src_size, dst_size = job->rule->dst_size;
+    relayout_copy_block(cut->plan, (relayout_tile){buffer, job->src + at.src}, next.src - at.src);
+    const int64_t misfit = cast_check_run(job, buffer, run * cut->run_count);
+    if (misfit != DLB_ALL_FIT) return at.dst + cut->runs[misfit / run] + misfit % run;
+    for (int64_t i = 0; job->dst != NULL && i < cut->run_count; i++) {
+        if (cut->prefetches && run * dst_size <= LONG_RUN) {
+            const char *later = job->dst + (next.dst + cut->runs[i]) * dst_size;
+            for (int64_t byte = 0; byte < run * dst_size + CACHE_LINE - 1; byte += CACHE_LINE) {
+                prefetch_line((uintptr_t)later + (uintptr_t)byte);
+            }
+        }
+        char *dst = job->dst + (at.dst + cut->runs[i]) * dst_size;
+        cast_convert_run(job, dst, buffer + i * run * src_size, run);
+    }
+    return DLB_ALL_FIT;
+}
+
+// A block is skipped only if it starts after a known misfit. So the first is found in any order.
+static void cast_blocks(const void *context, int64_t begin, int64_t end) {
+    const blocks *cut = context;
+    _Alignas(CACHE_LINE) char buffer[BUFFER_BYTES];
+    const float_mode mode = enter_default_mode();
+    cursor walk;
+    seek(&walk, cut->axes, cut->axis_count, begin);
+    for (int64_t index = begin; index < end; index++) {
+        const relayout_offset at = walk.offset;
+        if (index + 1 < end) advance(&walk, cut->axes, cut->axis_count);
+        int64_t known = atomic_load_explicit(cut->misfit, memory_order_relaxed);
+        if (at.dst > known) continue;
+        const int64_t misfit =
+            cut->plan == NULL ? cast_piece(cut, at) : cast_through(cut, buffer, at, walk.offset);
+        while (misfit < known && !atomic_compare_exchange_weak(cut->misfit, &known, misfit)) {
+        }
+    }
+    restore_mode(mode);
+}
+
+int64_t cast_in_blocks(const cast_job *job) {
+    const int64_t both_sides = job->rule->src_size + job->rule->dst_size;
+    const int64_t footprint = smaller(job->count, INT64_MAX / both_sides) * both_sides;
+    _Atomic(int64_t) misfit = DLB_ALL_FIT;
+    relayout_plan plan;
+    blocks cut;
+    cut.job = job;
+    cut.plan = NULL;
+    cut.misfit = &misfit;
+    cut.prefetches = footprint >= RELAYOUT_PREFETCH_BYTES;
+    cut.axis_count = job->axis_count;
+    for (int i = 0; i < cut.axis_count; i++) {
+        cut.axes[i] = job->axes[i];
+        cut.axes[i].src *= job->rule->src_size;
+        cut.axes[i].tile = 1;
+    }
+    if (has_long_runs(job)) {
+        cut.axes[0].tile = smaller(cut.axes[0].extent, PIECE_VALUES);
+        even_out(&cut.axes[0], GROUP);
+        cut.run = cut.axes[0].tile;
+    } else {
+        grow_block(&cut);
+        list_runs(&cut);
+        plan_filling(&cut, &plan, (char *)&plan);
+    }
+    relayout_share_out(cast_blocks, &cut, order_walk(&cut), footprint / 2);
+    return atomic_load(&misfit);
+}
