@@ -18,11 +18,12 @@ from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
 from dlpack_bridge._contracts.spec import Spec
 from dlpack_bridge._convert import (
     copyto,
+    empty,
     execute,
     export,
     importing,
     kernels,
-    plan,
+    replay,
     requirements,
     same_framework,
     targets,

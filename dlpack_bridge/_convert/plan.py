@@ -5,9 +5,6 @@ tensor of what that step will give, so that every check sees what will be delive
 our engine's if the tensor is imported, and its own framework's if it stays there.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 from dlpack_bridge import _native
 from dlpack_bridge._convert.draft import Draft, Step, copy_reasons
 from dlpack_bridge._convert.engine_steps import EngineDraft
@@ -101,9 +98,3 @@ def plan(source: Tensor, reqs: Requirements, owner: object = None) -> list[Step]
             reqs.cache.clear()
         reqs.cache[key] = steps, draft.tensor
     return steps
-
-
-def order_step(source: Tensor, reqs: Requirements) -> Callable[[Requirements, Tensor], Any] | None:
-    """The step, if any, that orders a device tensor with no other mismatch. C replays it."""
-    *before_delivery, _ = plan(source, reqs)
-    return before_delivery[0].run if before_delivery else None

@@ -79,7 +79,7 @@ class Requirements(_native.Requirements):
         replayed = _native.MISMATCH_PEEKED
         # A contract's strides may overlap, which only the planner rules out before it copies.
         if options.copy is not False and not (contract and contract.strides):
-            replayed |= WRONG_LAYOUT | _UNSHAREABLE
+            replayed |= WRONG_LAYOUT | _UNSHAREABLE | _native.MISMATCH_CAST
         reqs = super().__new__(
             cls,
             target=target[1],

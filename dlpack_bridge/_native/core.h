@@ -160,12 +160,18 @@ typedef union {
     X(HOOK_REFUSE_LOSS, importing.refuse_loss)                     \
     X(HOOK_CONVERT_OWN, same_framework.convert_own)                \
     X(HOOK_CONVERT_REFUSED, same_framework.convert_refused)        \
-    X(HOOK_ORDER_STEP, plan.order_step)                            \
+    X(HOOK_ORDER_STEP, replay.order_step)                          \
+    X(HOOK_CAST_TO, replay.cast_to)                                \
+    X(HOOK_PLAN_EMPTY, empty.plan_empty)                           \
+    X(HOOK_EXTENTS, empty.extents)                                 \
+    X(HOOK_DTYPE_OF_LIKE, empty.dtype_of)                          \
+    X(HOOK_ALLOCATE, empty.allocate)                               \
+    X(HOOK_LOOKING, requirements.LOOKING)                          \
     X(HOOK_DELIVERY_FAILED, Requirements.delivery_failed)          \
     X(HOOK_EXECUTE, execute.execute)                               \
     X(HOOK_PREPARE_COPYTO, copyto.prepared)                        \
     X(HOOK_REBIND, copyto.rebind)                                  \
-    X(HOOK_NOTE_REPLAYED, execute.note_replayed)                   \
+    X(HOOK_NOTE_REPLAYED, replay.note_copies)                      \
     X(HOOK_NOTE_COPYTO, copyto.note)                               \
     X(HOOK_CAST_LIMITS, casting.limits_for_engine)                 \
     X(HOOK_REFUSE_VALUE, casting.refuse_value)
@@ -198,8 +204,9 @@ extern PyMethodDef cache_functions[];
 // clang-format off
 #define NAMES(X)                                                                             \
     X(address) X(byte_offset) X(copy) X(cpu) X(destination) X(device) X(dl_device) X(dtype)  \
-    X(max_version) X(nbytes) X(owner) X(readonly) X(shape) X(source) X(stream) X(strides)    \
-    X(to) X(__array_interface__) X(__cuda_array_interface__) X(__dlpack__) X(__dlpack_device__)
+    X(like) X(max_version) X(order) X(nbytes) X(owner) X(readonly) X(shape) X(source) X(stream) X(strides)    \
+    X(to) X(__array_interface__) X(__cuda_array_interface__) X(__dlpack__) X(__dlpack_device__) \
+    X(C)
 // clang-format on
 #define NAME_ENUMERATOR(name) NAME_##name,
 typedef enum { NAMES(NAME_ENUMERATOR) NAME_COUNT } Name;
@@ -365,6 +372,12 @@ const DLPackExchangeAPI *table_in(PyObject *capsule); /* NULL, with no exception
 /* calls.c */
 PyObject *tensor_dlpack(PyObject *self, PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames);
 extern PyMethodDef call_functions[];
+
+/* empty.c */
+extern PyMethodDef empty_functions[];
+
+/* binding.c */
+extern PyMethodDef binding_functions[];
 
 /* descriptor.c */
 extern PyTypeObject DescriptorType;

@@ -311,6 +311,7 @@ class PyTorch(Adapter):
             dtypes=self._dlpack_dtypes,
             fallback=Fallback(frozenset(as_bytes), self._wrap_bytes),
             empty=self._operations.empty,
+            frozen_type=torch.Tensor,
         )
 
     def _target_on(self, device: object) -> tuple[Target, Device | None]:

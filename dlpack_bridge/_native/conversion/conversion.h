@@ -85,6 +85,7 @@ typedef struct {
     PyObject *adapter;  /* the target's, or NULL */
     PyObject *own_type; /* a source of this type is the result */
     uint8_t uncast[DTYPE_SLOTS];
+    _Atomic uint32_t casts[DTYPE_SLOTS]; /* what each dtype becomes, as replay.c has learnt it */
 } Requirements;
 
 static inline bool is_written(const Requirements *reqs) {

@@ -1,19 +1,52 @@
-/* Replaying the planner's three commonest plans without calling Python: deliver; copy and deliver;
- * and, on a device, order the streams and deliver. Any other tensor goes to the planner. */
+/* Replaying the planner's commonest plans without calling Python: deliver; copy or cast, and
+ * deliver; and, on a device, order the streams and deliver. Any other tensor goes to the planner.
+ */
 #include "conversion.h"
 
-/* Consumes a peeked capsule, makes a copy, or both. Returns NULL with no exception if a copy would
- * still have a mismatch. */
-static Py_NO_INLINE Tensor *replay(const Requirements *reqs, Tensor *tensor, unsigned found) {
-    Tensor *copy = NULL;
-    if (found != MISMATCH_PEEKED) {
-        int64_t strides[DLB_MAX_NDIM];
-        strides_of_copy(reqs, tensor, strides);
-        if (!(copy = meta_of_copy(tensor, strides))) return NULL;
+typedef union {
+    uint32_t word; /* 0 until known */
+    DLDataType dtype;
+} KnownCast;
+
+static DLB_RARE KnownCast ask_for_cast(Requirements *reqs, Tensor *tensor, _Atomic uint32_t *kept) {
+    ElementType type;
+    int lasts;
+    KnownCast cast = {0};
+    PyObject *answer = call_hook(HOOK_CAST_TO, "(OO)", tensor, reqs);
+    if (answer && PyArg_Parse(answer, "(O&p)", convert_element_type, &type, &lasts)) {
+        cast.dtype = type.dtype;
+        if (lasts) atomic_store(kept, cast.word);
     }
+    Py_XDECREF(answer);
+    return cast;
+}
+
+/* The dtype that the tensor must become, which may be its own. No word means an error. */
+static KnownCast cast_for(Requirements *reqs, Tensor *tensor) {
+    _Atomic uint32_t *kept = &reqs->casts[dtype_slot(tensor->view.dtype, false)];
+    KnownCast cast = {atomic_load_explicit(kept, memory_order_relaxed)};
+    return cast.word ? cast : ask_for_cast(reqs, tensor, kept);
+}
+
+/* A meta tensor of the copy. NULL with no exception: it would still have a mismatch. */
+static Tensor *plan_copy(const Requirements *reqs, const Tensor *tensor, ElementType type) {
+    int64_t strides[DLB_MAX_NDIM];
+    strides_of_copy(reqs, tensor, strides);
+    Tensor *copy = meta_on_host((dlb_layout){tensor->view.ndim, tensor->view.shape, strides}, type);
+    if (copy && (find_mismatches(reqs, copy) & ~(unsigned)MISMATCH_CAST) != MISMATCH_META) {
+        Py_CLEAR(copy);
+    }
+    return copy;
+}
+
+/* Consumes a peeked capsule, makes a copy of that type, or both. Returns NULL with no exception if
+ * the planner is needed after all. */
+static Py_NO_INLINE DLB_FLATTEN Tensor *replay(const Requirements *reqs, Tensor *tensor,
+                                               unsigned found, ElementType type) {
+    Tensor *copy = NULL;
+    if (found != MISMATCH_PEEKED && !(copy = plan_copy(reqs, tensor, type))) return NULL;
     /* An adapter's check may keep its argument, so it gets a view, which never gains memory. */
-    if ((copy && find_mismatches(reqs, copy) != MISMATCH_META) ||
-        (has_check(reqs) && check_planned(reqs, view_of(copy ? copy : tensor)) < 0)) {
+    if (has_check(reqs) && check_planned(reqs, view_of(copy ? copy : tensor)) < 0) {
         Py_XDECREF(copy);
         return NULL;
     }
@@ -70,30 +103,59 @@ static DLB_RARE PyObject *note_replayed(Requirements *reqs, Tensor *tensor, unsi
     return result;
 }
 
+/* Whether a source of the target's own type says all that `fitted`, the view of its import, does.
+ */
+static Py_NO_INLINE int is_its_own_result(const Requirements *reqs, PyObject *source,
+                                          const Tensor *tensor, const Tensor *fitted) {
+    size_t size = (size_t)tensor->view.ndim * sizeof(int64_t);
+    if ((tensor->flags & TENSOR_IS_COPY) ||
+        memcmp(exported_strides(fitted), tensor->view.strides, size)) {
+        return 0;
+    }
+    if (!reqs->may_discard) return 1;
+    /* The import may have left behind some state, as the caller asked. */
+    DispatchEntry *entry = dispatch_entry(source);
+    int has_state = !entry ? -1 : entry->has_state.object ? affirms(&entry->has_state, source) : 0;
+    Py_XDECREF(entry);
+    return has_state < 0 ? -1 : !has_state;
+}
+
 /* The plan of a tensor with no mismatch. */
 static PyObject *check_and_deliver(Requirements *reqs, PyObject *source, Tensor *tensor) {
     Tensor *fitted = final_view(reqs, tensor);
     if (fitted && check_final_view(reqs, fitted) < 0) Py_CLEAR(fitted);
-    /* An immutable tensor of the target's own type is the result, unless its strides change. */
-    if (fitted && reqs->target && (PyObject *)Py_TYPE(source) == reqs->target->frozen_type &&
-        tensor->extent.size > 1 && !(tensor->flags & TENSOR_IS_COPY)) {
-        Py_DECREF(fitted);
-        return Py_NewRef(source);
-    }
-    return deliver_view(reqs, fitted);
+    bool is_own =
+        fitted && reqs->target && (PyObject *)Py_TYPE(source) == reqs->target->frozen_type;
+    int is_result = is_own ? is_its_own_result(reqs, source, tensor, fitted) : 0;
+    if (!is_result) return deliver_view(reqs, fitted);
+    Py_DECREF(fitted);
+    return is_result < 0 ? NULL : Py_NewRef(source);
 }
 
 PyObject *finish_with_mismatches(Requirements *reqs, PyObject *source, Tensor *tensor,
                                  unsigned found) {
     PyObject *result;
     Tensor *ready;
+    ElementType type = {tensor->view.dtype, tensor->flags & TENSOR_PADDED};
+    unsigned replayed = reqs->replayed & ~(unsigned)MISMATCH_CAST;
+    if ((found & MISMATCH_CAST) && !(found & MISMATCH_META) && type.dtype.bits >= 8 &&
+        type.dtype.lanes == 1) {
+        KnownCast cast = cast_for(reqs, tensor);
+        if (!cast.word) return NULL;
+        if (dlb_dtype_equal(cast.dtype, type.dtype)) {
+            found &= ~(unsigned)MISMATCH_CAST;
+        } else if ((reqs->replayed & MISMATCH_CAST) && can_cast(type.dtype, cast.dtype)) {
+            type.dtype = cast.dtype;
+            replayed |= MISMATCH_CAST | MISMATCH_DTYPE | MISMATCH_UNCLEAN_BOOLS;
+        }
+    }
     if (!found) {
         result = check_and_deliver(reqs, source, tensor);
         if (!reqs->target_copies) return result;
     } else if (!(found & ~(unsigned)(MISMATCH_OFF_HOST | MISMATCH_ALWAYS)) &&
                !(tensor->flags & TENSOR_IS_COPY)) {
         result = order_and_deliver(reqs, tensor);
-    } else if (!(found & ~reqs->replayed) && (ready = replay(reqs, tensor, found))) {
+    } else if (!(found & ~replayed) && (ready = replay(reqs, tensor, found, type))) {
         Py_SETREF(ready, final_view(reqs, ready));
         result = deliver_view(reqs, ready);
     } else {

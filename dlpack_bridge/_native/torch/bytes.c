@@ -38,9 +38,13 @@ void **words_of_storage(PyObject *storage) {
     return ((void ***)storage)[layout.handle];
 }
 
+void *bytes_of(void **words) {
+    return words[layout.data];
+}
+
 void *start_of_storage(PyObject *storage) {
     void **words = words_of_storage(storage);
-    return words ? words[layout.data] : NULL;
+    return words ? bytes_of(words) : NULL;
 }
 
 /* Other allocators recognise their memory by its deleter, as that of shared memory does. */
@@ -51,10 +55,9 @@ static bool is_replaceable(Deleter deleter) {
     return false;
 }
 
-void *plain_bytes_of(void **words) {
-    if (!layout.is_known) return NULL;
+bool has_known_bytes(void **words) {
     Deleter deleter = *(Deleter *)&words[layout.deleter];
-    return deleter == release_bytes || is_replaceable(deleter) ? words[layout.data] : NULL;
+    return deleter == release_bytes || is_replaceable(deleter);
 }
 
 enum { HELD, NOT_COUNTABLE, MOVED, OUT_OF_MEMORY };

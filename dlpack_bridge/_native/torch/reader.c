@@ -47,7 +47,7 @@ static Handle handle_of(PyObject *x) {
 static void **plain_storage_of(Handle handle) {
     if (!handle || (*handle)[0] != torch.vtable + 2 * sizeof(void *)) return NULL;
     void **storage = (*handle)[torch.storage];
-    return storage && plain_bytes_of(storage) ? storage : NULL;
+    return storage && bytes_of(storage) ? storage : NULL;
 }
 
 bool has_plain_memory(PyObject *x) {
@@ -82,7 +82,8 @@ bool describe_torch_tensor(PyObject *x, DLTensor *lent) {
 
 bool find_torch_bytes(PyObject *storage, size_t *start, size_t *size) {
     void **words = torch.type ? words_of_storage(storage) : NULL;
-    if (!words || !(*start = (uintptr_t)plain_bytes_of(words))) return false;
+    if (!words || !has_known_bytes(words)) return false;
+    *start = (uintptr_t)bytes_of(words);
     *size = (uintptr_t)words[torch.size];
     return *size <= PY_SSIZE_T_MAX; /* a symbolic size is a tagged pointer */
 }

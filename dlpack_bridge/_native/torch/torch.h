@@ -8,8 +8,9 @@
 /* bytes.c */
 /* The words of a Python storage's StorageImpl, or NULL if it is none. */
 void **words_of_storage(PyObject *storage);
-/* NULL unless it has host bytes from an allocator that we know, which a read never moves. */
-void *plain_bytes_of(void **storage_words);
+void *bytes_of(void **storage_words);
+/* Whether they come from an allocator that we know. Copy-on-write bytes move when they are used. */
+bool has_known_bytes(void **storage_words);
 
 /* reader.c. Each returns false, with no exception, if Python must be asked instead. */
 bool has_plain_memory(PyObject *tensor);
