@@ -22,6 +22,7 @@ from dlpack_bridge._native import (
     Tensor,
     convert,
     copyto,
+    empty,
     from_dlpack,
     from_pointer,
     require,
@@ -83,7 +84,6 @@ _HOMES = {
     "Spec": "_contracts.spec",
     "accepts": "_contracts.accepts",
     "convert_tree": "_convert.trees",
-    "empty": "_convert.empty",
     "explain": "_convert.explain",
     "get_include": "_include",
     "get_num_threads": "_model.host_copy",
@@ -110,7 +110,6 @@ if _typing.TYPE_CHECKING:
     from dlpack_bridge._adapters.registry import register
     from dlpack_bridge._contracts.accepts import accepts
     from dlpack_bridge._contracts.spec import Spec
-    from dlpack_bridge._convert.empty import empty
     from dlpack_bridge._convert.explain import Plan, explain
     from dlpack_bridge._convert.overlap import overlaps
     from dlpack_bridge._convert.trees import convert_tree

@@ -2,9 +2,11 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
+from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import STANDARD, Adapter, dtype_set
 from dlpack_bridge._adapters.guards import Guard
 from dlpack_bridge._adapters.operations import Operations
@@ -73,16 +75,18 @@ class CuPy(Adapter):
             legacy=self._release < _VERSIONED_FROM,
             dtypes=target.dtypes if self._release >= _BFLOAT16_FROM else dtype_set(*STANDARD),
             devices=target.devices - {CPU_TYPE},
-            empty=self._empty,
+            allocator=lambda dtype, device: partial(self._empty, dtype, device),
         )
 
-    def _empty(self, meta: Tensor, device: object) -> Any:
-        cupy, dtype, where = self.framework, to_numpy(meta.dtype), known_device(device)
+    def _empty(
+        self, kind: DType, device: object, shape: Sequence[int], strides: Sequence[int]
+    ) -> Any:
+        cupy, dtype, where = self.framework, to_numpy(kind), known_device(device)
         if device is not None and not (where and where.type in (CUDA, ROCM)):
             raise DeviceError(f"cupy cannot allocate on {device}")
-        order = meta.layout.dim_order
+        order = _native.dim_order((tuple(shape), tuple(strides)))
         with cupy.cuda.Device(where.id if where else None):
-            made = cupy.empty([meta.shape[axis] for axis in order], dtype)
+            made = cupy.empty([shape[axis] for axis in order], dtype)
             if dtype.kind == "b":  # not every byte is a bool
                 made.fill(False)
         return made.transpose(undoing(order)) if order else made

@@ -1,8 +1,8 @@
 """What a framework takes, and how it is handed a tensor."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from dlpack_bridge import _native
 from dlpack_bridge._model.dtype import DType, spelled_out
@@ -17,6 +17,8 @@ LAYOUTS = {
     "dense": _native.LAYOUTS_DENSE,
     "contiguous": _native.LAYOUTS_CONTIGUOUS,
 }
+# Makes a tensor of a shape and dense strides.
+Allocator: TypeAlias = Callable[[Sequence[int], Sequence[int]], Any]
 
 
 class Fallback(NamedTuple):
@@ -61,8 +63,7 @@ class Target(NamedTuple):
     # Whether it was seen to copy a tensor like this one, although `copies` is false.
     was_copied: Callable[[Tensor], bool] = lambda tensor: False
     moves_itself: bool = False  # `wrap` takes host memory to the device that was asked for
-    # Its allocator, which is given a meta tensor and a device.
-    empty: Callable[[Tensor, object], Any] | None = None
+    allocator: Callable[[DType, object], Allocator] | None = None  # its own, for a dtype and device
     frozen_type: type | None = None  # its tensor type, if one's description never changes
 
     @property

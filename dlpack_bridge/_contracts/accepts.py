@@ -3,11 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable
+from sys import modules
 from typing import Any, Never, TypeVar, cast
 
+from dlpack_bridge._adapters.torch.dynamo import COMPILER
 from dlpack_bridge._contracts.binding import Binding, check_specs
 from dlpack_bridge._contracts.signatures import signatures_of
 from dlpack_bridge._contracts.spec import Spec
+from dlpack_bridge._native import meet
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -42,7 +45,9 @@ def accepts(*unnamed: Never, **specs: Spec) -> Callable[[Function], Function]:
         binding = Binding(_label_of(function), signatures_of(function), specs, trees=False)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            met = binding.meet(args, kwargs)
+            if COMPILER in modules and modules["torch"].compiler.is_dynamo_compiling():
+                return function(*binding.meet(args, kwargs), **kwargs)
+            met = meet(binding, args, kwargs)
             return function(*met, **kwargs)
 
         async def call_and_await(*args: Any, **kwargs: Any) -> Any:

@@ -5,15 +5,16 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from dlpack_bridge._adapters.torch.dynamo import COMPILER, hidden_from_dynamo
-from dlpack_bridge._contracts.conform import LATER, apart_from, conform, fix
+from dlpack_bridge._contracts.conform import apart_from, conform, fix
 from dlpack_bridge._contracts.signatures import Signature
 from dlpack_bridge._contracts.spec import Spec
 from dlpack_bridge._convert.overlap import check_exclusive, memory_if_any
+from dlpack_bridge._convert.requirements import Requirements
 from dlpack_bridge._model.errors import located
-from dlpack_bridge._native import any_spans_meet, tell_of_write
+from dlpack_bridge._native import meet
 from dlpack_bridge._trees import is_container, map_tensors, tensors_in
 
 _MAX_CACHED_CALLS = 256
@@ -26,9 +27,17 @@ class Argument(NamedTuple):
     spec: Spec
 
 
-# An argument's position or keyword, whether that is a position, whether it is written, and the C
-# function that returns it if it complies. Python unpacks a plain tuple faster than a named one.
-_Check: TypeAlias = tuple[Any, bool, bool, Callable[..., Any], Argument]
+# _native/conversion/binding.c reads these two by position.
+class _Check(NamedTuple):
+    key: Any  # its position or its keyword
+    requirements: Requirements
+    argument: Argument
+
+
+class _Checks(NamedTuple):
+    each: tuple[_Check, ...]  # one for each argument that has a Spec
+    writes: bool
+    has_exclusive: bool
 
 
 def check_specs(specs: Mapping[str, object], given_to: str) -> None:
@@ -64,12 +73,12 @@ class Binding:
         self._start()
 
     def _start(self) -> None:
-        self._cache: dict[object, list[_Check]] = {}
+        self.cache: dict[object, _Checks] = {}
         self.key = os.urandom(12).hex()
         BINDINGS[self.key] = self
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_cache": None}
+        return vars(self) | {"cache": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -108,18 +117,19 @@ class Binding:
         fitting = [each for each in self._signatures if each.takes(keys)]
         return fitting or self._signatures[:1] or [Signature([])]
 
-    def _checks(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[_Check]:
-        """One for each argument that has a Spec. They depend only on how arguments are passed."""
+    def checks(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Checks:
+        """They depend only on how the arguments are passed."""
         call = (len(args), *kwargs) if kwargs else len(args)
-        if (cached := self._cache.get(call)) is not None:
+        if (cached := self.cache.get(call)) is not None:
             return cached
-        if len(self._cache) >= _MAX_CACHED_CALLS:
-            self._cache.clear()
-        checks = self._cache[call] = self._bind([*range(len(args)), *kwargs])
+        if len(self.cache) >= _MAX_CACHED_CALLS:
+            self.cache.clear()
+        each = self._bind([*range(len(args)), *kwargs])
+        checks = self.cache[call] = _Checks(each, self.writes, self._has_exclusive)
         return checks
 
     @hidden_from_dynamo
-    def _bind(self, keys: list[int | str]) -> list[_Check]:
+    def _bind(self, keys: list[int | str]) -> tuple[_Check, ...]:
         checks = []
         overloads = self._overloads_for(keys)
         for key in keys:
@@ -131,10 +141,8 @@ class Binding:
                     f"so its Spec is not known; pass {name} by keyword"
                 )
             if spec := specs[0]:
-                is_written, check = spec._contract.writable, spec._argument_requirements.conform
-                argument = Argument(names[0], spec)
-                checks.append((key, isinstance(key, int), bool(is_written), check, argument))
-        return checks
+                checks.append(_Check(key, spec._argument_requirements, Argument(names[0], spec)))
+        return tuple(checks)
 
     def locate(self, error: Exception, argument: Argument) -> None:
         """Makes the error name the argument."""
@@ -146,8 +154,8 @@ class Binding:
     ) -> Sequence[Any]:
         """Changes each tensor that has a Spec. Returns `args`, and changes `kwargs` in place."""
         args = [*args]
-        for key, by_position, _, _, argument in self._checks(args, kwargs):
-            given: Any = args if by_position else kwargs
+        for key, _, argument in self.checks(args, kwargs).each:
+            given: Any = args if isinstance(key, int) else kwargs
             try:
                 if self.trees:
                     given[key] = map_tensors(functools.partial(change, argument), given[key])
@@ -194,40 +202,10 @@ class Binding:
             from dlpack_bridge._contracts.compiling import meet_while_compiling
 
             return meet_while_compiling(self, args, kwargs)
-        if self._has_exclusive:
-            self.check_exclusive(args, kwargs)
-        extents: dict[str, Any] = {}
-        # The memory that is read and the memory that is written, if any argument is written.
-        memory: tuple[Any, Any] = ([], []) if self.writes else (None, None)
-        written: list[Any] = []
-        cached = self._cache.get((len(args), *kwargs) if kwargs else len(args))  # it spares a call
-        for key, by_position, is_written, check, argument in cached or self._checks(args, kwargs):
-            x = args[key] if by_position else kwargs[key]
-            try:
-                if (imported := check(x, extents, memory[is_written])) is x:
-                    if is_written:
-                        written.append(x)
-                    continue
-                x = self._fix(argument, x, imported, extents, memory[is_written], written)
-            except Exception as error:
-                self.locate(error, argument)
-                raise
-            if by_position:
-                args = (*args[:key], x, *args[key + 1 :])
-            else:
-                kwargs[key] = x
-        if extents and LATER in extents:
-            for check in extents[LATER]:
-                check(extents)
-        if written:
-            if any_spans_meet(*memory):
-                args = self._copy_overlapping(written, args, kwargs)
-            for x in written:
-                tell_of_write(x)
-        return args
+        return meet(self, args, kwargs)
 
     @hidden_from_dynamo
-    def _fix(
+    def fix(
         self,
         argument: Argument,
         x: Any,
@@ -250,7 +228,7 @@ class Binding:
         return x
 
     @hidden_from_dynamo
-    def _copy_overlapping(
+    def copy_overlapping(
         self, written: list[Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Sequence[Any]:
         return self.replace(lambda argument, x: apart_from(written, x, argument.spec), args, kwargs)

@@ -15,12 +15,12 @@ from dlpack_bridge._model.errors import copy_required
 from dlpack_bridge._native import Tensor
 
 # In a dict of named extents, the key of the checks that wait until every known extent is bound.
-LATER: Any = object()
+LATER: Any = None
 
 
 def conform(x: Any, spec: Spec, extents: dict[str, Any]) -> Any:
     """`x`, or a view or copy of it that meets `spec`. `extents` collects the named extents."""
-    answer = spec._argument_requirements.conform(x, extents, None)
+    answer = _native.conform(spec._argument_requirements, x, extents)
     return x if answer is x else fix(x, answer, spec, extents)
 
 

@@ -84,8 +84,8 @@ def empty_for_kernel(meta: Tensor, reqs: Requirements, answer: Requirements, str
     meta, target = meta_tensor(shape, dtype, device, strides), answer.target
     if not meta.is_dense or min(strides, default=0) < 0:
         raise LayoutError(f"fresh memory on {device} is dense, unlike {in_words(meta.layout)}")
-    if target and target.empty and not target.lacks(dtype):
-        return target.empty(meta, device)
+    if target and target.allocator and not target.lacks(dtype):
+        return target.allocator(dtype, device)(shape, strides)
     if (memory := backend.allocate(meta, device, Options(stream=stream or None))) is None:
         raise DeviceError(f"cannot allocate on {device}; have the caller pass the output")
     return memory

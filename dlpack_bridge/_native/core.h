@@ -164,6 +164,7 @@ typedef union {
     X(HOOK_CAST_TO, replay.cast_to)                                \
     X(HOOK_PLAN_EMPTY, empty.plan_empty)                           \
     X(HOOK_EXTENTS, empty.extents)                                 \
+    X(HOOK_REFUSE_SHAPE, empty.refuse_shape)                       \
     X(HOOK_DTYPE_OF_LIKE, empty.dtype_of)                          \
     X(HOOK_ALLOCATE, empty.allocate)                               \
     X(HOOK_LOOKING, requirements.LOOKING)                          \
@@ -206,7 +207,7 @@ extern PyMethodDef cache_functions[];
     X(address) X(byte_offset) X(copy) X(cpu) X(destination) X(device) X(dl_device) X(dtype)  \
     X(like) X(max_version) X(order) X(nbytes) X(owner) X(readonly) X(shape) X(source) X(stream) X(strides)    \
     X(to) X(__array_interface__) X(__cuda_array_interface__) X(__dlpack__) X(__dlpack_device__) \
-    X(C)
+    X(C) X(cache) X(fix)
 // clang-format on
 #define NAME_ENUMERATOR(name) NAME_##name,
 typedef enum { NAMES(NAME_ENUMERATOR) NAME_COUNT } Name;

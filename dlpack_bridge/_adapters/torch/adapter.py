@@ -310,7 +310,7 @@ class PyTorch(Adapter):
             table=own_table(torch.Tensor),
             dtypes=self._dlpack_dtypes,
             fallback=Fallback(frozenset(as_bytes), self._wrap_bytes),
-            empty=self._operations.empty,
+            allocator=self._operations.allocator,
             frozen_type=torch.Tensor,
         )
 

@@ -2,10 +2,11 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from dlpack_bridge._adapters.operations import Operations, Relayout, TensorMeta
+from dlpack_bridge._adapters.target import Allocator
 from dlpack_bridge._adapters.torch.tracing import (
     is_abstract,
     is_jit_tracing,
@@ -19,7 +20,6 @@ from dlpack_bridge._model.device import CPU_TYPE, CUDA, METAL, ONEAPI, ROCM, kno
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DeviceError
 from dlpack_bridge._model.patterns import undoing
-from dlpack_bridge._native import Tensor
 
 torch: Any = sys.modules["torch"]
 _TYPICAL_EXTENT = 64
@@ -112,27 +112,36 @@ def _own_device(device: object) -> Any:
     return "cpu" if where.type == CPU_TYPE else f"{_DEVICE_TYPES[where.type]}:{where.id}"
 
 
-@contextlib.contextmanager
-def _placing(device: object) -> Iterator[Any]:
-    try:
-        yield _own_device(device)
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).partition("\n")[0]
-        if "allocate" in cause:
-            raise MemoryError(cause) from error
-        raise DeviceError(f"torch cannot put this tensor on {device}: {cause}") from error
+_PLACING_ERRORS = RuntimeError, AssertionError, ImportError
+
+
+def _cannot_place(error: Exception, device: object) -> Exception:
+    cause = str(error).partition("\n")[0]
+    if "allocate" in cause:
+        return MemoryError(cause)
+    return DeviceError(f"torch cannot put this tensor on {device}: {cause}")
 
 
 def moved(x: Any, device: object) -> Any:
-    with _placing(device) as own:
-        return x.to(own)
+    try:
+        return x.to(_own_device(device))
+    except _PLACING_ERRORS as error:
+        raise _cannot_place(error, device) from error
 
 
-def empty(meta: Tensor, device: object) -> Any:
-    dtype = getattr(torch, str(meta.dtype))
-    with _placing(device) as own:
-        result = torch.empty_strided(meta.shape, meta.strides, dtype=dtype, device=own)
-    return result.zero_() if dtype is torch.bool else result  # not every byte is a bool
+def allocator(kind: DType, device: object) -> Allocator:
+    dtype, own, make = getattr(torch, str(kind)), _own_device(device), torch.empty_strided
+    if own == "cpu":
+        own = torch.device(own)  # which it need not parse each time
+
+    def allocate(shape: Sequence[int], strides: Sequence[int]) -> Any:
+        try:
+            result = make(shape, strides, dtype=dtype, device=own)
+        except _PLACING_ERRORS as error:
+            raise _cannot_place(error, device) from error
+        return result.zero_() if dtype is torch.bool else result  # not every byte is a bool
+
+    return allocate
 
 
 def _nudged(x: Any, source: DType, target: DType) -> Any:

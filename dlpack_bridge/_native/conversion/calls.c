@@ -62,14 +62,9 @@ PyObject *usual_like(const DispatchEntry *entry, PyObject *source) {
     return is_usual > 0 ? Py_NewRef(entry->like) : NULL;
 }
 
-/* A tensor that is given as the target stands for its framework and device, which are constant. */
-static PyObject *like(PyObject *to) {
-    DispatchEntry *entry = dispatch_entry(to);
-    if (!entry) return NULL;
-    PyObject *key = usual_like(entry, to);
-    if (!key && !PyErr_Occurred()) key = call_hook(HOOK_LIKE, "(O)", to);
-    Py_DECREF(entry);
-    return key;
+PyObject *target_of(const DispatchEntry *entry, PyObject *source) {
+    PyObject *key = usual_like(entry, source);
+    return key || PyErr_Occurred() ? key : call_hook(HOOK_LIKE, "(O)", source);
 }
 
 static Py_NO_INLINE DLB_FLATTEN Requirements *recall_for_any_target(PyObject *const *args,
@@ -78,11 +73,12 @@ static Py_NO_INLINE DLB_FLATTEN Requirements *recall_for_any_target(PyObject *co
     Py_ssize_t count = nargs + (kwnames ? PyTuple_GET_SIZE(kwnames) : 0), at = 0;
     while (!nargs && at < count && PyUnicode_Compare(PyTuple_GET_ITEM(kwnames, at), names[NAME_to]))
         at++;
-    if (at == count || count > CONVERT_ARGUMENTS || PyUnicode_CheckExact(args[at]) ||
-        PyModule_CheckExact(args[at]) || PyType_Check(args[at])) {
+    if (at == count || count > CONVERT_ARGUMENTS || names_a_target(args[at])) {
         return recall_requirements(HOOK_CONVERT, args, nargs, kwnames);
     }
-    PyObject *key = like(args[at]), *values[CONVERT_ARGUMENTS];
+    DispatchEntry *entry = dispatch_entry(args[at]);
+    PyObject *key = entry ? target_of(entry, args[at]) : NULL, *values[CONVERT_ARGUMENTS];
+    Py_XDECREF(entry);
     if (!key) return NULL;
     for (Py_ssize_t each = 0; each < count; each++) values[each] = each == at ? key : args[each];
     Requirements *reqs = recall_requirements(HOOK_CONVERT, values, nargs, kwnames);
@@ -219,11 +215,15 @@ static PyObject *copyto(PyObject *Py_UNUSED(module), PyObject *const *args, Py_s
     return result;
 }
 
-static PyObject *tell_source_of_write(PyObject *Py_UNUSED(module), PyObject *source) {
+int tell_source_of_write(PyObject *source) {
     DispatchEntry *entry = dispatch_entry(source);
-    bool failed = !entry || tell_of_write(entry, source) < 0;
+    int result = entry ? tell_of_write(entry, source) : -1;
     Py_XDECREF(entry);
-    return failed ? NULL : Py_NewRef(Py_None);
+    return result;
+}
+
+static PyObject *tell_for_python(PyObject *Py_UNUSED(module), PyObject *source) {
+    return tell_source_of_write(source) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 /* For explain and convert_tree: the arguments are those of convert, without the source. */
@@ -240,7 +240,7 @@ PyMethodDef call_functions[] = {
     FUNCTION(convert),
     FUNCTION(require),
     FUNCTION(copyto),
-    {"tell_of_write", tell_source_of_write, METH_O, NULL},
+    {"tell_of_write", tell_for_python, METH_O, NULL},
     {"requirements_of_convert", DLB_METHOD(requirements_of_convert), METH_FASTCALL | METH_KEYWORDS,
      NULL},
     {NULL, NULL, 0, NULL},

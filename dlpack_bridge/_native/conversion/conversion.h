@@ -120,6 +120,12 @@ Requirements *recall_requirements(Hook hook, PyObject *const *args, Py_ssize_t n
                                   PyObject *kwnames);
 /* What `source` stands for as a target. NULL with no exception: Python must be asked. */
 PyObject *usual_like(const DispatchEntry *entry, PyObject *source);
+/* The same for any source. Its framework and device are constant, and so can be remembered. */
+PyObject *target_of(const DispatchEntry *entry, PyObject *source);
+static inline bool names_a_target(PyObject *to) {
+    return PyUnicode_CheckExact(to) || PyModule_CheckExact(to) || PyType_Check(to);
+}
+int tell_source_of_write(PyObject *source);
 
 /* import.c */
 int init_import(void);

@@ -41,8 +41,8 @@ static Tensor *plan_copy(const Requirements *reqs, const Tensor *tensor, Element
 
 /* Consumes a peeked capsule, makes a copy of that type, or both. Returns NULL with no exception if
  * the planner is needed after all. */
-static Py_NO_INLINE DLB_FLATTEN Tensor *replay(const Requirements *reqs, Tensor *tensor,
-                                               unsigned found, ElementType type) {
+static Py_NO_INLINE Tensor *replay(const Requirements *reqs, Tensor *tensor, unsigned found,
+                                   ElementType type) {
     Tensor *copy = NULL;
     if (found != MISMATCH_PEEKED && !(copy = plan_copy(reqs, tensor, type))) return NULL;
     /* An adapter's check may keep its argument, so it gets a view, which never gains memory. */

@@ -14,12 +14,14 @@ enum { GROUP = 64 };  // values: the bytes fill the widest vector
 enum { DLB_F32_ODD = DLB_NUMBER_COUNT };
 
 // X(name, bits), where the name says how the limits are read.
-#define CHECKS(X)                                                               \
-    X(integers, 8)                                                              \
-    X(integers, 16)                                                             \
-    X(integers, 32) X(integers, 64) X(bounded_floats, 16) X(bounded_floats, 32) \
-        X(bounded_floats, 64) X(unbounded_floats, 16) X(unbounded_floats, 32)   \
-            X(unbounded_floats, 64) X(two_floats, 16) X(two_floats, 32) X(two_floats, 64)
+#define CHECKS(X)                                                                             \
+    X(integers, 8)                                                                            \
+    X(integers, 16)                                                                           \
+    X(integers, 32)                                                                           \
+    X(integers, 64)                                                                           \
+    X(bounded_floats, 16) X(bounded_floats, 32) X(bounded_floats, 64) X(unbounded_floats, 16) \
+        X(unbounded_floats, 32) X(unbounded_floats, 64) X(two_floats, 16) X(two_floats, 32)   \
+            X(two_floats, 64)
 
 // X(from, to, the result for a value x that fits). A signed integer has the bits of an unsigned
 // one, so it is listed only where the sign matters. A 16-bit float goes by way of float32.

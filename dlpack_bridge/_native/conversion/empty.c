@@ -1,0 +1,146 @@
+/* `empty`. Python plans for all but the shape, in _convert/empty.py. */
+#include "conversion.h"
+
+enum { SHAPE, DTYPE, LIKE, ORDER, DEVICE };
+/* The items of a plan. */
+enum { REQUIREMENTS, EXAMPLE, ALLOCATOR };
+
+/* A usual tensor shows its dtype by an import. Python is asked about any other, such as a tracer.
+ */
+static PyObject *dtype_of(PyObject *like, DispatchEntry *usual) {
+    Requirements *looking = usual ? (Requirements *)find_hook(HOOK_LOOKING) : NULL;
+    Tensor *tensor = looking ? import_along(usual, like, looking) : NULL;
+    if (tensor) {
+        PyObject *dtype = PyObject_GetAttr((PyObject *)tensor, names[NAME_dtype]);
+        Py_DECREF(tensor);
+        return dtype;
+    }
+    if (usual && !failed_ordinarily()) return NULL;
+    PyErr_Clear();
+    return call_hook(HOOK_DTYPE_OF_LIKE, "(O)", like);
+}
+
+static PyObject *recall_with_device(PyObject *const *args) {
+    PyObject *keyword = PyTuple_Pack(1, names[NAME_device]);
+    PyObject *plan = keyword ? recall(HOOK_PLAN_EMPTY, args, 3, keyword) : NULL;
+    Py_XDECREF(keyword);
+    return plan;
+}
+
+static PyObject *recall_plan(PyObject *const *values) {
+    PyObject *like = values[LIKE], *to = NULL, *dtype = NULL, *plan = NULL;
+    bool is_name = like == Py_None || names_a_target(like);
+    DispatchEntry *entry = is_name ? NULL : dispatch_entry(like);
+    if (is_name) to = Py_NewRef(like);
+    if (entry) to = target_of(entry, like);
+    if (to && (is_name || values[DTYPE] != Py_None)) {
+        dtype = Py_NewRef(values[DTYPE]);
+    } else if (to) {
+        dtype = dtype_of(like, to == entry->like ? entry : NULL);
+    }
+    if (dtype) {
+        PyObject *args[] = {to, dtype, values[ORDER], values[DEVICE]};
+        plan =
+            args[3] == Py_None ? recall(HOOK_PLAN_EMPTY, args, 3, NULL) : recall_with_device(args);
+    }
+    Py_XDECREF(entry);
+    Py_XDECREF(to);
+    Py_XDECREF(dtype);
+    return plan;
+}
+
+static int parse_shape(PyObject *shape, Dims *dims) {
+    if (PyTuple_Check(shape) || PyList_Check(shape)) return parse_dims(shape, "shape", dims);
+    PyObject *extents =
+        PyLong_CheckExact(shape) ? PyTuple_Pack(1, shape) : call_hook(HOOK_EXTENTS, "(O)", shape);
+    int result = extents ? parse_dims(extents, "shape", dims) : -1;
+    Py_XDECREF(extents);
+    return result;
+}
+
+/* The strides of an order are dense, so the span of the row-major meta tensor stays as it is. */
+static Tensor *meta_in_order(PyObject *shape, const Contract *contract, const Tensor *example) {
+    Dims dims;
+    int64_t strides[DLB_MAX_NDIM];
+    if (parse_shape(shape, &dims) < 0) return NULL;
+    ElementType type = {example->view.dtype, example->flags & TENSOR_PADDED};
+    Tensor *meta = meta_on_host((dlb_layout){dims.count, dims.values, NULL}, type);
+    if (!meta || contract->terms.order == DLB_ORDER_C) return meta;
+    if (!dlb_rank_complies(dims.count, &contract->terms) ||
+        !required_strides(contract, meta, strides)) {
+        Py_DECREF(meta);
+        return raise_error(HOOK_LAYOUT_ERROR, "the order does not suit %d axes", (int)dims.count);
+    }
+    memcpy(meta->view.strides, strides, (size_t)dims.count * sizeof *strides);
+    return meta;
+}
+
+static PyObject *from_the_host(Requirements *reqs, Tensor *tensor) {
+    if (give_memory(tensor, alignment_of_copy(reqs, tensor)) < 0) return NULL;
+    if (tensor->view.dtype.code == kDLBool || (tensor->flags & TENSOR_PADDED)) {
+        memset(tensor->view.data, 0, (size_t)tensor->extent.high); /* not every byte is a value */
+    }
+    tensor->flags &= ~(uint32_t)TENSOR_IS_COPY;
+    /* Nobody else has it, so it needs no copy for a framework whose tensors are immutable. */
+    if (reqs->watched & MISMATCH_MUTABLE) tensor->flags |= TENSOR_IMMUTABLE;
+    return finish(reqs, (PyObject *)tensor, tensor);
+}
+
+/* None if the memory is to come from the host. */
+static Py_NO_INLINE PyObject *from_allocator(PyObject *allocator, const Tensor *meta) {
+    PyObject *shape = tuple_of_dims(meta->view.ndim, meta->view.shape);
+    PyObject *strides = shape ? tuple_of_dims(meta->view.ndim, meta->view.strides) : NULL;
+    PyObject *call = strides ? find_function(HOOK_ALLOCATE) : NULL;
+    PyObject *args[] = {allocator, shape, strides};
+    PyObject *result = call ? PyObject_Vectorcall(call, args, 3, NULL) : NULL;
+    Py_XDECREF(shape);
+    Py_XDECREF(strides);
+    return result;
+}
+
+static PyObject *run_plan(PyObject *const *plan, PyObject *const *values) {
+    Requirements *reqs = (Requirements *)plan[REQUIREMENTS];
+    Tensor *meta = meta_in_order(values[SHAPE], reqs->contract, (Tensor *)plan[EXAMPLE]);
+    if (!meta) {
+        return failed_ordinarily()
+                   ? explain_failure(HOOK_REFUSE_SHAPE, values[SHAPE], values[ORDER])
+                   : NULL;
+    }
+    PyObject *result =
+        plan[ALLOCATOR] == Py_None ? Py_NewRef(Py_None) : from_allocator(plan[ALLOCATOR], meta);
+    if (result == Py_None) Py_SETREF(result, from_the_host(reqs, meta));
+    Py_DECREF(meta);
+    return result;
+}
+
+PyDoc_STRVAR(
+    empty_doc,
+    "empty(shape, dtype=None, *, like=None, order='C', device=None)\n--\n\n"
+    "Return a tensor that holds no values yet, with the framework, device and dtype of `like`.\n\n"
+    "Parameters\n----------\n"
+    "shape, dtype\n"
+    "    Without a dtype from here or from `like`, it is float32.\n"
+    "like\n"
+    "    Anything that `convert` takes as its target. Without it the result is a `Tensor`.\n"
+    "order, device\n"
+    "    As in `convert`.\n\n"
+    "Examples\n--------\n"
+    ">>> empty((2, 3), like=numpy.zeros(1, \"int8\"), order=\"F\").strides\n"
+    "(1, 2)");
+
+static PyObject *empty(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs,
+                       PyObject *kwnames) {
+    static const Signature signature = {
+        "empty", 2, 5, {NAME_shape, NAME_dtype, NAME_like, NAME_order, NAME_device}};
+    PyObject *values[] = {NULL, Py_None, Py_None, names[NAME_C], Py_None};
+    if (parse_arguments(&signature, args, nargs, kwnames, values) < 0) return NULL;
+    PyObject *plan = recall_plan(values);
+    PyObject *result = plan ? run_plan(PySequence_Fast_ITEMS(plan), values) : NULL;
+    Py_XDECREF(plan);
+    return result;
+}
+
+PyMethodDef empty_functions[] = {
+    {"empty", DLB_METHOD(empty), METH_FASTCALL | METH_KEYWORDS, empty_doc},
+    {NULL, NULL, 0, NULL},
+};
