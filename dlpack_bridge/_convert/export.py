@@ -9,6 +9,7 @@ from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._convert import requirements, targets
 from dlpack_bridge._loading import loading
 from dlpack_bridge._model.device import CUDA, CUDA_MANAGED, is_host, parse_device
+from dlpack_bridge._model.dtype import scalar_types
 from dlpack_bridge._model.errors import DeviceError, DTypeError, copy_required
 from dlpack_bridge._model.options import Options
 from dlpack_bridge._model.streams import UNKNOWN
@@ -30,6 +31,8 @@ def wants_legacy(max_version: object) -> bool:
 def _capsule(legacy: bool) -> tuple[Target, _native.Target]:
     unprotected = "a legacy capsule cannot protect read-only memory, as a versioned one can"
     target = Target("a capsule", _native.DELIVER_BARE_CAPSULE, legacy, unprotected)
+    # It lacks no dtype, so a list is never narrowed for it.
+    target = target._replace(dtypes=frozenset(scalar_types().values()))
     return target, target.compiled()
 
 
