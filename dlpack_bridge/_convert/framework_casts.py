@@ -1,5 +1,6 @@
 """A cast by the framework that owns a tensor. Its values get the checks that ours would."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ def can_cast(x: object, dtype: DType) -> bool:
     return dtype.bits >= 8 and not entry.adapter._target[0].lacks(dtype)
 
 
+@functools.lru_cache(maxsize=1024)
 def _may_refuse(source: DType, dtype: DType) -> bool:
     return ranges.may_refuse(casting.value_type(source), casting.value_type(dtype))
 

@@ -147,10 +147,15 @@ def _parse(dtype: object) -> DType:
     raise TypeError(f"expected a dtype name, a DType or a framework's dtype, found {dtype!r}")
 
 
+_BY_NUMPY_TYPE: dict[type, DType] = {}  # NumPy works out a dtype's name in Python, on each call
+
+
 def from_numpy(dtype: np.dtype[Any]) -> DType:
     """The dtype of the same values, whatever their byte order."""
+    if found := _BY_NUMPY_TYPE.get(dtype.type):
+        return found
     if found := scalar_types().get(dtype.name):
-        return _one_per_byte(found)
+        return _BY_NUMPY_TYPE.setdefault(dtype.type, _one_per_byte(found))
     if dtype.names:
         fix = f"select one field, such as array[{dtype.names[0]!r}]"
     else:
@@ -158,6 +163,7 @@ def from_numpy(dtype: np.dtype[Any]) -> DType:
     raise DTypeError(f"DLPack has no dtype for {dtype}; {fix}")
 
 
+@functools.cache
 def to_numpy(dtype: DType) -> np.dtype[Any]:
     """NumPy's or ml_dtypes' type of this name. Sub-byte elements must be padded to use it."""
     name = str(dtype)

@@ -2,6 +2,7 @@
 #include "core.h"
 
 PyObject *names[NAME_COUNT];
+static PyObject *fields_name;
 
 int init_names(void) {
 #define NAME_TEXT(name) #name,
@@ -9,7 +10,7 @@ int init_names(void) {
     for (int name = 0; name < NAME_COUNT; name++) {
         if (!(names[name] = PyUnicode_InternFromString(texts[name]))) return -1;
     }
-    return 0;
+    return (fields_name = PyUnicode_InternFromString("_fields")) ? 0 : -1;
 }
 
 int reject_positional(const char *function, Py_ssize_t nargs, Py_ssize_t least, Py_ssize_t most) {
@@ -127,7 +128,7 @@ int parse_dim_order(PyObject *sequence, int32_t ndim, int32_t *dim_order) {
 int convert_element_type(PyObject *dtype, void *element_type) {
     ElementType *out = element_type;
     int padded = 0;
-    PyObject *fields = PyObject_GetAttrString(dtype, "_fields");
+    PyObject *fields = PyObject_GetAttr(dtype, fields_name);
     if (!fields) return 0;
     int parsed = PyArg_ParseTuple(fields, "bbHp", &out->dtype.code, &out->dtype.bits,
                                   &out->dtype.lanes, &padded);

@@ -11,14 +11,24 @@ static bool strides_describe_storage(const Tensor *tensor, uint32_t asserted) {
     return !is_opaque(tensor) || (tensor->flags & asserted);
 }
 
+/* Python's readers ask for it several times in a call, so each dtype of one lane is kept. */
+static PyObject *dtype_object(DLDataType dtype, bool padded) {
+    static _Atomic(PyObject *) known[DTYPE_SLOTS];
+    _Atomic(PyObject *) *slot = &known[dtype_slot(dtype, padded)];
+    PyObject *found = atomic_load(slot);
+    if (found) return Py_NewRef(found);
+    found = call_hook(HOOK_DTYPE, "(iiiO)", dtype.code, dtype.bits, dtype.lanes,
+                      padded ? Py_True : Py_False);
+    if (found && dtype.lanes == 1) atomic_store(slot, Py_NewRef(found));
+    return found;
+}
+
 GETTER(shape, tuple_of_dims(tensor->view.ndim, tensor->view.shape))
 GETTER(strides, tuple_of_dims(tensor->view.ndim, tensor->view.strides))
 GETTER(ndim, PyLong_FromLong(tensor->view.ndim))
 GETTER(size, PyLong_FromLongLong(tensor->extent.size))
 GETTER(nbytes, PyLong_FromLongLong(tensor->extent.nbytes))
-GETTER(dtype,
-       call_hook(HOOK_DTYPE, "(iiiO)", tensor->view.dtype.code, tensor->view.dtype.bits,
-                 tensor->view.dtype.lanes, tensor->flags &TENSOR_PADDED ? Py_True : Py_False))
+GETTER(dtype, dtype_object(tensor->view.dtype, tensor->flags &TENSOR_PADDED))
 GETTER(device, call_hook(HOOK_DEVICE, "(ii)", (int)tensor->view.device.device_type,
                          tensor->view.device.device_id))
 GETTER(data_ptr, PyLong_FromVoidPtr(tensor->view.data))
