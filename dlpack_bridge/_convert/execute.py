@@ -9,7 +9,8 @@ from dlpack_bridge._convert.reasons import why_copied, why_target_copies
 from dlpack_bridge._convert.requirements import Requirements
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.tracking import note_copy
-from dlpack_bridge._native import Tensor
+from dlpack_bridge._model.views import IS_COPY, Deferred, materialised, view
+from dlpack_bridge._native import MISMATCH_META, Tensor
 
 
 def run(steps: list[Step], source: Any, reqs: Requirements) -> Any:
@@ -30,7 +31,31 @@ def _nbytes(x: Any) -> int:
 
 
 def execute(source: Tensor, reqs: Requirements, owner: object = None) -> Any:
+    deferred = source._context
+    if (
+        isinstance(deferred, Deferred)
+        and (made := _made_at_once(source, deferred, reqs)) is not None
+    ):
+        note_copy(made.nbytes, deferred.reason)
+        return reqs.finish(made)
     return run(plan(source, reqs, owner), source, reqs)
+
+
+def _made_at_once(source: Tensor, deferred: Deferred, reqs: Requirements) -> Tensor | None:
+    """The copy of a deferred source, which then goes the way of any other tensor.
+
+    None if the plan must come first, to narrow it or to refuse it before it is computed.
+    """
+    options, dtype = reqs.options, source.dtype
+    if options.copy is False:
+        return None
+    keeps_dtype = reqs.dtype_for(dtype, narrows=deferred.narrows) is dtype
+    if deferred.made is not None:
+        return deferred.made if keeps_dtype or options.dtype else None
+    if not keeps_dtype or reqs.find_mismatches(source) != MISMATCH_META:
+        return None
+    reqs.check(source)
+    return view(materialised(source, reqs.import_source), add=IS_COPY)
 
 
 def note_replayed(source: Tensor, reqs: Requirements, found: int) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from dlpack_bridge._adapters import registry
 from dlpack_bridge._adapters.base import Adapter
 from dlpack_bridge._adapters.guards import DETACH, ways_to_detach
-from dlpack_bridge._adapters.source import GRADIENT, TRACE
+from dlpack_bridge._adapters.source import GRADIENT, TRACE, Source
 from dlpack_bridge._adapters.third_party import source_for, with_guessed_gradient
 from dlpack_bridge._convert import targets
 from dlpack_bridge._convert.requirements import Requirements
@@ -39,6 +39,8 @@ def entry_for(cls: type) -> DispatchEntry:
     if adapter:
         with adapter._blaming_old_release():
             source, guards = adapter._declared(cls)
+    elif choice.is_only_read(cls):
+        source, guards = Source(unwrap=choice.Boxed), []
     else:
         source, guards = with_guessed_gradient(cls, source_for(cls))
     export = getattr(cls, "__dlpack__", None)

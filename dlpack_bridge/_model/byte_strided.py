@@ -1,5 +1,6 @@
 """Memory described as NumPy describes it: strides in bytes, and either byte order."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,8 +23,8 @@ def element_strides(
     """Strides in elements, or None if one is fractional. That of an axis of extent 1 may be."""
     if len(shape) != len(byte_strides):
         raise InvalidTensorError(f"strides {byte_strides} do not fit shape {shape}")
-    if not any(stride % itemsize for stride in byte_strides):
-        return tuple(stride // itemsize for stride in byte_strides)
+    if math.gcd(*byte_strides) % itemsize == 0:
+        return tuple([stride // itemsize for stride in byte_strides])
     strides = list(row_major(shape))
     for axis, stride in enumerate(byte_strides):
         if stride % itemsize == 0:
@@ -54,6 +55,9 @@ def import_byte_strided(
     flags = READ_ONLY if readonly else 0
     if byte_strides is None:
         plain = _native.from_fields(address, 0, shape, None, dtype, device, flags, owner, None)
+        if not swapped:
+            check(plain)
+            return plain
         byte_strides = [stride * itemsize for stride in plain.strides]
     byte_strides = tuple(map(operator.index, byte_strides))
     strides = element_strides(shape, byte_strides, itemsize)
@@ -114,7 +118,7 @@ def import_array(source: "np.ndarray[Any, Any] | memoryview") -> Tensor:
     """For an array or a buffer whose strides or format the extension cannot take as they are."""
     array = _as_array(source) if isinstance(source, memoryview) else np.asarray(source)
     return import_byte_strided(
-        array.ctypes.data,
+        _native.address_of_ndarray(array),
         array.shape,
         array.strides,
         from_numpy(array.dtype),

@@ -86,6 +86,7 @@ class Deferred(NamedTuple):
     narrows: bool = False  # nobody chose its dtype, so it may take a target's narrower one
     # If it holds integers as floats: gives a mask of them, which broadcasts to its shape.
     integers: Callable[[], Any] | None = None
+    made: Tensor | None = None  # the copy, if reading the source has made it already
 
 
 def defer(

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from dlpack_bridge import _native
 from dlpack_bridge._model.dtype import DType, from_numpy
 from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._model.tracking import note_copy
@@ -16,15 +17,18 @@ from dlpack_bridge._sources.reading import Reading, unread
 def _as_array(x: Any, **keywords: object) -> Any:
     """Calls `__array__` itself, since `np.asarray` would drop a mask."""
     array = x.__array__(**keywords)
-    if not isinstance(array, np.ndarray | np.generic):
+    if not isinstance(array, (np.ndarray, np.generic)):
         raise BridgeError(f"{type(x).__name__}.__array__ returned a {type(array).__name__}")
     return array
 
 
 def _computed(x: Any) -> object:
-    # Dask's __array__ drops masks, and turns nulls into NaN.
-    is_dask = str(type(x).__module__).startswith("dask.")
-    return x.compute() if is_dask else _as_array(x)
+    library = str(type(x).__module__).partition(".")[0]
+    if library == "dask":  # its __array__ drops masks, and turns nulls into NaN
+        return x.compute()
+    if library == "h5py" and type(x).__name__ == "Dataset" and x.shape:
+        return x[...]  # its __array__ zeroes the result first, and has no compiled reader
+    return _as_array(x)
 
 
 def is_chunked(x: Any) -> bool:
@@ -67,8 +71,7 @@ def _private(held: list[Any], name: str) -> object:
 
 
 def _address(array: Any) -> int:
-    address: int = np.asarray(array).__array_interface__["data"][0]
-    return address
+    return _native.address_of_ndarray(np.asarray(array))
 
 
 def _declared(x: Any) -> tuple[tuple[int, ...], DType] | None:

@@ -11,6 +11,9 @@ from dlpack_bridge._model.private_names import PrivateNames
 from dlpack_bridge._sources import arrays, arrow, frames, lists
 from dlpack_bridge._sources.reading import Reading
 
+_BUILT_IN = {bool, *lists.NUMBERS, *lists.SEQUENCES}  # a subclass may also be an array
+_PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", "__array_interface__")
+
 
 class Private(PrivateNames):
     framework, releases = "xarray", "2026.9"
@@ -21,7 +24,9 @@ class Private(PrivateNames):
 
 
 def _is_a(x: object, module: str, *names: str) -> bool:
-    return any(isinstance(x, getattr(sys.modules.get(module), name, ())) for name in names)
+    if (found := sys.modules.get(module)) is None:
+        return False
+    return isinstance(x, tuple([getattr(found, name, ()) for name in names]))
 
 
 def is_array_like(x: object) -> bool:
@@ -40,8 +45,28 @@ def _labelled(x: Any, reading: Reading) -> object:
     return arrays.read(x, reading, is_lazy=not getattr(variable, Private.is_in_memory, False))
 
 
+class Boxed:
+    """Hides a source from the importer, which would look for each protocol for memory on it."""
+
+    __slots__ = ("source",)
+
+    def __init__(self, source: object) -> None:
+        self.source = source
+
+
+def is_only_read(cls: type) -> bool:
+    """Whether it is a frame or labelled array, which searches its labels for any other name."""
+    if str(cls.__module__).partition(".")[0] not in ("pandas", "polars", "xarray"):
+        return False
+    return hasattr(cls, "__array__") and not any(hasattr(cls, name) for name in _PROTOCOLS)
+
+
 def stand_in(x: Any, reading: Reading) -> object:
     """A source that the importer takes, with the values of `x`."""
+    if type(x) in _BUILT_IN:
+        return lists.read(x, reading)
+    if type(x) is Boxed:
+        x = x.source
     if _is_a(x, "pandas", "DataFrame"):
         return frames.read_frame(x, reading)
     if isinstance(x, frames.Unprotected):

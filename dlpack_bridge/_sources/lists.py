@@ -110,12 +110,24 @@ class _Level:
                 flat = flat.reshape(-1, math.prod(self.shape[axis:]))[numbers].ravel()
         return flat
 
+    def integers(self) -> Any:
+        """A mask of them, with the shape of the whole list."""
+        mask = (isinstance(item, _INTEGERS) for item in self.items)
+        return self.repeated(np.fromiter(mask, bool, len(self.items))).reshape(self.shape)
+
 
 def read(x: Any, reading: Reading) -> Tensor:
     """The meta tensor of its copy. The time grows with the list's own memory, and not its shape."""
-    _first_item(x)  # for its limits, before the list is flattened
     reason = f"a Python {type(x).__name__} has no memory to share"
-    if isinstance(x, range) and len(x) > _SHORT_RANGE:
+    if isinstance(x, range) and _length(x) <= _SHORT_RANGE:
+        x = list(x)
+    if plain := _native.read_numbers(x):
+        made, is_mixed = plain
+        integers = partial(_mask_of_integers, x) if is_mixed else None
+        deferred = Deferred(reason, lambda: made, narrows=True, integers=integers, made=made)
+        return meta_tensor(made.shape, made.dtype, context=deferred)
+    _first_item(x)  # for its limits, before the list is flattened
+    if isinstance(x, range):
         return _read_range(x, reading, reason)
     level = _Level(x)
     while (length := level.row_length()) is not None:
@@ -134,6 +146,13 @@ def read(x: Any, reading: Reading) -> Tensor:
     return _read_rows(x, reading, reason)
 
 
+def _mask_of_integers(x: Any) -> Any:
+    level = _Level(x)
+    while (length := level.row_length()) is not None:
+        level.descend(length)
+    return level.integers()
+
+
 def _read_numbers(level: _Level, reading: Reading, reason: str) -> Tensor:
     items, shape = level.items, level.shape
     flat = _array_of(items, level.kinds, level.index, reading.dtype)
@@ -141,12 +160,8 @@ def _read_numbers(level: _Level, reading: Reading, reason: str) -> Tensor:
     def make() -> Tensor:
         return view(_native.from_dlpack(level.repeated(flat)), geometry=(shape, None))
 
-    def integers() -> Any:
-        mask = np.fromiter((isinstance(item, _INTEGERS) for item in items), bool, len(items))
-        return level.repeated(mask).reshape(shape)
-
-    is_mixed = _is_mixed(flat, level.kinds)
-    deferred = Deferred(reason, make, narrows=True, integers=integers if is_mixed else None)
+    integers = level.integers if _is_mixed(flat, level.kinds) else None
+    deferred = Deferred(reason, make, narrows=True, integers=integers)
     return meta_tensor(shape, _native.from_dlpack(flat).dtype, context=deferred)
 
 
@@ -155,16 +170,18 @@ def _read_rows(x: Any, reading: Reading, reason: str) -> Tensor:
     rows = list(x)  # a subclass might make each row anew, and so use an id again
     loaded: dict[int, Tensor] = {}
     parts: list[Tensor] = []
-    for at, row in enumerate(rows):
-        if id(row) not in loaded:
-            try:
-                if parts and isinstance(row, SEQUENCES) and _rank(row, reading) != parts[0].ndim:
+    load, has_lists = reading.load, any(issubclass(cls, SEQUENCES) for cls in set(map(type, rows)))
+    try:
+        for key, row in zip(map(id, rows), rows, strict=True):
+            if key not in loaded:
+                is_list = has_lists and isinstance(row, SEQUENCES)
+                if is_list and parts and _rank(row, reading) != parts[0].ndim:
                     raise LayoutError(f"the list is ragged: item 0 has shape {parts[0].shape}")
-                loaded[id(row)] = reading.load(row)
-            except (BridgeError, TypeError) as error:
-                located(error, f"item {at}")
-                raise
-        parts.append(loaded[id(row)])
+                loaded[key] = load(row)
+            parts.append(loaded[key])
+    except (BridgeError, TypeError) as error:
+        located(error, f"item {len(parts)}")
+        raise
     return stacked(parts, parts[0].shape, reading, reason, narrows=True)
 
 

@@ -1,7 +1,7 @@
 """One tensor from a table's columns or a list's items, whose dtypes may differ."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -87,6 +87,10 @@ def _mask_of_integers(parts: Sequence[Tensor], shape: Index) -> Any:
     return mask
 
 
+def _distinct(parts: Sequence[Tensor]) -> Iterable[Tensor]:
+    return {id(part): part for part in parts}.values()
+
+
 def stacked(
     parts: Sequence[Tensor],
     shape: Index,
@@ -97,8 +101,9 @@ def stacked(
     narrows: bool = False,
 ) -> Tensor:
     """The meta tensor of `parts`, which each have `shape`, along a new first axis or as columns."""
-    distinct = {id(part): part for part in parts}.values()
-    for part in distinct:
+    parts = tuple(parts)
+    unlike = _distinct(_native.unlike_parts(parts))
+    for part in unlike:
         if not part._on_host:
             raise DeviceError(f"only host memory is stacked, and an item is on {part.device}")
         if part.shape != shape:
@@ -107,7 +112,7 @@ def stacked(
             )
         if part.dtype.lanes > 1:
             raise DTypeError(f"only single numbers are stacked, and an item has {part.dtype}")
-    dtypes = {casting.value_type(part.dtype) for part in distinct}
+    dtypes = {casting.value_type(part.dtype) for part in unlike}
     # Each part is cast by itself, since a common dtype in between could lose what both ends hold.
     dtype = casting.value_type(reading.dtype) if reading.dtype else _promoted(dtypes)
     for each in dtypes - {dtype}:
@@ -122,10 +127,9 @@ def stacked(
     def make() -> Tensor:
         result = _native.allocate(whole, strides, dtype, 0)
         filled: dict[int, Tensor] = {}  # a part that is repeated is read only once
-        for number, part in enumerate(parts):
-            room = view(
-                result, geometry=(shape, None), shift=number * count * max(dtype.bits // 8, 1)
-            )
+        for number in _native.copy_rows(result, parts):
+            part, shift = parts[number], number * count * max(dtype.bits // 8, 1)
+            room = view(result, geometry=(shape, None), shift=shift)
             if (first := filled.setdefault(id(part), room)) is not room:
                 _native.copy_into(room, first)
                 continue
@@ -147,9 +151,9 @@ def stacked(
         caution = ranges.caution_of_integers(dtype)
     elif any(each != dtype and ranges.may_refuse(each, dtype) for each in dtypes):
         caution = ranges.caution(dtype)
-    is_mixed = not ranges.is_integer(dtype) and any(map(_has_integers, distinct))
+    is_mixed = not ranges.is_integer(dtype) and any(map(_has_integers, unlike))
     deferred = Deferred(
-        reason, make, lambda: distinct, caution, narrows, integers if is_mixed else None
+        reason, make, lambda: _distinct(parts), caution, narrows, integers if is_mixed else None
     )
     if as_columns:
         return meta_tensor(whole[::-1], dtype, strides=strides[::-1], context=deferred)

@@ -1,5 +1,5 @@
 /* NumPy arrays in and out through NumPy's C API, which is several times faster than a capsule. */
-#include "../core.h"
+#include "lists.h"
 
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
 #include <numpy/arrayobject.h>
@@ -80,7 +80,16 @@ static PyObject *to_ndarray(PyObject *Py_UNUSED(module), PyObject *object) {
     return check_storage(tensor) < 0 ? NULL : ndarray_from_tensor(tensor);
 }
 
+static PyObject *address_of_ndarray(PyObject *Py_UNUSED(module), PyObject *array) {
+    if (!is_ndarray(array)) return PyErr_Format(PyExc_TypeError, "expected a NumPy array");
+    return PyLong_FromVoidPtr(PyArray_DATA((PyArrayObject *)array));
+}
+
 PyMethodDef numpy_functions[] = {
+    {"address_of_ndarray", address_of_ndarray, METH_O, NULL},
+    {"copy_rows", copy_rows, METH_VARARGS, NULL},
+    {"read_numbers", read_numbers, METH_O, NULL},
+    {"unlike_parts", unlike_parts, METH_O, NULL},
     {"to_ndarray", to_ndarray, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -1,0 +1,202 @@
+/* Lists of numbers and of tensors. Nothing is cast or refused here: that is left to Python. */
+#include "lists.h"
+
+#include "../copy/copy.h"
+
+/* A small list can repeat its rows into a huge tensor, which must not be made before a call needs
+ * it. So only this many items are read from rows that something else also refers to. */
+#define SHARED_ITEM_LIMIT (1 << 20)
+#define EXACT_IN_DOUBLES ((long long)1 << 53)
+
+enum { HAS_BOOL = 1, HAS_INT = 2, HAS_LONG_INT = 4, HAS_FLOAT = 8 };
+
+typedef struct {
+    unsigned kinds;
+    char *next; /* where a number goes, or NULL in the pass that only finds the kinds */
+} Output;
+
+typedef struct {
+    int32_t ndim;
+    int64_t shape[DLB_MAX_NDIM];
+    int64_t shared_items;
+    Output output;
+} Walk;
+
+/* A subclass may give other items than it holds. */
+static bool is_row(PyObject *object) {
+    return PyList_CheckExact(object) || PyTuple_CheckExact(object);
+}
+
+/* No Python code runs during a walk, so only another thread could change a list under it. */
+static PyObject *held_still(PyObject *row) {
+#ifdef Py_GIL_DISABLED
+    return PySequence_Tuple(row);
+#else
+    return Py_NewRef(row);
+#endif
+}
+
+static bool may_repeat(PyObject *row) {
+#ifdef Py_GIL_DISABLED
+    (void)row;
+    return true; /* a count of references proves nothing there */
+#else
+    return Py_REFCNT(row) > 1;
+#endif
+}
+
+static inline bool visit_number(Output *output, PyObject *number) {
+    long long whole = 0;
+    unsigned kind = HAS_FLOAT;
+    if (PyLong_CheckExact(number)) {
+        int overflow;
+        whole = PyLong_AsLongLongAndOverflow(number, &overflow);
+        if (overflow) return false;
+        kind = whole > -EXACT_IN_DOUBLES && whole < EXACT_IN_DOUBLES ? HAS_INT : HAS_LONG_INT;
+    } else if (PyBool_Check(number)) {
+        whole = number == Py_True;
+        kind = HAS_BOOL;
+    } else if (!PyFloat_CheckExact(number)) {
+        return false;
+    }
+    if (!output->next) {
+        output->kinds |= kind;
+    } else if (!(output->kinds & kind)) {
+        return false;
+    } else if (output->kinds == HAS_BOOL) {
+        *output->next++ = (char)whole;
+    } else if (output->kinds & HAS_FLOAT) {
+        double value = kind == HAS_FLOAT ? PyFloat_AS_DOUBLE(number) : (double)whole;
+        memcpy(output->next, &value, sizeof value);
+        output->next += sizeof value;
+    } else {
+        memcpy(output->next, &whole, sizeof whole);
+        output->next += sizeof whole;
+    }
+    return true;
+}
+
+/* False if `object` does not have the shape from `axis` on, or holds anything unusual. */
+static bool visit(Walk *walk, PyObject *object, int32_t axis, bool is_shared) {
+    if (axis == walk->ndim) return visit_number(&walk->output, object);
+    PyObject *row = is_row(object) ? held_still(object) : NULL;
+    if (!row) return false;
+    Py_ssize_t length = PySequence_Fast_GET_SIZE(row);
+    PyObject **items = PySequence_Fast_ITEMS(row);
+    if (is_shared) walk->shared_items += length;
+    bool is_plain = length == walk->shape[axis] && walk->shared_items <= SHARED_ITEM_LIMIT;
+    if (axis + 1 == walk->ndim) {
+        Output local = walk->output; /* a copy can stay in registers */
+        for (Py_ssize_t at = 0; is_plain && at < length; at++) {
+            is_plain = visit_number(&local, items[at]);
+        }
+        walk->output = local;
+    } else {
+        for (Py_ssize_t at = 0; is_plain && at < length; at++) {
+            is_plain = visit(walk, items[at], axis + 1, is_shared || may_repeat(items[at]));
+        }
+    }
+    Py_DECREF(row);
+    return is_plain;
+}
+
+/* The shape along the first items. */
+static bool find_shape(Walk *walk, PyObject *object) {
+    if (!is_row(object)) return true;
+    PyObject *row = walk->ndim < DLB_MAX_NDIM ? held_still(object) : NULL;
+    if (!row) return false;
+    Py_ssize_t length = PySequence_Fast_GET_SIZE(row);
+    walk->shape[walk->ndim++] = length;
+    bool is_found = length > 0 && find_shape(walk, PySequence_Fast_GET_ITEM(row, 0));
+    Py_DECREF(row);
+    return is_found;
+}
+
+static PyObject *left_to_python(void) {
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+/* For a bool, int or float, or nested lists and tuples of them: the values as NumPy would hold
+ * them, and whether some integers became floats. None unless every value is surely exact. */
+PyObject *read_numbers(PyObject *Py_UNUSED(module), PyObject *source) {
+    Walk walk = {0};
+    if (!find_shape(&walk, source) || !visit(&walk, source, 0, false)) return left_to_python();
+    unsigned kinds = walk.output.kinds;
+    if ((kinds & HAS_FLOAT) && (kinds & HAS_LONG_INT)) return left_to_python();
+    ElementType type = {{kinds & HAS_FLOAT ? kDLFloat : kDLInt, 64, 1}, false};
+    if (kinds == HAS_BOOL) type.dtype = (DLDataType){kDLBool, 8, 1};
+    Tensor *tensor = meta_on_host((dlb_layout){walk.ndim, walk.shape, NULL}, type);
+    if (tensor && give_memory(tensor, 0) < 0) Py_CLEAR(tensor);
+    if (!tensor) return NULL;
+    walk.output.next = tensor->view.data;
+    walk.shared_items = 0;
+    if (!visit(&walk, source, 0, false)) {
+        Py_DECREF(tensor);
+        return left_to_python();
+    }
+    bool is_mixed = (kinds & HAS_FLOAT) && kinds != HAS_FLOAT;
+    return Py_BuildValue("(NO)", tensor, is_mixed ? Py_True : Py_False);
+}
+
+static int check_parts(PyObject *parts) {
+    bool is_valid = PyTuple_Check(parts);
+    for (Py_ssize_t at = 0; is_valid && at < PyTuple_GET_SIZE(parts); at++) {
+        is_valid = Py_IS_TYPE(PyTuple_GET_ITEM(parts, at), &TensorType);
+    }
+    if (!is_valid) PyErr_SetString(PyExc_TypeError, "expected a tuple of Tensors");
+    return is_valid ? 0 : -1;
+}
+
+static bool can_be_copied(const Tensor *destination, const Tensor *source) {
+    return !(source->flags & TENSOR_NO_MEMORY) && !find_difference(destination, source);
+}
+
+/* The parts, less each one that is in host memory with the shape and dtype of the one before. */
+PyObject *unlike_parts(PyObject *Py_UNUSED(module), PyObject *parts) {
+    PyObject *unlike = check_parts(parts) < 0 ? NULL : PyList_New(0);
+    for (Py_ssize_t at = 0; unlike && at < PyTuple_GET_SIZE(parts); at++) {
+        PyObject *part = PyTuple_GET_ITEM(parts, at);
+        if (at && can_be_copied((Tensor *)PyTuple_GET_ITEM(parts, at - 1), (Tensor *)part)) {
+            continue;
+        }
+        if (PyList_Append(unlike, part) < 0) Py_CLEAR(unlike);
+    }
+    return unlike;
+}
+
+/* copy_rows(result, parts): fills each row of a new tensor whose part needs only to be copied.
+ * Gives the numbers of the other rows. */
+PyObject *copy_rows(PyObject *Py_UNUSED(module), PyObject *args) {
+    Tensor *result;
+    PyObject *parts;
+    if (!PyArg_ParseTuple(args, "O!O", &TensorType, &result, &parts) || check_parts(parts) < 0 ||
+        check_readable(result) < 0) {
+        return NULL;
+    }
+    DLTensor first = result->view;
+    if (!first.ndim || first.shape[0] != PyTuple_GET_SIZE(parts) || element_bits(result) % 8 ||
+        (result->flags & TENSOR_READ_ONLY) || !dlb_matches(layout_of(result), DLB_ORDER_C)) {
+        return PyErr_Format(PyExc_ValueError, "%R has no row for each part", result);
+    }
+    PyObject *others = PyList_New(0);
+    if (!others || !first.shape[0]) return others;
+    int64_t row_bytes = result->extent.nbytes / first.shape[0];
+    first.ndim--;
+    first.shape++;
+    first.strides++;
+    Tensor *row = tensor_from_descriptor(&first, result->flags & TENSOR_PADDED);
+    if (!row) Py_CLEAR(others);
+    for (Py_ssize_t at = 0; others && at < PyTuple_GET_SIZE(parts); at++) {
+        const Tensor *part = (Tensor *)PyTuple_GET_ITEM(parts, at);
+        row->view.data = (char *)host_address(result) + at * row_bytes;
+        if (can_be_copied(row, part)) {
+            if (overwrite(row, part) < 0) Py_CLEAR(others);
+            continue;
+        }
+        PyObject *number = PyLong_FromSsize_t(at);
+        if (!number || PyList_Append(others, number) < 0) Py_CLEAR(others);
+        Py_XDECREF(number);
+    }
+    Py_XDECREF(row);
+    return others;
+}
