@@ -1,6 +1,7 @@
 """Warp. It counts strides in bytes, and its export rounds them down to whole elements."""
 
 import ctypes
+import functools
 from operator import attrgetter
 from typing import Any
 
@@ -64,6 +65,7 @@ class Warp(Adapter):
         if not issubclass(cls, self.framework.array):
             return Source(unwrap=_refuse_indexed)
         return Source(
+            unwrap=self._by_pointer_on_host,
             operations=Operations(
                 has_state=attrgetter("requires_grad"),
                 copy=self.framework.clone,
@@ -81,16 +83,20 @@ class Warp(Adapter):
     def _has_odd_strides(self, x: Any) -> bool:
         if x.is_contiguous:
             return False
-        size = self.framework.types.type_size_in_bytes(_scalar_type(x))
+        size = self.framework.types.type_size_in_bytes(_scalar_type(x.dtype))
         return any(stride % size for stride in x.strides)
 
+    def _by_pointer_on_host(self, x: Any) -> object:
+        """Warp's own export is built with ctypes, and takes three times as long."""
+        is_plain = x.ptr and x.device.is_cpu and not x.pinned and type(x) is self.framework.array
+        return self._by_pointer(x) if is_plain else x
+
     def _by_pointer(self, x: Any) -> Tensor:
-        dtype = DType(_scalar_type(_exportable(x)))
-        inner = Private.read(x.dtype, Private.shape) if _is_composite(x) else ()
+        dtype, inner_shape, inner_strides = _element_of(x.dtype)
         return import_byte_strided(
             x.ptr,
-            (*x.shape, *inner),
-            (*x.strides, *(stride * dtype.bits // 8 for stride in row_major(inner))),
+            (*x.shape, *inner_shape),
+            (*x.strides, *inner_strides),
             dtype,
             owner=x,
             readonly=False,
@@ -140,7 +146,7 @@ class Warp(Adapter):
         if x.requires_grad:
             refuse_gradient("it in the required layout")
         replacement = change.by_engine()
-        if not _is_composite(x):
+        if not _is_composite(x.dtype):
             return replacement
         try:
             return self.framework.from_dlpack(replacement, dtype=x.dtype)
@@ -158,20 +164,28 @@ def _refuse_indexed(x: object) -> object:
 def _exportable(x: Any) -> Any:
     if x.device is None:
         raise BridgeError("this warp array is a type annotation, which has no data")
-    try:
-        DType(_scalar_type(x))
-    except TypeError:
-        raise DTypeError("DLPack has no dtype for a warp struct; use array.numpy()") from None
+    _element_of(x.dtype)
     return x
 
 
-def _is_composite(x: Any) -> bool:
-    """Whether each element is a vector or a matrix."""
-    return isinstance(x.dtype, type) and issubclass(x.dtype, ctypes.Array)
+def _is_composite(kind: Any) -> bool:
+    """Whether it is the type of a vector or a matrix."""
+    return isinstance(kind, type) and issubclass(kind, ctypes.Array)
 
 
-def _scalar_type(x: Any) -> Any:
-    return Private.read(x.dtype, Private.scalar_type) if _is_composite(x) else x.dtype
+def _scalar_type(kind: Any) -> Any:
+    return Private.read(kind, Private.scalar_type) if _is_composite(kind) else kind
+
+
+@functools.lru_cache(maxsize=256)
+def _element_of(kind: Any) -> tuple[DType, tuple[int, ...], tuple[int, ...]]:
+    """The dtype of one of Warp's element types, and the shape and byte strides within it."""
+    try:
+        dtype = DType(_scalar_type(kind))
+    except TypeError:
+        raise DTypeError("DLPack has no dtype for a warp struct; use array.numpy()") from None
+    shape = tuple(Private.read(kind, Private.shape)) if _is_composite(kind) else ()
+    return dtype, shape, tuple(stride * dtype.bits // 8 for stride in row_major(shape))
 
 
 ADAPTER = Warp()
