@@ -58,10 +58,13 @@ def _layout_of(x: object, tensor: Tensor) -> Layout | None:
 
 
 def faults(actual: Imported | Number, expected: Imported | Number, options: Options) -> list[str]:
+    if not (isinstance(actual, Imported) or isinstance(expected, Imported)):
+        are_integers = isinstance(actual, int) and isinstance(expected, int)
+        return _faults_of_numbers(actual, expected, "int64" if are_integers else "float64", options)
     with np.errstate(all="ignore"):
         if isinstance(actual, Imported) and isinstance(expected, Imported):
             return _tensor_faults(actual, expected, options)
-        return _number_faults(actual, expected, options)
+        return _faults_beside_number(actual, expected, options)
 
 
 def _tensor_faults(actual: Imported, expected: Imported, options: Options) -> list[str]:
@@ -79,7 +82,7 @@ def _tensor_faults(actual: Imported, expected: Imported, options: Options) -> li
     return lines
 
 
-def _number_faults(
+def _faults_beside_number(
     actual: Imported | Number, expected: Imported | Number, options: Options
 ) -> list[str]:
     """A number has no dtype of its own, and takes the default tolerances of a tensor beside it."""
@@ -89,15 +92,16 @@ def _number_faults(
     shapes = [x.shape if isinstance(x, Tensor) else () for x in sides]
     if any(shapes):
         return [_shape_fault(*shapes)]
-    own_dtype = "int64" if all(isinstance(x, int) for x in sides) else "float64"
-    tolerance = options.tolerance(
-        next((x.dtype for x in sides if isinstance(x, Tensor)), own_dtype)
-    )
+    (dtype,) = (x.dtype for x in sides if isinstance(x, Tensor))
     found, needed = (
         values.decode(values.memory_of(x), x.dtype).item() if isinstance(x, Tensor) else x
         for x in sides
     )
-    if tolerance.admits(found, needed):
+    return _faults_of_numbers(found, needed, dtype, options)
+
+
+def _faults_of_numbers(found: Number, needed: Number, dtype: object, options: Options) -> list[str]:
+    if found == needed or (tolerance := options.tolerance(dtype)).admits(found, needed):
         return []
     return [f"The values differ by more than {tolerance}: {_in_words(found, needed, tolerance)}"]
 

@@ -114,9 +114,10 @@ class Tolerance(NamedTuple):
             misses[extreme] = self._extreme_misses(actual[extreme], expected[extreme])
         return np.flatnonzero(misses)
 
-    def _sides(self, actual: Array, expected: Array, atol: float) -> tuple[Array, Any]:
-        allowed = atol + _as_float(self.rtol) * np.abs(expected) if self.rtol else atol
-        return np.abs(actual - expected), allowed
+    def _sides(self, actual: Any, expected: Any, atol: float) -> tuple[Any, Any]:
+        """For two arrays, or two floats."""
+        allowed = atol + _as_float(self.rtol) * abs(expected) if self.rtol else atol
+        return abs(actual - expected), allowed
 
     def _extreme_misses(self, actual: Array, expected: Array) -> Array:
         actual, expected = _without_matched_parts(actual, expected, self.equal_nan)
@@ -157,13 +158,18 @@ class Tolerance(NamedTuple):
         """For two Python numbers, of any size and of any types."""
         if actual == expected:
             return True
+        if type(actual) is float and type(expected) is float:
+            difference, allowed = self._sides(actual, expected, _as_float(self.atol))
+            if math.isfinite(difference) and math.isfinite(allowed):
+                return bool(difference <= allowed)
         if isinstance(actual, int) and isinstance(expected, int):
             if math.inf not in self[:2]:
                 sides = np.array([[abs(actual - expected)], [abs(expected)]], object)
                 return not _exceed(sides[0], sides[1], self.rtol, self.atol)[0]
         elif all(not isinstance(x, int) or abs(x) <= 2**53 for x in (actual, expected)):
             pair = np.array([[actual], [expected]])
-            return not self.misses(pair[0], pair[1]).size
+            with np.errstate(all="ignore"):
+                return not self.misses(pair[0], pair[1]).size
         return (
             _is_finite(actual) and _is_finite(expected) and self._admits_exactly(actual, expected)
         )
