@@ -87,9 +87,10 @@ class Warp(Adapter):
         return any(stride % size for stride in x.strides)
 
     def _by_pointer_on_host(self, x: Any) -> object:
-        """Warp's own export is built with ctypes, and takes three times as long."""
-        is_plain = x.ptr and x.device.is_cpu and not x.pinned and type(x) is self.framework.array
-        return self._by_pointer(x) if is_plain else x
+        """Warp's own export is built with ctypes, which is slow."""
+        if type(x) is not self.framework.array or _is_composite(x.dtype):
+            return x
+        return self._by_pointer(x) if x.ptr and x.device.is_cpu and not x.pinned else x
 
     def _by_pointer(self, x: Any) -> Tensor:
         dtype, inner_shape, inner_strides = _element_of(x.dtype)
