@@ -1,19 +1,44 @@
-"""Converting every tensor in a nest of containers."""
+"""Converting every tensor in a nest of containers. The loop over the leaves is in C."""
 
-from collections.abc import Mapping
-from itertools import repeat
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
 from dlpack_bridge._convert import targets, tree_casts
-from dlpack_bridge._convert.requirements import Requirements
-from dlpack_bridge._model.errors import located
 from dlpack_bridge._model.layout import Order
-from dlpack_bridge._trees import flatten
+from dlpack_bridge._trees import TreeDef
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-@hidden_from_dynamo
+class _TreeDefOfObj(TreeDef):
+    """C makes one for each call, without running `__init__`."""
+
+    __slots__ = ()
+    _name = staticmethod(lambda key: "at obj")
+
+
+def _called_from_c(function: Function) -> Function:
+    """A callable that looks like `function`, and goes straight to where that leads.
+
+    `function` itself runs only under `torch.compile`, or for arguments that C cannot bind.
+    """
+    converter = _native.TreeConverter(
+        function=hidden_from_dynamo(function),
+        keywords=tuple(function.__kwdefaults__ or ()),
+        treedef=_TreeDefOfObj,
+        requirements=_native.requirements_of_convert,
+        resolve=targets.resolve,
+        rule_for=tree_casts.rule_for,
+        known_casts=tree_casts.known_casts,
+        cast_once=tree_casts.cast_once,
+    )
+    return cast(Function, functools.update_wrapper(converter, function))
+
+
+@_called_from_c
 def convert_tree(
     obj: Any,
     /,
@@ -50,41 +75,15 @@ def convert_tree(
     >>> convert_tree({"x": [numpy.zeros(2)], "step": 3}, "torch")
     {'x': [tensor([0., 0.], dtype=torch.float64)], 'step': 3}
     """
-    rule = None if dtype is None else tree_casts.rule_for(dtype)
-
-    def requirements_for(dtype: object) -> Requirements:
-        return _native.requirements_of_convert(
-            to,
-            device=device,
-            copy=copy,
-            stream=stream,
-            assume_no_writes=assume_no_writes,
-            dtype=dtype,
-            narrow=narrow,
-            order=order,
-            detach=detach,
-        )
-
-    tensors, treedef = flatten(obj, renews=True)
-    if not tensors:
-        targets.resolve(to)  # a wrong name is an error even now, but the target is not imported
-        return treedef.unflatten(())
-    converter: Requirements | tree_casts.Casts
-    if rule is None or (tensors[0] is obj and not isinstance(dtype, Mapping)):
-        converter = requirements_for(dtype)
-    else:
-        converter = tree_casts.Casts(rule, requirements_for)
-    distinct = tensors
-    if len(tensors) > 1 and len({*map(id, tensors)}) < len(tensors):
-        distinct = [*{id(x): x for x in tensors}.values()]
-    results: list[Any] = []
-    try:
-        # The one dict lets distinct tensors that view the same memory share a result.
-        results += map(converter.convert_once, distinct, repeat({}))
-    except Exception as error:
-        located(error, treedef.path_to([*map(id, tensors)].index(id(distinct[len(results)]))))
-        raise
-    if distinct is not tensors:
-        by_id = dict(zip(map(id, distinct), results, strict=True))
-        results = [by_id[id(x)] for x in tensors]
-    return treedef.unflatten(results)
+    return cast(_native.TreeConverter, convert_tree)._run(
+        obj,
+        to,
+        device=device,
+        copy=copy,
+        stream=stream,
+        assume_no_writes=assume_no_writes,
+        dtype=dtype,
+        narrow=narrow,
+        order=order,
+        detach=detach,
+    )

@@ -27,11 +27,11 @@ _BASES = {*_COLLECTIONS, SimpleNamespace, object}
 _DEEPEST_STORAGE = 3  # the levels of collections under an attribute in which items are looked for
 
 
-def _base_of(x: object) -> Any:
+def base_of(x: object) -> Any:
     return next(filter(_BASES.__contains__, type(x).__mro__))
 
 
-def _is_cached(cls: type, name: str) -> bool:
+def is_cached(cls: type, name: str) -> bool:
     for base in cls.__mro__:
         if name in (members := vars(base)):
             # In a class with slots, attrs turns a cached property into a slot for `__getattr__`.
@@ -45,12 +45,12 @@ def _is_cached(cls: type, name: str) -> bool:
 
 def kept_attributes(x: object) -> dict[Any, Any]:
     """Without the values of cached properties, which a copy must compute from its own tensors."""
-    return {Attribute(k): v for k, v in attributes_of(x).items() if not _is_cached(type(x), k)}
+    return {Attribute(k): v for k, v in attributes_of(x).items() if not is_cached(type(x), k)}
 
 
 def state_of(x: Any) -> dict[Any, Any]:
     """Its attributes, and its items as a built-in collection, whatever its own methods say."""
-    if (base := _base_of(x)) not in _COLLECTIONS:
+    if (base := base_of(x)) not in _COLLECTIONS:
         return kept_attributes(x)
     items = base.items(x) if hasattr(base, "items") else enumerate(base.__iter__(x))
     return dict(items) | kept_attributes(x)
@@ -59,14 +59,14 @@ def state_of(x: Any) -> dict[Any, Any]:
 def empty_like(x: object) -> Any:
     """An object of the same class. None if it has another base that is written in C."""
     try:
-        return _base_of(x).__new__(type(x))
+        return base_of(x).__new__(type(x))
     except TypeError:
         return None
 
 
 def fill(new: Any, state: dict[Any, Any], original: Any) -> Any:
     """Add `state` to `new`. An attribute that is `original`, or its method, refers to `new`."""
-    base, slots = _base_of(new), slots_of(type(new))
+    base, slots = base_of(new), slots_of(type(new))
     if namespace_of(original) is original:
         object.__setattr__(new, "__dict__", new)
     if base is deque and not deque.__len__(new):
@@ -89,7 +89,7 @@ def fill(new: Any, state: dict[Any, Any], original: Any) -> Any:
 
 
 def _made(original: Any, state: dict[Any, Any]) -> Any:
-    base = _base_of(original)
+    base = base_of(original)
     if base is MappingProxyType:
         return MappingProxyType(state)
     if base is tuple:
@@ -98,9 +98,13 @@ def _made(original: Any, state: dict[Any, Any]) -> Any:
     return fill(base.__new__(type(original)), state, original)
 
 
-def _has_own(x: object, method: str) -> bool:
+def has_own(x: object, method: str) -> bool:
     """Whether its class has the method, and it is written in Python."""
     return hasattr(getattr(type(x), method, None), "__code__")
+
+
+def copies_itself(x: object) -> bool:
+    return isinstance(x, dict) and has_own(x, "__copy__")
 
 
 class Copier:
@@ -131,11 +135,11 @@ class Copier:
             return
         if isinstance(old, ChainMap):  # it writes to its first map, even if that is empty
             state[Attribute("maps")] = [old.maps[0] or {}, *old.maps[1:]]
-        has_copy = isinstance(old, dict) and _has_own(old, "__copy__") and not has_del
+        has_copy = copies_itself(old) and not has_del
         if has_copy and type(own := copy.copy(old)) is type(old):  # it knows what not to share
             old, state = own, state | kept_attributes(own)
         # A setter of its own may keep a second record of the items, in an attribute.
-        for depth in range(1 if _has_own(old, "__setitem__") else 0, _DEEPEST_STORAGE + 1):
+        for depth in range(1 if has_own(old, "__setitem__") else 0, _DEEPEST_STORAGE + 1):
             new = self._replaced(state, depth, {id(old): old})
             if len(self._found) >= (len(self._new_by_id) if has_del else 1):
                 yield _made(old, new)

@@ -8,7 +8,7 @@ import numpy as np
 
 from dlpack_bridge import _native
 
-_PROTOCOLS = (
+PROTOCOLS = (
     "__dlpack__",
     "__dlpack_c_exchange_api__",
     "__array_interface__",
@@ -20,14 +20,14 @@ NUMBERS = (bool, int, float, complex)
 # Never a tensor or a container, so that a long list of them is passed over quickly.
 ATOMS = frozenset({type(None), str, bytes, *NUMBERS})
 # The classes of NumPy's usual dtypes.
-NUMPY_NUMBERS = frozenset(type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD")
+_NUMPY_NUMBERS = frozenset(type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD")
 # Text is left alone, even as NumPy's string scalars, and a list is a list whatever else it offers.
 _NEVER_TENSORS = (str, bytes, list, tuple, Mapping)
 
 
 def is_tensor(x: Any) -> bool:
     """The one test of a leaf: whether `x` is an array of numbers."""
-    if type(x) is np.ndarray and type(x.dtype) in NUMPY_NUMBERS:
+    if type(x) is np.ndarray and type(x.dtype) in _NUMPY_NUMBERS:
         return True
     if type(x) in ATOMS or issubclass(type(x), (dict, list, tuple)):
         return False
@@ -51,10 +51,17 @@ def is_array(x: object) -> bool:
     """Whether it is an array of any dtype. A plain buffer, a frame or a lazy array is none."""
     if isinstance(x, _NEVER_TENSORS):
         return False
-    if type(x) is _native.Capsule or _native.dispatch_entry(x).adapter is not None:
+    if is_array_type(x):
         return True
     own = {} if isinstance(x, type) else getattr(x, "__dict__", {})
-    return any(name in own or hasattr(type(x), name) for name in _PROTOCOLS)
+    return any(name in own for name in PROTOCOLS)
+
+
+def is_array_type(x: object) -> bool:
+    """Whether its class has an adapter or speaks a protocol."""
+    if type(x) is _native.Capsule or _native.dispatch_entry(x).adapter is not None:
+        return True
+    return any(hasattr(type(x), name) for name in PROTOCOLS)
 
 
 def _holds_no_numbers(array: Any) -> bool:

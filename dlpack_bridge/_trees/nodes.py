@@ -16,9 +16,9 @@ from dlpack_bridge._trees.leaves import ATOMS, is_array
 # Two containers of one family can be compared, key by key.
 Family: TypeAlias = Literal["mapping", "sequence", "record", "registered"]
 
-LEAST_DEPTH_LIMIT = 1000
+_LEAST_DEPTH_LIMIT = 1000
 _LONGEST_PATH = 40  # steps
-_STANDARD = {dict, list, tuple, OrderedDict, defaultdict, deque}  # these have no fields
+STANDARD = {dict, list, tuple, OrderedDict, defaultdict, deque}  # these have no fields
 _UNSET = object()
 
 
@@ -44,7 +44,7 @@ class Node:
 
     def with_all_fields(self) -> dict[Any, Any]:
         """The children, and the fields of a mapping or a sequence that only repeat an item."""
-        if self.family in ("record", "registered") or type(self.container) in _STANDARD:
+        if self.family in ("record", "registered") or type(self.container) in STANDARD:
             return self.children
         return self.children | _fields_of(self.container, _field_names(self.container))
 
@@ -69,8 +69,8 @@ def is_container(x: object) -> bool:
 
 def take_apart(x: Any) -> Node | None:
     """None if `x` is a leaf."""
-    if isinstance(x, (dict, list, tuple, deque, UserList, Mapping)):
-        return _collection(x, "mapping" if isinstance(x, (dict, Mapping)) else "sequence")
+    if family := collection_family(x):
+        return _collection(x, family)
     if type(x) in ATOMS or isinstance(x, Enum):  # a copy of a member would be no member
         return None
     flatten, names = registries.flattener_of(x), _field_names(x)
@@ -84,9 +84,15 @@ def take_apart(x: Any) -> Node | None:
     return Node(x, "record", _fields_of(x, names))
 
 
+def collection_family(x: object) -> Family | None:
+    if isinstance(x, (dict, Mapping)):
+        return "mapping"
+    return "sequence" if isinstance(x, (list, tuple, deque, UserList)) else None
+
+
 def _collection(x: Any, family: Family) -> Node:
     children: dict[Any, Any] = dict(iter(x.items()) if family == "mapping" else enumerate(x))
-    if type(x) not in _STANDARD:
+    if type(x) not in STANDARD:
         children |= _fields_beside(x, children.values())
     return Node(x, family, children)
 
@@ -107,16 +113,22 @@ def _fields_beside(x: object, items: Iterable[object]) -> dict[Attribute, Any]:
     }
 
 
-def _field_names(x: Any) -> Iterable[str] | None:
-    """Of a dataclass, an attrs class or a namespace."""
-    cls = type(x)
+def declared_fields(cls: type) -> list[str] | None:
+    """Of a dataclass or an attrs class."""
     if dataclasses.is_dataclass(cls):
         return [field.name for field in dataclasses.fields(cls)]
     if (fields := getattr(cls, "__attrs_attrs__", None)) is not None:
         return [field.name for field in fields]
-    if isinstance(x, (SimpleNamespace, getattr(sys.modules.get("argparse"), "Namespace", ()))):
-        return list(vars(x))
     return None
+
+
+def is_namespace(x: object) -> bool:
+    return isinstance(x, (SimpleNamespace, getattr(sys.modules.get("argparse"), "Namespace", ())))
+
+
+def _field_names(x: Any) -> Iterable[str] | None:
+    names = declared_fields(type(x))
+    return list(vars(x)) if names is None and is_namespace(x) else names
 
 
 def _fields_of(x: object, names: Iterable[str] | None) -> dict[Attribute, Any]:
@@ -155,12 +167,13 @@ def attributes_of(x: object) -> dict[str, Any]:
     return attributes
 
 
-def check_depth(depth: int) -> None:
-    """The one limit of depth. It is never less than a recursive program could reach."""
-    if depth > (limit := max(LEAST_DEPTH_LIMIT, sys.getrecursionlimit())):
+def check_depth(depth: int) -> int:
+    """Returns the one limit of depth. It is never less than a recursive program could reach."""
+    if depth > (limit := max(_LEAST_DEPTH_LIMIT, sys.getrecursionlimit())):
         raise ValueError(
             f"the tree is nested more than {limit} containers deep, which is the limit"
         )
+    return limit
 
 
 def joined(steps: list[str]) -> str:

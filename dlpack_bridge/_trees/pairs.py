@@ -47,17 +47,19 @@ def flatten_up_to(treedef: TreeDef, tree: object) -> list[Any]:
     """What `tree` has in the places of the leaves of `treedef`. All else must be the same."""
     found: dict[int, Any] = {}
     seen: dict[tuple[int, int], Any] = {}  # it holds each container, so that the ids last
-    pending = [(0, {0: tree})]
+    branches, pending = treedef.branches(), [(0, {0: tree})]
     while pending:
         at, x = pair = pending.pop()
-        branch = treedef.branches[at]
-        if x is branch.result or seen.setdefault((at, id(x)), pair) is not pair:
+        branch = branches[at]
+        is_kept = branch.kept is not None and x is branch.kept
+        if is_kept or seen.setdefault((at, id(x)), pair) is not pair:
             continue
-        node, others = take_apart(x), dict(branch.items())
+        keys = branch.child_keys()
+        node, others = take_apart(x), dict(zip(keys, branch.children, strict=True))
         if node is None or node.children.keys() != others.keys():
             raise StructureError(f"found {_in_words(x)} in the place of one with {[*others]}")
-        pending += [(others.pop(key), node.children[key]) for key in branch.inner]
-        for key in branch.slots:
+        pending += [(others.pop(keys[i]), node.children[keys[i]]) for i in branch.inner]
+        for key in map(keys.__getitem__, branch.slots):
             if found.setdefault(others.pop(key), node.children[key]) is not node.children[key]:
                 raise StructureError("found two containers in the places of one that is shared")
         for key, other in others.items():

@@ -83,7 +83,7 @@ class Applied(Program):
             leaves = self.results.add(
                 {0: examples}, _has_shape_and_dtype, renews=True, unshares=unshares
             )
-            if not len(self.results.branches) < self.results.unshared_size() <= _MOST_UNSHARED:
+            if not self.results.branch_count < self.results.unshared_size() <= _MOST_UNSHARED:
                 break
         self.declared = [*map(meta_of, leaves)]
 

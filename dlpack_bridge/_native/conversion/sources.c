@@ -1,43 +1,5 @@
 /* From the caller's object to the result: whether it stays in its framework, or is imported. */
-#include "conversion.h"
-
-/* What tells one view of memory from another, as a key. */
-static PyObject *identity_of(const Tensor *tensor, const DispatchEntry *entry) {
-    const DLTensor *view = &tensor->view;
-    /* On a device, two frameworks may have it ready on different streams. */
-    uint64_t fields[5] = {(uintptr_t)view->data, view->byte_offset, 0, tensor->flags,
-                          is_on_host(tensor) ? 0 : (uintptr_t)entry->adapter};
-    size_t dims = 2 * (size_t)view->ndim * sizeof(int64_t);
-    memcpy(&fields[2], &view->device, sizeof view->device);
-    fields[3] |= (uint64_t)(view->dtype.code | view->dtype.bits << 8) << 32;
-    fields[3] |= (uint64_t)view->dtype.lanes << 48;
-    PyObject *key = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(sizeof fields + dims));
-    if (!key) return NULL;
-    memcpy(PyBytes_AS_STRING(key), fields, sizeof fields);
-    memcpy(PyBytes_AS_STRING(key) + sizeof fields, tensor->dims, dims);
-    return key;
-}
-
-/* For a tree, in which leaves over the same memory get one result. `tied` has each earlier result
- * beside its import, which keeps the address from being reused. */
-static Py_NO_INLINE PyObject *finish_once(Requirements *reqs, const DispatchEntry *entry,
-                                          PyObject *source, Tensor *tensor, PyObject *tied) {
-    if (!reqs->ties || !tensor->extent.size ||
-        (tensor->flags & (TENSOR_NO_MEMORY | TENSOR_IS_COPY))) {
-        return finish(reqs, source, tensor);
-    }
-    PyObject *key = identity_of(tensor, entry), *result = NULL;
-    PyObject *earlier = key ? PyDict_GetItemWithError(tied, key) : NULL;
-    if (earlier) {
-        result = PySequence_GetItem(earlier, 0);
-    } else if (!PyErr_Occurred() && (result = finish(reqs, source, tensor))) {
-        PyObject *pair = PyTuple_Pack(2, result, tensor);
-        if (!pair || PyDict_SetItem(tied, key, pair) < 0) Py_CLEAR(result);
-        Py_XDECREF(pair);
-    }
-    Py_XDECREF(key);
-    return result;
-}
+#include "../trees/ties.h"
 
 /* For a tensor of the target's own framework. NULL with no exception: it is to be imported. */
 static Py_NO_INLINE PyObject *convert_own(Requirements *reqs, const DispatchEntry *entry,
@@ -59,11 +21,11 @@ static DLB_RARE PyObject *convert_refused(Requirements *reqs, PyObject *source) 
     return kept;
 }
 
-static PyObject *convert_among(Requirements *reqs, PyObject *source, PyObject *tied);
+static PyObject *convert_among(Requirements *reqs, PyObject *source, Ties *tied);
 
 /* For an object that only stands for a tensor, such as a Keras variable. Steals `entry`. */
 static Py_NO_INLINE PyObject *convert_inner(Requirements *reqs, DispatchEntry *entry,
-                                            PyObject *proxy, PyObject *tied) {
+                                            PyObject *proxy, Ties *tied) {
     PyObject *inner = PyObject_CallOneArg(entry->unwrap, proxy);
     PyObject *result = inner ? convert_among(reqs, inner, tied) : NULL;
     Py_XDECREF(inner);
@@ -71,7 +33,7 @@ static Py_NO_INLINE PyObject *convert_inner(Requirements *reqs, DispatchEntry *e
     return result;
 }
 
-static inline PyObject *convert_among(Requirements *reqs, PyObject *source, PyObject *tied) {
+static inline PyObject *convert_among(Requirements *reqs, PyObject *source, Ties *tied) {
     if ((PyObject *)Py_TYPE(source) == reqs->own_type) return Py_NewRef(source);
     DispatchEntry *entry = dispatch_entry(source);
     if (!entry) return NULL;
@@ -100,12 +62,16 @@ PyObject *reqs_convert(PyObject *self, PyObject *source) {
     return convert_source((Requirements *)self, source);
 }
 
-/* convert_once(x, tied): sources that are one view of one memory get one result. */
-DLB_FLATTEN PyObject *reqs_convert_once(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
-    if (nargs != 2 || !PyDict_CheckExact(args[1])) {
-        return PyErr_Format(PyExc_TypeError, "convert_once needs a source and a dict");
+DLB_FLATTEN PyObject *convert_leaf(Requirements *reqs, PyObject *source, Ties *ties) {
+    return convert_among(reqs, source, ties);
+}
+
+/* convert_once(x, ties): sources that are one view of one memory get one result. */
+PyObject *reqs_convert_once(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
+    if (nargs != 2 || !Py_IS_TYPE(args[1], &TiesType)) {
+        return PyErr_Format(PyExc_TypeError, "convert_once needs a source and a tree's ties");
     }
-    return convert_among((Requirements *)self, args[0], args[1]);
+    return convert_leaf((Requirements *)self, args[0], (Ties *)args[1]);
 }
 
 PyObject *reqs_import(PyObject *self, PyObject *source) {
