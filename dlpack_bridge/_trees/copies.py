@@ -131,7 +131,7 @@ class Copier:
         if not has_del and empty_like(old) is None:  # only the pickle protocol can make one
             make, args, *_ = old.__reduce_ex__(4)
             args = self._replaced(dict(enumerate(args)), _DEEPEST_STORAGE, {}).values()
-            yield self.completed(make(*args))
+            yield completed(make(*args), self._node, self._children)
             return
         if isinstance(old, ChainMap):  # it writes to its first map, even if that is empty
             state[Attribute("maps")] = [old.maps[0] or {}, *old.maps[1:]]
@@ -143,17 +143,6 @@ class Copier:
             new = self._replaced(state, depth, {id(old): old})
             if len(self._found) >= (len(self._new_by_id) if has_del else 1):
                 yield _made(old, new)
-
-    def completed(self, new: Any) -> Any:
-        """`new`, which the class has made, with the fields and the attributes that it lacks."""
-        old = self._node.container
-        if type(new) is not type(old) or new is old:
-            raise TypeError("the class has made no new object of its own type")
-        if not (state := kept_attributes(old)):
-            return new
-        present = attributes_of(new)
-        state = {k: v for k, v in state.items() if k.name not in present or k in self._children}
-        return fill(new, self._replaced(state, 0, {}), old)
 
     def _replaced(self, state: dict[Any, Any], depth: int, memo: dict[int, Any]) -> dict[Any, Any]:
         """`memo` has what takes the place of each collection that was searched, by id."""
@@ -183,3 +172,16 @@ class Copier:
             keys = old if isinstance(x, Mapping) else old.values()
             is_storage = not {*map(id, self._children)}.isdisjoint(map(id, keys))
         return _made(x, new) if is_storage else x
+
+
+def completed(new: Any, node: Node, children: dict[Any, Any]) -> Any:
+    """`new`, which the class has made, with the fields and the attributes that it lacks."""
+    old = node.container
+    if type(new) is not type(old) or new is old:
+        raise TypeError("the class has made no new object of its own type")
+    present = attributes_of(new)
+    if node.registration and attributes_of(old).keys() <= present.keys():
+        return new
+    kept = kept_attributes(old).items()
+    state = {k: v for k, v in kept if k.name not in present or k in children}
+    return fill(new, Copier(node, children)._replaced(state, 0, {}), old)

@@ -5,7 +5,7 @@ refer to its class, which would then never be freed.
 """
 
 import sys
-from collections import OrderedDict, UserDict, UserList, defaultdict
+from collections import OrderedDict, UserDict, UserList
 from enum import Enum
 from types import BuiltinFunctionType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -36,18 +36,17 @@ class Kind(NamedTuple):
 _UNKNOWN = Kind(_native.FORM_UNKNOWN)
 _BARE = {dict: _native.FORM_DICT, list: _native.FORM_LIST, tuple: _native.FORM_TUPLE}
 _THROUGH_INDEXING = ("__iter__", "__getitem__", "__len__")
-# Each with the methods through which `take_apart` reads its items. A subclass comes before its base.
+# Each with the methods through which `take_apart` reads its items. The first that fits applies.
 _COLLECTIONS = (
     (OrderedDict, Kind(_native.FORM_ORDERED_DICT), ("items",)),
     (dict, Kind(_native.FORM_DICT), ("items",)),
     (list, Kind(_native.FORM_LIST), ("__iter__",)),
     (tuple, Kind(_native.FORM_TUPLE), ("__iter__",)),
     (UserDict, Kind(_native.FORM_DICT, storage="data"), ("items", *_THROUGH_INDEXING)),
-    (UserList, Kind(_native.FORM_LIST, storage="data"), _THROUGH_INDEXING),
+    (UserList, Kind(_native.FORM_LIST, protocols=PROTOCOLS, storage="data"), _THROUGH_INDEXING),
 )
 _PLAIN_LOOKUPS = {
-    cls.__getattribute__
-    for cls in (object, dict, defaultdict, list, tuple, SimpleNamespace, BuiltinFunctionType)
+    cls.__getattribute__ for cls in (*nodes.STANDARD, object, SimpleNamespace, BuiltinFunctionType)
 }
 
 
@@ -71,12 +70,11 @@ def _kind_of(x: Any, cls: Any) -> Kind:
     if is_array_type(x) or is_chunked(x) or forwards_dict:
         return _UNKNOWN
     fields = nodes.declared_fields(cls)
-    if isinstance(x, Enum) or (fields is None and not nodes.is_namespace(x)):
-        is_member = isinstance(x, Enum)
+    if (is_member := isinstance(x, Enum)) or (fields is None and not nodes.is_namespace(x)):
         return Kind(_native.FORM_STAYS, heeds_registries=not is_member, protocols=PROTOCOLS)
     names = None if fields is None else tuple(map(sys.intern, fields))
     record = Kind(_native.FORM_FIELDS, heeds_registries=True, protocols=PROTOCOLS, fields=names)
-    return _with_copying(record, x)
+    return _with_copying(record, x, [object, SimpleNamespace])
 
 
 def _is_numpys_scalar(cls: type) -> bool:
@@ -86,45 +84,46 @@ def _is_numpys_scalar(cls: type) -> bool:
 
 def _may_be_a_proxy(cls: type) -> bool:
     """Whether an instance may claim another class, or other attributes than it has."""
-    has_own_class = any("__class__" in vars(base) for base in cls.__mro__[:-1])
-    return has_own_class or cls.__getattribute__ not in _PLAIN_LOOKUPS
+    return cls.__getattribute__ not in _PLAIN_LOOKUPS or any(
+        "__class__" in members or isinstance(members.get("__dict__"), property)
+        for members in map(vars, cls.__mro__[:-1])
+    )
 
 
 def _of_collection(x: Any, cls: Any, family: nodes.Family) -> Kind:
-    base, kind, readers = next(
-        (row for row in _COLLECTIONS if issubclass(cls, row[0])), (None, _UNKNOWN, ())
-    )
-    if (
-        base is None
-        or any(getattr(cls, name) is not getattr(base, name) for name in readers)
-        or (family == "mapping") != issubclass(base, (dict, UserDict))
-    ):
+    rows = (row for row in _COLLECTIONS if issubclass(cls, row[0]))
+    base, kind, readers = next(rows, (None, _UNKNOWN, ()))
+    if base is None or any(getattr(cls, name) is not getattr(base, name) for name in readers):
         return _UNKNOWN
-    kind = _with_copying(kind, x)
+    if family == "mapping" and not issubclass(base, (dict, UserDict)):
+        return _UNKNOWN
+    if base is UserList and is_array_type(x):
+        return _UNKNOWN
+    kind = _with_copying(kind, x, [object] if kind.storage else [base])
     if kind.base is tuple and hasattr(cls, "_make") and not cls.__dictoffset__:
         return kind._replace(is_bare=True)
-    if nodes.declared_fields(cls) is not None or nodes.is_namespace(x) or is_array_type(x):
-        return _UNKNOWN
+    if nodes.declared_fields(cls) is not None or nodes.is_namespace(x):
+        return _UNKNOWN  # it may have fields beside its items
     return kind._replace(heeds_registries=cls not in nodes.STANDARD)
 
 
-def _with_copying(kind: Kind, x: Any) -> Kind:
-    """With a `base`, if `Copier` would only set the same attributes and items on a new object."""
-    cls, base = type(x), copies.base_of(x)
-    members = {name: value for each in cls.__mro__[::-1] for name, value in vars(each).items()}
+def _with_copying(kind: Kind, x: Any, bases: list[type]) -> Kind:
+    """With one of `bases`, if `Copier` would only set attributes and items on a new object."""
+    cls, base, slots = type(x), copies.base_of(x), nodes.slots_of(type(x))
+    own = [each for each in cls.__mro__[::-1] if each not in base.__mro__]
+    members = {name: value for each in own for name, value in vars(each).items()}
     cached = tuple(name for name in members if copies.is_cached(cls, name))
-    slots = nodes.slots_of(cls)
-    places = {name: at for at, name in enumerate(kind.fields or ())}
-    kept = sorted(slots.keys() - {*cached}, key=lambda name: (places.get(name, len(places)), name))
     is_plain = (
-        not hasattr(cls, "__del__")
+        base in bases
+        and not hasattr(cls, "__del__")
         and not copies.copies_itself(x)
         and all(members[name] is slot for name, slot in slots.items())
-        and not (kind.storage and base is not object)
         and copies.empty_like(x) is not None
     )
+    # C finds a field at once if it comes in its turn.
+    in_order = dict.fromkeys([*(kind.fields or ()), *slots])
     return kind._replace(
-        slots=tuple(kept),
+        slots=tuple(name for name in in_order if name in slots and name not in cached),
         base=base if is_plain else None,
         cached=cached or None,
         has_own_setter=copies.has_own(x, "__setitem__"),

@@ -77,11 +77,15 @@ def take_apart(x: Any) -> Node | None:
     if (flatten is None and names is None) or is_array(x):
         return None
     if flatten:  # a registration outranks a dataclass, as it says which fields are static
-        registration = flatten(x)
-        return Node(x, "registered", dict(enumerate(registration.children)), registration)
+        return registered_node(x, flatten)
     if hasattr(x, "__array__") and is_chunked(x):
         return None  # a Zarr array is a dataclass, but its fields are not its values
     return Node(x, "record", _fields_of(x, names))
+
+
+def registered_node(x: object, flatten: type[registries.Flattened]) -> Node:
+    registration = flatten(x)
+    return Node(x, "registered", dict(enumerate(registration.children)), registration)
 
 
 def collection_family(x: object) -> Family | None:
@@ -148,13 +152,11 @@ def namespace_of(x: object) -> Any:
 
 
 def slots_of(cls: type) -> dict[str, Any]:
-    return {
-        name: member
-        for base in reversed(cls.__mro__[:-1])
-        if vars(base).get("__slots__") or base is defaultdict
-        for name, member in vars(base).items()
-        if type(member) is MemberDescriptorType
-    }
+    slots = {}
+    for base in cls.__mro__[-2::-1]:
+        if vars(base).get("__slots__") or base is defaultdict:
+            slots |= {k: v for k, v in vars(base).items() if type(v) is MemberDescriptorType}
+    return slots
 
 
 def attributes_of(x: object) -> dict[str, Any]:

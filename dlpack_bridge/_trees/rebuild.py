@@ -7,7 +7,6 @@ its constructor.
 
 import contextlib
 import operator
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
@@ -15,34 +14,33 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from dlpack_bridge._trees import registries
-from dlpack_bridge._trees.copies import Copier, fill, kept_attributes
+from dlpack_bridge._trees.copies import Copier, completed, fill, kept_attributes
 from dlpack_bridge._trees.leaves import ATOMS
 from dlpack_bridge._trees.nodes import Node, take_apart, without_attributes
 
 
 def rebuilt(node: Node, children: dict[Any, Any]) -> Any:
     """A mapping or a sequence that cannot hold `children` becomes a plain one."""
-    old, copier = node.container, Copier(node, children)
-    if type(old) is OrderedDict and vars(old) is not old:  # as a state dict is
-        return copier.completed(OrderedDict(children))
-    if isinstance(old, WeakValueDictionary):  # it would let the new children die
-        return _plain(node, children)
-    constructed = None
+    old, constructed = node.container, None
+    if node.family == "mapping" and isinstance(old, WeakValueDictionary):
+        return _plain(node, children)  # it would let the new children die
     if node.registration:
         registries.check_children(old, children.values())
         with contextlib.suppress(Exception):  # it refuses the new tensors
-            constructed = copier.completed(node.registration.unflatten([*children.values()]))
+            made = node.registration.unflatten([*children.values()])
+            constructed = completed(made, node, children)
         if holds(constructed, node, children):
             return constructed
     with contextlib.suppress(Exception):  # it cannot be copied
-        for new in copier.copies():
+        for new in Copier(node, children).copies():
             if holds(new, node, children):
                 return new
     if node.family in ("mapping", "sequence"):  # such as Flax's `FrozenDict`
         # Its settings must not fall back to the constructor's defaults.
         settings = {k: v for k, v in kept_attributes(old).items() if type(v) in ATOMS}
         with contextlib.suppress(Exception):  # it takes other arguments
-            constructed = fill(copier.completed(type(old)(_plain(node, children))), settings, old)
+            made = type(old)(_plain(node, children))
+            constructed = fill(completed(made, node, children), settings, old)
     return constructed if holds(constructed, node, children, _is_equal) else _plain(node, children)
 
 
@@ -59,13 +57,22 @@ def holds(
 ) -> bool:
     """Whether `new` is of the node's class, and gives back each child that has changed."""
     try:
-        read = take_apart(new) if type(new) is type(node.container) else None
-        if read is None or len(read.items()) != len(node.items()):
+        found = _read_back(new, node) if type(new) is type(node.container) else None
+        if found is None:
             return False
-        found = read.children if read.children.keys() >= children.keys() else read.with_all_fields()
         return all(x is node.children[k] or matches(found[k], x) for k, x in children.items())
     except Exception:  # it cannot be read
         return False
+
+
+def _read_back(new: Any, node: Node) -> Any:
+    """Its children, by the node's keys. None if it has more or fewer items than the node."""
+    if node.registration:
+        found = type(node.registration)(new).children
+        return found if len(found) == len(node.children) else None
+    if (read := take_apart(new)) is None or len(read.items()) != len(node.items()):
+        return None
+    return read.children if read.children.keys() >= node.children.keys() else read.with_all_fields()
 
 
 def _is_equal(found: Any, given: Any) -> bool:

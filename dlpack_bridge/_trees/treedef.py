@@ -20,6 +20,7 @@ from dlpack_bridge._trees.nodes import (
     check_depth,
     collection_family,
     joined,
+    registered_node,
     take_apart,
 )
 
@@ -121,7 +122,8 @@ class TreeDef(_native.TreeDef):
                 key += type(kept), kept
                 continue
             if type(node := maker) is Node:
-                children, maker, *_ = registries.by_jax(node.container)
+                in_jax = registries.ByJax(node.container)
+                children, maker = in_jax.children, in_jax.static
                 is_alike = [*map(id, children)] == [*map(id, node.children.values())]
                 if not is_alike or maker.node_data() is None:
                     return None
@@ -138,11 +140,15 @@ class TreeDef(_native.TreeDef):
     _depth_limit = staticmethod(check_depth)
 
     @staticmethod
-    def _look_at(x: object) -> bool | tuple[Node, dict[Any, Any]]:
-        """For what its kind does not settle: whether it is a tensor, unless it is a container."""
-        if is_tensor(x):
+    def _look_at(x: object, flatten: Any) -> bool | tuple[Node, dict[Any, Any]]:
+        """For what its kind does not settle: whether it is a tensor, unless it is a container.
+
+        `flatten` is given if `x` is registered, and known to be no array or collection.
+        """
+        if not flatten and is_tensor(x):
             return True
-        return (node, node.children) if (node := take_apart(x)) else False
+        node = registered_node(x, flatten) if flatten else take_apart(x)
+        return (node, node.children) if node else False
 
     @staticmethod
     def _node_of(container: Any, keys: tuple[Any, ...] | None, old: tuple[Any, ...]) -> Node:

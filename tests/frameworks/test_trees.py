@@ -58,7 +58,9 @@ def test_what_a_registration_calls_static_stays(framework):
         weight: object
         table: object
 
-    given = register_layer(framework, Layer)(db.from_dlpack(b"a"), db.from_dlpack(b"b"))
+    given = Layer(db.from_dlpack(b"a"), db.from_dlpack(b"b"))
+    assert type(db.convert_tree(given, "numpy").table) is np.ndarray
+    register_layer(framework, Layer)
     result = db.convert_tree(given, "numpy")
     assert (type(result.weight), result.table is given.table) == (np.ndarray, True)
 
@@ -156,6 +158,34 @@ def test_no_framework_is_imported_for_its_registry():
         print({"torch", "jax", "attr"} & set(sys.modules))
     """
     assert run_child(code) == "set()"
+
+
+def test_torch_compile_neither_warns_of_the_call_nor_compiles_its_rules():
+    need("torch")
+    code = """
+        import dataclasses, warnings, torch
+
+        @dataclasses.dataclass
+        class Batch:
+            x: object
+
+        def run(x):
+            return db.convert_tree(Batch(x + 1), "torch", dtype="float64").x * 2
+
+        compiled = torch.compile(run, backend="eager")
+        itself = torch.compile(db.convert_tree, backend="eager")
+        traced = []
+        torch._dynamo.convert_frame.register_bytecode_hook(
+            lambda code, _: traced.append(code.co_filename)
+        )
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            result = compiled(torch.ones(1))
+            array = itself([torch.ones(1)], "numpy")[0]
+        warned = [str(each.message) for each in caught if each.category is UserWarning]
+        print(result, type(array).__name__, warned, [name for name in traced if "_trees" in name])
+    """
+    assert run_child(code) == "tensor([4.], dtype=torch.float64) ndarray [] []"
 
 
 def test_pytorchs_own_containers():

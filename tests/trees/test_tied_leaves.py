@@ -77,3 +77,10 @@ def test_a_language_models_tied_weights_stay_tied(target):
     assert len({*map(id, result.values())}) == len(state) - 1
     copied = db.convert_tree(state, target, copy=True)
     assert copied[tied[0]] is not copied[tied[1]]
+
+
+def test_many_views_of_one_address_are_tied_in_pairs():
+    weight = np.ones(3000)
+    result = db.convert_tree([weight[:size] for size in [*range(1, 3001)] * 2], "numpy")
+    assert [*map(len, result)] == [*range(1, 3001)] * 2
+    assert all(a is b for a, b in zip(result[:3000], result[3000:], strict=True))

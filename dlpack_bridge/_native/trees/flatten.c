@@ -4,11 +4,12 @@
 #define RECENT_KINDS 8
 #define SURELY_SHALLOW 32 /* Python is asked for the limit only in a deeper tree */
 
-/* A class that this walk has met. All three are held. */
+/* A class that this walk has met. All that it refers to is held. */
 typedef struct {
     PyTypeObject *type, *second;
     Kind *kind;
-    int is_registered; /* -1 until asked. It may be registered at any time, so each walk asks. */
+    /* None if it is not registered, or NULL. That may change at any time, so each walk asks. */
+    PyObject *flattener;
 } Met;
 
 typedef struct {
@@ -25,6 +26,7 @@ static void release_met(Met met) {
     Py_DECREF(met.type);
     Py_XDECREF(met.second);
     Py_DECREF(met.kind);
+    Py_XDECREF(met.flattener);
 }
 
 static Py_NO_INLINE Met *meet_class(Walker *walker, PyObject *object) {
@@ -44,7 +46,7 @@ static Py_NO_INLINE Met *meet_class(Walker *walker, PyObject *object) {
     }
     Met *met = &walker->met[walker->met_count % RECENT_KINDS];
     if (walker->met_count++ >= RECENT_KINDS) release_met(*met);
-    *met = (Met){type, second, kind, -1};
+    *met = (Met){type, second, kind, NULL};
     return met;
 }
 
@@ -56,8 +58,8 @@ static int truth_of(PyObject *answer) {
 }
 
 /* Whether this instance is more than its kind says: an array by an attribute of its own, or a
- * registered node. 1, 0, or -1 on error. */
-static int is_unusual(const Walker *walker, Met *met, PyObject *object) {
+ * registered node. 1, 0, or -1 on error. `flattener` is set if that alone gives its children. */
+static int is_unusual(const Walker *walker, Met *met, PyObject *object, PyObject **flattener) {
     const Kind *kind = met->kind;
     Py_ssize_t protocols = PyTuple_GET_SIZE(kind->protocols);
     if (!protocols && !kind->heeds_registries) return 0;
@@ -73,10 +75,10 @@ static int is_unusual(const Walker *walker, Met *met, PyObject *object) {
     /* To the items of a collection, a registration can only add attributes. */
     bool is_collection = kind->form != FORM_STAYS && kind->form != FORM_FIELDS;
     if (is_collection && !has_own && !PyTuple_GET_SIZE(kind->slots)) return 0;
-    if (met->is_registered < 0) {
-        met->is_registered = truth_of(ask_rule(walker->treedef, RULE_flattener_of, object));
-    }
-    return met->is_registered;
+    if (!met->flattener) met->flattener = ask_rule(walker->treedef, RULE_flattener_of, object);
+    if (!met->flattener) return -1;
+    if (!is_collection) *flattener = met->flattener;
+    return met->flattener != Py_None;
 }
 
 /* For the children from `first` on. The branch takes references of its own. */
@@ -120,8 +122,9 @@ static int check_depth(Walker *walker) {
 typedef enum { FOUND_ERROR = -1, FOUND_OTHER, FOUND_LEAF, FOUND_BRANCH } Found;
 
 /* Python answers True for a tensor, False for any other leaf, or with a node and its children. */
-static Found open_in_python(TreeDef *treedef, Branch branch) {
-    PyObject *children, *answer = ask_rule(treedef, RULE_look_at, branch.container);
+static Found open_in_python(TreeDef *treedef, Branch branch, PyObject *flattener) {
+    PyObject *children, *args[] = {(PyObject *)treedef, branch.container, flattener};
+    PyObject *answer = ASK_RULE(RULE_look_at, args);
     if (!answer) return FOUND_ERROR;
     Found found = answer == Py_True ? FOUND_LEAF : FOUND_OTHER;
     if (!PyBool_Check(answer)) {
@@ -137,12 +140,13 @@ static Found open_in_python(TreeDef *treedef, Branch branch) {
  * branch. `index` is set for any container. */
 static Py_NO_INLINE Found look_closer(Walker *walker, Met *met, Branch branch, Py_ssize_t *index) {
     TreeDef *treedef = walker->treedef;
-    PyObject *object = branch.container;
+    PyObject *object = branch.container, *flattener = Py_None;
     if (walker->walk->is_also_leaf) {
         int is_leaf = truth_of(PyObject_CallOneArg(walker->walk->is_also_leaf, object));
         if (is_leaf) return is_leaf < 0 ? FOUND_ERROR : FOUND_LEAF;
     }
-    int is_for_python = met->kind->form == FORM_UNKNOWN ? 1 : is_unusual(walker, met, object);
+    int is_for_python =
+        met->kind->form == FORM_UNKNOWN ? 1 : is_unusual(walker, met, object, &flattener);
     if (is_for_python < 0) return FOUND_ERROR;
     if (!is_for_python && met->kind->form == FORM_STAYS) return FOUND_OTHER;
 
@@ -161,7 +165,7 @@ static Py_NO_INLINE Found look_closer(Walker *walker, Met *met, Branch branch, P
         branch.maker = (PyObject *)met->type;
         if (open_branch(treedef, branch) < 0) return FOUND_ERROR;
     } else {
-        Found found = open_in_python(treedef, branch);
+        Found found = open_in_python(treedef, branch, flattener);
         if (found != FOUND_BRANCH) return found;
     }
     *index = *seen = treedef->branch_count - 1;

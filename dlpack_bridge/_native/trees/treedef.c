@@ -113,9 +113,7 @@ PyObject *maker_of(const TreeDef *treedef, const Branch *branch) {
     PyObject *keys = column_of(treedef, branch, KEYS);
     PyObject *values = keys ? column_of(treedef, branch, VALUES) : NULL;
     PyObject *args[] = {(PyObject *)treedef, branch->container, keys, values};
-    PyObject *node = values ? PyObject_VectorcallMethod(rule_names[RULE_node_of], args,
-                                                        Py_ARRAY_LENGTH(args), NULL)
-                            : NULL;
+    PyObject *node = values ? ASK_RULE(RULE_node_of, args) : NULL;
     Py_XDECREF(keys);
     Py_XDECREF(values);
     return node;

@@ -72,6 +72,10 @@ static inline PyObject *ask_rule(const TreeDef *treedef, Rule rule, PyObject *ar
     return PyObject_CallMethodOneArg((PyObject *)treedef, rule_names[rule], argument);
 }
 
+/* With an array of arguments, of which the first is the treedef. */
+#define ASK_RULE(rule, args) \
+    PyObject_VectorcallMethod(rule_names[rule], args, Py_ARRAY_LENGTH(args), NULL)
+
 static inline Child *children_of(const TreeDef *treedef, const Branch *branch) {
     return treedef->children + branch->first;
 }

@@ -35,8 +35,7 @@ static Py_NO_INLINE PyObject *build_in_python(const Rebuild *rebuild, const Bran
         }
         PyObject *args[] = {(PyObject *)rebuild->treedef, maker, values,
                             is_on_cycle ? Py_True : Py_False, empty ? empty : Py_None};
-        built =
-            PyObject_VectorcallMethod(rule_names[RULE_built], args, Py_ARRAY_LENGTH(args), NULL);
+        built = ASK_RULE(RULE_built, args);
     }
     Py_XDECREF(values);
     Py_XDECREF(maker);
