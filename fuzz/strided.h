@@ -33,7 +33,7 @@ static int take_shape(input *in, int64_t *shape, int64_t most_elements) {
     return ndim;
 }
 
-static bool is_empty(int ndim, const int64_t *shape) {
+static inline bool is_empty(int ndim, const int64_t *shape) {
     while (ndim > 0 && shape[ndim - 1] > 0) ndim--;
     return ndim > 0;
 }
@@ -70,7 +70,7 @@ static placement take_placement(input *in, int ndim, const int64_t *shape, int64
     return place;
 }
 
-static const char *noise(void) {
+static inline const char *noise(void) {
     static char bytes[2 * MAX_SPAN];
     static uint64_t state;
     if (state != 0) return bytes;

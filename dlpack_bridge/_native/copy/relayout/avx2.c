@@ -100,9 +100,14 @@ TARGET ALWAYS_INLINE void widen_halves(char *dst, const char *src) {
     _mm256_storeu_ps((void *)dst, _mm256_cvtph_ps(_mm_loadu_si128((const void *)src)));
 }
 
-TARGET ALWAYS_INLINE void narrow_to_halves(char *dst, const char *src) {
-    const __m256 floats = _mm256_castsi256_ps(load(src));
-    _mm_storeu_si128((void *)dst, _mm256_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT));
+TARGET ALWAYS_INLINE void narrow_to_halves(char *dst, vector floats) {
+    _mm_storeu_si128((void *)dst,
+                     _mm256_cvtps_ph(_mm256_castsi256_ps(floats), _MM_FROUND_TO_NEAREST_INT));
+}
+
+TARGET ALWAYS_INLINE vector screen_floats(vector sums, vector floats, vector addends) {
+    const vector sizes = _mm256_and_si256(floats, _mm256_set1_epi32(INT32_MAX));
+    return _mm256_or_si256(sums, _mm256_add_epi32(sizes, addends));
 }
 
 #include "cast_kernel.h"

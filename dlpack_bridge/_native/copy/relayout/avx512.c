@@ -106,9 +106,14 @@ TARGET ALWAYS_INLINE void widen_halves(char *dst, const char *src) {
     _mm512_storeu_ps((void *)dst, _mm512_cvtph_ps(_mm256_loadu_si256((const void *)src)));
 }
 
-TARGET ALWAYS_INLINE void narrow_to_halves(char *dst, const char *src) {
-    const __m512 floats = _mm512_castsi512_ps(load(src));
-    _mm256_storeu_si256((void *)dst, _mm512_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT));
+TARGET ALWAYS_INLINE void narrow_to_halves(char *dst, vector floats) {
+    _mm256_storeu_si256((void *)dst,
+                        _mm512_cvtps_ph(_mm512_castsi512_ps(floats), _MM_FROUND_TO_NEAREST_INT));
+}
+
+TARGET ALWAYS_INLINE vector screen_floats(vector sums, vector floats, vector addends) {
+    const vector sizes = _mm512_and_si512(floats, _mm512_set1_epi32(INT32_MAX));
+    return _mm512_or_si512(sums, _mm512_add_epi32(sizes, addends));
 }
 
 #include "cast_kernel.h"

@@ -87,6 +87,7 @@ int64_t dlb_run_cast(const dlb_cast *cast) {
     job.dst = cast->dst;
     job.src = cast->src;
     if (!reduce_axes(&job, cast)) return DLB_ALL_FIT;
+    job.is_large = footprint_of(&job) >= RELAYOUT_PREFETCH_BYTES;
 
     int64_t misfit;
     const float_mode mode = enter_default_mode();

@@ -1,8 +1,12 @@
 // What the parts of a cast share.
 //
-// A cast is a check of the source's values, and then one or two conversions. Each has a kernel,
-// which takes values that follow one another in memory, in whole *groups*. The kernels take turns
-// on a few lines at a time, so memory is passed over once.
+// A cast is a check of the source's values and one or two conversions. Each has a kernel, which
+// takes values that follow one another in memory, in whole *groups*. The kernels take turns on a
+// few lines at a time, so memory is passed over once.
+//
+// Most conversions also *screen* what they read: they add a number to each integer, or to the bits
+// of each float's magnitude, and return the OR of the sums. If that has none of the suspect bits,
+// every value fits. So the exact check runs only near a misfit, an infinity or a NaN.
 #ifndef DLB_RELAYOUT_CAST_H
 #define DLB_RELAYOUT_CAST_H
 
@@ -13,11 +17,18 @@ enum { GROUP = 64 };  // values: the bytes fill the widest vector
 // F32_ODD is a float32 that was rounded to odd, so that rounding it again to 16 bits is exact.
 enum { DLB_F32_ODD = DLB_NUMBER_COUNT };
 
+// A float must be checked before it becomes an integer, or the result is undefined. Nothing can
+// fail from bool or to float64, and a 16-bit float is quick to check.
+#define SCREENS(from, to)    \
+    ((int)(to) != DLB_F64 && \
+     ((from) < DLB_F16 ? (from) != DLB_BOOL : (from) >= DLB_F32 && (int)(to) >= DLB_F16))
+
 // X(name, bits), where the name says how the limits are read.
-#define CHECKS(X)                                                                               \
-    X(integers, 8)                                                                              \
-    X(integers, 16) X(integers, 32) X(integers, 64) X(bounded_floats, 16) X(bounded_floats, 32) \
-        X(bounded_floats, 64) X(unbounded_floats, 16) X(unbounded_floats, 32)                   \
+#define CHECKS(X)                                                               \
+    X(integers, 8)                                                              \
+    X(integers, 16)                                                             \
+    X(integers, 32) X(integers, 64) X(bounded_floats, 16) X(bounded_floats, 32) \
+        X(bounded_floats, 64) X(unbounded_floats, 16) X(unbounded_floats, 32)   \
             X(unbounded_floats, 64) X(two_floats, 16) X(two_floats, 32) X(two_floats, 64)
 
 // X(from, to, the result for a value x that fits). A signed integer has the bits of an unsigned
@@ -54,7 +65,8 @@ enum { NO_CONVERSION, CONVERSIONS(CONVERSION_INDEX) HALF_CONVERSIONS(CONVERSION_
 
 // True if every value fits.
 typedef bool cast_check(const char *src, int64_t groups, const dlb_limits *limits);
-typedef void cast_conversion(char *restrict dst, const char *restrict src, int64_t groups);
+typedef uint64_t cast_conversion(char *restrict dst, const char *restrict src, int64_t groups,
+                                 uint64_t addend);
 
 typedef struct cast_kernels {
     cast_check *checks[CHECK_COUNT];
@@ -68,9 +80,15 @@ typedef struct {
     char *dst;
     const char *src;
     int64_t count;
+    bool is_large;  // enough to prefetch
     int axis_count;
     relayout_axis axes[DLB_RELAYOUT_MAX_NDIM];
 } cast_job;
+
+// About how many bytes of cache both sides would fill. The count is capped, so as not to overflow.
+ALWAYS_INLINE int64_t footprint_of(const cast_job *job) {
+    return smaller(job->count, INT64_MAX / 16) * (job->rule->src_size + job->rule->dst_size);
+}
 
 // Are neighbours in the destination neighbours in the source too, for at least a group?
 ALWAYS_INLINE bool has_long_runs(const cast_job *job) {
@@ -78,10 +96,8 @@ ALWAYS_INLINE bool has_long_runs(const cast_job *job) {
 }
 
 // cast_runs.c. A run is at least a group of values, which are neighbours on both sides.
-// Both return the position of the first value that does not fit, or DLB_ALL_FIT.
-int64_t cast_check_run(const cast_job *job, const char *src, int64_t count);
+// Returns the position of the first value that does not fit, or DLB_ALL_FIT. `dst` may be NULL.
 int64_t cast_run(const cast_job *job, char *dst, const char *src, int64_t count);
-void cast_convert_run(const cast_job *job, char *dst, const char *src, int64_t count);
 
 // cast_blocks.c
 int64_t cast_in_blocks(const cast_job *job);

@@ -22,7 +22,6 @@ typedef struct {
     int axis_count;
     relayout_axis axes[DLB_RELAYOUT_MAX_NDIM];
     const relayout_plan *plan;  // fills the buffer, or NULL if there is no need
-    bool prefetches;
     int64_t run, run_count;
     int64_t runs[BUFFER_BYTES / GROUP];  // where they start in the destination, from the block
     _Atomic(int64_t) *misfit;            // the first that is known
@@ -91,7 +90,7 @@ static void plan_filling(blocks *cut, relayout_plan *plan, char *buffer) {
         src_end += larger((cut->axes[i].extent - 1) * from[i], 0);
     }
     const dlb_copy copy = {cut->axis_count, shape, job->rule->src_size, buffer, to, job->src, from};
-    relayout_plan_block(plan, &copy, relayout_current_simd(), cut->prefetches);
+    relayout_plan_block(plan, &copy, relayout_current_simd(), job->is_large);
     plan->src_end = src_end;
     cut->plan = plan;
 }
@@ -115,29 +114,28 @@ static int64_t order_walk(blocks *cut) {
 }
 
 // Returns the position of its first misfit in the destination.
-static int64_t cast_piece(const blocks *cut, relayout_offset at) {
-    const cast_job *job = cut->job;
-    char *dst = job->dst == NULL ? NULL : job->dst + at.dst * job->rule->dst_size;
-    const int64_t misfit = cast_run(job, dst, job->src + at.src, cut->run);
-    return misfit == DLB_ALL_FIT ? DLB_ALL_FIT : at.dst + misfit;
-}
-
-static int64_t cast_through(const blocks *cut, char *buffer, relayout_offset at,
-                            relayout_offset next) {
+static int64_t cast_block(const blocks *cut, char *buffer, relayout_offset at,
+                          relayout_offset next) {
     const cast_job *job = cut->job;
     const int64_t run = cut->run, src_size = job->rule->src_size, dst_size = job->rule->dst_size;
-    relayout_copy_block(cut->plan, (relayout_tile){buffer, job->src + at.src}, next.src - at.src);
-    const int64_t misfit = cast_check_run(job, buffer, run * cut->run_count);
-    if (misfit != DLB_ALL_FIT) return at.dst + cut->runs[misfit / run] + misfit % run;
-    for (int64_t i = 0; job->dst != NULL && i < cut->run_count; i++) {
-        if (cut->prefetches && run * dst_size <= LONG_RUN) {
+    const bool prefetches =
+        job->is_large && job->dst != NULL && cut->plan != NULL && run * dst_size <= LIBC_RUN;
+    const char *values = job->src + at.src;
+    if (cut->plan != NULL) {
+        relayout_copy_block(cut->plan, (relayout_tile){buffer, values}, next.src - at.src);
+        values = buffer;
+    }
+    for (int64_t i = 0; i < cut->run_count; i++) {
+        if (prefetches) {
             const char *later = job->dst + (next.dst + cut->runs[i]) * dst_size;
             for (int64_t byte = 0; byte < run * dst_size + CACHE_LINE - 1; byte += CACHE_LINE) {
                 prefetch_line((uintptr_t)later + (uintptr_t)byte);
             }
         }
-        char *dst = job->dst + (at.dst + cut->runs[i]) * dst_size;
-        cast_convert_run(job, dst, buffer + i * run * src_size, run);
+        const int64_t start = at.dst + cut->runs[i];
+        char *results = job->dst == NULL ? NULL : job->dst + start * dst_size;
+        const int64_t misfit = cast_run(job, results, values + i * run * src_size, run);
+        if (misfit != DLB_ALL_FIT) return start + misfit;
     }
     return DLB_ALL_FIT;
 }
@@ -154,8 +152,7 @@ static void cast_blocks(const void *context, int64_t begin, int64_t end) {
         if (index + 1 < end) advance(&walk, cut->axes, cut->axis_count);
         int64_t known = atomic_load_explicit(cut->misfit, memory_order_relaxed);
         if (at.dst > known) continue;
-        const int64_t misfit =
-            cut->plan == NULL ? cast_piece(cut, at) : cast_through(cut, buffer, at, walk.offset);
+        const int64_t misfit = cast_block(cut, buffer, at, walk.offset);
         while (misfit < known && !atomic_compare_exchange_weak(cut->misfit, &known, misfit)) {
         }
     }
@@ -163,15 +160,12 @@ static void cast_blocks(const void *context, int64_t begin, int64_t end) {
 }
 
 int64_t cast_in_blocks(const cast_job *job) {
-    const int64_t both_sides = job->rule->src_size + job->rule->dst_size;
-    const int64_t footprint = smaller(job->count, INT64_MAX / both_sides) * both_sides;
     _Atomic(int64_t) misfit = DLB_ALL_FIT;
     relayout_plan plan;
     blocks cut;
     cut.job = job;
     cut.plan = NULL;
     cut.misfit = &misfit;
-    cut.prefetches = footprint >= RELAYOUT_PREFETCH_BYTES;
     cut.axis_count = job->axis_count;
     for (int i = 0; i < cut.axis_count; i++) {
         cut.axes[i] = job->axes[i];
@@ -182,11 +176,13 @@ int64_t cast_in_blocks(const cast_job *job) {
         cut.axes[0].tile = smaller(cut.axes[0].extent, PIECE_VALUES);
         even_out(&cut.axes[0], GROUP);
         cut.run = cut.axes[0].tile;
+        cut.run_count = 1;
+        cut.runs[0] = 0;
     } else {
         grow_block(&cut);
         list_runs(&cut);
         plan_filling(&cut, &plan, (char *)&plan);
     }
-    relayout_share_out(cast_blocks, &cut, order_walk(&cut), footprint / 2);
+    relayout_share_out(cast_blocks, &cut, order_walk(&cut), footprint_of(job) / 2);
     return atomic_load(&misfit);
 }

@@ -1,7 +1,7 @@
 // The kernels of casts, written once for every level. Each is a loop without branches over whole
 // groups, which the compiler turns into the vector instructions of the level. The including file
-// supplies TARGET. If it defines HALF_LANES, it supplies widen_halves and narrow_to_halves too,
-// which convert that many values between float16 and float32.
+// supplies TARGET. If it defines HALF_LANES, the float32 values in a vector, it also supplies
+// widen_halves and narrow_to_halves, which convert so many, and screen_floats.
 #include "cast.h"
 #include "cast_values.h"
 
@@ -28,29 +28,49 @@
         return !(seen & top);                                                  \
     }
 
-#define DEFINE_CONVERSION(from, to, result)                                         \
-    TARGET static void from##_to_##to(char *restrict dst, const char *restrict src, \
-                                      int64_t groups) {                             \
-        VECTORISED for (int64_t i = 0; i < groups * GROUP; i++) {                   \
-            value_##from x;                                                         \
-            memcpy(&x, src + i * (int64_t)sizeof x, sizeof x);                      \
-            const value_##to y = (value_##to)(result);                              \
-            memcpy(dst + i * (int64_t)sizeof y, &y, sizeof y);                      \
-        }                                                                           \
+#define SCREENED(from, bits)                                                            \
+    (bits_##from)(((bits) & (bits_##from) ~(bits_##from)0 >> (DLB_##from >= DLB_F16)) + \
+                  (bits_##from)addend)
+
+#define DEFINE_CONVERSION(from, to, result)                                             \
+    TARGET static uint64_t from##_to_##to(char *restrict dst, const char *restrict src, \
+                                          int64_t groups, uint64_t addend) {            \
+        bits_##from seen = 0, bits;                                                     \
+        value_##from x;                                                                 \
+        VECTORISED for (int64_t i = 0; i < groups * GROUP; i++) {                       \
+            memcpy(&bits, src + i * (int64_t)sizeof x, sizeof x);                       \
+            memcpy(&x, &bits, sizeof x);                                                \
+            if (SCREENS(DLB_##from, DLB_##to)) seen |= SCREENED(from, bits);            \
+            const value_##to y = (value_##to)(result);                                  \
+            memcpy(dst + i * (int64_t)sizeof y, &y, sizeof y);                          \
+        }                                                                               \
+        return seen;                                                                    \
     }
 
 CHECKS(DEFINE_CHECK)
 CONVERSIONS(DEFINE_CONVERSION)
 
 #ifdef HALF_LANES
-TARGET static void F16_to_F32(char *restrict dst, const char *restrict src, int64_t groups) {
+TARGET static uint64_t F16_to_F32(char *restrict dst, const char *restrict src, int64_t groups,
+                                  uint64_t addend) {
+    (void)addend;
     for (int64_t i = 0; i < groups * GROUP; i += HALF_LANES) widen_halves(dst + 4 * i, src + 2 * i);
+    return 0;
 }
 
-TARGET static void F32_to_F16(char *restrict dst, const char *restrict src, int64_t groups) {
+TARGET static uint64_t F32_to_F16(char *restrict dst, const char *restrict src, int64_t groups,
+                                  uint64_t addend) {
+    const vector addends = repeat_word((int64_t)(addend << 32 | (uint32_t)addend));
+    vector sums = zeros();
     for (int64_t i = 0; i < groups * GROUP; i += HALF_LANES) {
-        narrow_to_halves(dst + 2 * i, src + 4 * i);
+        const vector floats = load(src + 4 * i);
+        sums = screen_floats(sums, floats, addends);
+        narrow_to_halves(dst + 2 * i, floats);
     }
+    uint32_t lanes[HALF_LANES], seen = 0;
+    store((char *)lanes, sums);
+    for (int i = 0; i < HALF_LANES; i++) seen |= lanes[i];
+    return seen;
 }
 #else
 HALF_CONVERSIONS(DEFINE_CONVERSION)

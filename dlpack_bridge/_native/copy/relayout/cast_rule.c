@@ -32,16 +32,35 @@ static uint8_t check_for(dlb_number from, const dlb_limits *limits) {
     return (uint8_t)(CHECK_bounded_floats_16 + above_16_bits);
 }
 
+// A float passes if its magnitude is at most `high`. An integer passes within the widest range that
+// fits and holds a power of two of values, from zero or centred on it.
+static void set_screen(dlb_cast_rule *rule, dlb_number from) {
+    const uint64_t top = (uint64_t)1 << (8 * rule->src_size - 1), all = top | (top - 1);
+    const uint64_t high = rule->limits.high, below_zero = (0 - rule->limits.low) & all;
+    if (from >= DLB_F16) {
+        rule->addend = top - 1 - high;
+        rule->suspect = top;
+        return;
+    }
+    uint64_t most = top - 1;
+    while (most > high) most /= 2;
+    rule->addend = below_zero > most ? most + 1 : 0;
+    rule->suspect = all & ~(most + rule->addend);
+}
+
 dlb_cast_rule dlb_make_cast_rule(dlb_number from, dlb_number to, const dlb_limits *limits) {
+    int step = to;
+    if (conversion_between(from, to) == NO_CONVERSION) {
+        step = conversions[from][DLB_F32_ODD] == NO_CONVERSION ? DLB_F32 : DLB_F32_ODD;
+    }
     dlb_cast_rule rule = {.src_size = (uint8_t)size_of(from),
                           .dst_size = (uint8_t)size_of(to),
                           .check = check_for(from, limits),
-                          .first = conversion_between(from, to)};
-    if (limits != NULL) rule.limits = *limits;
-    if (rule.first == NO_CONVERSION) {
-        const bool may_round = conversions[from][DLB_F32_ODD] != NO_CONVERSION;
-        rule.first = conversions[from][may_round ? DLB_F32_ODD : DLB_F32];
-        rule.second = conversion_between(DLB_F32, to);
+                          .first = conversion_between(from, step)};
+    if (step != (int)to) rule.second = conversion_between(DLB_F32, to);
+    if (limits != NULL) {
+        rule.limits = *limits;
+        if (SCREENS(from, step)) set_screen(&rule, from);
     }
     return rule;
 }

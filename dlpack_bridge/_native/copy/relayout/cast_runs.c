@@ -1,77 +1,75 @@
-// Casts values that follow one another on both sides. A run that is no whole number of groups has
-// its last group pulled back to overlap the one before.
+// Casts values that follow one another on both sides.
 #include "cast.h"
+#include "prefetch.h"
 
-// So few values stay in the L1 cache from one kernel to the next.
-enum { TURN = 16 * GROUP };
+enum {
+    TURN = 16 * GROUP,           // values, which stay in the L1 cache from one kernel to the next
+    PREFETCH_TURN_BYTES = 2048,  // a longer burst of prefetches would stall
+    PREFETCH_DISTANCE = 4096,
+};
 
 static bool all_fit(const cast_job *job, const char *src, int64_t groups) {
     return job->kernels->checks[job->rule->check](src, groups, &job->rule->limits);
 }
 
-// Shows the kernel ever more of the group, with zeros, which fit every type, for the rest.
-static int64_t misfit_in_group(const cast_job *job, const char *src) {
+// Shows the check ever more of the first group that fails it. Zeros, which always fit, are the
+// rest.
+static NEVER_INLINE int64_t first_misfit(const cast_job *job, const char *src, int64_t groups) {
     const int64_t size = job->rule->src_size;
-    char shown[GROUP * DLB_MAX_NUMBER_SIZE] = {0};
-    for (int64_t at = 0; at < GROUP; at++) {
-        memcpy(shown + at * size, src + at * size, (size_t)size);
-        if (!all_fit(job, shown, 1)) return at;
+    for (int64_t start = 0; start < groups * GROUP; start += GROUP) {
+        if (all_fit(job, src + start * size, 1)) continue;
+        char shown[GROUP * DLB_MAX_NUMBER_SIZE] = {0};
+        for (int64_t at = 0; at < GROUP; at++) {
+            memcpy(shown + at * size, src + (start + at) * size, (size_t)size);
+            if (!all_fit(job, shown, 1)) return start + at;
+        }
     }
-    return DLB_ALL_FIT;
+    return 0;  // another thread has written to the source since
 }
 
-static NEVER_INLINE int64_t first_misfit(const cast_job *job, const char *src, int64_t count) {
-    for (int64_t next = 0; next < count; next += GROUP) {
-        const int64_t start = smaller(next, count - GROUP);
-        const char *group = src + start * job->rule->src_size;
-        const int64_t at = all_fit(job, group, 1) ? DLB_ALL_FIT : misfit_in_group(job, group);
-        if (at != DLB_ALL_FIT) return start + at;
-    }
-    return DLB_ALL_FIT;  // another thread has written to the source
-}
-
-int64_t cast_check_run(const cast_job *job, const char *src, int64_t count) {
-    if (job->rule->check == NO_CHECK) return DLB_ALL_FIT;
-    const char *last = src + (count - GROUP) * job->rule->src_size;
-    const bool fits =
-        all_fit(job, src, count / GROUP) && (count % GROUP == 0 || all_fit(job, last, 1));
-    return fits ? DLB_ALL_FIT : first_misfit(job, src, count);
-}
-
-static NEVER_INLINE void convert_twice(const cast_job *job, char *dst, const char *src,
-                                       int64_t groups) {
+// False if the screen found a suspect value.
+ALWAYS_INLINE bool convert(const cast_job *job, char *dst, const char *src, int64_t groups) {
     const dlb_cast_rule *rule = job->rule;
+    cast_conversion *const *conversions = job->kernels->conversions;
     _Alignas(CACHE_LINE) char floats[TURN * sizeof(float)];
-    for (int64_t done = 0; done < groups; done += TURN / GROUP) {
-        const int64_t some = smaller(TURN / GROUP, groups - done), at = done * GROUP;
-        job->kernels->conversions[rule->first](floats, src + at * rule->src_size, some);
-        job->kernels->conversions[rule->second](dst + at * rule->dst_size, floats, some);
-    }
+    const bool twice = rule->second != NO_CONVERSION;
+    const uint64_t seen = conversions[rule->first](twice ? floats : dst, src, groups, rule->addend);
+    if (twice) conversions[rule->second](dst, floats, groups, 0);
+    return !(seen & rule->suspect);
 }
 
-static void convert(const cast_job *job, char *dst, const char *src, int64_t groups) {
-    if (job->rule->second == NO_CONVERSION) {
-        job->kernels->conversions[job->rule->first](dst, src, groups);
-    } else {
-        convert_twice(job, dst, src, groups);
+// False if some value does not fit.
+ALWAYS_INLINE bool take_turn(const cast_job *job, char *dst, const char *src, int64_t groups) {
+    if (dst != NULL && job->rule->suspect != 0) {
+        return convert(job, dst, src, groups) || all_fit(job, src, groups);
     }
+    if (job->rule->check != NO_CHECK && !all_fit(job, src, groups)) return false;
+    return dst == NULL || convert(job, dst, src, groups);
 }
 
-void cast_convert_run(const cast_job *job, char *dst, const char *src, int64_t count) {
-    const int64_t last = count - GROUP;
-    convert(job, dst, src, count / GROUP);
-    if (count % GROUP == 0) return;
-    convert(job, dst + last * job->rule->dst_size, src + last * job->rule->src_size, 1);
+// The processor's own prefetcher falls behind a loop that does more than copy.
+ALWAYS_INLINE void prefetch_ahead(const char *start, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += CACHE_LINE) {
+        prefetch_into_l1((uintptr_t)start + PREFETCH_DISTANCE + (uintptr_t)at);
+    }
 }
 
 int64_t cast_run(const cast_job *job, char *dst, const char *src, int64_t count) {
-    const dlb_cast_rule *rule = job->rule;
-    for (int64_t at = 0, some; at < count; at += some) {
-        some = count - at < TURN + GROUP ? count - at : TURN;
-        const char *values = src + at * rule->src_size;
-        const int64_t misfit = cast_check_run(job, values, some);
-        if (misfit != DLB_ALL_FIT) return at + misfit;
-        if (dst != NULL) cast_convert_run(job, dst + at * rule->dst_size, values, some);
+    const int64_t src_size = job->rule->src_size, dst_size = job->rule->dst_size;
+    const int64_t wider = larger(src_size, dst_size);
+    const bool prefetches = job->is_large && count * wider > PREFETCH_DISTANCE;
+    const int64_t turn = prefetches ? smaller(TURN, PREFETCH_TURN_BYTES / wider) : TURN;
+    for (int64_t at = 0; at < count;) {
+        at = smaller(at, count - GROUP);  // the last group may overlap the one before
+        const int64_t groups = smaller(turn, count - at) / GROUP;
+        const char *values = src + at * src_size;
+        char *results = dst == NULL ? NULL : dst + at * dst_size;
+        if (prefetches && has_long_runs(job) && src_size >= dst_size)
+            prefetch_ahead(values, turn * src_size);
+        if (prefetches && dst != NULL && dst_size >= src_size)
+            prefetch_ahead(results, turn * dst_size);
+        if (!take_turn(job, results, values, groups)) return at + first_misfit(job, values, groups);
+        at += groups * GROUP;
     }
     return DLB_ALL_FIT;
 }

@@ -8,10 +8,10 @@
 
 #include "engine.h"
 
-typedef uint8_t value_BOOL, value_U8;
-typedef uint16_t value_U16, value_F16, value_BF16;
-typedef uint32_t value_U32;
-typedef uint64_t value_U64;
+typedef uint8_t value_BOOL, value_U8, bits_BOOL, bits_I8, bits_U8;
+typedef uint16_t value_U16, value_F16, value_BF16, bits_I16, bits_U16, bits_F16, bits_BF16;
+typedef uint32_t value_U32, bits_I32, bits_U32, bits_F32;
+typedef uint64_t value_U64, bits_I64, bits_U64, bits_F64;
 typedef int8_t value_I8;
 typedef int16_t value_I16;
 typedef int32_t value_I32;

@@ -100,9 +100,14 @@ TARGET ALWAYS_INLINE void widen_halves(char *dst, const char *src) {
     store(dst, vreinterpretq_u8_f32(vcvt_f32_f16(halves)));
 }
 
-TARGET ALWAYS_INLINE void narrow_to_halves(char *dst, const char *src) {
-    const float16x4_t halves = vcvt_f16_f32(vreinterpretq_f32_u8(load(src)));
+TARGET ALWAYS_INLINE void narrow_to_halves(char *dst, vector floats) {
+    const float16x4_t halves = vcvt_f16_f32(vreinterpretq_f32_u8(floats));
     vst1_u8((uint8_t *)dst, vreinterpret_u8_f16(halves));
+}
+
+TARGET ALWAYS_INLINE vector screen_floats(vector sums, vector floats, vector addends) {
+    const uint32x4_t sizes = vandq_u32(vreinterpretq_u32_u8(floats), vdupq_n_u32(INT32_MAX));
+    return vorrq_u8(sums, vreinterpretq_u8_u32(vaddq_u32(sizes, vreinterpretq_u32_u8(addends))));
 }
 
 #include "cast_kernel.h"

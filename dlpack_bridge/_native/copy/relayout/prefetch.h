@@ -17,6 +17,16 @@ ALWAYS_INLINE void prefetch_line(uintptr_t address) {
 #endif
 }
 
+ALWAYS_INLINE void prefetch_into_l1(uintptr_t address) {
+#if defined(__GNUC__) || defined(__clang__)
+    __builtin_prefetch((const void *)address, 0, 3);
+#elif defined(RELAYOUT_X86)
+    _mm_prefetch((const char *)address, _MM_HINT_T0);
+#else
+    (void)address;
+#endif
+}
+
 typedef struct {
     uintptr_t first, second;
     const relayout_line_pair *line, *end;

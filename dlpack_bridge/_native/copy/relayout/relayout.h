@@ -59,6 +59,7 @@ typedef struct {
 // How to cast one type to another, at any level.
 typedef struct dlb_cast_rule {
     dlb_limits limits;
+    uint64_t addend, suspect;  // of the screen; there is none if no bit is suspect
     uint8_t src_size, dst_size;
     uint8_t check, first, second;  // kernels
 } dlb_cast_rule;
