@@ -119,7 +119,10 @@ def time_case(case: Case, rounds: int) -> dict[str, float]:
     expected = array.astype(np.float64).astype(numpy_type(case.target))
     if not np.array_equal(eval(calls["ours"], names), expected):
         raise SystemExit(f"{case}: our result differs from NumPy's")
-    return best_seconds(calls, names, rounds=rounds)
+    # The first call of a batch finds the cache as another library left it, so a batch has several.
+    return best_seconds(
+        calls, names, rounds=rounds, batch_seconds=0.008 if array.size > 1e6 else 0.002
+    )
 
 
 def ratio_of(times: dict[str, float]) -> float:

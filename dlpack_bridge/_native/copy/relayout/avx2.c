@@ -125,6 +125,7 @@ const relayout_simd relayout_simd_avx2 = {
     .pick_width = WIDTH / CELLS,
     .shuffle = shuffle_kernel,
     .gather = gather_kernel,
+    .stream = stream_kernel,
     .casts = &casts,
     .narrower = &relayout_simd_portable,
 };

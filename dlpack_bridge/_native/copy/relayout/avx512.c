@@ -131,6 +131,7 @@ const relayout_simd relayout_simd_avx512 = {
     .pick_width = WIDTH,
     .shuffle = shuffle_kernel,
     .gather = gather_kernel,
+    .stream = stream_kernel,
     .casts = &casts,
     .narrower = &relayout_simd_avx2,
 };

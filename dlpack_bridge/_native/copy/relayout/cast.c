@@ -83,7 +83,8 @@ static int64_t cast_few(const cast_job *job) {
 int64_t dlb_run_cast(const dlb_cast *cast) {
     cast_job job;
     job.rule = cast->rule;
-    job.kernels = relayout_current_simd()->casts;
+    job.simd = relayout_current_simd();
+    job.streams = false;
     job.dst = cast->dst;
     job.src = cast->src;
     if (!reduce_axes(&job, cast)) return DLB_ALL_FIT;

@@ -24,12 +24,14 @@ enum { DLB_F32_ODD = DLB_NUMBER_COUNT };
      ((from) < DLB_F16 ? (from) != DLB_BOOL : (from) >= DLB_F32 && (int)(to) >= DLB_F16))
 
 // X(name, bits), where the name says how the limits are read.
-#define CHECKS(X)                                                               \
-    X(integers, 8)                                                              \
-    X(integers, 16)                                                             \
-    X(integers, 32) X(integers, 64) X(bounded_floats, 16) X(bounded_floats, 32) \
-        X(bounded_floats, 64) X(unbounded_floats, 16) X(unbounded_floats, 32)   \
-            X(unbounded_floats, 64) X(two_floats, 16) X(two_floats, 32) X(two_floats, 64)
+#define CHECKS(X)                                                                             \
+    X(integers, 8)                                                                            \
+    X(integers, 16)                                                                           \
+    X(integers, 32)                                                                           \
+    X(integers, 64)                                                                           \
+    X(bounded_floats, 16) X(bounded_floats, 32) X(bounded_floats, 64) X(unbounded_floats, 16) \
+        X(unbounded_floats, 32) X(unbounded_floats, 64) X(two_floats, 16) X(two_floats, 32)   \
+            X(two_floats, 64)
 
 // X(from, to, the result for a value x that fits). A signed integer has the bits of an unsigned
 // one, so it is listed only where the sign matters. A 16-bit float goes by way of float32.
@@ -76,11 +78,12 @@ typedef struct cast_kernels {
 // A cast with its axes sorted and fused. The strides count values, and the first is innermost.
 typedef struct {
     const dlb_cast_rule *rule;
-    const cast_kernels *kernels;
+    const relayout_simd *simd;
     char *dst;
     const char *src;
     int64_t count;
     bool is_large;  // enough to prefetch
+    bool streams;   // the result is written past the cache, by way of a small buffer
     int axis_count;
     relayout_axis axes[DLB_RELAYOUT_MAX_NDIM];
 } cast_job;
@@ -100,6 +103,6 @@ ALWAYS_INLINE bool has_long_runs(const cast_job *job) {
 int64_t cast_run(const cast_job *job, char *dst, const char *src, int64_t count);
 
 // cast_blocks.c
-int64_t cast_in_blocks(const cast_job *job);
+int64_t cast_in_blocks(cast_job *job);
 
 #endif

@@ -90,7 +90,7 @@ static void plan_filling(blocks *cut, relayout_plan *plan, char *buffer) {
         src_end += larger((cut->axes[i].extent - 1) * from[i], 0);
     }
     const dlb_copy copy = {cut->axis_count, shape, job->rule->src_size, buffer, to, job->src, from};
-    relayout_plan_block(plan, &copy, relayout_current_simd(), job->is_large);
+    relayout_plan_block(plan, &copy, job->simd, job->is_large);
     plan->src_end = src_end;
     cut->plan = plan;
 }
@@ -157,9 +157,20 @@ static void cast_blocks(const void *context, int64_t begin, int64_t end) {
         }
     }
     restore_mode(mode);
+    if (cut->job->streams) finish_streaming();
 }
 
-int64_t cast_in_blocks(const cast_job *job) {
+// Only long runs have few partial lines, and only an aligned destination has whole values in a
+// line.
+static bool should_stream(const cast_job *job, int64_t run) {
+    const int64_t size = job->rule->dst_size;
+    return job->simd->stream != NULL && job->dst != NULL &&
+           (uintptr_t)job->dst % (uintptr_t)size == 0 && run * size > LIBC_RUN &&
+           job->count * size >= RELAYOUT_STREAM_LINES_BYTES &&
+           footprint_of(job) >= RELAYOUT_STREAM_BYTES;
+}
+
+int64_t cast_in_blocks(cast_job *job) {
     _Atomic(int64_t) misfit = DLB_ALL_FIT;
     relayout_plan plan;
     blocks cut;
@@ -183,6 +194,7 @@ int64_t cast_in_blocks(const cast_job *job) {
         list_runs(&cut);
         plan_filling(&cut, &plan, (char *)&plan);
     }
+    job->streams = should_stream(job, cut.run);
     relayout_share_out(cast_blocks, &cut, order_walk(&cut), footprint_of(job) / 2);
     return atomic_load(&misfit);
 }

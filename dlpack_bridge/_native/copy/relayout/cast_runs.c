@@ -3,13 +3,13 @@
 #include "prefetch.h"
 
 enum {
-    TURN = 16 * GROUP,           // values, which stay in the L1 cache from one kernel to the next
-    PREFETCH_TURN_BYTES = 2048,  // a longer burst of prefetches would stall
+    TURN = 16 * GROUP,        // values, which stay in the L1 cache from one kernel to the next
+    SHORT_TURN_BYTES = 2048,  // a longer burst of prefetches would stall
     PREFETCH_DISTANCE = 4096,
 };
 
 static bool all_fit(const cast_job *job, const char *src, int64_t groups) {
-    return job->kernels->checks[job->rule->check](src, groups, &job->rule->limits);
+    return job->simd->casts->checks[job->rule->check](src, groups, &job->rule->limits);
 }
 
 // Shows the check ever more of the first group that fails it. Zeros, which always fit, are the
@@ -30,7 +30,7 @@ static NEVER_INLINE int64_t first_misfit(const cast_job *job, const char *src, i
 // False if the screen found a suspect value.
 ALWAYS_INLINE bool convert(const cast_job *job, char *dst, const char *src, int64_t groups) {
     const dlb_cast_rule *rule = job->rule;
-    cast_conversion *const *conversions = job->kernels->conversions;
+    cast_conversion *const *conversions = job->simd->casts->conversions;
     _Alignas(CACHE_LINE) char floats[TURN * sizeof(float)];
     const bool twice = rule->second != NO_CONVERSION;
     const uint64_t seen = conversions[rule->first](twice ? floats : dst, src, groups, rule->addend);
@@ -54,22 +54,41 @@ ALWAYS_INLINE void prefetch_ahead(const char *start, int64_t bytes) {
     }
 }
 
+// A vector that straddles two lines costs double. So after its first group, a long run goes on from
+// where a line starts, on the side with more bytes or the one that is streamed to.
+ALWAYS_INLINE int64_t values_to_align(const cast_job *job, const char *dst, const char *src,
+                                      int64_t count) {
+    const dlb_cast_rule *rule = job->rule;
+    if (count < TURN && !job->streams) return 0;
+    if (dst != NULL && (job->streams || rule->dst_size >= rule->src_size)) {
+        return bytes_to_boundary(dst, CACHE_LINE) / rule->dst_size;
+    }
+    return bytes_to_boundary(src, CACHE_LINE) / rule->src_size;
+}
+
 int64_t cast_run(const cast_job *job, char *dst, const char *src, int64_t count) {
     const int64_t src_size = job->rule->src_size, dst_size = job->rule->dst_size;
-    const int64_t wider = larger(src_size, dst_size);
-    const bool prefetches = job->is_large && count * wider > PREFETCH_DISTANCE;
-    const int64_t turn = prefetches ? smaller(TURN, PREFETCH_TURN_BYTES / wider) : TURN;
-    for (int64_t at = 0; at < count;) {
-        at = smaller(at, count - GROUP);  // the last group may overlap the one before
-        const int64_t groups = smaller(turn, count - at) / GROUP;
+    const int64_t wider = larger(src_size, dst_size), lead = values_to_align(job, dst, src, count);
+    const bool is_far = job->is_large && count * wider > PREFETCH_DISTANCE;
+    // Where both sides run straight, the processor follows the destination by itself.
+    const bool fetches_src = is_far && has_long_runs(job) && src_size >= dst_size;
+    const bool fetches_dst = is_far && !has_long_runs(job) && dst != NULL && !job->streams;
+    const bool short_turns = fetches_src || fetches_dst || job->streams;
+    const int64_t turn = short_turns ? smaller(TURN, SHORT_TURN_BYTES / wider) : TURN;
+    _Alignas(CACHE_LINE) char stage[SHORT_TURN_BYTES];
+    for (int64_t done = 0, end; done < count; done = end) {
+        const int64_t at = smaller(done, count - GROUP);  // the last group may overlap
+        const int64_t groups = done < lead ? 1 : smaller(turn, count - at) / GROUP;
+        end = done < lead ? lead : at + groups * GROUP;
         const char *values = src + at * src_size;
-        char *results = dst == NULL ? NULL : dst + at * dst_size;
-        if (prefetches && has_long_runs(job) && src_size >= dst_size)
-            prefetch_ahead(values, turn * src_size);
-        if (prefetches && dst != NULL && dst_size >= src_size)
-            prefetch_ahead(results, turn * dst_size);
+        char *results = job->streams ? stage : dst == NULL ? NULL : dst + at * dst_size;
+        if (fetches_src) prefetch_ahead(values, turn * src_size);
+        if (fetches_dst) prefetch_ahead(results, turn * dst_size);
         if (!take_turn(job, results, values, groups)) return at + first_misfit(job, values, groups);
-        at += groups * GROUP;
+        if (job->streams) {
+            job->simd->stream(dst + done * dst_size, stage + (done - at) * dst_size,
+                              (end - done) * dst_size);
+        }
     }
     return DLB_ALL_FIT;
 }

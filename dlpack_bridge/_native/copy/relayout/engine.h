@@ -132,6 +132,13 @@ ALWAYS_INLINE int64_t bytes_to_boundary(const char *address, int alignment) {
     return (int64_t)((0 - (uintptr_t)address) % (uintptr_t)alignment);
 }
 
+// Streaming stores are not ordered with later ones, such as the release of a lock.
+ALWAYS_INLINE void finish_streaming(void) {
+#ifdef RELAYOUT_X86
+    _mm_sfence();
+#endif
+}
+
 // The fewest steps of `stride` bytes that make whole vectors.
 ALWAYS_INLINE int64_t steps_to_align(int64_t stride, int64_t width) {
     return stride % width == 0 ? 1 : width / (stride & -stride);
@@ -245,6 +252,7 @@ typedef struct relayout_simd {
     relayout_kernel *transpose, *runs, *fill;
     int pick_width;  // the bytes among which one instruction can pick
     relayout_kernel *shuffle, *gather;
+    void (*stream)(char *dst, const char *src, int64_t bytes);  // a run that reaches a line
     const struct cast_kernels *casts;
     const struct relayout_simd *narrower;  // for shapes that do not fill this width
 } relayout_simd;

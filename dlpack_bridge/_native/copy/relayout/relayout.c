@@ -30,10 +30,7 @@ static void walk_tiles(const relayout_plan *plan, relayout_tile first, int64_t b
 static void copy_tiles(const void *context, int64_t begin, int64_t end) {
     const relayout_plan *plan = context;
     walk_tiles(plan, plan->first, begin, end, NULL);
-#ifdef RELAYOUT_X86
-    // Streaming stores are not ordered with later ones, such as the release of a lock.
-    if (plan->stream) _mm_sfence();
-#endif
+    if (plan->stream) finish_streaming();
 }
 
 void relayout_copy_block(const relayout_plan *plan, relayout_tile start, int64_t ahead) {

@@ -14,6 +14,12 @@ TARGET ALWAYS_INLINE void stream_run(char *dst, const char *src, int64_t bytes) 
     if (at < bytes) memcpy(dst + at, src + at, (size_t)(bytes - at));
 }
 
+#ifdef RELAYOUT_X86
+TARGET static void stream_kernel(char *dst, const char *src, int64_t bytes) {
+    stream_run(dst, src, bytes);
+}
+#endif
+
 TARGET ALWAYS_INLINE void copy_run(char *dst, const char *src, int64_t bytes) {
     store(dst, load(src));
     // From here the stores are aligned, since one that straddles two lines costs double.

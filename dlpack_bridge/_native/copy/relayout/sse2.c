@@ -53,6 +53,7 @@ const relayout_simd relayout_simd_portable = {
     .transpose = transpose_kernel,
     .runs = runs_kernel,
     .fill = fill_kernel,
+    .stream = stream_kernel,
     .casts = &casts,
 };
 #endif
