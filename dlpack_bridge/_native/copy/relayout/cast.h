@@ -23,19 +23,15 @@ enum { DLB_F32_ODD = DLB_NUMBER_COUNT };
     ((int)(to) != DLB_F64 && \
      ((from) < DLB_F16 ? (from) != DLB_BOOL : (from) >= DLB_F32 && (int)(to) >= DLB_F16))
 
+// clang-format off
 // X(name, bits), where the name says how the limits are read.
-#define CHECKS(X)                                                                             \
-    X(integers, 8)                                                                            \
-    X(integers, 16)                                                                           \
-    X(integers, 32)                                                                           \
-    X(integers, 64)                                                                           \
-    X(bounded_floats, 16) X(bounded_floats, 32) X(bounded_floats, 64) X(unbounded_floats, 16) \
-        X(unbounded_floats, 32) X(unbounded_floats, 64) X(two_floats, 16) X(two_floats, 32)   \
-            X(two_floats, 64)
+#define FLOAT_CHECKS(X, name) X(name, 16) X(name, 32) X(name, 64)
+#define CHECKS(X)                                                  \
+    X(integers, 8) X(integers, 16) X(integers, 32) X(integers, 64) \
+    FLOAT_CHECKS(X, bounded_floats) FLOAT_CHECKS(X, unbounded_floats) FLOAT_CHECKS(X, two_floats)
 
 // X(from, to, the result for a value x that fits). A signed integer has the bits of an unsigned
 // one, so it is listed only where the sign matters. A 16-bit float goes by way of float32.
-// clang-format off
 #define FROM_BYTE(X, from, x) X(from, U16, x) FROM_SHORT(X, from, x)
 #define FROM_SHORT(X, from, x) X(from, U32, x) X(from, U64, x) X(from, F32, x) X(from, F64, x)
 #define FROM_INT(X, from) \

@@ -3,7 +3,7 @@
  * `resize_` and `share_memory_` give a storage new bytes, and call the deleter of the old ones
  * whoever still uses them. So we put a deleter of our own in its place, which counts owners. It is
  * never taken out again. _adapters/torch/storage.py finds the words that this reads and writes. */
-#include "../core.h"
+#include "torch.h"
 
 typedef void (*Deleter)(void *context);
 
@@ -33,14 +33,18 @@ void release_bytes(void *context) {
     free(bytes);
 }
 
-static void **words_of(PyObject *storage) {
+void **words_of_storage(PyObject *storage) {
     if (!layout.is_known || !is_instance(storage, layout.type)) return NULL;
     return ((void ***)storage)[layout.handle];
 }
 
+void *bytes_of(void **words) {
+    return words[layout.data];
+}
+
 void *start_of_storage(PyObject *storage) {
-    void **words = words_of(storage);
-    return words ? words[layout.data] : NULL;
+    void **words = words_of_storage(storage);
+    return words ? bytes_of(words) : NULL;
 }
 
 /* Other allocators recognise their memory by its deleter, as that of shared memory does. */
@@ -49,6 +53,11 @@ static bool is_replaceable(Deleter deleter) {
         if (deleter == layout.replaceable[at]) return true;
     }
     return false;
+}
+
+bool has_known_bytes(void **words) {
+    Deleter deleter = *(Deleter *)&words[layout.deleter];
+    return deleter == release_bytes || is_replaceable(deleter);
 }
 
 enum { HELD, NOT_COUNTABLE, MOVED, OUT_OF_MEMORY };
@@ -74,7 +83,7 @@ static int add_owner(Storage *storage, void **words) {
 }
 
 int hold_storage_bytes(Storage *storage, Hold how) {
-    void **words = words_of(storage->object);
+    void **words = words_of_storage(storage->object);
     int outcome = NOT_COUNTABLE;
     if (words) {
         Py_BEGIN_CRITICAL_SECTION(storage->object);
