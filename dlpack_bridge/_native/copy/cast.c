@@ -75,7 +75,8 @@ static int64_t run(const dlb_cast_rule *rule, char *result, const int64_t *strid
     const DLTensor *view = &source->view;
     const dlb_cast cast = {rule,   view->ndim, view->shape, values_of(view->dtype).parts,
                            result, strides,    view->data,  view->strides};
-    if (source->extent.size < RELEASE_GIL_BYTES / Py_MAX(rule->src_size, rule->dst_size)) {
+    if (Py_MIN(source->extent.size, RELEASE_GIL_BYTES) * Py_MAX(rule->src_size, rule->dst_size) <
+        RELEASE_GIL_BYTES) {
         return dlb_run_cast(&cast);
     }
     int64_t misfit;

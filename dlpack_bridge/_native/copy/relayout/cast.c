@@ -3,7 +3,7 @@
 #include "float_mode.h"
 
 #ifndef RELAYOUT_SMALL_THRESHOLDS
-#define FEW_VALUES (6 * GROUP)  // are gathered one by one in less time than a plan takes
+#define FEW_VALUES TURN  // are gathered one by one in less time than a plan takes
 #else
 #define FEW_VALUES (2 * GROUP)
 #endif
@@ -58,29 +58,34 @@ ALWAYS_INLINE void gather(const cast_job *job, char *values, const int64_t size)
     }
 }
 
-// Less than a group is padded with zeros, which fit every type.
-ALWAYS_INLINE int64_t cast_few_of(const cast_job *job, char *values, char *results,
-                                  const int64_t size) {
-    if (job->count < GROUP) memset(values, 0, (size_t)(GROUP * size));
-    gather(job, values, size);
-    if (job->count >= GROUP) return cast_run(job, job->dst, values, job->count);
-    const int64_t misfit = cast_run(job, results, values, GROUP);
-    if (misfit == DLB_ALL_FIT && job->dst != NULL) {
-        memcpy(job->dst, results, (size_t)(job->count * job->rule->dst_size));
+ALWAYS_INLINE void gather_any(const cast_job *job, char *values) {
+    const int size = job->rule->src_size;
+    if (job->axis_count == 1 && job->axes[0].src == 1) {
+        memcpy(values, job->src, (size_t)(job->count * size));
+    } else if (size == 1) {
+        gather(job, values, 1);
+    } else if (size == 2) {
+        gather(job, values, 2);
+    } else if (size == 4) {
+        gather(job, values, 4);
+    } else {
+        gather(job, values, 8);
     }
-    return misfit;
 }
 
+// They are padded to whole groups with zeros, which fit every type.
 static int64_t cast_few(const cast_job *job) {
     _Alignas(CACHE_LINE) char values[FEW_VALUES * DLB_MAX_NUMBER_SIZE];
-    _Alignas(CACHE_LINE) char results[GROUP * DLB_MAX_NUMBER_SIZE];
-    const int size = job->rule->src_size;
-    if (size == 1) return cast_few_of(job, values, results, 1);
-    if (size == 2) return cast_few_of(job, values, results, 2);
-    return size == 4 ? cast_few_of(job, values, results, 4) : cast_few_of(job, values, results, 8);
+    _Alignas(CACHE_LINE) char results[FEW_VALUES * DLB_MAX_NUMBER_SIZE];
+    const int64_t groups = pieces_of(job->count, GROUP), group_bytes = GROUP * job->rule->src_size;
+    memset(values + (groups - 1) * group_bytes, 0, (size_t)group_bytes);
+    gather_any(job, values);
+    if (!take_turn(job, results, values, groups)) return cast_first_misfit(job, values, groups);
+    if (job->dst != NULL) memcpy(job->dst, results, (size_t)(job->count * job->rule->dst_size));
+    return DLB_ALL_FIT;
 }
 
-int64_t dlb_run_cast(const dlb_cast *cast) {
+NEVER_INLINE int64_t dlb_run_cast(const dlb_cast *cast) {
     cast_job job;
     job.rule = cast->rule;
     job.simd = relayout_current_simd();

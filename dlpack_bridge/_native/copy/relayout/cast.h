@@ -12,7 +12,10 @@
 
 #include "engine.h"
 
-enum { GROUP = 64 };  // values: the bytes fill the widest vector
+enum {
+    GROUP = 64,         // values, so that even bytes fill the widest vector
+    TURN = 16 * GROUP,  // values, which stay in the L1 cache from one kernel to the next
+};
 
 // F32_ODD is a float32 that was rounded to odd, so that rounding it again to 16 bits is exact.
 enum { DLB_F32_ODD = DLB_NUMBER_COUNT };
@@ -94,9 +97,34 @@ ALWAYS_INLINE bool has_long_runs(const cast_job *job) {
     return job->axes[0].src == 1 && job->axes[0].extent >= GROUP;
 }
 
+ALWAYS_INLINE bool all_fit(const cast_job *job, const char *src, int64_t groups) {
+    return job->simd->casts->checks[job->rule->check](src, groups, &job->rule->limits);
+}
+
+// False if the screen found a suspect value.
+ALWAYS_INLINE bool convert(const cast_job *job, char *dst, const char *src, int64_t groups) {
+    const dlb_cast_rule *rule = job->rule;
+    cast_conversion *const *conversions = job->simd->casts->conversions;
+    _Alignas(CACHE_LINE) char floats[TURN * sizeof(float)];
+    const bool twice = rule->second != NO_CONVERSION;
+    const uint64_t seen = conversions[rule->first](twice ? floats : dst, src, groups, rule->addend);
+    if (twice) conversions[rule->second](dst, floats, groups, 0);
+    return !(seen & rule->suspect);
+}
+
+// For at most TURN values. False if one of them does not fit.
+ALWAYS_INLINE bool take_turn(const cast_job *job, char *dst, const char *src, int64_t groups) {
+    if (dst != NULL && job->rule->suspect != 0) {
+        return convert(job, dst, src, groups) || all_fit(job, src, groups);
+    }
+    if (job->rule->check != NO_CHECK && !all_fit(job, src, groups)) return false;
+    return dst == NULL || convert(job, dst, src, groups);
+}
+
 // cast_runs.c. A run is at least a group of values, which are neighbours on both sides.
 // Returns the position of the first value that does not fit, or DLB_ALL_FIT. `dst` may be NULL.
 int64_t cast_run(const cast_job *job, char *dst, const char *src, int64_t count);
+int64_t cast_first_misfit(const cast_job *job, const char *src, int64_t groups);
 
 // cast_blocks.c
 int64_t cast_in_blocks(cast_job *job);

@@ -170,7 +170,7 @@ static bool should_stream(const cast_job *job, int64_t run) {
            footprint_of(job) >= RELAYOUT_STREAM_BYTES;
 }
 
-int64_t cast_in_blocks(cast_job *job) {
+NEVER_INLINE int64_t cast_in_blocks(cast_job *job) {
     _Atomic(int64_t) misfit = DLB_ALL_FIT;
     relayout_plan plan;
     blocks cut;

@@ -3,18 +3,13 @@
 #include "prefetch.h"
 
 enum {
-    TURN = 16 * GROUP,        // values, which stay in the L1 cache from one kernel to the next
     SHORT_TURN_BYTES = 2048,  // a longer burst of prefetches would stall
     PREFETCH_DISTANCE = 4096,
 };
 
-static bool all_fit(const cast_job *job, const char *src, int64_t groups) {
-    return job->simd->casts->checks[job->rule->check](src, groups, &job->rule->limits);
-}
-
 // Shows the check ever more of the first group that fails it. Zeros, which always fit, are the
 // rest.
-static NEVER_INLINE int64_t first_misfit(const cast_job *job, const char *src, int64_t groups) {
+NEVER_INLINE int64_t cast_first_misfit(const cast_job *job, const char *src, int64_t groups) {
     const int64_t size = job->rule->src_size;
     for (int64_t start = 0; start < groups * GROUP; start += GROUP) {
         if (all_fit(job, src + start * size, 1)) continue;
@@ -25,26 +20,6 @@ static NEVER_INLINE int64_t first_misfit(const cast_job *job, const char *src, i
         }
     }
     return 0;  // another thread has written to the source since
-}
-
-// False if the screen found a suspect value.
-ALWAYS_INLINE bool convert(const cast_job *job, char *dst, const char *src, int64_t groups) {
-    const dlb_cast_rule *rule = job->rule;
-    cast_conversion *const *conversions = job->simd->casts->conversions;
-    _Alignas(CACHE_LINE) char floats[TURN * sizeof(float)];
-    const bool twice = rule->second != NO_CONVERSION;
-    const uint64_t seen = conversions[rule->first](twice ? floats : dst, src, groups, rule->addend);
-    if (twice) conversions[rule->second](dst, floats, groups, 0);
-    return !(seen & rule->suspect);
-}
-
-// False if some value does not fit.
-ALWAYS_INLINE bool take_turn(const cast_job *job, char *dst, const char *src, int64_t groups) {
-    if (dst != NULL && job->rule->suspect != 0) {
-        return convert(job, dst, src, groups) || all_fit(job, src, groups);
-    }
-    if (job->rule->check != NO_CHECK && !all_fit(job, src, groups)) return false;
-    return dst == NULL || convert(job, dst, src, groups);
 }
 
 // The processor's own prefetcher falls behind a loop that does more than copy.
@@ -66,7 +41,7 @@ ALWAYS_INLINE int64_t values_to_align(const cast_job *job, const char *dst, cons
     return bytes_to_boundary(src, CACHE_LINE) / rule->src_size;
 }
 
-int64_t cast_run(const cast_job *job, char *dst, const char *src, int64_t count) {
+NEVER_INLINE int64_t cast_run(const cast_job *job, char *dst, const char *src, int64_t count) {
     const int64_t src_size = job->rule->src_size, dst_size = job->rule->dst_size;
     const int64_t wider = larger(src_size, dst_size), lead = values_to_align(job, dst, src, count);
     const bool is_far = job->is_large && count * wider > PREFETCH_DISTANCE;
@@ -84,7 +59,8 @@ int64_t cast_run(const cast_job *job, char *dst, const char *src, int64_t count)
         char *results = job->streams ? stage : dst == NULL ? NULL : dst + at * dst_size;
         if (fetches_src) prefetch_ahead(values, turn * src_size);
         if (fetches_dst) prefetch_ahead(results, turn * dst_size);
-        if (!take_turn(job, results, values, groups)) return at + first_misfit(job, values, groups);
+        if (!take_turn(job, results, values, groups))
+            return at + cast_first_misfit(job, values, groups);
         if (job->streams) {
             job->simd->stream(dst + done * dst_size, stage + (done - at) * dst_size,
                               (end - done) * dst_size);

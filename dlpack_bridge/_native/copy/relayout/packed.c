@@ -203,7 +203,7 @@ static void copy_fields(const dlb_packed_copy *whole, int64_t first, int64_t cou
     if (fields > 0) copy_boxes(&copy, fields, buffers);
 }
 
-void dlb_relayout_packed(const dlb_packed_copy *copy) {
+NEVER_INLINE void dlb_relayout_packed(const dlb_packed_copy *copy) {
     const int64_t bits = copy->value_bits;
     if (bits >= 8) copy_fields(copy, 0, bits / 8, 8);
     if (bits % 8 != 0) copy_fields(copy, bits - bits % 8, 1, (int)(bits % 8));

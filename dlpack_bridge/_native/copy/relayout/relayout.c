@@ -68,7 +68,7 @@ static int repeating_axis(const dlb_copy *copy) {
     return large && filled == block && !arranged ? found : -1;
 }
 
-void dlb_relayout(const dlb_copy *copy) {
+NEVER_INLINE void dlb_relayout(const dlb_copy *copy) {
     const int axis = repeating_axis(copy);
     if (axis < 0) {
         plan_and_copy(copy);
