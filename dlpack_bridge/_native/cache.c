@@ -6,6 +6,7 @@
 #include "conversion/conversion.h"
 
 #define SLOT_BITS 11
+#define HINT_BITS 8
 #define SLOTS (1 << SLOT_BITS)
 #define ENTRY_LIMIT (SLOTS / 2)
 
@@ -17,7 +18,8 @@ typedef struct {
 } Cached;
 
 static Cached table[SLOTS];
-static Cached *latest[HOOK_COUNT]; /* most calls repeat the one before */
+static Cached *latest[HOOK_COUNT];    /* most calls repeat the one before */
+static Cached *hints[1 << HINT_BITS]; /* the last answer to the question at each address */
 static int entry_count;
 static _Atomic unsigned generation;
 
@@ -113,13 +115,22 @@ static bool has_words(const Cached *cached, Hook hook, const int64_t *words, Py_
     return true;
 }
 
-PyObject *recall_words(Hook hook, const int64_t *words, Py_ssize_t count,
-                       PyObject *(*ask)(const void *), const void *question) {
+static uint64_t hash_of_words(Hook hook, const int64_t *words, Py_ssize_t count) {
     uint64_t hash = hook;
     for (Py_ssize_t at = 0; at < count; at++) hash = hash * 31 + (uint64_t)words[at];
+    return hash;
+}
+
+PyObject *recall_words(Hook hook, const int64_t *words, Py_ssize_t count,
+                       PyObject *(*ask)(const void *), const void *question) {
     LOCK();
-    Cached *cached = slot_for(hash);
-    while (cached->answer && !has_words(cached, hook, words, count)) cached = next_slot(cached);
+    Cached **hint = &hints[(uintptr_t)question * 0x9E3779B97F4A7C15u >> (64 - HINT_BITS)],
+           *cached = *hint;
+    if (!cached || !cached->answer || !has_words(cached, hook, words, count)) {
+        cached = slot_for(hash_of_words(hook, words, count));
+        while (cached->answer && !has_words(cached, hook, words, count)) cached = next_slot(cached);
+        *hint = cached;
+    }
     PyObject *answer = Py_XNewRef(cached->answer);
     UNLOCK();
     if (answer) return answer;
@@ -127,7 +138,8 @@ PyObject *recall_words(Hook hook, const int64_t *words, Py_ssize_t count,
     PyObject *key =
         PyBytes_FromStringAndSize((const char *)words, count * (Py_ssize_t)sizeof *words);
     if (key && (answer = ask(question))) {
-        remember(hash, (Cached){Py_NewRef(answer), key, NULL, hook}, asked_in);
+        remember(hash_of_words(hook, words, count), (Cached){Py_NewRef(answer), key, NULL, hook},
+                 asked_in);
     } else {
         Py_XDECREF(key);
     }

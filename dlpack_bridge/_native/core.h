@@ -318,7 +318,8 @@ static inline int check_readable(const Tensor *tensor) {
 typedef enum { HOLD_IF_COUNTABLE, HOLD_OR_FREEZE } Hold;
 void *start_of_storage(PyObject *storage); /* NULL if that is not known */
 Py_NO_INLINE int hold_storage_bytes(Storage *storage, Hold how);
-void release_bytes(void *bytes);
+bool give_up_share(struct Bytes *bytes); /* true for the last, and they must then be freed */
+void free_bytes(void *bytes);
 /* Before its address goes to someone who would not notice that its storage has moved. */
 static inline int hold_bytes(const Tensor *tensor, Hold how) {
     return tensor->storage && is_on_host(tensor) ? hold_storage_bytes(tensor->storage, how) : 0;

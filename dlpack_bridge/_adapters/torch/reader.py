@@ -6,6 +6,7 @@ on any difference every question is asked in Python.
 
 import ctypes
 import os
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -89,6 +90,18 @@ def _version_is_raised(x: Any) -> bool:
     return bool(getattr(x, Private.version) == before + 1)
 
 
+def _storage_is_revived() -> bool:
+    """Whether a storage object that Python has let go of comes back, and keeps its bytes alive."""
+    x = _values()
+    before = id(x.untyped_storage())
+    kept = _asked("storage", x)
+    alive = weakref.ref(kept)
+    del x
+    is_whole = id(kept) == before and kept.tolist() == _values().untyped_storage().tolist()
+    del kept
+    return is_whole and alive() is None
+
+
 def _sees_a_trace() -> bool:
     seen = []
 
@@ -112,7 +125,7 @@ def _agreements(typed: Collection[Any]) -> Iterator[bool]:
         yield _asked("storage", each) is own
         for name in "requires_grad", "is_neg", "is_conj", "is_cpu":
             yield _asked(name, each) is as_function(getattr(torch.Tensor, name))(each)
-    yield _described(x.to("meta")) is None
+    yield _storage_is_revived()
     yield _version_is_raised(x)
     yield _asked("increment_version", (inference,)) is None
     yield _sees_a_trace()

@@ -66,11 +66,24 @@ static int add_guard(DispatchEntry *entry, int at, PyObject *declared) {
     return 0;
 }
 
+static bool is_look_up(const StateCheck *check) {
+    return PyDict_CheckExact(check->question) && PyTuple_GET_SIZE(check->arguments) == 1;
+}
+
 static int add_state_check(DispatchEntry *entry, int at, PyObject *fields) {
     StateCheck *check = &entry->state_checks[at];
     entry->state_check_count++;
     bool is_parsed = PyArg_Parse(fields, "(OOO!)", &check->question, &check->usual, &PyTuple_Type,
                                  &check->arguments);
+    if (is_parsed && is_look_up(check)) {
+        PyObject *key, *wanted = PyTuple_GET_ITEM(check->arguments, 0);
+        Py_BEGIN_CRITICAL_SECTION(check->question);
+        for (Py_ssize_t next = 0;
+             PyDict_Next(check->question, &next, &key, NULL) && key != wanted;) {
+            check->position = next;
+        }
+        Py_END_CRITICAL_SECTION();
+    }
     return is_parsed ? 0 : -1;
 }
 
@@ -192,8 +205,15 @@ typedef PyObject *(*FastCall)(PyObject *, PyObject *const *, Py_ssize_t, PyObjec
 static PyObject *answer_to(const StateCheck *check) {
     PyObject *question = check->question, **arguments = PySequence_Fast_ITEMS(check->arguments);
     Py_ssize_t count = PyTuple_GET_SIZE(check->arguments);
-    if (PyDict_CheckExact(question) && count == 1) {
+    if (is_look_up(check)) {
         PyObject *value;
+#ifndef Py_GIL_DISABLED
+        /* A module's variable stays in its place, and is found there sooner than by its hash. */
+        PyObject *key;
+        Py_ssize_t position = check->position;
+        if (PyDict_Next(question, &position, &key, &value) && key == arguments[0])
+            return Py_NewRef(value);
+#endif
         int found = PyDict_GetItemRef(question, arguments[0], &value);
         return found ? value : Py_NewRef(Py_None);
     }

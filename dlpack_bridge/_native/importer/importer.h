@@ -15,6 +15,7 @@ enum { VERSION_UNTRIED, VERSION_ALWAYS, VERSION_REJECTED, VERSION_NEVER };
 
 typedef struct {
     PyObject *question, *arguments, *usual;
+    Py_ssize_t position; /* at which a dict had the key, when the entry was built */
 } StateCheck;
 
 /* A callable, a method or an attribute, to be asked of a source. One that is written in C is called

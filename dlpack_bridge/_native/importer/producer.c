@@ -257,7 +257,7 @@ static Tensor *borrow_from_table(const DispatchEntry *entry, PyObject *source) {
     return NULL;
 }
 
-Py_NO_INLINE DLB_FLATTEN Tensor *pull_from_torch(const DispatchEntry *entry, PyObject *source) {
+Tensor *pull_from_torch(const DispatchEntry *entry, PyObject *source) {
     DLTensor lent;
     PyObject *storage = has_plain_memory(source) ? ask(&entry->storage, source) : NULL;
     if (!storage) return NULL;

@@ -30,14 +30,7 @@ static PyObject *optional_dims(int32_t count, const int64_t *values) {
     return values ? tuple_of_dims(count, values) : Py_NewRef(Py_None);
 }
 
-typedef struct {
-    const dlb_contract *contract;
-    bool writable;
-} Asked;
-
-static PyObject *ask_for_requirements(const void *question) {
-    const Asked *asked = question;
-    const dlb_contract *contract = asked->contract;
+static PyObject *ask_for_requirements(const dlb_contract *contract, bool writable) {
     int64_t order[DLB_MAX_NDIM];
     int32_t ndim = contract->ndim;
     for (int32_t at = 0; contract->dim_order && at < ndim; at++)
@@ -49,8 +42,16 @@ static PyObject *ask_for_requirements(const void *question) {
                   optional_dims(ndim, contract->dim_order ? order : NULL),
                   optional_dims(ndim, contract->shape), optional_dims(ndim, contract->strides),
                   dtypes, (int)contract->device.device_type, (int)contract->device.device_id,
-                  (unsigned long long)contract->align, PyBool_FromLong(asked->writable));
+                  (unsigned long long)contract->align, PyBool_FromLong(writable));
     return expect_type(reqs, &RequirementsType);
+}
+
+static PyObject *ask_for_input(const void *contract) {
+    return ask_for_requirements(contract, false);
+}
+
+static PyObject *ask_for_output(const void *contract) {
+    return ask_for_requirements(contract, true);
 }
 
 static DLB_RARE Requirements *reject_counts(const dlb_contract *contract) {
@@ -84,6 +85,6 @@ Requirements *requirements_of_contract(const dlb_contract *contract, bool writab
     for (int32_t at = 0; at < listed; at++) {
         *end++ = word_of_type(contract->dtypes[at].dtype, contract->dtypes[at].padded);
     }
-    return (Requirements *)recall_words(HOOK_FOR_KERNEL, words, end - words, ask_for_requirements,
-                                        &(Asked){contract, writable});
+    return (Requirements *)recall_words(HOOK_FOR_KERNEL, words, end - words,
+                                        writable ? ask_for_output : ask_for_input, contract);
 }

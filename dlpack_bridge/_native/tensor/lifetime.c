@@ -70,7 +70,7 @@ void let_go_of_resource(Tensor *tensor) {
 
 static void free_tensor(Tensor *tensor) {
     Py_XDECREF(tensor->context);
-    if (tensor->own_storage.bytes) call_deleter(release_bytes, tensor->own_storage.bytes);
+    if (tensor->own_storage.bytes) call_deleter(free_bytes, tensor->own_storage.bytes);
     let_go_of_resource(tensor);
     Py_XDECREF(tensor->owner);
     if (tensor->view.ndim <= SPARE_NDIM && spare_count < SPARE_LIMIT) {
@@ -107,6 +107,8 @@ DLB_FLATTEN void dealloc_tensor(PyObject *self) {
     Tensor *tensor = (Tensor *)self;
     PyObject_GC_UnTrack(self);
     if (tensor->weak_references) PyObject_ClearWeakRefs(self);
+    Storage *storage = &tensor->own_storage;
+    if (storage->bytes && !give_up_share(storage->bytes)) storage->bytes = NULL;
     if (frees_nothing_else(tensor)) {
         free_tensor(tensor);
         return;

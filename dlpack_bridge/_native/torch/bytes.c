@@ -25,12 +25,19 @@ static struct {
     Deleter replaceable[DELETER_LIMIT];
 } layout;
 
-/* PyTorch calls this too, on any thread. */
-void release_bytes(void *context) {
+bool give_up_share(struct Bytes *bytes) {
+    return atomic_fetch_sub_explicit(&bytes->owners, 1, memory_order_acq_rel) == 1;
+}
+
+void free_bytes(void *context) {
     struct Bytes *bytes = context;
-    if (atomic_fetch_sub_explicit(&bytes->owners, 1, memory_order_acq_rel) > 1) return;
     if (bytes->context) bytes->deleter(bytes->context);
     free(bytes);
+}
+
+/* PyTorch calls this, on any thread. */
+static void release_bytes(void *bytes) {
+    if (give_up_share(bytes)) free_bytes(bytes);
 }
 
 void **words_of_storage(PyObject *storage) {
@@ -78,7 +85,12 @@ static int add_owner(Storage *storage, void **words) {
         *deleter = release_bytes;
     }
     storage->bytes = words[layout.context];
-    atomic_fetch_add_explicit(&storage->bytes->owners, 1, memory_order_relaxed);
+    _Atomic Py_ssize_t *owners = &storage->bytes->owners;
+    if (atomic_load_explicit(owners, memory_order_acquire) == 1) {
+        atomic_store_explicit(owners, 2, memory_order_relaxed); /* no sharer can be counting down */
+    } else {
+        atomic_fetch_add_explicit(owners, 1, memory_order_relaxed);
+    }
     return HELD;
 }
 

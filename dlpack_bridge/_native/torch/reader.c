@@ -139,11 +139,13 @@ static PyObject *has_state(PyObject *otherwise, PyObject *x) {
     return is_tracing < 0 ? NULL : is_tracing ? ask_in_python(otherwise, x) : truth(false);
 }
 
-/* Making the Python object of a storage can throw, so only one that exists is taken from here. */
+/* Making the Python object of a storage can throw, so only one that exists is taken from here.
+ * PyTorch 2.5 marks one that Python has let go of by the lowest bit, and must then hand it back. */
 static PyObject *storage(PyObject *otherwise, PyObject *x) {
     Handle handle = handle_of(x);
     void **words = plain_storage_of(handle);
     if (!words || !words[torch.object]) return ask_in_python(otherwise, x);
+    if (!((uintptr_t)words[torch.object] & 1)) return Py_NewRef(words[torch.object]);
     return torch.storage_object(*handle + torch.storage);
 }
 
