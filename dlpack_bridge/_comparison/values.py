@@ -1,5 +1,6 @@
 """Reading tensors of every dtype as NumPy numbers, and finding where two of them differ."""
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -27,6 +28,7 @@ def _is_pair(dtype: DType) -> bool:
     return (dtype.bits, dtype.lanes, dtype.padded) == (4, 2, False)
 
 
+@functools.lru_cache(maxsize=256)
 def value_type(dtype: DType) -> DType:
     """The dtype, whichever way its sub-byte values are encoded."""
     return from_fields(dtype.code, dtype.bits, 1 if _is_pair(dtype) else dtype.lanes, False)
@@ -35,6 +37,8 @@ def value_type(dtype: DType) -> DType:
 def as_scalars(tensor: Tensor) -> Tensor:
     """One value an element, in whole bytes. The lanes of a vector become a last axis."""
     dtype = tensor.dtype
+    if dtype.lanes == 1 and dtype.bits >= 8:
+        return tensor
     if dtype.lanes > 1 and not _is_pair(dtype):
         vectors = as_row_major(tensor, value_type(dtype))
         lane = from_fields(dtype.code, dtype.bits, 1, False)

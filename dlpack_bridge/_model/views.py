@@ -14,6 +14,7 @@ from dlpack_bridge._native import Tensor
 READ_ONLY, IS_COPY = _native.TENSOR_READ_ONLY, _native.TENSOR_IS_COPY
 LINEAR = _native.TENSOR_ASSERTED_NON_OVERLAPPING | _native.TENSOR_ASSERTED_DENSE
 META, IMMUTABLE = _native.TENSOR_META, _native.TENSOR_IMMUTABLE
+_BYTE = DType("uint8")
 
 
 def view(
@@ -52,7 +53,7 @@ def without_repeats(tensor: Tensor) -> Tensor:
 def span_of(tensor: Tensor) -> Tensor:
     """Every byte from the lowest element to the highest, as a flat tensor. Not for handles."""
     low, high = tensor._span
-    return view(tensor, geometry=((high - low,), None), dtype=DType("uint8"), shift=low)
+    return view(tensor, geometry=((high - low,), None), dtype=_BYTE, shift=low)
 
 
 def meta_tensor(

@@ -127,7 +127,7 @@ def stacked(
     def make() -> Tensor:
         result = _native.allocate(whole, strides, dtype, 0)
         filled: dict[int, Tensor] = {}  # a part that is repeated is read only once
-        for number in _native.copy_rows(result, parts):
+        for number in _native.fill_rows(result, parts, not rounded):
             part, shift = parts[number], number * count * max(dtype.bits // 8, 1)
             room = view(result, geometry=(shape, None), shift=shift)
             if (first := filled.setdefault(id(part), room)) is not room:

@@ -163,3 +163,23 @@ def test_one_odd_array_among_equal_ones_is_found(place):
 def test_every_array_of_a_list_counts_for_overlaps():
     x = [np.zeros(3) for _ in range(3)]
     assert all(db.overlaps(x, item) for item in x)
+
+
+@given(picks=st.lists(st.integers(0, 6), min_size=1, max_size=6))
+def test_arrays_are_cast_as_they_are_stacked(picks):
+    base = np.arange(6.0).reshape(2, 3)
+    x = [_variants(base + number)[pick] for number, pick in enumerate(picks)]
+    expected = np.stack(x).astype("float16")
+    np.testing.assert_array_equal(db.convert(x, "numpy", dtype="float16"), expected, strict=True)
+
+
+def test_the_first_misfit_among_arrays_is_given_by_its_index_in_the_whole():
+    x = [np.zeros((2, 3)) for _ in range(4)]
+    x[2][1, 0], x[3][0, 0] = 300, 400
+    with pytest.raises(db.DTypeError, match=r"300.0 at index \(2, 1, 0\)"):
+        db.convert(x, "numpy", dtype="uint8")
+
+
+def test_an_array_of_integers_is_not_rounded_beside_floats():
+    with pytest.raises(db.DTypeError, match=r"index \(2, 1\)"):
+        db.from_dlpack([np.zeros(2), np.array([0, 1]), np.array([0, 2**53 + 1])])

@@ -1,4 +1,4 @@
-/* Lists of numbers and of tensors. Nothing is cast or refused here: that is left to Python. */
+/* Lists of numbers and of tensors. Whatever is unusual, or is to be refused, is left to Python. */
 #include "lists.h"
 
 #include "../copy/copy.h"
@@ -164,13 +164,31 @@ PyObject *unlike_parts(PyObject *Py_UNUSED(module), PyObject *parts) {
     return unlike;
 }
 
-/* copy_rows(result, parts): fills each row of a new tensor whose part needs only to be copied.
- * Gives the numbers of the other rows. */
-PyObject *copy_rows(PyObject *Py_UNUSED(module), PyObject *args) {
+/* 1 if it has filled the row, 0 if that is left to Python, or -1 on error. */
+static int fill_row(const Tensor *row, const Tensor *part, int *may_cast) {
+    if (can_be_copied(row, part)) return overwrite(row, part) < 0 ? -1 : 1;
+    if (!*may_cast || (part->flags & TENSOR_NO_MEMORY) || !is_on_host(part) ||
+        !same_shape(&row->view, &part->view) || !can_cast(part->view.dtype, row->view.dtype)) {
+        return 0;
+    }
+    const struct dlb_cast_rule *rule = cast_rule(part->view.dtype, row->view.dtype);
+    if (!rule || check_storage(part) < 0) return -1;
+    PyObject *refusal = find_hook(HOOK_DTYPE_ERROR);
+    if (refusal && cast_values(rule, row, part) == 0) return 1;
+    if (!refusal || !PyErr_ExceptionMatches(refusal)) return -1;
+    PyErr_Clear(); /* Python refuses it again, with the index in the whole tensor */
+    *may_cast = false;
+    return 0;
+}
+
+/* fill_rows(result, parts, may_cast): fills each row of a new tensor that the engine can fill from
+ * its part. Gives the numbers of the other rows. */
+PyObject *fill_rows(PyObject *Py_UNUSED(module), PyObject *args) {
     Tensor *result;
     PyObject *parts;
-    if (!PyArg_ParseTuple(args, "O!O", &TensorType, &result, &parts) || check_parts(parts) < 0 ||
-        check_readable(result) < 0) {
+    int may_cast;
+    if (!PyArg_ParseTuple(args, "O!Op", &TensorType, &result, &parts, &may_cast) ||
+        check_parts(parts) < 0 || check_readable(result) < 0) {
         return NULL;
     }
     DLTensor first = result->view;
@@ -189,11 +207,9 @@ PyObject *copy_rows(PyObject *Py_UNUSED(module), PyObject *args) {
     for (Py_ssize_t at = 0; others && at < PyTuple_GET_SIZE(parts); at++) {
         const Tensor *part = (Tensor *)PyTuple_GET_ITEM(parts, at);
         row->view.data = (char *)host_address(result) + at * row_bytes;
-        if (can_be_copied(row, part)) {
-            if (overwrite(row, part) < 0) Py_CLEAR(others);
-            continue;
-        }
-        PyObject *number = PyLong_FromSsize_t(at);
+        int is_filled = fill_row(row, part, &may_cast);
+        if (is_filled > 0) continue;
+        PyObject *number = is_filled < 0 ? NULL : PyLong_FromSsize_t(at);
         if (!number || PyList_Append(others, number) < 0) Py_CLEAR(others);
         Py_XDECREF(number);
     }

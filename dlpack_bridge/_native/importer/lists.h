@@ -6,6 +6,6 @@
 
 PyObject *read_numbers(PyObject *module, PyObject *source);
 PyObject *unlike_parts(PyObject *module, PyObject *parts);
-PyObject *copy_rows(PyObject *module, PyObject *args);
+PyObject *fill_rows(PyObject *module, PyObject *args);
 
 #endif

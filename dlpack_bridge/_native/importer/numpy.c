@@ -87,7 +87,7 @@ static PyObject *address_of_ndarray(PyObject *Py_UNUSED(module), PyObject *array
 
 PyMethodDef numpy_functions[] = {
     {"address_of_ndarray", address_of_ndarray, METH_O, NULL},
-    {"copy_rows", copy_rows, METH_VARARGS, NULL},
+    {"fill_rows", fill_rows, METH_VARARGS, NULL},
     {"read_numbers", read_numbers, METH_O, NULL},
     {"unlike_parts", unlike_parts, METH_O, NULL},
     {"to_ndarray", to_ndarray, METH_O, NULL},
