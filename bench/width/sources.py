@@ -13,6 +13,7 @@ class Source(NamedTuple):
     #   fresh: `numpy` makes new memory
     #   odd: `numpy` gives strides that PyTorch does not take
     #   wide: its dtype has 64 bits
+    #   single: it has one value, and so only one size
     #   other: it is not a matrix of float32
     #   typical: it stands for its kind, in rows that would be too many with every source
     traits: str = ""
@@ -52,7 +53,7 @@ SOURCES = [
     Source("NumPy, read-only", "a; x.flags.writeable = False", "x", "fixed"),
     Source("NumPy, bool", "a > 64", "x", "dlpack other"),
     Source("NumPy, subclass", "a.view(props.ArraySubclass)", traits="dlpack"),
-    Source("NumPy, scalar", "a[0, 0]", traits="fresh other"),
+    Source("NumPy, scalar", "a[0, 0]", traits="fresh other single"),
     Source("NumPy, masked", "np.ma.masked_array(a, a < 0)", "props.unmasked(x)"),
     Source("NumPy, byte-swapped", "a.astype('>f4')", "x.astype('f4')", "fresh"),
     Source(
@@ -131,7 +132,7 @@ SOURCES = [
     Source("__dlpack__", "props.Producer(a)", "np.from_dlpack(x)", "dlpack"),
     Source("__dlpack__, legacy", "props.OldProducer(a)", "np.from_dlpack(x)", "fixed"),
     Source("Tensor", "db.from_dlpack(a)", "np.from_dlpack(x)", "dlpack typical"),
-    Source("float", "1.5", traits="fresh wide other"),
+    Source("float", "1.5", traits="fresh wide other single"),
     Source("list of floats", f"{_ROWS}.ravel().tolist()", traits="fresh wide other typical"),
     Source("list of ints", f"{_ROWS}.astype(int).ravel().tolist()", traits="fresh wide other"),
     Source("list of both", f"[1, *{_ROWS}.ravel().tolist()]", traits="fresh wide other"),

@@ -42,6 +42,8 @@ _AWAITED = {"jax": "{}.block_until_ready()", "mlx": "props.evaluated(mx.eval, {}
 
 
 def _on(source: Source, call: str, ours: str, *peers: str, also: str = "", **rest: Any) -> Row:
+    if source.has("single"):
+        rest["sizes"] = SMALL
     return Row(call, source.name, f"{source.setup}\n{also}", ours, peers, **rest)
 
 
