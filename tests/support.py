@@ -74,3 +74,15 @@ def read_only(array):
 
 def element_strides(array):
     return tuple(stride // array.itemsize for stride in array.strides)
+
+
+def python_calls_of(function, *args, **kwargs):
+    """The names of the Python functions that run in a call, once it has been made before."""
+    names = []
+    function(*args, **kwargs)
+    sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code.co_name))
+    try:
+        function(*args, **kwargs)
+    finally:
+        sys.setprofile(None)
+    return names

@@ -2,8 +2,8 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
-from sys import modules
 from typing import Any, Never, TypeVar, cast
 
 from dlpack_bridge._adapters.torch.dynamo import COMPILER
@@ -45,7 +45,7 @@ def accepts(*unnamed: Never, **specs: Spec) -> Callable[[Function], Function]:
         binding = Binding(_label_of(function), signatures_of(function), specs, trees=False)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if COMPILER in modules and modules["torch"].compiler.is_dynamo_compiling():
+            if COMPILER in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
                 return function(*binding.meet(args, kwargs), **kwargs)
             met = meet(binding, args, kwargs)
             return function(*met, **kwargs)

@@ -18,10 +18,8 @@ def order_step(source: Tensor, reqs: Requirements) -> Callable[[Requirements, Te
     return before_delivery[0].run if before_delivery else None
 
 
-def cast_to(source: Tensor, reqs: Requirements) -> tuple[DType, bool]:
-    """The dtype that it must become, and whether that holds for later calls too."""
-    follows_a_setting = reqs.options.narrow and reqs.target and reqs.target.withholds
-    return reqs.dtype_for(source.dtype), not follows_a_setting
+def cast_to(source: Tensor, reqs: Requirements) -> DType:
+    return reqs.dtype_for(source.dtype)
 
 
 def note_copies(source: Tensor, reqs: Requirements, found: int) -> None:

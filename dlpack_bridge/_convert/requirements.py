@@ -97,6 +97,7 @@ class Requirements(_native.Requirements):
             adapter=adapter,
             own_type=own_type,
             uncast=uncast,
+            narrows_by_setting=bool(options.narrow and target[0] and target[0].withholds),
         )
         reqs.options, reqs.target, reqs.cache = options, target[0], {}
         return reqs

@@ -116,7 +116,7 @@ def test_no_move_of_a_large_storage_frees_it_under_a_sharer(move):
             return db.from_pointer(address, x.shape, "float32", owner=pointer)
         doors = [
             lambda x: db.convert(x, "numpy"),
-            lambda x: db.convert(x[1:], "torch"),
+            lambda x: db.convert(db.from_dlpack(x[1:]), "torch"),
             lambda x: db.convert(x, "jax", copy=False),
             db.to_dlpack,
             lambda x: memoryview(db.require(x, "C")),

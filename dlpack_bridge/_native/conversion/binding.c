@@ -143,7 +143,9 @@ static int meet_each(Meeting *meeting, PyObject *checks) {
     for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(checks); at++) {
         PyObject *check = PyTuple_GET_ITEM(checks, at);
         PyObject *x = argument_at(meeting, PyTuple_GET_ITEM(check, KEY));
-        int result = x ? meet_one(meeting, PySequence_Fast_ITEMS(check), x) : -1;
+        int result = !x             ? -1
+                     : x == Py_None ? 0
+                                    : meet_one(meeting, PySequence_Fast_ITEMS(check), x);
         Py_XDECREF(x);
         if (result < 0) return locate_failure(meeting->binding, PyTuple_GET_ITEM(check, ARGUMENT));
     }

@@ -81,11 +81,10 @@ typedef struct {
     unsigned int asserted; /* flags that an opaque result is given */
     int may_discard;       /* the autograd and tracing state that the result may lack */
     int stays_own;         /* the source's framework keeps that state, and makes any write */
-    int forbids_copy, has_stream, target_copies, ties;
+    int forbids_copy, has_stream, narrows_by_setting, target_copies, ties;
     PyObject *adapter;  /* the target's, or NULL */
     PyObject *own_type; /* a source of this type is the result */
     uint8_t uncast[DTYPE_SLOTS];
-    _Atomic uint32_t casts[DTYPE_SLOTS]; /* what each dtype becomes, as replay.c has learnt it */
 } Requirements;
 
 static inline bool is_written(const Requirements *reqs) {

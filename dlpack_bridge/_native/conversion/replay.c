@@ -3,29 +3,32 @@
  */
 #include "conversion.h"
 
-typedef union {
-    uint32_t word; /* 0 until known */
-    DLDataType dtype;
-} KnownCast;
+typedef struct {
+    Tensor *tensor;
+    Requirements *reqs;
+} Question;
 
-static DLB_RARE KnownCast ask_for_cast(Requirements *reqs, Tensor *tensor, _Atomic uint32_t *kept) {
+/* The bytes of the DLDataType that the tensor must become, which may be its own. */
+static PyObject *ask_for_cast(const void *question) {
+    const Question *asked = question;
     ElementType type;
-    int lasts;
-    KnownCast cast = {0};
-    PyObject *answer = call_hook(HOOK_CAST_TO, "(OO)", tensor, reqs);
-    if (answer && PyArg_Parse(answer, "(O&p)", convert_element_type, &type, &lasts)) {
-        cast.dtype = type.dtype;
-        if (lasts) atomic_store(kept, cast.word);
-    }
-    Py_XDECREF(answer);
-    return cast;
+    PyObject *dtype = call_hook(HOOK_CAST_TO, "(OO)", asked->tensor, asked->reqs);
+    bool is_parsed = dtype && convert_element_type(dtype, &type);
+    Py_XDECREF(dtype);
+    return is_parsed ? PyBytes_FromStringAndSize((char *)&type.dtype, sizeof type.dtype) : NULL;
 }
 
-/* The dtype that the tensor must become, which may be its own. No word means an error. */
-static KnownCast cast_for(Requirements *reqs, Tensor *tensor) {
-    _Atomic uint32_t *kept = &reqs->casts[dtype_slot(tensor->view.dtype, false)];
-    KnownCast cast = {atomic_load_explicit(kept, memory_order_relaxed)};
-    return cast.word ? cast : ask_for_cast(reqs, tensor, kept);
+static int find_cast(Requirements *reqs, Tensor *tensor, DLDataType *dtype) {
+    Question question = {tensor, reqs};
+    int64_t words[] = {reqs->serial, dtype_slot(tensor->view.dtype, false)};
+    PyObject *answer =
+        reqs->narrows_by_setting
+            ? ask_for_cast(&question)
+            : recall_words(HOOK_CAST_TO, words, Py_ARRAY_LENGTH(words), ask_for_cast, &question);
+    if (!answer) return -1;
+    memcpy(dtype, PyBytes_AS_STRING(answer), sizeof *dtype);
+    Py_DECREF(answer);
+    return 0;
 }
 
 /* A meta tensor of the copy. NULL with no exception: it would still have a mismatch. */
@@ -58,18 +61,18 @@ static Py_NO_INLINE Tensor *replay(const Requirements *reqs, Tensor *tensor, uns
 }
 
 static PyObject *ask_for_order_step(const void *question) {
-    PyObject *const *pair = question;
-    return call_hook(HOOK_ORDER_STEP, "(OO)", pair[0], pair[1]);
+    const Question *asked = question;
+    return call_hook(HOOK_ORDER_STEP, "(OO)", asked->tensor, asked->reqs);
 }
 
 /* For a device tensor with no other mismatch. Its plan depends on the device alone, so the step
  * that orders it is remembered. The check still runs for each tensor. */
 static Py_NO_INLINE PyObject *order_and_deliver(Requirements *reqs, Tensor *tensor) {
-    PyObject *question[] = {(PyObject *)tensor, (PyObject *)reqs};
+    Question question = {tensor, reqs};
     DLDevice device = tensor->view.device;
     int64_t words[] = {reqs->serial, device.device_type, device.device_id};
     PyObject *order =
-        recall_words(HOOK_ORDER_STEP, words, Py_ARRAY_LENGTH(words), ask_for_order_step, question);
+        recall_words(HOOK_ORDER_STEP, words, Py_ARRAY_LENGTH(words), ask_for_order_step, &question);
     Tensor *ready = order ? final_view(reqs, tensor) : NULL;
     if (ready && check_final_view(reqs, ready) < 0) Py_CLEAR(ready);
     if (ready && order != Py_None) {
@@ -140,12 +143,12 @@ PyObject *finish_with_mismatches(Requirements *reqs, PyObject *source, Tensor *t
     unsigned replayed = reqs->replayed & ~(unsigned)MISMATCH_CAST;
     if ((found & MISMATCH_CAST) && !(found & MISMATCH_META) && type.dtype.bits >= 8 &&
         type.dtype.lanes == 1) {
-        KnownCast cast = cast_for(reqs, tensor);
-        if (!cast.word) return NULL;
-        if (dlb_dtype_equal(cast.dtype, type.dtype)) {
+        DLDataType cast;
+        if (find_cast(reqs, tensor, &cast) < 0) return NULL;
+        if (dlb_dtype_equal(cast, type.dtype)) {
             found &= ~(unsigned)MISMATCH_CAST;
-        } else if ((reqs->replayed & MISMATCH_CAST) && can_cast(type.dtype, cast.dtype)) {
-            type.dtype = cast.dtype;
+        } else if ((reqs->replayed & MISMATCH_CAST) && can_cast(type.dtype, cast)) {
+            type.dtype = cast;
             replayed |= MISMATCH_CAST | MISMATCH_DTYPE | MISMATCH_UNCLEAN_BOOLS;
         }
     }
