@@ -1,5 +1,7 @@
 """The table of `bench.width` is complete, and its lines agree. Nothing is timed here."""
 
+import os
+
 import pytest
 
 from bench.width import coverage
@@ -34,6 +36,7 @@ def test_a_line_without_its_effect_is_found():
         check(row, "small")
 
 
+@pytest.mark.skipif("DLPACK_BRIDGE_RELEASES" in os.environ, reason="its peers need the pinned set")
 def test_each_row_gives_what_its_peers_give():
     for module in "torch", "jax":
         need(module)

@@ -13,6 +13,7 @@ _MODULES = (
 _NO_CALLS = {
     *("__new__", "__init__", "__getnewargs__", "__reduce__", "__release_buffer__"),
     *("__repr__", "__str__", "__hash__", "__replace__"),
+    *("__annotate__", "__annotate_func__", "__dict__", "__weakref__"),
 }
 
 _ONCE = "it is called once in a program, and no framework has its like"
@@ -65,7 +66,7 @@ def public_calls() -> set[str]:
                 calls |= {f"{call}.{member}" for member in _members(found)}
             elif callable(found) and not isinstance(found, type):
                 calls.add(call)
-    return {call for call in calls if not call.endswith(("__dict__", "__weakref__"))}
+    return calls
 
 
 def uncovered(rows: list[Row]) -> list[str]:
