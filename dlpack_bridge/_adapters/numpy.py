@@ -32,12 +32,14 @@ def _is_masked(cls: type) -> bool:
 def _unbroadcast(array: Any) -> Any:
     """Each of its values, without the repeats that a stride of 0 makes."""
     array = np.asarray(array)
+    if 0 not in array.strides:
+        return array
     return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
 
 
 def _hides_values(array: Any) -> bool:
     has_dtype = array.dtype.names is None  # a record is refused anyway
-    return has_dtype and bool(np.any(_unbroadcast(array.mask)))
+    return has_dtype and bool(_unbroadcast(array.mask).any())
 
 
 def _in_own_class(array: Any, change: Relayout) -> Any:
