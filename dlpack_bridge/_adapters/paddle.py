@@ -107,7 +107,7 @@ class Paddle(Adapter):
             usual_device="cpu",
             is_usual=lambda x: x.place.is_cpu_place(),
             device_as_target=lambda x: x.place,
-            will_write=lambda tensors: Private.bump_version(tensors[0]),
+            will_write=lambda x: Private.bump_version(x),
             table=getattr(base, "__dlpack_c_exchange_api__", None) if cls is base else None,
         )
 

@@ -63,7 +63,7 @@ class Source(NamedTuple):
     # Writing to it.
     read_only: bool = False  # although its export does not say so
     immutable: bool = False  # nobody can write to it, so it is read-only too
-    will_write: Callable[[tuple[Any]], object] | None = None  # tells autograd of a write
+    will_write: Callable[[Any], object] | None = None  # tells autograd of a write
     rebind: Callable[[Any, Tensor], None] | None = None  # gives it new values in other memory
     # The device that it stands for as the target of `convert`. That is `usual_device` if
     # `is_usual` is None or answers true, and otherwise the answer of `device_as_target`.

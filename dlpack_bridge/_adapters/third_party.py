@@ -25,8 +25,8 @@ def source_for(cls: type, unwrap: Unwrap | None = None) -> Source:
     return Source(unwrap, table=own_table(cls), export_may_copy=True, will_write=will_write)
 
 
-def _tell_inner_of_write(unwrap: Unwrap, written: tuple[Any]) -> None:
-    inner = unwrap(written[0])
+def _tell_inner_of_write(unwrap: Unwrap, written: object) -> None:
+    inner = unwrap(written)
     if _native.dispatch_entry(inner).source.unwrap != unwrap:
         _native.tell_of_write(inner)
 

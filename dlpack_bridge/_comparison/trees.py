@@ -92,7 +92,21 @@ def _unlike(actual: object, expected: object) -> str:
     )
 
 
-def _node_fault(actual: Node, expected: Node, walk: SideBySide) -> str | None:
+def _in_doubt(
+    actual: dict[Any, Any], expected: dict[Any, Any], options: leaves.Options
+) -> dict[Any, Any]:
+    """The children of `actual`, less the floats that are close. A list may hold a great many."""
+    admits = options.tolerance("float64").admits
+    return {
+        key: x
+        for key, x in actual.items()
+        if not (type(x) is float is type(other := expected[key]) and admits(x, other))
+    }
+
+
+def _node_fault(
+    actual: Node, expected: Node, walk: SideBySide, options: leaves.Options
+) -> str | None:
     """If the two agree in structure, the walk goes on to their children."""
     is_one_type = type(actual.container) is type(expected.container)
     if actual.family != expected.family or (actual.registration and not is_one_type):
@@ -112,7 +126,7 @@ def _node_fault(actual: Node, expected: Node, walk: SideBySide) -> str | None:
     if lacks:
         return f"Keys differ: {'; '.join(lacks)}."
     try:
-        walk.enter(ours, theirs, actual.step)
+        walk.enter(_in_doubt(ours, theirs, options), theirs, actual.step)
     except ValueError as error:
         located(error, f"assert_close() actual{walk.path()}")
         raise
@@ -136,7 +150,7 @@ def _fault(actual: Any, expected: Any, walk: SideBySide, options: leaves.Options
         located(error, f"assert_close() {role}{walk.path()}")
         raise
     if isinstance(ours, Node) and isinstance(theirs, Node):
-        return _node_fault(ours, theirs, walk)
+        return _node_fault(ours, theirs, walk, options)
     unit, other_unit = _unit_of(actual), _unit_of(expected)
     if unit is not None and other_unit is not None and unit != other_unit:
         return f"Units differ: actual is in {unit}, expected is in {other_unit}."

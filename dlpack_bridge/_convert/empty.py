@@ -1,4 +1,4 @@
-"""The plan of `empty`: fresh memory, in any framework. C remembers it, and runs it for any shape."""
+"""The plan of `empty`: fresh memory, in any framework. C remembers it for every shape."""
 
 import operator
 from collections.abc import Sequence

@@ -5,7 +5,6 @@ from typing import Any
 
 from dlpack_bridge._convert.draft import Step
 from dlpack_bridge._convert.plan import plan
-from dlpack_bridge._convert.reasons import why_copied, why_target_copies
 from dlpack_bridge._convert.requirements import Requirements
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.tracking import note_copy
@@ -56,11 +55,3 @@ def _made_at_once(source: Tensor, deferred: Deferred, reqs: Requirements) -> Ten
         return None
     reqs.check(source)
     return view(materialised(source, reqs.import_source), add=IS_COPY)
-
-
-def note_replayed(source: Tensor, reqs: Requirements, found: int) -> None:
-    """Report the copies of a plan that C has replayed for the mismatches `found`."""
-    if reasons := why_copied(found, source, reqs):
-        note_copy(source.nbytes, *reasons)
-    if reqs.target and reqs.target.copies:
-        note_copy(source.nbytes, why_target_copies(reqs))

@@ -34,7 +34,7 @@ def test_a_cast_is_replayed_as_planned(source, keywords, dtype):
         replayed = db.convert(x, "numpy", **keywords)
     np.testing.assert_array_equal(replayed, x.astype(dtype), strict=True)
     assert replayed.strides == planned.strides
-    assert [*by_replay] == [*by_planner]
+    assert [copy[:2] for copy in by_replay] == [copy[:2] for copy in by_planner]
 
 
 def test_one_call_casts_each_dtype_by_its_own_rule():

@@ -86,7 +86,7 @@ def _asked(name: str, *args: object) -> Any:
 
 def _version_is_raised(x: Any) -> bool:
     before = getattr(x, Private.version)
-    _asked("increment_version", (x,))
+    _asked("increment_version", x)
     return bool(getattr(x, Private.version) == before + 1)
 
 
@@ -118,8 +118,9 @@ def _agreements(typed: Collection[Any]) -> Iterator[bool]:
     x, z = _values(), _values().view(torch.complex64)
     with torch.inference_mode():
         inference = _values()
+    followed = torch.ones(3, dtype=torch.float32, device="cpu", requires_grad=True)
     views = x[3], x[5::2], x.view(2, 3, 4).permute(2, 0, 1)[1:], x[:1].expand(3, 1)
-    for each in *typed, *views, inference, _values().requires_grad_()[2:], z.conj(), z.conj().imag:
+    for each in *typed, *views, inference, followed[2:], z.conj(), z.conj().imag:
         own = each.untyped_storage()
         yield _described(each) == (each.data_ptr(), each.shape, each.stride(), DType(each.dtype))
         yield _asked("storage", each) is own
@@ -127,7 +128,7 @@ def _agreements(typed: Collection[Any]) -> Iterator[bool]:
             yield _asked(name, each) is as_function(getattr(torch.Tensor, name))(each)
     yield _storage_is_revived()
     yield _version_is_raised(x)
-    yield _asked("increment_version", (inference,)) is None
+    yield _asked("increment_version", inference) is None
     yield _sees_a_trace()
 
 

@@ -47,15 +47,18 @@ def untraced(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 @untraced
-def _write_nothing(tensors: Iterable[Any]) -> None:
+def _write_nothing(x: Any) -> None:
     """An in-place operation on an empty view raises the version that all views share."""
-    for x in tensors:
-        with unhooked():
-            if not x.is_inference():
-                x.detach().as_strided((0,), (1,)).zero_()
+    with unhooked():
+        if not x.is_inference():
+            x.detach().as_strided((0,), (1,)).zero_()
 
 
-increment_version = Private.increment_version or _write_nothing
+def increment_version(x: Any) -> None:
+    if Private.increment_version:
+        Private.increment_version((x,))
+    else:
+        _write_nothing(x)
 
 
 @untraced

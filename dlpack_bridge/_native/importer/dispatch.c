@@ -243,9 +243,7 @@ int may_be_tracing(const DispatchEntry *entry) {
 
 int tell_of_write(const DispatchEntry *entry, PyObject *source) {
     if (!entry->will_write.object) return 0;
-    PyObject *sources = PyTuple_Pack(1, source);
-    PyObject *told = sources ? ask(&entry->will_write, sources) : NULL;
-    Py_XDECREF(sources);
+    PyObject *told = ask(&entry->will_write, source);
     Py_XDECREF(told);
     return told ? 0 : -1;
 }

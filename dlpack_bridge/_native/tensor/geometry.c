@@ -132,25 +132,6 @@ static PyObject *is_exclusive(PyObject *Py_UNUSED(module), PyObject *args) {
         dlb_is_exclusive(&a->view, a->flags & TENSOR_PADDED, &b->view, b->flags & TENSOR_PADDED));
 }
 
-/* any_spans_meet(tensors, others): a quick test, before any search for a shared element. */
-static PyObject *any_spans_meet(PyObject *Py_UNUSED(module), PyObject *const *args,
-                                Py_ssize_t nargs) {
-    if (nargs != 2 || !PyList_CheckExact(args[0]) || !PyList_CheckExact(args[1])) {
-        return PyErr_Format(PyExc_TypeError, "expected two lists");
-    }
-    for (Py_ssize_t first = 0; first < PyList_GET_SIZE(args[0]); first++) {
-        for (Py_ssize_t second = 0; second < PyList_GET_SIZE(args[1]); second++) {
-            const Tensor *a = (Tensor *)PyList_GET_ITEM(args[0], first);
-            const Tensor *b = (Tensor *)PyList_GET_ITEM(args[1], second);
-            if (!Py_IS_TYPE(a, &TensorType) || !Py_IS_TYPE(b, &TensorType)) {
-                return PyErr_Format(PyExc_TypeError, "expected lists of Tensors");
-            }
-            if (dlb_spans_meet_(&a->view, &a->extent, &b->view, &b->extent)) Py_RETURN_TRUE;
-        }
-    }
-    Py_RETURN_FALSE;
-}
-
 /* None for fields that make no dtype. */
 static PyObject *dtype_name(PyObject *Py_UNUSED(module), PyObject *args) {
     int code, bits, lanes;
@@ -187,7 +168,6 @@ PyMethodDef geometry_functions[] = {
     {"canonical_strides", canonical_strides, METH_VARARGS, NULL},
     {"share_an_element", share_an_element, METH_VARARGS, NULL},
     {"is_exclusive", is_exclusive, METH_VARARGS, NULL},
-    {"any_spans_meet", DLB_METHOD(any_spans_meet), METH_FASTCALL, NULL},
     {"dtype_name", dtype_name, METH_VARARGS, NULL},
     {"element_bits", bits_of_element, METH_O, NULL},
     {"device_info", device_info, METH_VARARGS, NULL},

@@ -149,14 +149,13 @@ static PyObject *storage(PyObject *otherwise, PyObject *x) {
     return torch.storage_object(*handle + torch.storage);
 }
 
-/* It is given a tuple of tensors. An inference tensor has no counter, and gets none when its
- * `data` is replaced by an ordinary tensor. Raising the version of such a one would throw. */
-static PyObject *increment_version(PyObject *otherwise, PyObject *tensors) {
-    bool is_one = PyTuple_CheckExact(tensors) && PyTuple_GET_SIZE(tensors) == 1;
-    Handle handle = is_one ? handle_of(PyTuple_GET_ITEM(tensors, 0)) : NULL;
-    if (!plain_storage_of(handle)) return ask_in_python(otherwise, tensors);
+/* An inference tensor has no counter, and gets none when its `data` is replaced by an ordinary
+ * tensor. Raising the version of such a one would throw. */
+static PyObject *increment_version(PyObject *otherwise, PyObject *x) {
+    Handle handle = handle_of(x);
+    if (!plain_storage_of(handle)) return ask_in_python(otherwise, x);
     if (torch.is_inference(handle)) Py_RETURN_NONE;
-    if (!(*handle)[torch.version]) return ask_in_python(otherwise, tensors);
+    if (!(*handle)[torch.version]) return ask_in_python(otherwise, x);
     torch.bump_version(handle);
     Py_RETURN_NONE;
 }
