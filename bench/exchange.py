@@ -1,4 +1,4 @@
-"""The cost of a hand-off, beside the frameworks' own calls: python -m bench.exchange"""
+"""The cost of a hand-off, beside the frameworks' own calls: python -m bench.exchange [SEED]"""
 
 import gc
 import resource
@@ -22,19 +22,21 @@ class Row(NamedTuple):
     most: float | None  # our time over the peer's; None for a row that is only reported
 
 
+TO_JAX = Row("convert(array, 'jax')", ("jnp_asarray(array).block_until_ready()",), 0.9)
 SHARING = [
     Row("from_dlpack(array)", ("np_from_dlpack(array)", "tvm_from_dlpack(array)"), 1 / 3),
-    Row("from_dlpack(tensor)", ("tvm_from_dlpack(tensor)",), 1.2),
+    Row("from_dlpack(tensor)", ("tvm_from_dlpack(tensor)",), 0.8),
     Row("convert(tensor, 'numpy')", ("np_from_dlpack(tensor)",), 1 / 6),
-    Row("convert(tensor, 'numpy')", ("tensor.numpy()",), 1 / 1.7),
+    Row("convert(tensor, 'numpy')", ("tensor.numpy()",), 0.4),
     Row("convert(array, 'torch')", ("torch_from_dlpack(array)",), 1 / 2.7),
     Row("convert(array, 'torch')", ("torch_from_numpy(array)",), 1 / 1.1),
     Row("contiguous.require(array)", ("np_from_dlpack(array)",), 1),
     Row("convert(array, 'jax', copy=False)", ("jnp_from_dlpack(array)",), 0.4),
-    Row("convert(array, 'jax')", ("jnp_asarray(array).block_until_ready()",), 0.9),
+    TO_JAX,
     Row("ours.__dlpack__(max_version=(1, 3))", ("array.__dlpack__(max_version=(1, 3))",), 1.1),
     Row("to_dlpack(array)", ("array.__dlpack__(max_version=(1, 3))",), 1.6),
-    Row("to_dlpack(tensor)", ("torch_to_dlpack(tensor)",), 2.2),
+    Row("to_dlpack(tensor)", ("torch_to_dlpack(tensor)",), 1.2),
+    Row("convert(tensor, 'torch')", ("as_tensor(tensor)",), 1),
     Row("convert(subclass, 'numpy')", ("subclass.numpy()",), 1.5),
     Row("convert(intercepting, 'numpy')", ("intercepting.numpy()",), None),
     Row("convert(jax_array, 'numpy')", ("np_asarray(jax_array)",), 1.2),
@@ -47,20 +49,14 @@ SHARING = [
     Row(
         "from_pointer(start, shape, float32, owner=buffer)", ("ndarray(shape, float32, buffer)",), 2
     ),
-    Row("checked(tensor, second, third)", ("checked_by_hand(tensor, second, third)",), 3),
+    Row("checked(tensor, second, third)", ("checked_by_hand(tensor, second, third)",), 1),
     Row("written(tensor, second, third)", ("checked(tensor, second, third)",), None),
-    Row(
-        "convert_tree(tensors, 'numpy')",
-        ("{k: convert(x, 'numpy') for k, x in tensors.items()}",),
-        2,
-    ),
-    Row(
-        "convert_tree(arrays, 'torch')", ("{k: convert(x, 'torch') for k, x in arrays.items()}",), 2
-    ),
 ]
-COPYING = [
+ALLOCATING = [
     Row("copyto(out, array)", ("np_copyto(out, array)",), 1),
     Row("copyto(out, permuted)", ("np_copyto(out, permuted)",), 1),
+    Row("empty(shape, like=tensor)", ("tensor.new_empty(shape)",), 1.3),
+    Row("empty(shape, like=array)", ("np_empty(shape, float32)",), 2),
 ]
 IDLE_KEYWORDS = [
     *("device='cpu'", "device=(1, 0)", "copy=False", "assume_no_writes=True"),
@@ -130,8 +126,8 @@ def namespace(shape: tuple[int, ...]) -> dict[str, object]:
     buffer = bytearray(array.nbytes)
     calls = (
         "convert",
-        "convert_tree",
         "copyto",
+        "empty",
         "from_dlpack",
         "from_pointer",
         "require",
@@ -140,13 +136,11 @@ def namespace(shape: tuple[int, ...]) -> dict[str, object]:
     return {
         **{name: getattr(db, name) for name in calls},
         "array": array,
-        "arrays": {f"layer{number}": torch.rand(SMALL).numpy() for number in range(100)},
         "permuted": np.asfortranarray(array),
         "out": np.empty_like(array),
         "tensor": tensor,
         "second": tensor.clone(),
         "third": tensor.clone(),
-        "tensors": {f"layer{number}": torch.rand(SMALL) for number in range(100)},
         "subclass": tensor.as_subclass(Subclass),
         "intercepting": tensor.as_subclass(Intercepting),
         "jax_array": jnp.array(array),
@@ -166,6 +160,8 @@ def namespace(shape: tuple[int, ...]) -> dict[str, object]:
         "checked_by_hand": checked_by_hand,
         "ndarray": np.ndarray,
         "np_asarray": np.asarray,
+        "np_empty": np.empty,
+        "as_tensor": torch.as_tensor,
         "np_copyto": np.copyto,
         "np_frombuffer": np.frombuffer,
         "np_from_dlpack": np.from_dlpack,
@@ -178,17 +174,25 @@ def namespace(shape: tuple[int, ...]) -> dict[str, object]:
     }
 
 
-def report(row: Row, names: dict[str, object], large: dict[str, object] | None = None) -> None:
-    rounds = seconds_by_round({call: call for call in (row.ours, *row.peers)}, names, rounds=150)
-    times = {call: min(seconds) for call, seconds in rounds.items()}
+def report(
+    row: Row,
+    names: dict[str, object],
+    large: dict[str, object] | None = None,
+    rounds: int = 150,
+    remark: str = "",
+) -> None:
+    by_round = seconds_by_round(
+        {call: call for call in (row.ours, *row.peers)}, names, rounds=rounds
+    )
+    times = {call: min(seconds) for call, seconds in by_round.items()}
     at_size = large and best_seconds({row.ours: row.ours}, large, rounds=30)[row.ours]
     peer = min(row.peers, key=times.__getitem__)
-    ratio = median_ratio(rounds[row.ours], rounds[peer])
+    ratio = median_ratio(by_round[row.ours], by_round[peer])
     verdict = f"{row.most:6.2f} {targets.verdict(row.ours, ratio <= row.most)}" if row.most else ""
     print(
         f"{times[row.ours] * 1e9:7.0f}{f'{at_size * 1e9:.0f}' if at_size else '':>9}"
         f"{times[peer] * 1e9:7.0f}{ratio:7.2f}{verdict:14}"
-        f"{row.ours}  beside  {peer}"
+        f"{row.ours}  beside  {peer}{remark}"
     )
 
 
@@ -197,12 +201,23 @@ def report_calls() -> None:
     print(f"{'ns':>7}{'64 MB':>9}{'peer':>7}{'ratio':>7}{'most':>6}")
     for row in SHARING:
         report(row, small, large)
-    for row in COPYING + KEYWORDS + LIKES + SPELLINGS:
+    for row in ALLOCATING + KEYWORDS + LIKES + SPELLINGS:
         report(row, small)
     for terms in TERMS:
         spec = eval(f"Spec('C', {terms})", {**small, "Spec": db.Spec})
         row = Row(f"require(array, 'C', {terms})", ("spec.require(array)",), 1.5)
         report(row, {**small, "spec": spec})
+
+
+def report_sizes(seed: int) -> None:
+    """A copy for JAX, at a size drawn from each of six ranges up to 100 MB."""
+    for power in np.arange(2, 7.4, 0.9) + np.random.default_rng(seed).uniform(0, 0.9, 6):
+        names = {
+            "convert": db.convert,
+            "jnp_asarray": jnp.asarray,
+            "array": np.ones(int(10**power), "f"),
+        }
+        report(TO_JAX, names, rounds=30, remark=f", {names['array'].nbytes:,} bytes")
 
 
 def report_fresh_tensors() -> None:
@@ -260,6 +275,7 @@ def report_memory() -> None:
 def main() -> None:
     print(f"{machine()}; NumPy {np.__version__}, PyTorch {torch.__version__}")
     report_calls()
+    report_sizes(int(sys.argv[1]) if sys.argv[1:] else 0)
     report_fresh_tensors()
     report_import_time()
     if sys.platform == "linux":

@@ -21,9 +21,9 @@ NOISE = 1.05  # two loops that compile to the same code differ by about this muc
 # A call, the framework of its tensors, and the most that our time may be of each peer's.
 ROWS = {
     "three NumPy arrays": ("axpy(2.0, x, y, out)", np, {"nanobind": 1, "tvm-ffi": 1}),
-    "three PyTorch tensors": ("axpy(2.0, x, y, out)", torch, {"nanobind": 0.2, "tvm-ffi": 2}),
+    "three PyTorch tensors": ("axpy(2.0, x, y, out)", torch, {"nanobind": 0.2, "tvm-ffi": 0.9}),
     "two JAX arrays": ("dot(x, y)", jnp, {"nanobind": 1, "tvm-ffi": 1}),
-    "two PyTorch tensors, and a new one": ("axpy_new(2.0, x, y)", torch, {"tvm-ffi": 1.25}),
+    "two PyTorch tensors, and a new one": ("axpy_new(2.0, x, y)", torch, {"tvm-ffi": 1}),
 }
 targets = Targets()
 
@@ -82,11 +82,12 @@ def report_indexing(ours: Any) -> None:
 
 
 def report_cffi() -> None:
-    for framework in np, torch:
-        names = {"dltensor": db.abi.dltensor, "from_dlpack": db.from_dlpack}
-        calls = {"ours": "dltensor(x)", "from_dlpack": "from_dlpack(x)"}
-        label = f"abi.dltensor of {framework.__name__}"
-        report(label, calls, {**names, "x": framework.ones((2, 3))}, {"from_dlpack": 3})
+    """Beside the pointer that people take by hand, which has no shape and keeps nothing alive."""
+    addresses = {np: "x.ctypes.data", torch: "x.data_ptr()"}
+    for framework, address in addresses.items():
+        names = {"dltensor": db.abi.dltensor, "cast": db.abi.ffi.cast, "x": framework.ones((2, 3))}
+        calls = {"ours": "dltensor(x)", "ffi.cast": f"cast('float *', {address})"}
+        report(f"abi.dltensor of {framework.__name__}", calls, names, {"ffi.cast": 1.5})
 
 
 def main() -> None:

@@ -60,6 +60,7 @@ class Source(NamedTuple):
     tracing: TracingState = TracingState()
     operations: Operations = Operations()
     is_proxy: bool = False  # it stands for what `unwrap` gives, even in that tensor's framework
+    is_plain_type: bool = False  # `convert` to its framework gives a tensor of this very type
     # Writing to it.
     read_only: bool = False  # although its export does not say so
     immutable: bool = False  # nobody can write to it, so it is read-only too

@@ -184,3 +184,20 @@ def test_one_that_does_not_is_made_anew():
     for keywords in {}, {"order": "C"}, {"dtype": "float32"}:
         assert not db.convert(x, "torch", detach=True, **keywords).requires_grad
     np.testing.assert_array_equal(db.convert(x, "torch", detach=True), x.detach())
+
+
+def test_accepts_keeps_what_a_copied_argument_carries():
+    arranged = db.accepts(x=db.Spec("C", shape=("n", None)), y=db.Spec("C", shape=("n",)))(
+        lambda x, y: x
+    )
+    x, y = torch.arange(6.0).reshape(2, 3).T, torch.zeros(3)
+    with db.track_copies() as copies:
+        bare = arranged(x, y)
+    assert (type(bare), bare.stride(), bare.tolist()) == (torch.Tensor, (2, 1), x.tolist())
+    assert [copy.nbytes for copy in copies] == [24]
+    with pytest.raises(db.LayoutError, match=r"argument 'y'.*needed n=3"):
+        arranged(x, y[:2])
+    x.note = "kept"
+    assert arranged(x, y).note == "kept"
+    assert arranged(x.clone().requires_grad_(), y).grad_fn is not None
+    assert type(arranged(torch.nn.Parameter(x, requires_grad=False), y)) is torch.nn.Parameter

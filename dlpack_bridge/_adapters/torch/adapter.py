@@ -188,6 +188,7 @@ class PyTorch(Adapter):
             return source
         source = source._replace(
             is_read_in_c=self._is_read_in_c,
+            is_plain_type=cls is base,
             operations=operations._replace(has_state=from_c("has_state", operations.has_state)),
         )
         if table := own_table(base):

@@ -98,14 +98,49 @@ static PyObject *or_none(void *object) {
     return object ? object : Py_None;
 }
 
+/* Whether a fresh tensor of its framework would lack nothing of it: 1, 0, or -1 on error. */
+static int is_bare(const DispatchEntry *entry, PyObject *x) {
+    if (!entry->is_plain_type) return 0;
+    int has_more = entry->has_state.object ? affirms(&entry->has_state, x) : 0;
+    if (!has_more && Py_TYPE(x)->tp_dictoffset) {
+        PyObject *attributes = PyObject_GenericGetDict(x, NULL);
+        has_more = attributes ? PyDict_GET_SIZE(attributes) > 0 : -1;
+        Py_XDECREF(attributes);
+    }
+    return has_more < 0 ? -1 : !has_more;
+}
+
+/* Replays the owner's plan for a bare host tensor that a copy fixes: our engine makes the copy, and
+ * its framework takes that. NULL with no exception: the planner is needed. */
+static PyObject *copy_if_bare(Requirements *reqs, PyObject *x, Tensor *imported,
+                              PyObject *extents) {
+    unsigned found = find_mismatches(reqs, imported);
+    DispatchEntry *entry = found && !(found & ~reqs->replayed) ? dispatch_entry(x) : NULL;
+    PyObject *to = entry && is_bare(entry, x) > 0 ? usual_like(entry, x) : NULL;
+    Requirements *back = to ? recall_requirements(HOOK_CONVERT, &to, 1, NULL) : NULL;
+    PyObject *result = NULL;
+    if (back && bind_names(reqs->contract, imported, extents) == 0) {
+        PyObject *copy = finish_with_mismatches(reqs, x, imported, found);
+        result = copy ? finish_our_own(back, (Tensor *)copy) : NULL;
+        Py_XDECREF(copy);
+    }
+    Py_XDECREF(back);
+    Py_XDECREF(to);
+    Py_XDECREF(entry);
+    return result;
+}
+
 static Py_NO_INLINE int fix(Meeting *meeting, PyObject *const *check, PyObject *x,
                             Tensor *imported) {
-    PyObject *memory = meeting->memory[is_written((Requirements *)check[REQUIREMENTS])];
-    if (!extents_of(&meeting->call)) return -1;
-    PyObject *args[] = {meeting->binding,         check[ARGUMENT],       x,
-                        or_none(imported),        meeting->call.extents, or_none(memory),
-                        or_none(meeting->written)};
-    PyObject *fixed = PyObject_VectorcallMethod(names[NAME_fix], args, Py_ARRAY_LENGTH(args), NULL);
+    Requirements *reqs = (Requirements *)check[REQUIREMENTS];
+    PyObject *extents = extents_of(&meeting->call), *memory = meeting->memory[is_written(reqs)];
+    PyObject *fixed = extents && imported ? copy_if_bare(reqs, x, imported, extents) : NULL;
+    if (!fixed && !PyErr_Occurred()) {
+        PyObject *args[] = {meeting->binding,         check[ARGUMENT], x,
+                            or_none(imported),        extents,         or_none(memory),
+                            or_none(meeting->written)};
+        fixed = PyObject_VectorcallMethod(names[NAME_fix], args, Py_ARRAY_LENGTH(args), NULL);
+    }
     int result = fixed ? replace_argument(meeting, check[KEY], fixed) : -1;
     Py_XDECREF(fixed);
     return result;

@@ -108,6 +108,7 @@ static int read_source(DispatchEntry *entry, PyObject *source) {
     entry->version = flag_field(entry, source, "takes_version") ? VERSION_UNTRIED : VERSION_NEVER;
     entry->export_may_copy = flag_field(entry, source, "export_may_copy");
     entry->export_holds_memory = flag_field(entry, source, "export_holds_memory");
+    entry->is_plain_type = flag_field(entry, source, "is_plain_type");
     entry->is_proxy = flag_field(entry, source, "is_proxy");
     if (flag_field(entry, source, "read_only")) entry->flags = TENSOR_READ_ONLY;
     if (flag_field(entry, source, "immutable")) entry->flags = TENSOR_READ_ONLY | TENSOR_IMMUTABLE;

@@ -45,7 +45,8 @@ typedef struct DispatchEntry {
     Getter storage, has_state, is_usual, will_write;
     const DLPackExchangeAPI *table;
     int is_ndarray, has_dlpack, exports_eagerly, export_may_copy, export_holds_memory, is_read_in_c;
-    int unwrap_copies, is_proxy, is_target, rebinds, adds_bool_bytes, may_export_elsewhere;
+    int unwrap_copies, is_plain_type, is_proxy, is_target, rebinds, adds_bool_bytes,
+        may_export_elsewhere;
     _Atomic int version; /* the one field that changes, as producer.c learns about the type */
     unsigned int flags;  /* that its tensors have, although their exports do not say so */
     int state_check_count;
