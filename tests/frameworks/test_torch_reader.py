@@ -50,6 +50,11 @@ def outcomes(env):
 
 def test_both_ways_agree_on_odd_tensors():
     (in_c, lines_in_c), (in_python, lines_in_python) = outcomes(IN_C), outcomes(IN_PYTHON)
+    assert "resized or moved" in in_c["shrunk, to_dlpack"]
+    if not hasattr(
+        torch.Tensor, "__dlpack_c_exchange_api__"
+    ):  # its export refuses these two itself
+        in_c = {k: v for k, v in in_c.items() if not k.startswith(("shrunk", "once inference"))}
     assert {
         key: (found, in_python[key]) for key, found in in_c.items() if found != in_python[key]
     } == {}
@@ -57,7 +62,6 @@ def test_both_ways_agree_on_odd_tensors():
     assert in_c["permuted, from_dlpack"][1:3] == [[4, 2, 3], [1, 12, 4]]
     assert in_c["plain, version"] == 1
     assert "requires grad" in in_c["parameter, to NumPy"]
-    assert "resized or moved" in in_c["shrunk, to_dlpack"]
 
 
 RIGHT_ANSWERS = """
@@ -151,7 +155,7 @@ def test_no_python_runs_for_a_plain_tensor(dtype, subclass):
     kept = x.untyped_storage()
     for call in db.from_dlpack, db.to_dlpack, db.Spec(writable=True).require:
         assert python_calls_of(call, x) == []
-    assert python_calls_of(db.convert, x, "torch") == []
+    assert python_calls_of(db.convert, x, "numpy") == []
     assert db.from_dlpack(x).data_ptr == kept.data_ptr()
 
 
