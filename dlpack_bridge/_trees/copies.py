@@ -130,7 +130,7 @@ class Copier:
         has_del = hasattr(type(old), "__del__")
         if not has_del and empty_like(old) is None:  # only the pickle protocol can make one
             make, args, *_ = old.__reduce_ex__(4)
-            args = self._replaced(dict(enumerate(args)), _DEEPEST_STORAGE, {}).values()
+            args = self.replaced(dict(enumerate(args)), _DEEPEST_STORAGE, {}).values()
             yield completed(make(*args), self._node, self._children)
             return
         if isinstance(old, ChainMap):  # it writes to its first map, even if that is empty
@@ -140,11 +140,11 @@ class Copier:
             old, state = own, state | kept_attributes(own)
         # A setter of its own may keep a second record of the items, in an attribute.
         for depth in range(1 if has_own(old, "__setitem__") else 0, _DEEPEST_STORAGE + 1):
-            new = self._replaced(state, depth, {id(old): old})
+            new = self.replaced(state, depth, {id(old): old})
             if len(self._found) >= (len(self._new_by_id) if has_del else 1):
                 yield _made(old, new)
 
-    def _replaced(self, state: dict[Any, Any], depth: int, memo: dict[int, Any]) -> dict[Any, Any]:
+    def replaced(self, state: dict[Any, Any], depth: int, memo: dict[int, Any]) -> dict[Any, Any]:
         """`memo` has what takes the place of each collection that was searched, by id."""
         new, old_children = dict(state), self._node.children
         for key, value in state.items():
@@ -166,7 +166,7 @@ class Copier:
         is_long = isinstance(x, _COLLECTIONS) and len(x) > 2 * len(self._children) + 16
         if is_long or hasattr(type(x), "__del__"):
             return x
-        new = self._replaced(old := state_of(x), depth, memo)
+        new = self.replaced(old := state_of(x), depth, memo)
         is_storage = any(new[k] is not v or id(v) in self._new_by_id for k, v in old.items())
         if not is_storage and self._node.family == "mapping":
             keys = old if isinstance(x, Mapping) else old.values()
@@ -184,4 +184,4 @@ def completed(new: Any, node: Node, children: dict[Any, Any]) -> Any:
         return new
     kept = kept_attributes(old).items()
     state = {k: v for k, v in kept if k.name not in present or k in children}
-    return fill(new, Copier(node, children)._replaced(state, 0, {}), old)
+    return fill(new, Copier(node, children).replaced(state, 0, {}), old)

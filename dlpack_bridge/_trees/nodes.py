@@ -152,7 +152,7 @@ def namespace_of(x: object) -> Any:
 
 
 def slots_of(cls: type) -> dict[str, Any]:
-    slots = {}
+    slots: dict[str, Any] = {}
     for base in cls.__mro__[-2::-1]:
         if vars(base).get("__slots__") or base is defaultdict:
             slots |= {k: v for k, v in vars(base).items() if type(v) is MemberDescriptorType}

@@ -154,7 +154,7 @@ class TreeDef(_native.TreeDef):
     def _node_of(container: Any, keys: tuple[Any, ...] | None, old: tuple[Any, ...]) -> Node:
         """What `take_apart` would have given, for a container that C has read."""
         family = collection_family(container) or "record"
-        found = range(len(old)) if keys is None else keys
+        found: Any = range(len(old)) if keys is None else keys
         children = zip(map(Attribute, found) if family == "record" else found, old, strict=True)
         return Node(container, family, dict(children))
 

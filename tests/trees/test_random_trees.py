@@ -97,7 +97,7 @@ def test_nothing_leaks():
                 for each in keywords:
                     with contextlib.suppress(db.CopyRequiredError):
                         converted([tree.root, loop, SWAPPED], **each)
-        gc.collect()
+        gc.collect(), gc.collect()  # without a GIL, a cycle through a `__dict__` takes two
         return sys.getallocatedblocks(), np.array([*map(sys.getrefcount, watched)])
 
     measure(3)

@@ -1,7 +1,7 @@
 /* The walker's growing arrays, and its table of objects by address. */
 #include "trees.h"
 
-int grow(void *items, Py_ssize_t *room, Py_ssize_t needed, size_t size) {
+int grow_array(void *items, Py_ssize_t *room, Py_ssize_t needed, size_t size) {
     void *old, *grown = NULL;
     memcpy(&old, items, sizeof old);
     Py_ssize_t count = Py_MAX(Py_MAX(needed, 6), 2 * *room);

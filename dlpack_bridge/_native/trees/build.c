@@ -178,7 +178,7 @@ static PyObject *shallow_copy_of(const Rebuild *rebuild, const Branch *branch, P
     return is_complete ? made : with_items(rebuild, branch, made);
 }
 
-PyObject *build(const Rebuild *rebuild, const Branch *branch, PyObject *empty) {
+PyObject *build_container(const Rebuild *rebuild, const Branch *branch, PyObject *empty) {
     if (!branch->kind->is_bare) return shallow_copy_of(rebuild, branch, empty);
     if (empty) return with_items(rebuild, branch, Py_NewRef(empty));
     return branch->maker == branch->kind->base ? plain(rebuild, branch) : allocate(rebuild, branch);

@@ -38,7 +38,7 @@ static Py_NO_INLINE Met *meet_class(Walker *walker, PyObject *object) {
     }
     Py_INCREF(type);
     Py_XINCREF(second);
-    Kind *kind = kind_of(walker->treedef, object);
+    Kind *kind = recall_kind(walker->treedef, object);
     if (!kind) {
         Py_DECREF(type);
         Py_XDECREF(second);

@@ -52,7 +52,7 @@ static PyObject *ask_for_kind(const void *question) {
     return expect_type(ask_rule((TreeDef *)pair[0], RULE_kind_of, pair[1]), &KindType);
 }
 
-Kind *kind_of(const TreeDef *treedef, PyObject *object) {
+Kind *recall_kind(const TreeDef *treedef, PyObject *object) {
     PyObject *question[] = {(PyObject *)treedef, object};
     PyTypeObject *type = Py_TYPE(object), *second = second_class_of(object);
     /* `Mapping.register` sets a flag, and leaves the version as it is. */

@@ -89,15 +89,15 @@ DLB_RARE void locate_leaf(const TreeDef *treedef, Py_ssize_t leaf);
 /* kinds.c */
 /* The class that, beside its own, decides the kind of `object`: that of an array's dtype. */
 PyTypeObject *second_class_of(PyObject *object);
-Kind *kind_of(const TreeDef *treedef, PyObject *object);
+Kind *recall_kind(const TreeDef *treedef, PyObject *object);
 /* Its `__dict__`. NULL with no exception if it has none. */
 PyObject *namespace_of(PyObject *object);
 
 /* arrays.c */
 /* Makes room for `needed` items in the array that `*items` points to. */
-int grow(void *items, Py_ssize_t *room, Py_ssize_t needed, size_t size);
+int grow_array(void *items, Py_ssize_t *room, Py_ssize_t needed, size_t size);
 #define RESERVE(items, room, needed) \
-    ((needed) <= (room) ? 0 : grow(&(items), &(room), needed, sizeof *(items)))
+    ((needed) <= (room) ? 0 : grow_array(&(items), &(room), needed, sizeof *(items)))
 
 /* An index for each of some objects, by address. Someone else keeps the objects alive. */
 typedef struct {
@@ -160,7 +160,7 @@ PyObject *unflatten(const TreeDef *treedef, PyObject *const *leaves, bool all);
 
 /* build.c */
 /* Fills `empty`, unless that is NULL. NULL with no exception: Python must build this one. */
-PyObject *build(const Rebuild *rebuild, const Branch *branch, PyObject *empty);
+PyObject *build_container(const Rebuild *rebuild, const Branch *branch, PyObject *empty);
 
 /* convert.c */
 extern PyTypeObject TreeConverterType;

@@ -81,7 +81,7 @@ static int visit(const Rebuild *rebuild, Py_ssize_t at, Pending *pending) {
         return 0;
     }
     pending->count = before;
-    PyObject *built = branch->kind ? build(rebuild, branch, outcome->object) : NULL;
+    PyObject *built = branch->kind ? build_container(rebuild, branch, outcome->object) : NULL;
     if (!built && !PyErr_Occurred()) {
         built = build_in_python(rebuild, branch, outcome->object, is_on_cycle);
     }
