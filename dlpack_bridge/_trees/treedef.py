@@ -51,7 +51,8 @@ class TreeDef(_native.TreeDef):
     without their tensors, so a treedef that is kept does not keep those alive.
     """
 
-    __slots__ = ("_name",)
+    __slots__ = ("_branches", "_name")
+    _branches: list[Branch] | None
 
     def __init__(self, name: Callable[[Any], str]) -> None:
         self._name = name
@@ -69,10 +70,15 @@ class TreeDef(_native.TreeDef):
         A container with no leaf passes as it is, except a plain dict or list under `renews`.
         With `unshares`, a container that appears twice counts as two, unless it holds itself.
         """
+        self._branches = None
         return self._add(trees, is_also_leaf, renews, unshares)
 
     def branches(self) -> list[Branch]:
-        return [*map(Branch._make, map(self._describe, range(self.branch_count)))]
+        """They are kept, as a treedef that is compared with one tree will be with many."""
+        if not (found := getattr(self, "_branches", None)):
+            described = map(self._describe, range(self.branch_count))
+            found = self._branches = [*map(Branch._make, described)]
+        return found
 
     def path_to(self, leaf: int) -> str:
         """The path to the leaf of this index."""
@@ -128,6 +134,7 @@ class TreeDef(_native.TreeDef):
                 if not is_alike or maker.node_data() is None:
                     return None
                 self._set_maker(at, maker)
+                self._branches = None
             values = keys + values if keys else values
             # Without the types, 1 would equal 1.0.
             key += maker, (*values, *map(type, values)), slots, inner
