@@ -249,11 +249,8 @@ def test_a_very_deep_tree_needs_no_stack():
 # The call
 
 
-def test_usual_containers_run_no_python():
-    state = collections.OrderedDict(w=np.ones(2), n=np.ones(1, "i1"))
-    state._metadata = {"version": 1}
-    given = [state, {"a": (np.ones(2), "text", None, 1)}, Pair(np.ones(2), np.array(["a"]))]
-    given += [collections.defaultdict(list, a=np.ones(2))]
+def python_calls(given):
+    """The names of the functions that a second conversion calls."""
     calls = []
     db.convert_tree(given, to="numpy")
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
@@ -261,7 +258,28 @@ def test_usual_containers_run_no_python():
         db.convert_tree(given, to="numpy")
     finally:
         sys.setprofile(None)
-    assert calls == []
+    return calls
+
+
+def test_usual_collections_run_no_python():
+    state = collections.OrderedDict(w=np.ones(2), n=np.ones(1, "i1"))
+    state._metadata = {"version": 1}
+    given = [state, {"a": (np.ones(2), "text", None, 1)}, Pair(np.ones(2), np.array(["a"]))]
+    assert python_calls([*given, collections.defaultdict(list, a=np.ones(2))]) == []
+
+
+@pytest.mark.parametrize(
+    "cls",
+    [
+        dataclasses.make_dataclass("Plain", ["x", "n"]),
+        dataclasses.make_dataclass("Slotted", ["x", "n"], slots=True, frozen=True),
+        types.SimpleNamespace,
+        collections.UserDict,
+    ],
+)
+def test_many_records_run_no_more_python_than_one(cls):
+    given = [cls(x=np.ones(2), n=1) for _ in range(5)]
+    assert python_calls(given) == python_calls(given[:1])
 
 
 def test_it_passes_for_a_function():

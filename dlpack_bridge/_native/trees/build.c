@@ -44,37 +44,32 @@ static PyObject *attribute_for(Copy *copy, PyObject *name, PyObject *value) {
     return is_stale ? NULL : value;
 }
 
-/* `namespace` is the copy's own, so nothing else changes it. Setting a key that it has is safe. */
-static int replace_attributes(Copy *copy, PyObject *namespace) {
+/* Nobody else has `attributes`, so they cannot change meanwhile. */
+static int set_attributes(Copy *copy, PyObject *attributes, PyObject *namespace) {
     PyObject *name, *value;
-    for (Py_ssize_t at = 0; PyDict_Next(namespace, &at, &name, &value);) {
-        PyObject *replacement =
-            PyUnicode_CheckExact(name) ? attribute_for(copy, name, value) : NULL;
-        if (!replacement) return 0;
-        if (replacement != value && PyDict_SetItem(namespace, name, replacement) < 0) return -1;
+    for (Py_ssize_t at = 0; PyDict_Next(attributes, &at, &name, &value);) {
+        if (!PyUnicode_CheckExact(name)) return 0;
+        int is_cached = copy->kind->cached ? PySequence_Contains(copy->kind->cached, name) : 0;
+        if (is_cached < 0) return -1;
+        if (is_cached) continue;
+        if (!(value = attribute_for(copy, name, value))) return 0;
+        if (PyDict_SetItem(namespace, name, value) < 0) return -1;
     }
     return 1;
 }
 
-static int drop_cached(const Kind *kind, PyObject *namespace) {
-    for (Py_ssize_t at = 0; kind->cached && at < PyTuple_GET_SIZE(kind->cached); at++) {
-        PyObject *name = PyTuple_GET_ITEM(kind->cached, at);
-        int found = PyDict_Contains(namespace, name);
-        if (found < 0 || (found && PyDict_DelItem(namespace, name) < 0)) return -1;
-    }
-    return 0;
-}
-
+/* The new `__dict__` is filled and not replaced: in Python 3.13, an object does not see the one
+ * that PyObject_GenericSetDict gives it. */
 static int copy_namespace(Copy *copy, PyObject *made) {
     PyObject *old = namespace_of(copy->original);
     if (!old) return PyErr_Occurred() ? -1 : 1;
     int result = PyDict_CheckExact(old); /* a mapping may be its own namespace */
     if (result && PyDict_GET_SIZE(old)) {
-        PyObject *namespace = PyDict_Copy(old);
-        bool failed = !namespace || drop_cached(copy->kind, namespace) < 0;
-        result = failed ? -1 : replace_attributes(copy, namespace);
-        if (result > 0 && PyObject_GenericSetDict(made, namespace, NULL) < 0) result = -1;
+        PyObject *attributes = PyDict_Copy(old);
+        PyObject *namespace = attributes ? PyObject_GenericGetDict(made, NULL) : NULL;
+        result = namespace ? set_attributes(copy, attributes, namespace) : -1;
         Py_XDECREF(namespace);
+        Py_XDECREF(attributes);
     }
     Py_DECREF(old);
     return result;
