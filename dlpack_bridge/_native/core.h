@@ -160,12 +160,19 @@ typedef union {
     X(HOOK_REFUSE_LOSS, importing.refuse_loss)                     \
     X(HOOK_CONVERT_OWN, same_framework.convert_own)                \
     X(HOOK_CONVERT_REFUSED, same_framework.convert_refused)        \
-    X(HOOK_ORDER_STEP, plan.order_step)                            \
+    X(HOOK_ORDER_STEP, replay.order_step)                          \
+    X(HOOK_CAST_TO, replay.cast_to)                                \
+    X(HOOK_PLAN_EMPTY, empty.plan_empty)                           \
+    X(HOOK_EXTENTS, empty.extents)                                 \
+    X(HOOK_REFUSE_SHAPE, empty.refuse_shape)                       \
+    X(HOOK_DTYPE_OF_LIKE, empty.dtype_of)                          \
+    X(HOOK_ALLOCATE, empty.allocate)                               \
+    X(HOOK_LOOKING, requirements.LOOKING)                          \
     X(HOOK_DELIVERY_FAILED, Requirements.delivery_failed)          \
     X(HOOK_EXECUTE, execute.execute)                               \
     X(HOOK_PREPARE_COPYTO, copyto.prepared)                        \
     X(HOOK_REBIND, copyto.rebind)                                  \
-    X(HOOK_NOTE_REPLAYED, execute.note_replayed)                   \
+    X(HOOK_NOTE_REPLAYED, replay.note_copies)                      \
     X(HOOK_NOTE_COPYTO, copyto.note)                               \
     X(HOOK_CAST_LIMITS, casting.limits_for_engine)                 \
     X(HOOK_REFUSE_VALUE, casting.refuse_value)
@@ -198,8 +205,9 @@ extern PyMethodDef cache_functions[];
 // clang-format off
 #define NAMES(X)                                                                             \
     X(address) X(byte_offset) X(copy) X(cpu) X(destination) X(device) X(dl_device) X(dtype)  \
-    X(max_version) X(nbytes) X(owner) X(readonly) X(shape) X(source) X(stream) X(strides)    \
-    X(to) X(__array_interface__) X(__cuda_array_interface__) X(__dlpack__) X(__dlpack_device__)
+    X(like) X(max_version) X(order) X(nbytes) X(owner) X(readonly) X(shape) X(source) X(stream) X(strides)    \
+    X(to) X(__array_interface__) X(__cuda_array_interface__) X(__dlpack__) X(__dlpack_device__) \
+    X(C) X(cache) X(fix)
 // clang-format on
 #define NAME_ENUMERATOR(name) NAME_##name,
 typedef enum { NAMES(NAME_ENUMERATOR) NAME_COUNT } Name;
@@ -299,23 +307,19 @@ int check_within_storage(const Tensor *tensor);
 static inline int check_storage(const Tensor *tensor) {
     return tensor->storage ? check_within_storage(tensor) : 0;
 }
-static inline bool storage_is_long_enough(const Tensor *tensor) {
-    if (!tensor->storage) return true;
-    Py_ssize_t length = PyObject_Size(tensor->storage->object);
-    if (length < 0) PyErr_Clear(); /* the full check will say why */
-    return length >= tensor->extent.high - tensor->extent.low;
-}
+bool storage_is_long_enough(const Tensor *tensor); /* it has a storage */
 /* Before its bytes are read or written, or given to someone who will. */
 static inline int check_readable(const Tensor *tensor) {
     return check_has_memory(tensor) < 0 ? -1 : check_storage(tensor);
 }
 
-/* torch_bytes.c */
+/* torch/bytes.c */
 /* A storage whose owners cannot be counted may instead be frozen: made to refuse resizes. */
 typedef enum { HOLD_IF_COUNTABLE, HOLD_OR_FREEZE } Hold;
 void *start_of_storage(PyObject *storage); /* NULL if that is not known */
 Py_NO_INLINE int hold_storage_bytes(Storage *storage, Hold how);
-void release_bytes(void *bytes);
+bool give_up_share(struct Bytes *bytes); /* true for the last, and they must then be freed */
+void free_bytes(void *bytes);
 /* Before its address goes to someone who would not notice that its storage has moved. */
 static inline int hold_bytes(const Tensor *tensor, Hold how) {
     return tensor->storage && is_on_host(tensor) ? hold_storage_bytes(tensor->storage, how) : 0;
@@ -370,6 +374,12 @@ const DLPackExchangeAPI *table_in(PyObject *capsule); /* NULL, with no exception
 /* calls.c */
 PyObject *tensor_dlpack(PyObject *self, PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames);
 extern PyMethodDef call_functions[];
+
+/* empty.c */
+extern PyMethodDef empty_functions[];
+
+/* binding.c */
+extern PyMethodDef binding_functions[];
 
 /* descriptor.c */
 extern PyTypeObject DescriptorType;

@@ -66,11 +66,24 @@ static int add_guard(DispatchEntry *entry, int at, PyObject *declared) {
     return 0;
 }
 
+static bool is_look_up(const StateCheck *check) {
+    return PyDict_CheckExact(check->question) && PyTuple_GET_SIZE(check->arguments) == 1;
+}
+
 static int add_state_check(DispatchEntry *entry, int at, PyObject *fields) {
     StateCheck *check = &entry->state_checks[at];
     entry->state_check_count++;
     bool is_parsed = PyArg_Parse(fields, "(OOO!)", &check->question, &check->usual, &PyTuple_Type,
                                  &check->arguments);
+    if (is_parsed && is_look_up(check)) {
+        PyObject *key, *wanted = PyTuple_GET_ITEM(check->arguments, 0);
+        Py_BEGIN_CRITICAL_SECTION(check->question);
+        for (Py_ssize_t next = 0;
+             PyDict_Next(check->question, &next, &key, NULL) && key != wanted;) {
+            check->position = next;
+        }
+        Py_END_CRITICAL_SECTION();
+    }
     return is_parsed ? 0 : -1;
 }
 
@@ -88,6 +101,7 @@ static int add_each(DispatchEntry *entry, PyObject *tuple, int limit,
 
 static int read_source(DispatchEntry *entry, PyObject *source) {
     entry->unwrap = optional_field(entry, source, "unwrap");
+    entry->is_read_in_c = flag_field(entry, source, "is_read_in_c");
     entry->table = table_in(field(entry, source, "table"));
     entry->export = optional_field(entry, source, "export");
     entry->exports_eagerly = flag_field(entry, source, "exports_eagerly");
@@ -97,7 +111,7 @@ static int read_source(DispatchEntry *entry, PyObject *source) {
     entry->is_proxy = flag_field(entry, source, "is_proxy");
     if (flag_field(entry, source, "read_only")) entry->flags = TENSOR_READ_ONLY;
     if (flag_field(entry, source, "immutable")) entry->flags = TENSOR_READ_ONLY | TENSOR_IMMUTABLE;
-    entry->will_write = optional_field(entry, source, "will_write");
+    convert_getter(field(entry, source, "will_write"), &entry->will_write);
     entry->rebinds = flag_field(entry, source, "rebind");
     convert_getter(field(entry, source, "is_usual"), &entry->is_usual);
     PyObject *storage = field(entry, source, "storage");
@@ -156,12 +170,16 @@ int convert_getter(PyObject *optional, void *out) {
     } else if (Py_IS_TYPE(optional, &PyMethodDescr_Type)) {
         const PyMethodDef *method = ((PyMethodDescrObject *)optional)->d_method;
         if (method->ml_flags == METH_NOARGS) question->method = method->ml_meth;
+    } else if (PyCFunction_CheckExact(optional) && PyCFunction_GET_FLAGS(optional) == METH_O) {
+        question->function = PyCFunction_GET_FUNCTION(optional);
+        question->closure = PyCFunction_GET_SELF(optional);
     }
     if (question->get || question->method) question->owner = PyDescr_TYPE(optional);
     return 1;
 }
 
 PyObject *ask(const Getter *question, PyObject *source) {
+    if (question->function) return question->function(question->closure, source);
     if (question->owner && is_instance(source, question->owner)) {
         return question->get ? question->get(source, question->closure)
                              : question->method(source, NULL);
@@ -187,8 +205,15 @@ typedef PyObject *(*FastCall)(PyObject *, PyObject *const *, Py_ssize_t, PyObjec
 static PyObject *answer_to(const StateCheck *check) {
     PyObject *question = check->question, **arguments = PySequence_Fast_ITEMS(check->arguments);
     Py_ssize_t count = PyTuple_GET_SIZE(check->arguments);
-    if (PyDict_CheckExact(question) && count == 1) {
+    if (is_look_up(check)) {
         PyObject *value;
+#ifndef Py_GIL_DISABLED
+        /* A module's variable stays in its place, and is found there sooner than by its hash. */
+        PyObject *key;
+        Py_ssize_t position = check->position;
+        if (PyDict_Next(question, &position, &key, &value) && key == arguments[0])
+            return Py_NewRef(value);
+#endif
         int found = PyDict_GetItemRef(question, arguments[0], &value);
         return found ? value : Py_NewRef(Py_None);
     }
@@ -217,9 +242,9 @@ int may_be_tracing(const DispatchEntry *entry) {
 }
 
 int tell_of_write(const DispatchEntry *entry, PyObject *source) {
-    if (!entry->will_write) return 0;
+    if (!entry->will_write.object) return 0;
     PyObject *sources = PyTuple_Pack(1, source);
-    PyObject *told = sources ? PyObject_CallOneArg(entry->will_write, sources) : NULL;
+    PyObject *told = sources ? ask(&entry->will_write, sources) : NULL;
     Py_XDECREF(sources);
     Py_XDECREF(told);
     return told ? 0 : -1;

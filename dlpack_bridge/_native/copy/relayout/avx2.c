@@ -4,7 +4,7 @@
 #ifdef RELAYOUT_X86
 #include <immintrin.h>
 
-#define TARGET TARGET_FEATURES("avx2")
+#define TARGET TARGET_FEATURES("avx2,f16c")
 #define WIDTH 32
 typedef __m256i vector;
 
@@ -94,6 +94,23 @@ TARGET ALWAYS_INLINE vector pick(const picker *picks, const vector *loaded, int 
     return result;
 }
 
+#define HALF_LANES 8
+
+TARGET ALWAYS_INLINE void widen_halves(char *dst, const char *src) {
+    _mm256_storeu_ps((void *)dst, _mm256_cvtph_ps(_mm_loadu_si128((const void *)src)));
+}
+
+TARGET ALWAYS_INLINE void narrow_to_halves(char *dst, vector floats) {
+    _mm_storeu_si128((void *)dst,
+                     _mm256_cvtps_ph(_mm256_castsi256_ps(floats), _MM_FROUND_TO_NEAREST_INT));
+}
+
+TARGET ALWAYS_INLINE vector screen_floats(vector sums, vector floats, vector addends) {
+    const vector sizes = _mm256_and_si256(floats, _mm256_set1_epi32(INT32_MAX));
+    return _mm256_or_si256(sums, _mm256_add_epi32(sizes, addends));
+}
+
+#include "cast_kernel.h"
 #include "fill_kernel.h"
 #include "gather_kernel.h"
 #include "runs_kernel.h"
@@ -108,6 +125,8 @@ const relayout_simd relayout_simd_avx2 = {
     .pick_width = WIDTH / CELLS,
     .shuffle = shuffle_kernel,
     .gather = gather_kernel,
+    .stream = stream_kernel,
+    .casts = &casts,
     .narrower = &relayout_simd_portable,
 };
 #endif

@@ -17,6 +17,16 @@ ALWAYS_INLINE void prefetch_line(uintptr_t address) {
 #endif
 }
 
+ALWAYS_INLINE void prefetch_into_l1(uintptr_t address) {
+#if defined(__GNUC__) || defined(__clang__)
+    __builtin_prefetch((const void *)address, 0, 3);
+#elif defined(RELAYOUT_X86)
+    _mm_prefetch((const char *)address, _MM_HINT_T0);
+#else
+    (void)address;
+#endif
+}
+
 typedef struct {
     uintptr_t first, second;
     const relayout_line_pair *line, *end;
@@ -26,8 +36,8 @@ typedef struct {
 // For a kernel that will call prefetch_share this many times.
 ALWAYS_INLINE prefetcher prefetcher_for(const relayout_plan *plan, relayout_tile next,
                                         int64_t calls) {
-    prefetcher ahead = {(uintptr_t)(plan->stream ? next.src : next.dst), (uintptr_t)next.src,
-                        plan->lines, plan->lines + plan->prefetch_count,
+    prefetcher ahead = {(uintptr_t)(prefetches_source_alone(plan) ? next.src : next.dst),
+                        (uintptr_t)next.src, plan->lines, plan->lines + plan->prefetch_count,
                         pieces_of(plan->prefetch_count, calls)};
     return ahead;
 }

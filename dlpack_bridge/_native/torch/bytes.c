@@ -3,7 +3,7 @@
  * `resize_` and `share_memory_` give a storage new bytes, and call the deleter of the old ones
  * whoever still uses them. So we put a deleter of our own in its place, which counts owners. It is
  * never taken out again. _adapters/torch/storage.py finds the words that this reads and writes. */
-#include "../core.h"
+#include "torch.h"
 
 typedef void (*Deleter)(void *context);
 
@@ -25,22 +25,33 @@ static struct {
     Deleter replaceable[DELETER_LIMIT];
 } layout;
 
-/* PyTorch calls this too, on any thread. */
-void release_bytes(void *context) {
+bool give_up_share(struct Bytes *bytes) {
+    return atomic_fetch_sub_explicit(&bytes->owners, 1, memory_order_acq_rel) == 1;
+}
+
+void free_bytes(void *context) {
     struct Bytes *bytes = context;
-    if (atomic_fetch_sub_explicit(&bytes->owners, 1, memory_order_acq_rel) > 1) return;
     if (bytes->context) bytes->deleter(bytes->context);
     free(bytes);
 }
 
-static void **words_of(PyObject *storage) {
+/* PyTorch calls this, on any thread. */
+static void release_bytes(void *bytes) {
+    if (give_up_share(bytes)) free_bytes(bytes);
+}
+
+void **words_of_storage(PyObject *storage) {
     if (!layout.is_known || !is_instance(storage, layout.type)) return NULL;
     return ((void ***)storage)[layout.handle];
 }
 
+void *bytes_of(void **words) {
+    return words[layout.data];
+}
+
 void *start_of_storage(PyObject *storage) {
-    void **words = words_of(storage);
-    return words ? words[layout.data] : NULL;
+    void **words = words_of_storage(storage);
+    return words ? bytes_of(words) : NULL;
 }
 
 /* Other allocators recognise their memory by its deleter, as that of shared memory does. */
@@ -49,6 +60,11 @@ static bool is_replaceable(Deleter deleter) {
         if (deleter == layout.replaceable[at]) return true;
     }
     return false;
+}
+
+bool has_known_bytes(void **words) {
+    Deleter deleter = *(Deleter *)&words[layout.deleter];
+    return deleter == release_bytes || is_replaceable(deleter);
 }
 
 enum { HELD, NOT_COUNTABLE, MOVED, OUT_OF_MEMORY };
@@ -69,12 +85,17 @@ static int add_owner(Storage *storage, void **words) {
         *deleter = release_bytes;
     }
     storage->bytes = words[layout.context];
-    atomic_fetch_add_explicit(&storage->bytes->owners, 1, memory_order_relaxed);
+    _Atomic Py_ssize_t *owners = &storage->bytes->owners;
+    if (atomic_load_explicit(owners, memory_order_acquire) == 1) {
+        atomic_store_explicit(owners, 2, memory_order_relaxed); /* no sharer can be counting down */
+    } else {
+        atomic_fetch_add_explicit(owners, 1, memory_order_relaxed);
+    }
     return HELD;
 }
 
 int hold_storage_bytes(Storage *storage, Hold how) {
-    void **words = words_of(storage->object);
+    void **words = words_of_storage(storage->object);
     int outcome = NOT_COUNTABLE;
     if (words) {
         Py_BEGIN_CRITICAL_SECTION(storage->object);
