@@ -2,16 +2,12 @@
 #include "trees.h"
 
 int grow_array(void *items, Py_ssize_t *room, Py_ssize_t needed, size_t size) {
-    void *old, *grown = NULL;
-    memcpy(&old, items, sizeof old);
     Py_ssize_t count = Py_MAX(Py_MAX(needed, 6), 2 * *room);
-    if ((size_t)count <= (size_t)PY_SSIZE_T_MAX / size) {
-        grown = PyMem_Realloc(old, (size_t)count * size);
-    }
-    if (!grown) {
-        PyErr_NoMemory();
-        return -1;
-    }
+    void *old, *grown = new_block((size_t)count, size);
+    if (!grown) return -1;
+    memcpy(&old, items, sizeof old);
+    if (old) memcpy(grown, old, (size_t)*room * size);
+    free_block(old);
     memcpy(items, &grown, sizeof grown);
     *room = count;
     return 0;
@@ -35,18 +31,15 @@ int reserve_indices(Indices *indices, Py_ssize_t count) {
     if (count <= (old ? size / 2 : FEW_ENTRIES)) return 0;
     int bits = 5;
     while (((Py_ssize_t)1 << bits) / 2 < count) bits++;
-    Entry *table = PyMem_Calloc((size_t)1 << bits, sizeof(Entry));
-    if (!table) {
-        PyErr_NoMemory();
-        return -1;
-    }
+    Entry *table = new_zeroed_block((size_t)1 << bits, sizeof(Entry));
+    if (!table) return -1;
     indices->table = table;
     indices->bits = bits;
     for (Py_ssize_t at = 0; at < size; at++) {
         Entry entry = old ? old[at] : indices->few[at];
         if (entry.object) *entry_for(indices, entry.object) = entry;
     }
-    PyMem_Free(old);
+    free_block(old);
     return 0;
 }
 

@@ -117,7 +117,7 @@ static Py_ssize_t convert_leaves(const Call *call, Casts *casts, Requirements *r
         leaves[done] = result;
     }
     Py_XDECREF(ties);
-    PyMem_Free(firsts.table);
+    free_block(firsts.table);
     return done;
 }
 
@@ -161,7 +161,7 @@ static PyObject *convert_tree(const Call *call, PyObject *tree) {
     if (treedef && append_child(treedef, Py_None, tree) == 0 && flatten(treedef, 0, &walk) == 0) {
         result = convert_flat(call, rule, treedef, walk.leaves);
     }
-    PyMem_Free(walk.leaves);
+    free_block(walk.leaves);
     Py_XDECREF(treedef);
     Py_XDECREF(rule);
     return result;

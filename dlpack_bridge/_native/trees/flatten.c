@@ -230,10 +230,10 @@ static int spread_leaves(TreeDef *treedef, Py_ssize_t root) {
     /* The places that hold each branch form a list. 0 ends it, as no branch is held by child 0. */
     struct {
         Py_ssize_t holder, next;
-    } *places = PyMem_Calloc((size_t)treedef->child_count, sizeof *places);
+    } *places = new_zeroed_block((size_t)treedef->child_count, sizeof *places);
     struct {
         Py_ssize_t place, pending;
-    } *lists = PyMem_Calloc((size_t)treedef->branch_count, sizeof *lists);
+    } *lists = new_zeroed_block((size_t)treedef->branch_count, sizeof *lists);
     Py_ssize_t pending = 0;
     for (Py_ssize_t at = root + 1; places && lists && at < treedef->branch_count; at++) {
         const Branch *branch = &treedef->branches[at];
@@ -253,10 +253,9 @@ static int spread_leaves(TreeDef *treedef, Py_ssize_t root) {
             holder->has_leaves = holder->is_rebuilt = true;
         }
     }
-    if (!places || !lists) PyErr_NoMemory();
     int result = places && lists ? 0 : -1;
-    PyMem_Free(places);
-    PyMem_Free(lists);
+    free_block(places);
+    free_block(lists);
     return result;
 }
 
@@ -274,7 +273,7 @@ int flatten(TreeDef *treedef, Py_ssize_t first, Walk *walk) {
     walker.met_count = 0;
     init_indices(&walker.seen);
     int result = walk_from(&walker, root);
-    PyMem_Free(walker.seen.table);
+    free_block(walker.seen.table);
     for (size_t at = 0; at < Py_MIN(walker.met_count, RECENT_KINDS); at++) {
         release_met(walker.met[at]);
     }

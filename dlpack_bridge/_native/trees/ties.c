@@ -1,6 +1,8 @@
 /* A table of results by the view of memory that each was made from. */
 #include "ties.h"
 
+#include "blocks.h"
+
 typedef struct {
     Tensor *tensor; /* the import, which keeps its address from being reused */
     PyObject *result;
@@ -9,25 +11,23 @@ typedef struct {
 } Tie;
 
 struct Ties {
-    PyObject_VAR_HEAD
+    PyObject_HEAD
     size_t count, room;
     int bits;
-    uint32_t *slots; /* each is 0, or 1 more than the index of a tie. They follow the ties. */
-    Tie ties[];
+    Tie *ties;
+    uint32_t *slots; /* each is 0, or 1 more than the index of a tie */
 };
 
 Ties *new_ties(Py_ssize_t leaf_count) {
-    size_t room = (size_t)leaf_count;
-    if (room > (size_t)Py_MIN(INT32_MAX, PY_SSIZE_T_MAX / 128)) return (Ties *)PyErr_NoMemory();
-    int bits = 3;
-    while (((size_t)1 << bits) < 4 * room) bits++;
-    size_t slot_bytes = sizeof(uint32_t) << bits;
-    Ties *ties = PyObject_NewVar(Ties, &TiesType, (Py_ssize_t)(room * sizeof(Tie) + slot_bytes));
+    if (leaf_count > INT32_MAX / 4) return (Ties *)PyErr_NoMemory();
+    Ties *ties = PyObject_New(Ties, &TiesType);
     if (!ties) return NULL;
     ties->count = 0;
-    ties->room = room;
-    ties->bits = bits;
-    ties->slots = memset(ties->ties + room, 0, slot_bytes);
+    ties->room = (size_t)leaf_count;
+    for (ties->bits = 3; ((size_t)1 << ties->bits) < 4 * ties->room;) ties->bits++;
+    ties->ties = new_block(ties->room, sizeof(Tie));
+    ties->slots = ties->ties ? new_zeroed_block((size_t)1 << ties->bits, sizeof(uint32_t)) : NULL;
+    if (!ties->slots) Py_CLEAR(ties);
     return ties;
 }
 
@@ -37,13 +37,14 @@ static void dealloc_ties(PyObject *self) {
         Py_DECREF(ties->ties[at].result);
         Py_DECREF(ties->ties[at].tensor);
     }
+    free_block(ties->ties);
+    free_block(ties->slots);
     PyObject_Free(self);
 }
 
 PyTypeObject TiesType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "dlpack_bridge._core.Ties",
     .tp_basicsize = sizeof(Ties),
-    .tp_itemsize = 1,
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
     .tp_dealloc = dealloc_ties,
 };

@@ -45,8 +45,8 @@ static int clear_treedef(PyObject *self) {
         Py_XDECREF(children[at].key);
         Py_XDECREF(children[at].value);
     }
-    PyMem_Free(branches);
-    PyMem_Free(children);
+    free_block(branches);
+    free_block(children);
     return 0;
 }
 
@@ -142,7 +142,7 @@ static PyObject *add(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
     for (Py_ssize_t at = 0; leaves && at < walk.leaf_count; at++) {
         PyList_SET_ITEM(leaves, at, Py_NewRef(walk.leaves[at]));
     }
-    PyMem_Free(walk.leaves);
+    free_block(walk.leaves);
     if (!leaves) clear_treedef(self); /* half a walk could not be unflattened */
     for (Py_ssize_t at = root; at < treedef->branch_count; at++) {
         Branch *branch = &treedef->branches[at];

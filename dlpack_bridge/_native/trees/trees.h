@@ -4,6 +4,7 @@
 #define DLB_TREES_H
 
 #include "../record.h"
+#include "blocks.h"
 
 /* kinds.c. `Kind` in _trees/kinds.py describes the fields. */
 typedef enum {

@@ -106,7 +106,7 @@ static int build_all(const Rebuild *rebuild) {
             locate_child(treedef, treedef->branches[at].parent, treedef->branches[at].position);
         }
     }
-    PyMem_Free(pending.branches);
+    free_block(pending.branches);
     return result;
 }
 
@@ -127,14 +127,15 @@ static PyObject *trees_by_key(const Rebuild *rebuild) {
 PyObject *unflatten(const TreeDef *treedef, PyObject *const *leaves, bool all) {
     Py_ssize_t count = treedef->branch_count;
     Outcome few[FEW_BRANCHES] = {{0}};
-    Rebuild rebuild = {treedef, leaves,
-                       count <= FEW_BRANCHES ? few : PyMem_Calloc((size_t)count, sizeof(Outcome))};
-    if (!rebuild.outcomes) return PyErr_NoMemory();
+    Rebuild rebuild = {
+        treedef, leaves,
+        count <= FEW_BRANCHES ? few : new_zeroed_block((size_t)count, sizeof(Outcome))};
+    if (!rebuild.outcomes) return NULL;
     PyObject *result = NULL;
     if (build_all(&rebuild) == 0) {
         result = all ? trees_by_key(&rebuild) : Py_NewRef(new_child(&rebuild, treedef->children));
     }
     for (Py_ssize_t at = 0; at < count; at++) Py_XDECREF(rebuild.outcomes[at].object);
-    if (rebuild.outcomes != few) PyMem_Free(rebuild.outcomes);
+    if (rebuild.outcomes != few) free_block(rebuild.outcomes);
     return result;
 }
