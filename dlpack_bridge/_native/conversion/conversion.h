@@ -112,7 +112,6 @@ Py_NO_INLINE PyObject *convert_source(Requirements *reqs, PyObject *source);
 PyObject *reqs_convert(PyObject *self, PyObject *source);
 PyObject *reqs_convert_once(PyObject *self, PyObject *const *args, Py_ssize_t nargs);
 PyObject *reqs_import(PyObject *self, PyObject *source);
-PyObject *reqs_conform(PyObject *self, PyObject *const *args, Py_ssize_t nargs);
 
 /* calls.c */
 Requirements *recall_requirements(Hook hook, PyObject *const *args, Py_ssize_t nargs,

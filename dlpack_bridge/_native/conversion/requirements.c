@@ -184,7 +184,6 @@ static PyObject *reqs_finish(PyObject *self, PyObject *args) {
 static PyMethodDef methods[] = {
     {"convert_once", DLB_METHOD(reqs_convert_once), METH_FASTCALL, NULL},
     {"convert", reqs_convert, METH_O, NULL},
-    {"conform", DLB_METHOD(reqs_conform), METH_FASTCALL, NULL},
     {"finish", reqs_finish, METH_VARARGS, NULL},
     {"import_source", reqs_import, METH_O, NULL},
     {"find_mismatches", reqs_find_mismatches, METH_O, NULL},
