@@ -2,29 +2,24 @@
 #include "copy.h"
 #include "relayout/relayout.h"
 
-/* The type of a dtype's values, or of the two parts of a complex one. */
+/* The type of a dtype's values, or of the two parts of a complex one. The dtype is valid. */
 typedef struct {
-    dlb_number number;
-    int parts; /* 0 if the engine does not serve it */
+    uint8_t number; /* a dlb_number */
+    uint8_t parts; /* 0 if the engine does not serve it */
 } Values;
 
 static Values values_of(DLDataType dtype) {
-    enum { WIDTHS = 5 }; /* of 8 to 128 bits */
-    static const struct {
-        uint8_t number, parts;
-    } table[DLB_DTYPE_CODES][WIDTHS] = {
-        [kDLBool] = {{DLB_BOOL, 1}},
-        [kDLInt] = {{DLB_I8, 1}, {DLB_I16, 1}, {DLB_I32, 1}, {DLB_I64, 1}},
-        [kDLUInt] = {{DLB_U8, 1}, {DLB_U16, 1}, {DLB_U32, 1}, {DLB_U64, 1}},
-        [kDLFloat] = {[1] = {DLB_F16, 1}, {DLB_F32, 1}, {DLB_F64, 1}},
-        [kDLBfloat] = {[1] = {DLB_BF16, 1}},
-        [kDLComplex] = {[2] = {DLB_F16, 2}, {DLB_F32, 2}, {DLB_F64, 2}},
-        [DLB_BCOMPLEX_] = {[2] = {DLB_BF16, 2}},
+    /* By code and bytes. */
+    static const Values table[DLB_DTYPE_CODES][32] = {
+        [kDLBool] = {[1] = {DLB_BOOL, 1}},
+        [kDLInt] = {[1] = {DLB_I8, 1}, [2] = {DLB_I16, 1}, [4] = {DLB_I32, 1}, [8] = {DLB_I64, 1}},
+        [kDLUInt] = {[1] = {DLB_U8, 1}, [2] = {DLB_U16, 1}, [4] = {DLB_U32, 1}, [8] = {DLB_U64, 1}},
+        [kDLFloat] = {[2] = {DLB_F16, 1}, [4] = {DLB_F32, 1}, [8] = {DLB_F64, 1}},
+        [kDLBfloat] = {[2] = {DLB_BF16, 1}},
+        [kDLComplex] = {[4] = {DLB_F16, 2}, [8] = {DLB_F32, 2}, [16] = {DLB_F64, 2}},
+        [DLB_BCOMPLEX_] = {[4] = {DLB_BF16, 2}},
     };
-    static const uint8_t widths[256] = {[8] = 1, [16] = 2, [32] = 3, [64] = 4, [128] = 5};
-    int width = widths[dtype.bits] - 1;
-    if (dtype.lanes != 1 || dtype.code >= DLB_DTYPE_CODES || width < 0) return (Values){0, 0};
-    return (Values){(dlb_number)table[dtype.code][width].number, table[dtype.code][width].parts};
+    return dtype.lanes == 1 ? table[dtype.code][dtype.bits / 8] : (Values){0, 0};
 }
 
 bool can_cast(DLDataType from, DLDataType to) {
