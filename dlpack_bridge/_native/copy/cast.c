@@ -5,7 +5,7 @@
 /* The type of a dtype's values, or of the two parts of a complex one. The dtype is valid. */
 typedef struct {
     uint8_t number; /* a dlb_number */
-    uint8_t parts; /* 0 if the engine does not serve it */
+    uint8_t parts;  /* 0 if the engine does not serve it */
 } Values;
 
 static Values values_of(DLDataType dtype) {

@@ -6,10 +6,17 @@
 
 enum { LANES = WIDTH / 16 };
 
+// Where the rows of a square go: each to its slot, or `pitch` bytes apart if there are no slots.
+typedef struct {
+    const int64_t *slots;
+    int64_t pitch;
+} row_places;
+
 // WIDTH bytes on each side. Zipping the first half of n rows with the second rotates the bits of
 // each item's (row, column) index by one, so log2(n) rounds exchange row and column.
-TARGET ALWAYS_INLINE void transpose_square(char *dst, const int64_t *slots, const char *src,
-                                           const relayout_offset *items, const int item) {
+TARGET ALWAYS_INLINE void transpose_square(char *dst, row_places places, const bool staged,
+                                           const char *src, const relayout_offset *items,
+                                           const int item) {
     const int n = 16 / item, rounds = item == 1 ? 4 : item == 2 ? 3 : item == 4 ? 2 : item == 8;
     vector groups[LANES][16];
     UNROLLED for (int lane = 0; lane < LANES; lane++) {
@@ -28,21 +35,22 @@ TARGET ALWAYS_INLINE void transpose_square(char *dst, const int64_t *slots, cons
         UNROLLED for (int lane = 0; lane < LANES; lane++) rows[lane] = groups[lane][i];
         transpose_lanes(rows);
         UNROLLED for (int lane = 0; lane < LANES; lane++) {
-            int64_t slot = slots[lane * n + i];
-            if (slot != EMPTY_SLOT) store(dst + slot, rows[lane]);
+            int64_t slot = staged ? (lane * n + i) * places.pitch : places.slots[lane * n + i];
+            if (staged || slot != EMPTY_SLOT) store(dst + slot, rows[lane]);
         }
     }
 }
 
 // The square that starts at item `first` of the cells of one band.
-TARGET ALWAYS_INLINE void transpose_part(const relayout_plan *plan, char *dst, const int64_t *slots,
-                                         const char *src, int64_t first, const int item) {
+TARGET ALWAYS_INLINE void transpose_part(const relayout_plan *plan, char *dst, row_places places,
+                                         const bool staged, const char *src, int64_t first,
+                                         const int item) {
     const relayout_offset *items = plan->items + first;
     dst += first * item;
     KEEP_SUM(dst);
     KEEP_SUM(src);
     KEEP_SUM(items);
-    transpose_square(dst, slots, src, items, item);
+    transpose_square(dst, places, staged, src, items, item);
 }
 
 TARGET ALWAYS_INLINE void store_tile(const relayout_plan *plan, relayout_tile tile,
@@ -55,7 +63,8 @@ TARGET ALWAYS_INLINE void store_tile(const relayout_plan *plan, relayout_tile ti
         const int64_t *slots = plan->bands.dst + band * side;
         for (int64_t at = 0; at < count; at += side) {
             prefetch_share(&ahead);
-            transpose_part(plan, tile.dst, slots, src, smaller(at, count - side), item);
+            transpose_part(plan, tile.dst, (row_places){slots, 0}, false, src,
+                           smaller(at, count - side), item);
         }
     }
 }
@@ -72,16 +81,21 @@ TARGET ALWAYS_INLINE void stream_tile(const relayout_plan *plan, relayout_tile t
     const int side = WIDTH / item, bands = plan->bands.count;
     const int64_t bytes = plan->item_count * item;
     const int64_t count = plan->item_count + (seams.after ? CACHE_LINE / item : 0);
-    int64_t rows[CACHE_LINE];
-    for (int i = 0; i < CACHE_LINE / item; i++) rows[i] = i * whole_lines(count * item);
-    prefetcher ahead = prefetcher_for(plan, next, bands * (pieces_of(count, side) + side));
+    const int64_t pitch = whole_lines(count * item), line = CACHE_LINE / item;
+    // At every width, the prefetches are spread evenly over the lines that are read and written.
+    prefetcher ahead = prefetcher_for(
+        plan, next, pieces_of(bands, CACHE_LINE / WIDTH) * (pieces_of(count, line) + line));
     for (int band = 0; band < bands; band += CACHE_LINE / WIDTH) {
         const int together = (int)smaller(CACHE_LINE / WIDTH, bands - band);
+        const char *src[CACHE_LINE / WIDTH];
+        UNROLLED for (int i = 0; i < CACHE_LINE / WIDTH; i++) {
+            src[i] = tile.src + plan->bands.src[band + smaller(i, together - 1)];
+        }
         for (int64_t at = 0; at < count; at += side) {
+            if (at % line == 0) prefetch_share(&ahead);
             for (int i = 0; i < together; i++) {
-                prefetch_share(&ahead);
-                transpose_part(plan, stage, rows + i * side, tile.src + plan->bands.src[band + i],
-                               smaller(at, count - side), item);
+                transpose_part(plan, stage + i * side * pitch, (row_places){NULL, pitch}, true,
+                               src[i], smaller(at, count - side), item);
             }
         }
         for (int i = 0; i < together * side; i++) {
@@ -95,7 +109,7 @@ TARGET ALWAYS_INLINE void stream_tile(const relayout_plan *plan, relayout_tile t
                 prefetch_if_partial((uintptr_t)(next.dst + slot));
                 prefetch_if_partial((uintptr_t)(next.dst + slot + bytes));
             }
-            stream_run(dst + begin, stage + rows[i] + begin, end - begin);
+            stream_run(dst + begin, stage + i * pitch + begin, end - begin);
         }
     }
 }
