@@ -27,15 +27,16 @@ typedef struct {
     _Atomic(int64_t) *misfit;            // the first that is known
 } blocks;
 
-// In bytes, on the side where that is less.
+// In bytes, on the side where that is less. The destination counts half, as each of its runs costs
+// a call of a kernel.
 static int64_t reach(const blocks *cut, const relayout_axis *axis) {
-    return axis->tile * shorter_step(axis->dst * cut->job->rule->dst_size, axis->src);
+    return axis->tile * shorter_step(axis->dst * cut->job->rule->dst_size, 2 * axis->src);
 }
 
 // The shortest piece that takes no more of them to cover the axis, in whole vectors if it can.
 static void even_out(relayout_axis *axis, int64_t least) {
     const int64_t even = pieces_of(axis->extent, pieces_of(axis->extent, axis->tile));
-    const int64_t unit = axis->tile >= 4 * GROUP ? GROUP : 16;
+    const int64_t unit = axis->dst == 1 || axis->tile >= 4 * GROUP ? GROUP : 16;
     axis->tile = smaller(axis->tile, larger(pieces_of(even, unit) * unit, least));
 }
 
@@ -43,7 +44,6 @@ static void even_out(relayout_axis *axis, int64_t least) {
 // tile.
 static void grow_block(blocks *cut) {
     relayout_axis *const end = cut->axes + cut->axis_count, *axis = cut->axes;
-    const int64_t room = BUFFER_BYTES / cut->job->rule->src_size;
     int64_t least[DLB_RELAYOUT_MAX_NDIM], values = 1;
     for (int i = 0; axis < end; axis++, i++) {
         least[i] = smaller(pieces_of(GROUP, values), axis->extent);
@@ -57,6 +57,9 @@ static void grow_block(blocks *cut) {
             if (shortest == NULL || reach(cut, axis) < reach(cut, shortest)) shortest = axis;
         }
         if (shortest == NULL) return;
+        // With short runs, the lines in flight on both sides need most of the L1 cache.
+        const int64_t bytes = cut->axes[0].tile < TURN ? BUFFER_BYTES / 2 : BUFFER_BYTES;
+        const int64_t room = bytes / cut->job->rule->src_size;
         const int64_t across = values / shortest->tile, most = room / across;
         const bool whole = shortest->extent <= smaller(3 * shortest->tile, most);
         if (!whole && 2 * shortest->tile > most) break;
@@ -95,7 +98,7 @@ static void plan_filling(blocks *cut, relayout_plan *plan, char *buffer) {
     cut->plan = plan;
 }
 
-// Keeps the axes along which there are several blocks, with the shortest step first.
+// Keeps the axes along which there are several blocks, in the order of the source.
 static int64_t order_walk(blocks *cut) {
     int64_t count = 1;
     int kept = 0;
@@ -104,7 +107,8 @@ static int64_t order_walk(blocks *cut) {
         if (axis.tile == axis.extent) continue;
         count *= tiles_along(&axis);
         int place = kept++;
-        for (; place > 0 && reach(cut, &cut->axes[place - 1]) > reach(cut, &axis); place--) {
+        for (; place > 0 && rank_of_stride(cut->axes[place - 1].src) > rank_of_stride(axis.src);
+             place--) {
             cut->axes[place] = cut->axes[place - 1];
         }
         cut->axes[place] = axis;
@@ -113,13 +117,21 @@ static int64_t order_walk(blocks *cut) {
     return count;
 }
 
+// Setting up cast_run would take as long as a few groups do. False if a value does not fit.
+ALWAYS_INLINE bool cast_short_run(const cast_job *job, char *dst, const char *src, int64_t count) {
+    const int64_t last = count - GROUP;
+    if (!take_turn(job, dst, src, count / GROUP)) return false;
+    return count % GROUP == 0 ||
+           take_turn(job, dst + last * job->rule->dst_size, src + last * job->rule->src_size, 1);
+}
+
 // Returns the position of its first misfit in the destination.
 static int64_t cast_block(const blocks *cut, char *buffer, relayout_offset at,
                           relayout_offset next) {
     const cast_job *job = cut->job;
     const int64_t run = cut->run, src_size = job->rule->src_size, dst_size = job->rule->dst_size;
-    const bool prefetches =
-        job->is_large && job->dst != NULL && cut->plan != NULL && run * dst_size <= LIBC_RUN;
+    const bool is_short = job->dst != NULL && run < TURN && run * dst_size <= LIBC_RUN;
+    const bool prefetches = job->is_large && is_short && cut->plan != NULL;
     const char *values = job->src + at.src;
     if (cut->plan != NULL) {
         relayout_copy_block(cut->plan, (relayout_tile){buffer, values}, next.src - at.src);
@@ -134,7 +146,9 @@ static int64_t cast_block(const blocks *cut, char *buffer, relayout_offset at,
         }
         const int64_t start = at.dst + cut->runs[i];
         char *results = job->dst == NULL ? NULL : job->dst + start * dst_size;
-        const int64_t misfit = cast_run(job, results, values + i * run * src_size, run);
+        const char *from = values + i * run * src_size;
+        if (is_short && cast_short_run(job, results, from, run)) continue;
+        const int64_t misfit = cast_run(job, results, from, run);
         if (misfit != DLB_ALL_FIT) return start + misfit;
     }
     return DLB_ALL_FIT;

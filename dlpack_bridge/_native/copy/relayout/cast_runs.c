@@ -44,7 +44,7 @@ ALWAYS_INLINE int64_t values_to_align(const cast_job *job, const char *dst, cons
 NEVER_INLINE int64_t cast_run(const cast_job *job, char *dst, const char *src, int64_t count) {
     const int64_t src_size = job->rule->src_size, dst_size = job->rule->dst_size;
     const int64_t wider = larger(src_size, dst_size), lead = values_to_align(job, dst, src, count);
-    const bool is_far = job->is_large && count * wider > PREFETCH_DISTANCE;
+    const bool is_far = job->is_large && count >= TURN;
     // Where both sides run straight, the processor follows the destination by itself.
     const bool fetches_src = is_far && has_long_runs(job) && src_size >= dst_size;
     const bool fetches_dst = is_far && !has_long_runs(job) && dst != NULL && !job->streams;
