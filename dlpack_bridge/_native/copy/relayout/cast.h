@@ -92,9 +92,11 @@ ALWAYS_INLINE int64_t footprint_of(const cast_job *job) {
     return smaller(job->count, INT64_MAX / 16) * (job->rule->src_size + job->rule->dst_size);
 }
 
-// Are neighbours in the destination neighbours in the source too, for at least a group?
+// Whether neighbours in the destination are neighbours in the source too, for so long that it pays
+// to cast each run where it lies.
 ALWAYS_INLINE bool has_long_runs(const cast_job *job) {
-    return job->axes[0].src == 1 && job->axes[0].extent >= GROUP;
+    const int64_t least = job->axis_count == 1 ? GROUP : 4 * GROUP;
+    return job->axes[0].src == 1 && job->axes[0].extent >= least;
 }
 
 ALWAYS_INLINE bool all_fit(const cast_job *job, const char *src, int64_t groups) {

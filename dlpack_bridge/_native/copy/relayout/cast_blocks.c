@@ -92,8 +92,9 @@ static void plan_filling(blocks *cut, relayout_plan *plan, char *buffer) {
         from[i] = cut->axes[i].src;
         src_end += larger((cut->axes[i].extent - 1) * from[i], 0);
     }
+    const int64_t nbytes = smaller(job->count, RELAYOUT_STREAM_BYTES) * job->rule->src_size;
     const dlb_copy copy = {cut->axis_count, shape, job->rule->src_size, buffer, to, job->src, from};
-    relayout_plan_block(plan, &copy, job->simd, job->is_large);
+    relayout_plan_block(plan, &copy, job->simd, nbytes, job->is_large);
     plan->src_end = src_end;
     cut->plan = plan;
 }

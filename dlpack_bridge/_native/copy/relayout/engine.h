@@ -265,9 +265,9 @@ relayout_kernel relayout_copy_items, relayout_fill_by_doubling;
 // plan.c. False if there is nothing to copy.
 bool relayout_make_plan(relayout_plan *plan, const dlb_copy *copy, const relayout_simd *simd);
 
-// For one block of a cast, which is never empty. It prefetches if the whole cast is large.
+// For one block of a cast, which is never empty. The plan will copy at least `nbytes`.
 void relayout_plan_block(relayout_plan *plan, const dlb_copy *block, const relayout_simd *simd,
-                         bool prefetches);
+                         int64_t nbytes, bool prefetches);
 
 // relayout.c. Runs such a plan on any block, given its first element on each side.
 // The next block lies `ahead` bytes on in the source.

@@ -214,9 +214,10 @@ bool relayout_make_plan(relayout_plan *plan, const dlb_copy *copy, const relayou
 }
 
 void relayout_plan_block(relayout_plan *plan, const dlb_copy *block, const relayout_simd *simd,
-                         bool prefetches) {
+                         int64_t nbytes, bool prefetches) {
     relayout_reduce_axes(plan, block);
     plan->buffered = true;
+    plan->nbytes = nbytes;  // over which the cost of the tables is spread
     plan->footprint = prefetches ? RELAYOUT_PREFETCH_BYTES : 0;  // too little to stream
     plan_tiles(plan, simd);
 }
