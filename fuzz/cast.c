@@ -188,6 +188,30 @@ static const pair *pair_of(dlb_number from, dlb_number to) {
     return made;
 }
 
+// The bits of the thread's control register that flush subnormals to zero.
+#if defined(RELAYOUT_X86)
+enum { FLUSHING = 0x8040 };
+static void set_flushing(bool on) {
+    _mm_setcsr((_mm_getcsr() & ~FLUSHING) | (on ? FLUSHING : 0));
+}
+static bool is_flushing(void) {
+    return _mm_getcsr() & FLUSHING;
+}
+#elif defined(RELAYOUT_NEON)
+enum { FLUSHING = 1 << 24 };
+static uint64_t control(void) {
+    uint64_t bits;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(bits));
+    return bits;
+}
+static void set_flushing(bool on) {
+    __asm__ volatile("msr fpcr, %0" : : "r"((control() & ~FLUSHING) | (on ? FLUSHING : 0)));
+}
+static bool is_flushing(void) {
+    return control() & FLUSHING;
+}
+#endif
+
 static bool reached_checks[MAX_LEVELS][CHECK_COUNT],
     reached_conversions[MAX_LEVELS][CONVERSION_COUNT];
 static long casts;
@@ -240,6 +264,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     const int misfit_count =
         values->misfit_count > 0 && take_rarely(&in, 3) ? 1 + take_below(&in, 3) : 0;
     const int rounding = take_rarely(&in, 4) ? FE_UPWARD : FE_TONEAREST;
+    const bool flushes = take_rarely(&in, 4);
     const int src_lead = take_below(&in, 8),
               dst_lead = take_rarely(&in, 4) ? take_below(&in, 8) : 0;
 
@@ -274,11 +299,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     for (int level = 0; dlb_relayout_set_level(level) == 0; level++) {
         memset(dst_block, 0x5a, (size_t)(dst_lead + dst_bytes));
         CHECK(fesetround(rounding) == 0);
+        set_flushing(flushes);
         cast.dst = NULL;
         CHECK(dlb_run_cast(&cast) == expected);
         cast.dst = dst;
         CHECK(dlb_run_cast(&cast) == expected);
         CHECK(fegetround() == rounding && fesetround(FE_TONEAREST) == 0);
+        CHECK(is_flushing() == flushes);
+        set_flushing(false);
         for (int i = 0; i < dst_lead; i++) CHECK(dst_block[i] == 0x5a);
         if (expected != DLB_ALL_FIT) {
             reached_checks[level][values->rule.check] = true;

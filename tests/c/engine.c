@@ -54,6 +54,15 @@ static void *transpose_a_large_matrix(void *unused) {
                      (char *)src, LIST(4, ROWS * 4)};
     dlb_relayout(&copy);
     for (uint32_t i = 0; i < ROWS * COLS; i++) CHECK(dst[i] == i % COLS * ROWS + i / COLS);
+    const dlb_cast_rule rule = dlb_make_cast_rule(DLB_U32, DLB_F32, NULL);
+    dlb_cast cast = {&rule,         2,           LIST(ROWS, COLS), 1, (char *)dst,
+                     LIST(COLS, 1), (char *)src, LIST(1, ROWS)};
+    CHECK(dlb_run_cast(&cast) == DLB_ALL_FIT);
+    for (uint32_t i = 0; i < ROWS * COLS; i++) {
+        float value;
+        memcpy(&value, &dst[i], sizeof value);
+        CHECK(value == (float)(i % COLS * ROWS + i / COLS));
+    }
     dlb_buffer_free(src);
     dlb_buffer_free(dst);
     return unused;
@@ -77,7 +86,7 @@ static void threaded_copies_run_side_by_side_on_small_stacks(void) {
 }
 
 static void buffers_are_aligned_or_refused(void) {
-    static const size_t sizes[] = {0, 1, 63, 4096, (4 << 20) + 1};
+    static const size_t sizes[] = {0, 1, 63, 4096, (4 << 20) + 1, 31 << 20};
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
         char *buffer = dlb_buffer_alloc(sizes[i]);
         CHECK(buffer != NULL && (uintptr_t)buffer % 64 == 0);

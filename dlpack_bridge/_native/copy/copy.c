@@ -24,14 +24,14 @@ static void release_small_buffer(void *buffer) {
 
 /* The tensor will release them. */
 static char *allocate_bytes(Tensor *tensor, uint64_t nbytes) {
-    bool small = SPARE_LIMIT && nbytes <= SMALL_BUFFER_BYTES;
+    bool is_small = SPARE_LIMIT && nbytes <= SMALL_BUFFER_BYTES;
     void *buffer = NULL;
-    if (small && spare_buffers) {
+    if (is_small && spare_buffers) {
         buffer = spare_buffers;
         spare_buffers = *(void **)buffer;
         spare_buffer_count--;
     } else if (nbytes <= PY_SSIZE_T_MAX) {
-        buffer = dlb_buffer_alloc(small ? SMALL_BUFFER_BYTES : (size_t)nbytes);
+        buffer = dlb_buffer_alloc(is_small ? SMALL_BUFFER_BYTES : (size_t)nbytes);
     }
     if (!buffer) {
         PyErr_Format(PyExc_MemoryError, "cannot allocate %llu bytes for a copy",
@@ -39,7 +39,7 @@ static char *allocate_bytes(Tensor *tensor, uint64_t nbytes) {
         return NULL;
     }
     tensor->resource = buffer;
-    tensor->release = small ? release_small_buffer : dlb_buffer_free;
+    tensor->release = is_small ? release_small_buffer : dlb_buffer_free;
     return buffer;
 }
 

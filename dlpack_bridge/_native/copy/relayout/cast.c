@@ -73,8 +73,9 @@ ALWAYS_INLINE void gather_any(const cast_job *job, char *values) {
     }
 }
 
-// They are padded to whole groups with zeros, which fit every type.
-static int64_t cast_few(const cast_job *job) {
+// They are padded to whole groups with zeros, which fit every type. Inlined, its buffers would lie
+// on the stack beneath those of a large cast.
+static NEVER_INLINE int64_t cast_few(const cast_job *job) {
     _Alignas(CACHE_LINE) char values[FEW_VALUES * DLB_MAX_NUMBER_SIZE];
     _Alignas(CACHE_LINE) char results[FEW_VALUES * DLB_MAX_NUMBER_SIZE];
     const int64_t groups = pieces_of(job->count, GROUP), group_bytes = GROUP * job->rule->src_size;
