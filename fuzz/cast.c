@@ -5,7 +5,7 @@
 #include "cast.h"
 #include "strided.h"
 
-enum { MAX_VALUES = 1 << 12, MAX_LEVELS = 3, LONG_FUZZ = 10000, POOL = 509 };
+enum { MAX_VALUES = 1 << 12, MAX_LEVELS = 3, POOL = 509 };
 
 typedef struct {
     int size;
@@ -214,16 +214,6 @@ static bool is_flushing(void) {
 
 static bool reached_checks[MAX_LEVELS][CHECK_COUNT],
     reached_conversions[MAX_LEVELS][CONVERSION_COUNT];
-static long casts;
-
-// A long run that missed a kernel would have passed without testing it.
-static void check_all_reached(void) {
-    for (int level = 0; casts >= LONG_FUZZ && dlb_relayout_level_name(level) != NULL; level++) {
-        for (int i = NO_CHECK + 1; i < CHECK_COUNT; i++) CHECK(reached_checks[level][i]);
-        for (int i = NO_CONVERSION + 1; i < CONVERSION_COUNT; i++)
-            CHECK(reached_conversions[level][i]);
-    }
-}
 
 // Where each element lies in the source, listed in the order of the destination.
 static void list_offsets(const dlb_cast *cast, int axis, int64_t *offsets, int64_t src) {
@@ -253,9 +243,8 @@ UNCHECKED static bool is_result(dlb_number to, const char *dst, uint64_t expecte
     return decode(to, expected).kind == NOT_A_NUMBER && decode(to, found).kind == NOT_A_NUMBER;
 }
 
-int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+static void try_cast(const uint8_t *data, size_t size) {
     input in = {data, size};
-    if (casts++ == 0) atexit(check_all_reached);
     const dlb_number from = take_below(&in, DLB_NUMBER_COUNT);
     const dlb_number to = (from + 1 + take_below(&in, DLB_NUMBER_COUNT - 1)) % DLB_NUMBER_COUNT;
     const pair *values = pair_of(from, to);
@@ -272,7 +261,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     int32_t order[MAX_RANK];
     const int ndim = take_shape(&in, shape, take_rarely(&in, 8) ? 8 * MAX_VALUES : MAX_VALUES);
     const placement place = take_placement(&in, ndim, shape, 1, true);
-    if (place.span > 16 * MAX_VALUES) return 0;
+    if (place.span > 16 * MAX_VALUES) return;
     take_permutation(&in, ndim, order);
     for (int at = ndim - 1; at >= 0; count *= shape[order[at--]]) dense[order[at]] = count;
 
@@ -322,5 +311,29 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     free(src_block);
     free(dst_block);
     free(offsets);
+}
+
+// Mutations seldom reach every pair, so each is first tried on seeded inputs. A kernel that they
+// missed would pass without being tested.
+static void try_every_pair(void) {
+    enum { TRIES = 16, PAIRS = DLB_NUMBER_COUNT * (DLB_NUMBER_COUNT - 1) };
+    uint64_t state = 1;
+    for (int i = 0; i < TRIES * PAIRS; i++) {
+        uint8_t bytes[128] = {i % DLB_NUMBER_COUNT, i % PAIRS / DLB_NUMBER_COUNT};
+        for (size_t at = 2; at < sizeof bytes; at++) bytes[at] = (uint8_t)next_random(&state);
+        try_cast(bytes, sizeof bytes);
+    }
+    for (int level = 0; dlb_relayout_level_name(level) != NULL; level++) {
+        for (int i = NO_CHECK + 1; i < CHECK_COUNT; i++) CHECK(reached_checks[level][i]);
+        for (int i = NO_CONVERSION + 1; i < CONVERSION_COUNT; i++)
+            CHECK(reached_conversions[level][i]);
+    }
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    static bool has_started;
+    if (!has_started) try_every_pair();
+    has_started = true;
+    try_cast(data, size);
     return 0;
 }
