@@ -164,6 +164,7 @@ typedef union {
     X(HOOK_CAST_TO, replay.cast_to)                                \
     X(HOOK_PLAN_EMPTY, empty.plan_empty)                           \
     X(HOOK_EXTENTS, empty.extents)                                 \
+    X(HOOK_REFUSE_SHAPE, empty.refuse_shape)                       \
     X(HOOK_DTYPE_OF_LIKE, empty.dtype_of)                          \
     X(HOOK_ALLOCATE, empty.allocate)                               \
     X(HOOK_LOOKING, requirements.LOOKING)                          \
@@ -206,7 +207,7 @@ extern PyMethodDef cache_functions[];
     X(address) X(byte_offset) X(copy) X(cpu) X(destination) X(device) X(dl_device) X(dtype)  \
     X(like) X(max_version) X(order) X(nbytes) X(owner) X(readonly) X(shape) X(source) X(stream) X(strides)    \
     X(to) X(__array_interface__) X(__cuda_array_interface__) X(__dlpack__) X(__dlpack_device__) \
-    X(C)
+    X(C) X(cache) X(fix)
 // clang-format on
 #define NAME_ENUMERATOR(name) NAME_##name,
 typedef enum { NAMES(NAME_ENUMERATOR) NAME_COUNT } Name;
@@ -317,7 +318,8 @@ static inline int check_readable(const Tensor *tensor) {
 typedef enum { HOLD_IF_COUNTABLE, HOLD_OR_FREEZE } Hold;
 void *start_of_storage(PyObject *storage); /* NULL if that is not known */
 Py_NO_INLINE int hold_storage_bytes(Storage *storage, Hold how);
-void release_bytes(void *bytes);
+bool give_up_share(struct Bytes *bytes); /* true for the last, and they must then be freed */
+void free_bytes(void *bytes);
 /* Before its address goes to someone who would not notice that its storage has moved. */
 static inline int hold_bytes(const Tensor *tensor, Hold how) {
     return tensor->storage && is_on_host(tensor) ? hold_storage_bytes(tensor->storage, how) : 0;
