@@ -3,8 +3,8 @@
 #include "prefetch.h"
 
 enum {
-    SHORT_TURN_BYTES = 2048,  // a longer burst of prefetches would stall
-    PREFETCH_DISTANCE = 4096,
+    PREFETCH_DISTANCE = 4096,  // in bytes
+    WRITE_BURST = 2048,        // the most bytes of the result to prefetch or to stream in one turn
 };
 
 // Shows the check ever more of the first group that fails it. Zeros, which always fit, are the
@@ -43,14 +43,16 @@ ALWAYS_INLINE int64_t values_to_align(const cast_job *job, const char *dst, cons
 
 NEVER_INLINE int64_t cast_run(const cast_job *job, char *dst, const char *src, int64_t count) {
     const int64_t src_size = job->rule->src_size, dst_size = job->rule->dst_size;
-    const int64_t wider = larger(src_size, dst_size), lead = values_to_align(job, dst, src, count);
-    const bool is_far = job->is_large && count >= TURN;
-    // Where both sides run straight, the processor follows the destination by itself.
-    const bool fetches_src = is_far && has_long_runs(job) && src_size >= dst_size;
-    const bool fetches_dst = is_far && !has_long_runs(job) && dst != NULL && !job->streams;
-    const bool short_turns = fetches_src || fetches_dst || job->streams;
-    const int64_t turn = short_turns ? smaller(TURN, SHORT_TURN_BYTES / wider) : TURN;
-    _Alignas(CACHE_LINE) char stage[SHORT_TURN_BYTES];
+    const int64_t lead = values_to_align(job, dst, src, count);
+    // A straight run is prefetched only if it is too large for the cache. Its destination never is.
+    const bool is_straight = has_long_runs(job), is_far = job->is_large && count >= TURN;
+    const bool fetches_src =
+        is_far && is_straight && src_size >= dst_size && footprint_of(job) >= RELAYOUT_STREAM_BYTES;
+    const bool fetches_dst = is_far && !is_straight && dst != NULL && !job->streams;
+    int64_t turn = TURN;
+    if (fetches_src) turn = smaller(turn, PREFETCH_DISTANCE / src_size);
+    if (fetches_dst || job->streams) turn = smaller(turn, WRITE_BURST / dst_size);
+    _Alignas(CACHE_LINE) char stage[WRITE_BURST];
     for (int64_t done = 0, end; done < count; done = end) {
         const int64_t at = smaller(done, count - GROUP);  // the last group may overlap
         const int64_t groups = done < lead ? 1 : smaller(turn, count - at) / GROUP;
