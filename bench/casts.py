@@ -113,7 +113,8 @@ def time_case(case: Case, rounds: int) -> dict[str, float]:
         "numpy": f"array.astype(numpy_type{order})",
     }
     names = {"convert": db.convert, "array": array, "tensor": tensor}
-    names |= {"numpy_type": numpy_type(case.target), "torch_type": getattr(torch, case.target)}
+    names["numpy_type"] = numpy_type(case.target).type  # such as np.float32
+    names["torch_type"] = getattr(torch, case.target)
     names["contiguous"] = torch.contiguous_format
     # By way of float64, which holds all of these values, NumPy rounds them once.
     expected = array.astype(np.float64).astype(numpy_type(case.target))

@@ -43,7 +43,7 @@ static char *allocate_bytes(Tensor *tensor, uint64_t nbytes) {
     return buffer;
 }
 
-Tensor *meta_on_host(dlb_layout layout, ElementType type) {
+DLB_FLATTEN Tensor *meta_on_host(dlb_layout layout, ElementType type) {
     /* Aligned to anything, and every valid span fits around it. */
     void *middle = (void *)(UINTPTR_MAX / 2 + 1);
     DLTensor descriptor = {middle,
@@ -131,7 +131,7 @@ Tensor *meta_of_copy(const Tensor *source, const int64_t *strides) {
     return meta_on_host(layout, (ElementType){source->view.dtype, source->flags & TENSOR_PADDED});
 }
 
-int make_copy(Tensor *meta, const Tensor *source, uint64_t align) {
+DLB_FLATTEN int make_copy(Tensor *meta, const Tensor *source, uint64_t align) {
     const DLDataType from = source->view.dtype, to = meta->view.dtype;
     const dlb_cast_rule *rule = NULL;
     if (!dlb_dtype_equal(from, to) && !(rule = cast_rule(from, to))) return -1;
