@@ -109,7 +109,6 @@ def time_case(case: Case, rounds: int) -> dict[str, float]:
     calls = {
         "ours": f"convert(array, 'numpy', dtype='{case.target}'{order})",
         "torch": f"tensor.to(torch_type{memory_format})",
-        # Between PyTorch's turn and ours, so that its threads have stopped spinning.
         "numpy": f"array.astype(numpy_type{order})",
     }
     names = {"convert": db.convert, "array": array, "tensor": tensor}
@@ -121,9 +120,13 @@ def time_case(case: Case, rounds: int) -> dict[str, float]:
     if not np.array_equal(eval(calls["ours"], names), expected):
         raise SystemExit(f"{case}: our result differs from NumPy's")
     # The first call of a batch finds the cache as another library left it, so a batch has several.
-    return best_seconds(
-        calls, names, rounds=rounds, batch_seconds=0.008 if array.size > 1e6 else 0.002
-    )
+    # Even so, the call that follows NumPy's loses up to a fifth, so both orders are timed.
+    seconds = 0.008 if array.size > 1e6 else 0.002
+    passes = [
+        best_seconds(each, names, rounds=(rounds + 1) // 2, batch_seconds=seconds)
+        for each in (calls, dict(reversed(calls.items())))
+    ]
+    return {name: min(times[name] for times in passes) for name in calls}
 
 
 def ratio_of(times: dict[str, float]) -> float:
