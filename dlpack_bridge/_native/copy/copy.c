@@ -24,14 +24,14 @@ static void release_small_buffer(void *buffer) {
 
 /* The tensor will release them. */
 static char *allocate_bytes(Tensor *tensor, uint64_t nbytes) {
-    bool small = SPARE_LIMIT && nbytes <= SMALL_BUFFER_BYTES;
+    bool is_small = SPARE_LIMIT && nbytes <= SMALL_BUFFER_BYTES;
     void *buffer = NULL;
-    if (small && spare_buffers) {
+    if (is_small && spare_buffers) {
         buffer = spare_buffers;
         spare_buffers = *(void **)buffer;
         spare_buffer_count--;
     } else if (nbytes <= PY_SSIZE_T_MAX) {
-        buffer = dlb_buffer_alloc(small ? SMALL_BUFFER_BYTES : (size_t)nbytes);
+        buffer = dlb_buffer_alloc(is_small ? SMALL_BUFFER_BYTES : (size_t)nbytes);
     }
     if (!buffer) {
         PyErr_Format(PyExc_MemoryError, "cannot allocate %llu bytes for a copy",
@@ -39,11 +39,11 @@ static char *allocate_bytes(Tensor *tensor, uint64_t nbytes) {
         return NULL;
     }
     tensor->resource = buffer;
-    tensor->release = small ? release_small_buffer : dlb_buffer_free;
+    tensor->release = is_small ? release_small_buffer : dlb_buffer_free;
     return buffer;
 }
 
-Tensor *meta_on_host(dlb_layout layout, ElementType type) {
+DLB_FLATTEN Tensor *meta_on_host(dlb_layout layout, ElementType type) {
     /* Aligned to anything, and every valid span fits around it. */
     void *middle = (void *)(UINTPTR_MAX / 2 + 1);
     DLTensor descriptor = {middle,
@@ -131,7 +131,7 @@ Tensor *meta_of_copy(const Tensor *source, const int64_t *strides) {
     return meta_on_host(layout, (ElementType){source->view.dtype, source->flags & TENSOR_PADDED});
 }
 
-int make_copy(Tensor *meta, const Tensor *source, uint64_t align) {
+DLB_FLATTEN int make_copy(Tensor *meta, const Tensor *source, uint64_t align) {
     const DLDataType from = source->view.dtype, to = meta->view.dtype;
     const dlb_cast_rule *rule = NULL;
     if (!dlb_dtype_equal(from, to) && !(rule = cast_rule(from, to))) return -1;
