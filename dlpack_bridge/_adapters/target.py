@@ -64,7 +64,7 @@ class Target(NamedTuple):
     was_copied: Callable[[Tensor], bool] = lambda tensor: False
     moves_itself: bool = False  # `wrap` takes host memory to the device that was asked for
     allocator: Callable[[DType, object], Allocator] | None = None  # its own, for a dtype and device
-    frozen_type: type | None = None  # its tensor type, if one's description never changes
+    frozen_type: type | None = None  # a source of this type that has no mismatch is the result
 
     @property
     def is_bare_capsule(self) -> bool:
@@ -89,6 +89,7 @@ class Target(NamedTuple):
         assert wrap
         return self._replace(
             table=None,
+            frozen_type=None,
             wrap=partial(outer, wrap),
             fallback=fallback._replace(
                 wrap=lambda tensor, stream: outer(lambda x: fallback.wrap(x, stream), tensor)

@@ -180,6 +180,8 @@ def test_a_plain_tensor_that_meets_every_keyword_comes_back_itself(shape, keywor
 def test_one_that_does_not_is_made_anew():
     x = torch.arange(6.0).reshape(2, 3)
     assert db.convert(x, "torch", copy=True).data_ptr() != x.data_ptr()
+    assert db.convert(x, "torch", device="meta").is_meta
+    assert db.convert(x, torch.empty(1, device="meta")).is_meta
     assert db.convert(x.T, "torch", order="C").stride() == (2, 1)
     assert db.convert(x[:1, 0], "torch").stride() == (1,)
     assert db.convert(x.T[:, :1], "torch", order="C").stride() == (1, 1)

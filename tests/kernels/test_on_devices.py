@@ -48,12 +48,12 @@ def test_a_misaligned_input_is_copied_on_the_stream(binder, cuda):
 def test_empty_uses_the_frameworks_allocator(door, cuda):
     made = []
 
-    def allocate(meta, device):
-        made.append(gpu_array(shape=meta.shape, strides=meta.strides))
+    def allocate(shape, strides):
+        made.append(gpu_array(shape=shape, strides=strides))
         return made[-1]
 
     def as_target(self, target):
-        return target._replace(empty=allocate)
+        return target._replace(allocator=lambda dtype, device: allocate)
 
     framework("gpu_arrays", **ITS_OWN, _as_target=as_target)
     assert [door.empty_like(gpu_array(shape=(2, 3)))] == made

@@ -42,14 +42,19 @@ static Tensor *plan_copy(const Requirements *reqs, const Tensor *tensor, Element
     return copy;
 }
 
+/* An adapter's check may keep its argument, so it gets a view, which never gains memory. */
+static int check_before_copy(const Requirements *reqs, Tensor *planned) {
+    bool may_be_kept = reqs->target && reqs->target->check;
+    return check_planned(reqs, may_be_kept ? view_of(planned) : (Tensor *)Py_NewRef(planned));
+}
+
 /* Consumes a peeked capsule, makes a copy of that type, or both. Returns NULL with no exception if
  * the planner is needed after all. */
-static Py_NO_INLINE Tensor *replay(const Requirements *reqs, Tensor *tensor, unsigned found,
-                                   ElementType type) {
+static Py_NO_INLINE DLB_FLATTEN Tensor *replay(const Requirements *reqs, Tensor *tensor,
+                                               unsigned found, ElementType type) {
     Tensor *copy = NULL;
     if (found != MISMATCH_PEEKED && !(copy = plan_copy(reqs, tensor, type))) return NULL;
-    /* An adapter's check may keep its argument, so it gets a view, which never gains memory. */
-    if (has_check(reqs) && check_planned(reqs, view_of(copy ? copy : tensor)) < 0) {
+    if (has_check(reqs) && check_before_copy(reqs, copy ? copy : tensor) < 0) {
         Py_XDECREF(copy);
         return NULL;
     }

@@ -38,9 +38,6 @@ static PyObject *reqs_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
 /* The mismatches that few calls watch. They are kept out of the common path. */
 static Py_NO_INLINE unsigned find_rare_mismatches(const Requirements *reqs, const Tensor *tensor) {
     unsigned found = MISMATCH_ALWAYS;
-    if (!reqs->uncast[dtype_slot(tensor->view.dtype, tensor->flags & TENSOR_PADDED)]) {
-        found |= MISMATCH_CAST;
-    }
     if ((tensor->flags & (TENSOR_IS_COPY | TENSOR_READ_ONLY)) != TENSOR_IS_COPY) {
         found |= MISMATCH_SHARED;
     }
@@ -61,9 +58,13 @@ unsigned find_mismatches(const Requirements *reqs, const Tensor *tensor) {
     }
     if (!is_on_host(tensor)) found |= MISMATCH_OFF_HOST;
     if (memcmp(&tensor->view.device, &reqs->device, sizeof(DLDevice))) found |= MISMATCH_ELSEWHERE;
-    if (reqs->watched & (MISMATCH_ALWAYS | MISMATCH_CAST | MISMATCH_SHARED | MISMATCH_NOT_DENSE |
-                         MISMATCH_OVERLAP)) {
+    if (reqs->watched &
+        (MISMATCH_ALWAYS | MISMATCH_SHARED | MISMATCH_NOT_DENSE | MISMATCH_OVERLAP)) {
         found |= find_rare_mismatches(reqs, tensor);
+    }
+    if ((reqs->watched & MISMATCH_CAST) &&
+        !reqs->uncast[dtype_slot(tensor->view.dtype, tensor->flags & TENSOR_PADDED)]) {
+        found |= MISMATCH_CAST;
     }
     if ((reqs->watched & MISMATCH_UNCLEAN_BOOLS) && has_unclean_bools(tensor)) {
         found |= MISMATCH_UNCLEAN_BOOLS;

@@ -22,6 +22,10 @@ static void release_small_buffer(void *buffer) {
     spare_buffer_count++;
 }
 
+bool has_own_buffer(const Tensor *tensor) {
+    return tensor->release == release_small_buffer || tensor->release == dlb_buffer_free;
+}
+
 /* The tensor will release them. */
 static char *allocate_bytes(Tensor *tensor, uint64_t nbytes) {
     bool is_small = SPARE_LIMIT && nbytes <= SMALL_BUFFER_BYTES;

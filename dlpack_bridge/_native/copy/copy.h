@@ -23,6 +23,8 @@ Tensor *meta_of_copy(const Tensor *source, const int64_t *strides);
  * it casts them, for which `can_cast` must hold and the strides be dense and not negative. */
 int give_memory(Tensor *meta, uint64_t align);
 int make_copy(Tensor *meta, const Tensor *source, uint64_t align);
+bool has_own_buffer(
+    const Tensor *tensor); /* from give_memory, so that its release runs no Python */
 int add_copy_functions(PyObject *module);
 enum { DIFFERENT_DEVICE = 1, DIFFERENT_DTYPE, DIFFERENT_SHAPE };
 int find_difference(const Tensor *destination, const Tensor *source); /* 0 if there is none */

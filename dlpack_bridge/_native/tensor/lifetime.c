@@ -1,5 +1,5 @@
 /* Birth and death of tensors and of their exports. Every deleter call goes through here. */
-#include "../core.h"
+#include "../copy/copy.h"
 
 /* Spare tensors and exports have room for the common ranks. */
 #define SPARE_NDIM 5
@@ -62,6 +62,8 @@ void call_deleter(void (*release)(void *), void *resource) {
 void let_go_of_resource(Tensor *tensor) {
     if (tensor->release == release_object) {
         release_object(tensor->resource);
+    } else if (has_own_buffer(tensor)) {
+        tensor->release(tensor->resource);
     } else if (tensor->release) {
         call_deleter(tensor->release, tensor->resource);
     }
@@ -98,7 +100,7 @@ static bool frees_nothing_else(const Tensor *tensor) {
 #else
     return !tensor->context && !tensor->own_storage.bytes &&
            (!tensor->owner || Py_REFCNT(tensor->owner) > 1) &&
-           (!tensor->release ||
+           (!tensor->release || has_own_buffer(tensor) ||
             (tensor->release == release_object && Py_REFCNT((PyObject *)tensor->resource) > 1));
 #endif
 }
