@@ -14,7 +14,14 @@ from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DeviceError, InvalidTensorError
 from dlpack_bridge._model.host_copy import copy_on_host
 from dlpack_bridge._model.tracking import note_copy
-from dlpack_bridge._model.views import READ_ONLY, meta_tensor, span_of, view, without_repeats
+from dlpack_bridge._model.views import (
+    IS_COPY,
+    READ_ONLY,
+    meta_tensor,
+    span_of,
+    view,
+    without_repeats,
+)
 from dlpack_bridge._native import Tensor
 
 _IN_BAND = "a pickle before protocol 5 holds its own bytes"
@@ -33,9 +40,8 @@ def _fills_its_span(tensor: Tensor) -> bool:
     return True
 
 
-def _without_gaps(tensor: Tensor) -> Tensor:
+def _without_gaps(tensor: Tensor, reason: str) -> Tensor:
     """A dense copy. A broadcast axis is copied once and stays broadcast, as it may be huge."""
-    reason = "a pickle leaves out the gaps"
     if tensor.is_dense:
         return copy_on_host(tensor, tensor.strides, reason=reason)
     copy = copy_on_host(without_repeats(tensor), reason=reason)
@@ -43,15 +49,36 @@ def _without_gaps(tensor: Tensor) -> Tensor:
     return view(copy, geometry=(tensor.shape, strides))
 
 
-def reduce(tensor: Tensor, protocol: SupportsIndex) -> tuple[Any, ...]:
-    if tensor.device.type != CPU_TYPE:  # JAX numbers several devices in the one host memory
+def _check_on_cpu(tensor: Tensor) -> None:
+    if (
+        tensor.__dlpack_device__()[0] != CPU_TYPE
+    ):  # JAX numbers several devices in the one host memory
         raise DeviceError(
             f"only a tensor on cpu can be pickled, and this one is on {tensor.device}; "
             'move it first with from_dlpack(tensor, device="cpu")'
         )
+
+
+def deep_copy(tensor: Tensor) -> Tensor:
+    """What a pickle of it would give, in one copy."""
+    _check_on_cpu(tensor)
+    reason = "deepcopy was called"
+    if tensor.is_dense or not _fills_its_span(tensor):
+        copy = _without_gaps(tensor, reason)
+    else:  # its elements may overlap
+        span, geometry = (
+            copy_on_host(span_of(tensor), reason=reason),
+            (tensor.shape, tensor.strides),
+        )
+        copy = view(span, geometry=geometry, dtype=tensor.dtype, shift=-tensor._span[0])
+    return view(copy, add=tensor._flags & READ_ONLY, remove=IS_COPY)
+
+
+def reduce(tensor: Tensor, protocol: SupportsIndex) -> tuple[Any, ...]:
+    _check_on_cpu(tensor)
     readonly = tensor.readonly
     if not _fills_its_span(tensor):
-        tensor = _without_gaps(tensor)
+        tensor = _without_gaps(tensor, "a pickle leaves out the gaps")
     span, shared = span_of(tensor), int(protocol) >= 5
     if not shared:
         note_copy(span.nbytes, _IN_BAND)

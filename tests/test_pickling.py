@@ -145,6 +145,25 @@ def test_deepcopy_has_its_own_memory():
     assert not array.any()
 
 
+@pytest.mark.parametrize("readonly", [False, True])
+@pytest.mark.parametrize("strides", [(3, 1), (1, 2), (-3, 1), (8, 2), (0, 1), (1, 1), (-1, 1)])
+@pytest.mark.parametrize("dtype", ["float32", "int4"])
+def test_deepcopy_gives_what_a_pickle_does_in_one_copy(dtype, strides, readonly):
+    memory = np.arange(256, dtype="uint8")
+    address = memory.ctypes.data + 64
+    tensor = db.from_pointer(
+        address, (2, 3), dtype, strides=strides, readonly=readonly, owner=memory
+    )
+    with db.track_copies() as copies:
+        found = copy.deepcopy(tensor)
+    assert len(copies) == 1
+    expected, values = pickle.loads(pickle.dumps(tensor, 4)), tensor.tolist()
+    memory[:] = 0
+    assert found.tolist() == values
+    assert repr(found) == repr(expected)
+    assert found.is_copy == expected.is_copy
+
+
 def _add_one_to_the_bits(tensor):
     bits = db.from_pointer(tensor.data_ptr, (tensor.size,), "uint16", owner=tensor)
     np.asarray(bits)[:] += 1

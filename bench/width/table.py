@@ -366,9 +366,8 @@ def _storage() -> Iterator[Row]:
             "props.out_of_band({})",
             "copy.deepcopy({})",
         ]:
-            yield _on(
-                source, "Tensor.__reduce_ex__", line.format("t"), line.format("x"), also=tensor
-            )
+            call = "Tensor.__deepcopy__" if "deepcopy" in line else "Tensor.__reduce_ex__"
+            yield _on(source, call, line.format("t"), line.format("x"), also=tensor)
     for source, library, line in [
         ("NumPy", "st_numpy", "tree"),
         ("NumPy, transposed", "st_numpy", "{k: v.copy() for k, v in tree.items()}"),

@@ -64,9 +64,10 @@ def _held(inner: Any) -> Any:
     return vector
 
 
-def apart_from_binding(value: Any) -> Any:
-    """An output of an `IOBinding`, without its hold on that binding, the session and the inputs."""
-    return _held(_inner_of(value))[0]
+def outputs_of(binding: Any) -> list[Any]:
+    """Those of an `IOBinding`, without their hold on that binding, the session and the inputs."""
+    slots = binding.get_outputs_as_ortvaluevector()
+    return [_held(slots[at])[0] for at in range(len(slots))]
 
 
 def _export(x: Any) -> Tensor:

@@ -111,6 +111,9 @@ class Paddle(Adapter):
             table=getattr(base, "__dlpack_c_exchange_api__", None) if cls is base else None,
         )
 
+    def _as_target(self, target: Target) -> Target:
+        return target._replace(frozen_type=self.framework.Tensor)
+
     @once
     def _gpus_seen(self) -> int:
         paddle = self.framework

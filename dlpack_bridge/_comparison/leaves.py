@@ -14,6 +14,7 @@ from dlpack_bridge._model.errors import LayoutError
 from dlpack_bridge._model.layout import Layout, in_words, one_word
 from dlpack_bridge._native import Tensor
 
+_LONG_LIST = 16  # items
 # (rtol, atol), as in torch.testing. Every other dtype is compared exactly.
 _DEFAULTS = {
     **dict.fromkeys(("float16", "complex32"), (1e-3, 1e-5)),
@@ -40,21 +41,42 @@ class Options(NamedTuple):
 
 class Imported(NamedTuple):
     tensor: Tensor  # on the host
-    layout: Layout | None  # that it had where it was. None if a stride is no whole element.
+    source: object
+    unmoved: Tensor
+
+    def layout(self) -> Layout | None:
+        """The one that it had where it was. None if a stride is no whole element."""
+        x = self.source
+        # The import of an array that DLPack cannot describe is a copy, with a layout of its own.
+        if not isinstance(x, np.ndarray) or not self.unmoved.is_copy:
+            return self.unmoved.layout
+        strides = element_strides(x.shape, x.strides, x.itemsize)
+        return None if strides is None else Layout(x.shape, strides)
 
 
 def imported(x: object) -> Imported:
     tensor: Tensor = READING.convert(x)
     on_host = tensor if tensor._on_host else _native.from_dlpack(tensor, device="cpu")
-    return Imported(on_host, _layout_of(x, tensor))
+    return Imported(on_host, x, tensor)
 
 
-def _layout_of(x: object, tensor: Tensor) -> Layout | None:
-    """The import of an array that DLPack cannot describe is a copy, with a layout of its own."""
-    if not isinstance(x, np.ndarray) or not tensor.is_copy:
-        return tensor.layout
-    strides = element_strides(x.shape, x.strides, x.itemsize)
-    return None if strides is None else Layout(x.shape, strides)
+def are_close_lists(actual: Any, expected: Any, options: Options) -> bool:
+    """Whether two long lists of numbers of one kind, or of short rows of them, surely match."""
+    for x in actual, expected:
+        if type(x) not in (list, tuple) or len(x) < _LONG_LIST:
+            return False
+        # Long or deep rows may be shared with other lists, and the walk reads those only once.
+        row = x[0] if isinstance(x[0], list | tuple) else x[:1]
+        if not 0 < len(row) < _LONG_LIST or isinstance(row[0], list | tuple):
+            return False
+    ours, theirs = _native.read_numbers(actual), _native.read_numbers(expected)
+    if not (ours and theirs) or ours[1] or theirs[1]:
+        return False
+    found, needed = ours[0], theirs[0]
+    if (found.shape, found.dtype) != (needed.shape, needed.dtype):
+        return False
+    with np.errstate(all="ignore"):
+        return not any(values.mismatches(found, needed, options.tolerance(found.dtype)))
 
 
 def faults(actual: Imported | Number, expected: Imported | Number, options: Options) -> list[str]:
@@ -69,7 +91,9 @@ def faults(actual: Imported | Number, expected: Imported | Number, options: Opti
 
 def _tensor_faults(actual: Imported, expected: Imported, options: Options) -> list[str]:
     found, needed = actual.tensor, expected.tensor
-    if values.value_type(found.dtype) != values.value_type(needed.dtype):
+    if found.dtype is not needed.dtype and (
+        values.value_type(found.dtype) != values.value_type(needed.dtype)
+    ):
         return [f"Dtypes differ: actual is {found.dtype}, expected is {needed.dtype}."]
     found, needed = values.as_scalars(found), values.as_scalars(needed)
     tolerance, lines = options.tolerance(found.dtype), []
@@ -77,7 +101,7 @@ def _tensor_faults(actual: Imported, expected: Imported, options: Options) -> li
         lines.append(fault)
         if condition := find_reordering(found, needed, tolerance):
             lines.append(f"The values would match under another dim order: if {condition}.")
-    if options.check_layout and (fault := _layout_fault(actual.layout, expected.layout)):
+    if options.check_layout and (fault := _layout_fault(actual.layout(), expected.layout())):
         lines.append(fault)
     return lines
 

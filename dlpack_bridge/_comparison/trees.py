@@ -141,6 +141,8 @@ def _faults(actual: object, expected: object, options: leaves.Options) -> Iterat
 
 
 def _fault(actual: Any, expected: Any, walk: SideBySide, options: leaves.Options) -> str | None:
+    if type(actual) in (list, tuple) and leaves.are_close_lists(actual, expected, options):
+        return None
     role, is_argument = "actual", not walk.steps
     try:
         ours = _part_of(actual, is_argument=is_argument)
@@ -151,8 +153,8 @@ def _fault(actual: Any, expected: Any, walk: SideBySide, options: leaves.Options
         raise
     if isinstance(ours, Node) and isinstance(theirs, Node):
         return _node_fault(ours, theirs, walk, options)
-    unit, other_unit = _unit_of(actual), _unit_of(expected)
-    if unit is not None and other_unit is not None and unit != other_unit:
+    unit = _unit_of(actual)
+    if unit is not None and (other_unit := _unit_of(expected)) is not None and unit != other_unit:
         return f"Units differ: actual is in {unit}, expected is in {other_unit}."
     if isinstance(ours, _Other) and isinstance(theirs, _Other):
         if _are_equal(actual, expected, options.equal_nan):

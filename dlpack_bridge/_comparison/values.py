@@ -14,11 +14,13 @@ from dlpack_bridge._model.recoding import recode
 from dlpack_bridge._model.views import span_of, view
 from dlpack_bridge._native import Tensor
 
+_AS_THEY_ARE = {"float16", "float32", "float64", "complex64", "complex128"}
 _CHUNK = 16 * 1024  # elements whose temporaries stay in the cache
 
 
 def as_row_major(tensor: Tensor, dtype: DType | None = None) -> Tensor:
-    if tensor.layout.is_contiguous and dtype in (None, tensor.dtype):
+    is_row_major = tensor.strides == row_major(tensor.shape) or tensor.layout.is_contiguous
+    if is_row_major and (dtype is None or dtype == tensor.dtype):
         return tensor
     return row_major_copy(tensor, dtype, "assert_close compares in row-major order")
 
@@ -61,6 +63,8 @@ def _from_bfloat16(raw: Array) -> Array:
 def decode(raw: Array, dtype: DType) -> Array:
     """As NumPy's own types, exactly. Only floats of 8 bits or fewer need ml_dtypes."""
     name = str(dtype)
+    if name in _AS_THEY_ARE:
+        return raw.view(name)
     if name == "bool":
         return np.not_equal(raw, 0)
     if name == "bfloat16":
@@ -73,10 +77,8 @@ def decode(raw: Array, dtype: DType) -> Array:
         integers = raw.view(f"i{raw.itemsize}") if name.startswith("int") else raw
         spare = 8 - dtype.bits
         return (integers << spare) >> spare if spare > 0 else integers
-    if dtype.bits <= 8:
-        value_bits: Array = raw & (2**dtype.bits - 1)
-        return value_bits.view(to_numpy(dtype)).astype(np.float32)
-    return raw.view(name)
+    value_bits: Array = raw & (2**dtype.bits - 1)
+    return value_bits.view(to_numpy(dtype)).astype(np.float32)
 
 
 def mismatches(

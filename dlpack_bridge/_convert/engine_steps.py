@@ -212,7 +212,7 @@ def _consume(reqs: Requirements, peeked: Tensor) -> Tensor:
 
 
 def _materialise(reqs: Requirements, tensor: Tensor) -> Tensor:
-    return view(materialised(tensor, reqs.import_source), add=IS_COPY)
+    return view(materialised(tensor, partial(_native.import_part, reqs)), add=IS_COPY)
 
 
 def _meta_of_cast(dtype: DType, reqs: Requirements, tensor: Tensor) -> Tensor:

@@ -1,15 +1,17 @@
 """Running a plan, and telling `track_copies` what it copied."""
 
 import math
+from functools import partial
 from typing import Any
 
 from dlpack_bridge._convert.draft import Step
 from dlpack_bridge._convert.plan import plan
 from dlpack_bridge._convert.requirements import Requirements
+from dlpack_bridge._convert.targets import changed
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._model.views import IS_COPY, Deferred, materialised, view
-from dlpack_bridge._native import MISMATCH_META, Tensor
+from dlpack_bridge._native import MISMATCH_META, Tensor, import_part
 
 
 def run(steps: list[Step], source: Any, reqs: Requirements) -> Any:
@@ -30,28 +32,21 @@ def _nbytes(x: Any) -> int:
 
 
 def execute(source: Tensor, reqs: Requirements, owner: object = None) -> Any:
-    deferred = source._context
-    if (
-        isinstance(deferred, Deferred)
-        and (made := _made_at_once(source, deferred, reqs)) is not None
-    ):
-        note_copy(made.nbytes, deferred.reason)
-        return reqs.finish(made)
+    """Where a plan could add nothing, a deferred source is copied and goes on as any tensor."""
+    deferred, options = source._context, reqs.options
+    if isinstance(deferred, Deferred) and options.copy is not False:
+        made, dtype = deferred.made, source.dtype
+        keeps_dtype = reqs.dtype_for(dtype, narrows=deferred.narrows) is dtype
+        if made is None:
+            if keeps_dtype and reqs.find_mismatches(source) == MISMATCH_META:
+                reqs.check(source)  # a refusal must come before it is computed
+                made = view(materialised(source, partial(import_part, reqs)), add=IS_COPY)
+        elif not (keeps_dtype or options.dtype):
+            if reqs.adapter and not deferred.integers:
+                reqs = changed(reqs, narrow=True)
+            else:  # the planner checks that no integer is rounded
+                made = None
+        if made is not None:
+            note_copy(made.nbytes, deferred.reason)
+            return reqs.finish(made)
     return run(plan(source, reqs, owner), source, reqs)
-
-
-def _made_at_once(source: Tensor, deferred: Deferred, reqs: Requirements) -> Tensor | None:
-    """The copy of a deferred source, which then goes the way of any other tensor.
-
-    None if the plan must come first, to narrow it or to refuse it before it is computed.
-    """
-    options, dtype = reqs.options, source.dtype
-    if options.copy is False:
-        return None
-    keeps_dtype = reqs.dtype_for(dtype, narrows=deferred.narrows) is dtype
-    if deferred.made is not None:
-        return deferred.made if keeps_dtype or options.dtype else None
-    if not keeps_dtype or reqs.find_mismatches(source) != MISMATCH_META:
-        return None
-    reqs.check(source)
-    return view(materialised(source, reqs.import_source), add=IS_COPY)

@@ -1,5 +1,6 @@
 """What the C importer asks Python: how to import a type, and what to do in the rare cases."""
 
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,14 @@ from dlpack_bridge._adapters.guards import DETACH, ways_to_detach
 from dlpack_bridge._adapters.source import GRADIENT, TRACE, Source
 from dlpack_bridge._adapters.third_party import source_for, with_guessed_gradient
 from dlpack_bridge._convert import targets
-from dlpack_bridge._convert.requirements import Requirements
+from dlpack_bridge._convert.draft import why_import_copies
+from dlpack_bridge._convert.requirements import LOOKING, Requirements
 from dlpack_bridge._loading import loading
 from dlpack_bridge._model.array_interface import import_interface
 from dlpack_bridge._model.device import CPU, METAL, from_fields, type_number
+from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, StreamError, copy_required
+from dlpack_bridge._model.ranges import NARROWER
 from dlpack_bridge._model.streams import UNKNOWN, Streams
 from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._model.views import IS_COPY, is_meta, view
@@ -24,6 +28,7 @@ from dlpack_bridge._native import (
     StreamPolicy,
     Tensor,
     dispatch_entry,
+    import_part,
     with_context,
 )
 from dlpack_bridge._sources import choice
@@ -82,9 +87,28 @@ def stand_in(x: object, reqs: Requirements) -> object:
     refusal = reqs.copy_forbidden if reqs.options.copy is False else None
     dtype = options.dtype and reqs.dtype_for(options.dtype)
     reading = Reading(
-        reqs.import_source, dtype, options.only_looks, refusal, options.assume_no_writes
+        MethodType(import_part, reqs), dtype, options.only_looks, refusal, options.assume_no_writes
     )
     return choice.stand_in(x, reading)
+
+
+def terms_at_once(reqs: Requirements) -> tuple[int, DType | None]:
+    """For the copies that the importer makes before there is a plan.
+
+    The most bits that an element of a list may have, or 0 if no copy may be made; and the dtype
+    that the result will surely have.
+    """
+    options, target = reqs.options, reqs.target
+    if options.copy is False or options.only_looks:
+        return 0, None
+    if target and not options.dtype and (target.withholds or any(map(target.lacks, NARROWER))):
+        return 32, None  # a wider one may be narrowed, which Python decides
+    return 128, None if options.narrow else options.dtype
+
+
+def note_at_once(copy: Tensor, x: object) -> Tensor:
+    note_copy(copy.nbytes, *why_import_copies(LOOKING.import_source(x)))
+    return copy
 
 
 def arrived_as_copy(tensor: Tensor, x: object, reqs: Requirements) -> Tensor:

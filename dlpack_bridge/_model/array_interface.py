@@ -16,7 +16,7 @@ from dlpack_bridge._native import Tensor
 
 def import_interface(owner: object, interface: Any, device: Device = CPU) -> Tensor:
     """From an `__array_interface__` or `__cuda_array_interface__` dictionary."""
-    if not isinstance(interface, Mapping):
+    if not isinstance(interface, (dict, Mapping)):
         raise InvalidTensorError(f"the array interface is {interface!r}; it must be a dict")
     if interface.get("mask") is not None:
         raise BridgeError("the array has a mask, which would be lost; fill the masked values first")

@@ -122,7 +122,18 @@ def _one_per_byte(dtype: DType) -> DType:
     return DType(dtype, padded=dtype.bits < 8 and dtype.lanes == 1)
 
 
+def is_dtype_class(cls: type) -> bool:
+    """Whether its name is that of a framework's class of dtypes, whose instances never change."""
+    return cls.__name__.lower().endswith(("dtype", "datatype"))
+
+
+_BY_ID: dict[int, tuple[object, DType]] = {}  # it holds each dtype, so that the id lasts
+_IDS_KEPT = 256
+
+
 def _parse(dtype: object) -> DType:
+    if known := _BY_ID.get(id(dtype)):
+        return known[1]
     if isinstance(dtype, str):
         if found := _from_name(str(dtype)):
             return found
@@ -143,7 +154,12 @@ def _parse(dtype: object) -> DType:
     if type(dtype).__module__.startswith("pyarrow"):
         name = {"halffloat": "float16", "float": "float32", "double": "float64"}.get(name, name)
     if found := _from_name(name):
-        return _one_per_byte(found)
+        found = _one_per_byte(found)
+        if is_dtype_class(type(dtype)):
+            if len(_BY_ID) >= _IDS_KEPT:
+                _BY_ID.clear()
+            _BY_ID[id(dtype)] = dtype, found
+        return found
     raise TypeError(f"expected a dtype name, a DType or a framework's dtype, found {dtype!r}")
 
 

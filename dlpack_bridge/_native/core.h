@@ -123,6 +123,7 @@ typedef union {
     X(HOOK_COMPARE, values.compare)                                \
     X(HOOK_ARRAY, export.as_array)                                 \
     X(HOOK_CUDA_ARRAY_INTERFACE, export.cuda_array_interface)      \
+    X(HOOK_DEEP_COPY, _pickling.deep_copy)                         \
     X(HOOK_REDUCE, _pickling.reduce)                               \
     X(HOOK_ORDER_FOR_TABLE, export.order_for_table)                \
     X(HOOK_IS_CONSTANT, requirements.is_constant)                  \
@@ -155,6 +156,8 @@ typedef union {
     X(HOOK_IMPORT_CUDA_INTERFACE, importing.by_cuda_interface)     \
     X(HOOK_IMPORT_INTERFACE, importing.by_interface)               \
     X(HOOK_STAND_IN, importing.stand_in)                           \
+    X(HOOK_TERMS_AT_ONCE, importing.terms_at_once)                 \
+    X(HOOK_NOTE_AT_ONCE, importing.note_at_once)                   \
     X(HOOK_ARRIVED_AS_COPY, importing.arrived_as_copy)             \
     X(HOOK_EXPORT_FAILED, importing.export_failed)                 \
     X(HOOK_REFUSE_LOSS, importing.refuse_loss)                     \
@@ -207,7 +210,7 @@ extern PyMethodDef cache_functions[];
     X(address) X(byte_offset) X(copy) X(cpu) X(destination) X(device) X(dl_device) X(dtype)  \
     X(like) X(max_version) X(order) X(nbytes) X(owner) X(readonly) X(shape) X(source) X(stream) X(strides)    \
     X(to) X(__array_interface__) X(__cuda_array_interface__) X(__dlpack__) X(__dlpack_device__) \
-    X(C) X(cache) X(fix)
+    X(C) X(cache) X(fix) X(start) X(step) X(stop)
 // clang-format on
 #define NAME_ENUMERATOR(name) NAME_##name,
 typedef enum { NAMES(NAME_ENUMERATOR) NAME_COUNT } Name;
@@ -348,11 +351,26 @@ PyObject *exported_buffer(PyObject *object); /* NULL with no exception: it is no
 /* numpy.c */
 int init_numpy(void);
 bool is_ndarray(PyObject *object);
+bool is_usual_ndarray(PyObject *array); /* aligned, and in the native byte order */
 ByteStrided memory_of_ndarray(PyObject *array);
 Tensor *tensor_from_ndarray(PyObject *array); /* NULL with no exception: DLPack cannot say it */
-PyObject *numpy_dtype_of(Tensor *tensor);     /* borrowed */
+/* For such an array, if it is small. NULL with no exception: it is not, or it needs no copy. */
+Tensor *copy_odd_ndarray(PyObject *array, Py_ssize_t most_bytes);
+PyObject *numpy_dtype_of(Tensor *tensor); /* borrowed */
 PyObject *ndarray_from_tensor(Tensor *tensor);
 extern PyMethodDef numpy_functions[];
+
+/* at_once.c */
+extern PyMethodDef part_functions[];
+
+/* lists.c */
+Tensor *new_host_tensor(dlb_layout layout, ElementType type);
+/* NULL with no exception: it is no plain list or number. `is_mixed`: integers became floats. */
+Tensor *tensor_from_numbers(PyObject *source, bool *is_mixed);
+Tensor *first_row(const Tensor *stack); /* it does not keep the memory alive */
+/* 1 if it has filled the row, 0 if that is left to Python, or -1 on error. */
+int fill_row(const Tensor *row, const Tensor *part, int *may_cast);
+extern PyMethodDef list_functions[];
 
 /* export.c */
 Export *new_export(Tensor *tensor, bool legacy, uint32_t flags);

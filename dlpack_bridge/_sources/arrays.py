@@ -2,6 +2,7 @@
 
 import operator
 import sys
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from dlpack_bridge import _native
 from dlpack_bridge._model.dtype import DType, from_numpy
 from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._model.tracking import note_copy
-from dlpack_bridge._model.views import Deferred, integers_of, meta_tensor
+from dlpack_bridge._model.views import IS_COPY, Deferred, integers_of, is_meta, meta_tensor, view
 from dlpack_bridge._sources.reading import Reading, unread
 
 
@@ -22,11 +23,11 @@ def _as_array(x: Any, **keywords: object) -> Any:
     return array
 
 
-def _computed(x: Any) -> object:
+def _computed(x: Any, has_axes: bool = False) -> object:
     library = str(type(x).__module__).partition(".")[0]
     if library == "dask":  # its __array__ drops masks, and turns nulls into NaN
         return x.compute()
-    if library == "h5py" and type(x).__name__ == "Dataset" and x.shape:
+    if library == "h5py" and type(x).__name__ == "Dataset" and has_axes:
         return x[...]  # its __array__ zeroes the result first, and has no compiled reader
     return _as_array(x)
 
@@ -49,6 +50,8 @@ def _if_lent(x: Any) -> Any:
 
 def _is_ours_alone(held: list[Any]) -> bool:
     """Whether `held[0]` is an array that nobody else refers to, and so must be a fresh copy."""
+    if not isinstance(held[0], np.ndarray):
+        return False
     # How many references Python itself holds varies, so each array in the chain of bases is
     # compared with one that is held in the same way and known to have no other.
     fresh = [np.empty(1)[:]]
@@ -74,6 +77,15 @@ def _address(array: Any) -> int:
     return _native.address_of_ndarray(np.asarray(array))
 
 
+def _is_lent_again(array: Any, x: Any) -> bool:
+    """copy=False proves nothing, as some ignore it. Two live results at one address do."""
+    if not array.size or (again := _if_lent(x)) is array or _address(again) == _address(array):
+        return True
+    reason = f"{type(x).__name__} was asked twice, to see if it lends memory"
+    note_copy(np.asarray(again).nbytes, reason)
+    return False
+
+
 def _declared(x: Any) -> tuple[tuple[int, ...], DType] | None:
     try:
         shape, dtype = tuple(map(operator.index, x.shape)), x.dtype
@@ -82,29 +94,28 @@ def _declared(x: Any) -> tuple[tuple[int, ...], DType] | None:
     return (shape, from_numpy(dtype)) if isinstance(dtype, np.dtype) else None
 
 
-def read(x: Any, reading: Reading, *, is_lazy: bool | None = None) -> object:
+def read(x: Any, reading: Reading, *, is_lazy: bool) -> object:
     """Its own memory if it lends that, or else the meta tensor of a copy."""
+    held = [None if is_lazy else _if_lent(x)]
+    is_fresh = _is_ours_alone(held)
+    if held[0] is not None and not is_fresh and _is_lent_again(held[0], x):
+        return held[0]
     name = type(x).__name__
     reason = f"{name} gives out only a copy of its values"
-    held = [None if (is_chunked(x) if is_lazy is None else is_lazy) else _if_lent(x)]
-    if held[0] is not None:
-        if isinstance(held[0], np.generic) or not _is_ours_alone(held):
-            # copy=False proves nothing, as some ignore it. Two live results at one address do.
-            if not held[0].size or _address(again := _if_lent(x)) == _address(held[0]):
-                return held[0]
-            note_copy(
-                np.asarray(again).nbytes, f"{name} was asked twice, to see if it lends memory"
-            )
-    elif declared := _declared(x):
-        caution = "it is read only by the call itself, and what it gives may be refused"
-        deferred = Deferred(reason, lambda: _private([_computed(x)], name), caution=caution)
-        return meta_tensor(*declared, context=deferred)
-    elif reading.copy_refusal:
-        raise reading.copy_refusal([reason])
-    elif reading.only_looks:
-        raise unread(x)
-    else:
+    if held[0] is None:
+        if declared := _declared(x):
+            caution = "it is read only by the call itself, and what it gives may be refused"
+            compute = partial(_computed, x, has_axes=bool(declared[0]))
+            deferred = Deferred(reason, lambda: _private([compute()], name), caution=caution)
+            return meta_tensor(*declared, context=deferred)
+        if reading.copy_refusal:
+            raise reading.copy_refusal([reason])
+        if reading.only_looks:
+            raise unread(x)
         held = [_computed(x)]
     made = reading.load(held[0])
-    deferred = Deferred(reason, lambda: _private(held, name), integers=integers_of(made))
+    if is_fresh and not is_meta(made):
+        deferred = Deferred(reason, lambda: made, made=view(made, add=IS_COPY))
+    else:
+        deferred = Deferred(reason, lambda: _private(held, name), integers=integers_of(made))
     return meta_tensor(made.shape, made.dtype, context=deferred)

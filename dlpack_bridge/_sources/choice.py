@@ -2,9 +2,11 @@
 
 import dataclasses
 import sys
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
+from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 from dlpack_bridge._model.errors import NotATensorError
 from dlpack_bridge._model.private_names import PrivateNames
@@ -12,6 +14,8 @@ from dlpack_bridge._sources import arrays, arrow, frames, lists
 from dlpack_bridge._sources.reading import Reading
 
 _BUILT_IN = {bool, *lists.NUMBERS, *lists.SEQUENCES}  # a subclass may also be an array
+_Reader: TypeAlias = Callable[[Any, Reading], object]
+_readers: weakref.WeakKeyDictionary[type, _Reader] = weakref.WeakKeyDictionary()
 _PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", "__array_interface__")
 
 
@@ -61,22 +65,34 @@ def is_only_read(cls: type) -> bool:
     return hasattr(cls, "__array__") and not any(hasattr(cls, name) for name in _PROTOCOLS)
 
 
+def _reader_of_class(x: object) -> _Reader | None:
+    if _is_a(x, "pandas", "DataFrame"):
+        return frames.read_frame
+    if isinstance(x, frames.Unprotected):
+        return frames.read_unprotected
+    if _is_a(x, "xarray", "DataArray", "Variable"):
+        return _labelled
+    if arrow.offers_arrow(x):  # before `__array__`, since only this shows the nulls
+        return arrow.read
+    if hasattr(type(x), "__array__") and not isinstance(x, type):
+        return partial(arrays.read, is_lazy=arrays.is_chunked(x))
+    return None
+
+
 def stand_in(x: Any, reading: Reading) -> object:
     """A source that the importer takes, with the values of `x`."""
     if type(x) in _BUILT_IN:
         return lists.read(x, reading)
     if type(x) is Boxed:
         x = x.source
-    if _is_a(x, "pandas", "DataFrame"):
-        return frames.read_frame(x, reading)
-    if isinstance(x, frames.Unprotected):
-        return frames.read_unprotected(x, reading)
-    if _is_a(x, "xarray", "DataArray", "Variable"):
-        return _labelled(x, reading)
-    if arrow.offers_arrow(x):  # before `__array__`, since only this shows the nulls
-        return arrow.read(x, reading)
+    if (reader := _readers.get(type(x))) is None:
+        reader = _reader_of_class(x)
+        if reader and x.__class__ is type(x):  # a proxy may stand for another class next time
+            _readers[type(x)] = reader
+    if reader:
+        return reader(x, reading)
     if is_array_like(x):
-        return arrays.read(x, reading)
+        return arrays.read(x, reading, is_lazy=arrays.is_chunked(x))
     if isinstance(x, lists.NUMBERS + lists.SEQUENCES):
         return lists.read(x, reading)
     raise NotATensorError(

@@ -172,7 +172,10 @@ def _read_rows(x: Any, reading: Reading, reason: str) -> Tensor:
     parts: list[Tensor] = []
     load, has_lists = reading.load, any(issubclass(cls, SEQUENCES) for cls in set(map(type, rows)))
     try:
-        for key, row in zip(map(id, rows), rows, strict=True):
+        if not has_lists and len(set(map(id, rows))) == len(rows):
+            parts.extend(map(load, rows))  # after a failure it holds the rows before
+        for row in rows[len(parts) :]:
+            key = id(row)
             if key not in loaded:
                 is_list = has_lists and isinstance(row, SEQUENCES)
                 if is_list and parts and _rank(row, reading) != parts[0].ndim:

@@ -99,8 +99,9 @@ def _check_unchanged(file: _File) -> None:
 
 
 @contextlib.contextmanager
-def _opened(path: str) -> Iterator[_File]:
-    if not stat.S_ISREG(mode := os.stat(path).st_mode) and not stat.S_ISDIR(mode):
+def _opened(path: str, mode: int | None = None) -> Iterator[_File]:
+    """`mode` is that of `os.stat`, if the caller has it."""
+    if not stat.S_ISREG(mode := mode or os.stat(path).st_mode) and not stat.S_ISDIR(mode):
         raise OSError(errno.EINVAL, "Only a regular file can be loaded", path)
     with open(path, "rb") as stream:
         status = os.fstat(stream.fileno())
@@ -114,8 +115,9 @@ def _opened(path: str) -> Iterator[_File]:
 def _visit_files(given: str, visit: Callable[[_File, Header], None]) -> list[str]:
     """Check each file of a checkpoint in turn. Returns the names in its index, if it has one."""
     check_byte_order()
-    path = checkpoint_in(given) if os.path.isdir(given) else given
-    with _opened(path) as file:
+    is_folder = stat.S_ISDIR(mode := os.stat(given).st_mode)
+    path = checkpoint_in(given) if is_folder else given
+    with _opened(path, None if is_folder else mode) as file:
         if not is_index(path, file.stream):
             visit(file, read_header(file.stream, file.nbytes))
             return []

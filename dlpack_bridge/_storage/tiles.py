@@ -82,18 +82,24 @@ def stored_runs(tensor: Tensor, info: TensorInfo) -> Iterator[tuple[int, memoryv
     """
     tensor = _native.from_dlpack(tensor, device="cpu")
     bits = _native.element_bits(info.dtype)
-    order = _native.dim_order((info.shape, info.strides))
-    axes = [axis for axis in order if info.shape[axis] > 1]
-    shape, strides = [info.shape[axis] for axis in axes], [tensor.strides[axis] for axis in axes]
-    is_in_order = tensor.dtype == info.dtype and tuple(strides) == row_major(shape)
+    steps = zip(info.shape, tensor.strides, info.strides, strict=True)
+    is_in_order = tensor.dtype == info.dtype and all(n == 1 or a == b for n, a, b in steps)
     # A last byte that is only partly this tensor's goes through a copy, which clears the rest.
     if is_in_order and tensor.size * bits % 8 == 0:
-        yield from _runs(tensor, [0])
-    elif not axes or shape[-1] * bits % 8:  # runs would end inside bytes
-        yield from _runs(copy_on_host(tensor, info.strides, dtype=info.dtype, reason=_REASON), [0])
-    else:
-        for part, offsets in _tiles(view(tensor, geometry=(shape, strides)), bits):
-            yield from _runs(row_major_copy(part, info.dtype, _REASON), offsets)
+        yield 0, memoryview(span_of(tensor))
+        return
+    if tensor.size * bits > _TILE_BITS:
+        order = _native.dim_order((info.shape, info.strides))
+        axes = [axis for axis in order if info.shape[axis] > 1]
+        shape, strides = [info.shape[at] for at in axes], [tensor.strides[at] for at in axes]
+        if shape[-1] * bits % 8 == 0:  # otherwise runs would end inside bytes
+            for part, offsets in _tiles(view(tensor, geometry=(shape, strides)), bits):
+                yield from _runs(row_major_copy(part, info.dtype, _REASON), offsets)
+            return
+    yield (
+        0,
+        memoryview(span_of(copy_on_host(tensor, info.strides, dtype=info.dtype, reason=_REASON))),
+    )
 
 
 def fill_from_rows(tensor: Tensor, read: Callable[[int, memoryview], None]) -> None:

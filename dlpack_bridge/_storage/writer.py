@@ -15,7 +15,7 @@ from dlpack_bridge._convert.requirements import READING
 from dlpack_bridge._model.device import CPU
 from dlpack_bridge._model.errors import located
 from dlpack_bridge._model.views import is_meta
-from dlpack_bridge._native import Tensor
+from dlpack_bridge._native import Tensor, import_part
 from dlpack_bridge._storage.atomic import replacing
 from dlpack_bridge._storage.format import (
     ALIGNMENT,
@@ -84,7 +84,7 @@ def _import_all(
         if type(name) is not str or not name.isascii():
             _check_text(name, "a tensor's name")
         try:
-            tensor = READING.import_source(x)
+            tensor = import_part(READING, x)
             if READING.find_mismatches(tensor):
                 plans[name] = plan(tensor, READING)
             if not tensor._on_host:

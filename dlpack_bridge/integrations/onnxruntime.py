@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dlpack_bridge import _native
-from dlpack_bridge._adapters.onnxruntime import ADAPTER, apart_from_binding
+from dlpack_bridge._adapters.onnxruntime import ADAPTER, outputs_of
 from dlpack_bridge._contracts.spec import Spec
 from dlpack_bridge._convert.copyto import DESTINATION
 from dlpack_bridge._convert.execute import execute
@@ -19,6 +19,7 @@ from dlpack_bridge.integrations._operands import check_on_host, element_alignmen
 
 __all__ = ["run"]
 
+_MAPPINGS = dict, Mapping  # the first is much quicker to test
 _DTYPES = {f"tensor({name.replace('_', '')})": dtype for name, dtype in scalar_types().items()} | {
     "tensor(float)": DType("float32"),
     "tensor(double)": DType("float64"),
@@ -156,11 +157,11 @@ def run(
     """
     check_copy_argument(copy)
     signature = _signature_of(session)
-    if not isinstance(inputs, Mapping):
+    if not isinstance(inputs, _MAPPINGS):
         raise TypeError(f"inputs must map names to tensors, found {type(inputs).__name__}")
     if isinstance(outputs, str):
         raise TypeError(f"outputs is a list of names or a mapping; pass [{outputs!r}]")
-    if not isinstance(outputs, Mapping):
+    if outputs is None or not isinstance(outputs, _MAPPINGS):
         outputs = dict.fromkeys(signature.outputs if outputs is None else outputs)
     if not outputs:
         raise ValueError(f"no output was asked for; the model has {list(signature.outputs)}")
@@ -195,8 +196,7 @@ def run(
         raise ValueError(f"the model also needs the inputs {sorted(missing)}")
 
     session.run_with_iobinding(binding, run_options)
-    values = zip(outputs, binding.get_outputs(), strict=True)
-    results = {name: _native.from_dlpack(apart_from_binding(value)) for name, value in values}
+    results = dict(zip(outputs, map(_native.from_dlpack, outputs_of(binding)), strict=True))
     _deliver(results, staged, bound, outputs)
     for name in destinations:
         tell_of_write(outputs[name])

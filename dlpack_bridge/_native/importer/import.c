@@ -1,13 +1,14 @@
-/* The importer: every source, for every caller and device, becomes a Tensor here. No data moves.
- * A bare capsule is only peeked at, and a source that needs a copy gives a meta tensor.
+/* The importer: every source, for every caller and device, becomes a Tensor here. A bare capsule is
+ * only peeked at, and a source that needs a copy gives a meta tensor, unless at_once.c takes it.
  *
  * The functions stand in the order in which an import goes through them:
- *   import_along  turns the outcome into the caller's result or error
+ *   import_along  tries at_once.c, or turns the outcome of the rest into a result or an error
  *   follow        adds the flags that the source's framework leaves out of its exports
  *   pull_guarded  asks the type's guards, before and after the export
  *   unwrap        lets the adapter put another source in this one's place
  *   pull          tries each protocol; producer.c speaks DLPack
  *   redirect      starts again at `follow`, with the source that an adapter or a guard gave */
+#include "at_once.h"
 #include "producer.h"
 
 /* Enough for each guard of a type to apply once, with an `unwrap` each time. */
@@ -40,7 +41,7 @@ int refuse_loss(const DispatchEntry *entry, PyObject *source, Requirements *reqs
     return passed ? 1 : -1;
 }
 
-Tensor *import_along(DispatchEntry *entry, PyObject *source, Requirements *reqs) {
+static Tensor *import_as_it_is(DispatchEntry *entry, PyObject *source, Requirements *reqs) {
     Import import = {reqs, entry, NULL, 0};
     Tensor *tensor = follow(entry, source, &import);
     if (!tensor) {
@@ -50,6 +51,20 @@ Tensor *import_along(DispatchEntry *entry, PyObject *source, Requirements *reqs)
     /* A copy is reported, or refused. That in a bare capsule was made before this call. */
     if (!came_as_copy(tensor) || PyCapsule_CheckExact(source)) return tensor;
     return tensor_from_hook(call_hook(HOOK_ARRIVED_AS_COPY, "(NOO)", tensor, source, reqs));
+}
+
+Tensor *import_along(DispatchEntry *entry, PyObject *source, Requirements *reqs) {
+    if (entry->is_ndarray ? !is_usual_ndarray(source) : !entry->has_dlpack) {
+        Tensor *copy = entry->all || entry->unwrap ? NULL : copy_at_once(source, reqs);
+        if (copy || PyErr_Occurred()) return copy;
+    }
+    return import_as_it_is(entry, source, reqs);
+}
+
+Tensor *import_part(DispatchEntry *entry, PyObject *source, Requirements *reqs) {
+    Tensor *tensor = import_as_it_is(entry, source, reqs);
+    if (tensor && refuse_loss(entry, source, reqs) < 0) Py_CLEAR(tensor);
+    return tensor;
 }
 
 /* A call that leaves the source in its framework, as `accepts` does, keeps its gradient. It would

@@ -1,6 +1,4 @@
 /* Lists of numbers and of tensors. Whatever is unusual, or is to be refused, is left to Python. */
-#include "lists.h"
-
 #include "../copy/copy.h"
 
 /* A small list can repeat its rows into a huge tensor, which must not be made before a call needs
@@ -112,29 +110,34 @@ static bool find_shape(Walk *walk, PyObject *object) {
     return is_found;
 }
 
-static PyObject *left_to_python(void) {
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+Tensor *new_host_tensor(dlb_layout layout, ElementType type) {
+    Tensor *tensor = meta_on_host(layout, type);
+    if (tensor && give_memory(tensor, 0) < 0) Py_CLEAR(tensor);
+    return tensor;
 }
 
 /* For a bool, int or float, or nested lists and tuples of them: the values as NumPy would hold
- * them, and whether some integers became floats. None unless every value is surely exact. */
-PyObject *read_numbers(PyObject *Py_UNUSED(module), PyObject *source) {
+ * them, provided that each is surely exact. */
+Tensor *tensor_from_numbers(PyObject *source, bool *is_mixed) {
     Walk walk = {0};
-    if (!find_shape(&walk, source) || !visit(&walk, source, 0, false)) return left_to_python();
+    if (!find_shape(&walk, source) || !visit(&walk, source, 0, false)) return NULL;
     unsigned kinds = walk.output.kinds;
-    if ((kinds & HAS_FLOAT) && (kinds & HAS_LONG_INT)) return left_to_python();
+    if ((kinds & HAS_FLOAT) && (kinds & HAS_LONG_INT)) return NULL;
     ElementType type = {{kinds & HAS_FLOAT ? kDLFloat : kDLInt, 64, 1}, false};
     if (kinds == HAS_BOOL) type.dtype = (DLDataType){kDLBool, 8, 1};
-    Tensor *tensor = meta_on_host((dlb_layout){walk.ndim, walk.shape, NULL}, type);
-    if (tensor && give_memory(tensor, 0) < 0) Py_CLEAR(tensor);
+    Tensor *tensor = new_host_tensor((dlb_layout){walk.ndim, walk.shape, NULL}, type);
     if (!tensor) return NULL;
     walk.output.next = tensor->view.data;
     walk.shared_items = 0;
-    if (!visit(&walk, source, 0, false)) {
-        Py_DECREF(tensor);
-        return left_to_python();
-    }
-    bool is_mixed = (kinds & HAS_FLOAT) && kinds != HAS_FLOAT;
+    if (!visit(&walk, source, 0, false)) Py_CLEAR(tensor);
+    *is_mixed = (kinds & HAS_FLOAT) && kinds != HAS_FLOAT;
+    return tensor;
+}
+
+static PyObject *read_numbers(PyObject *Py_UNUSED(module), PyObject *source) {
+    bool is_mixed;
+    Tensor *tensor = tensor_from_numbers(source, &is_mixed);
+    if (!tensor) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
     return Py_BuildValue("(NO)", tensor, is_mixed ? Py_True : Py_False);
 }
 
@@ -152,7 +155,7 @@ static bool can_be_copied(const Tensor *destination, const Tensor *source) {
 }
 
 /* The parts, less each one that is in host memory with the shape and dtype of the one before. */
-PyObject *unlike_parts(PyObject *Py_UNUSED(module), PyObject *parts) {
+static PyObject *unlike_parts(PyObject *Py_UNUSED(module), PyObject *parts) {
     PyObject *unlike = check_parts(parts) < 0 ? NULL : PyList_New(0);
     for (Py_ssize_t at = 0; unlike && at < PyTuple_GET_SIZE(parts); at++) {
         PyObject *part = PyTuple_GET_ITEM(parts, at);
@@ -164,8 +167,15 @@ PyObject *unlike_parts(PyObject *Py_UNUSED(module), PyObject *parts) {
     return unlike;
 }
 
-/* 1 if it has filled the row, 0 if that is left to Python, or -1 on error. */
-static int fill_row(const Tensor *row, const Tensor *part, int *may_cast) {
+Tensor *first_row(const Tensor *stack) {
+    DLTensor row = stack->view;
+    row.ndim--;
+    row.shape++;
+    row.strides++;
+    return tensor_from_descriptor(&row, stack->flags & TENSOR_PADDED);
+}
+
+int fill_row(const Tensor *row, const Tensor *part, int *may_cast) {
     if (can_be_copied(row, part)) return overwrite(row, part) < 0 ? -1 : 1;
     if (!*may_cast || (part->flags & TENSOR_NO_MEMORY) || !is_on_host(part) ||
         !same_shape(&row->view, &part->view) || !can_cast(part->view.dtype, row->view.dtype)) {
@@ -183,7 +193,7 @@ static int fill_row(const Tensor *row, const Tensor *part, int *may_cast) {
 
 /* fill_rows(result, parts, may_cast): fills each row of a new tensor that the engine can fill from
  * its part. Gives the numbers of the other rows. */
-PyObject *fill_rows(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *fill_rows(PyObject *Py_UNUSED(module), PyObject *args) {
     Tensor *result;
     PyObject *parts;
     int may_cast;
@@ -199,10 +209,7 @@ PyObject *fill_rows(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *others = PyList_New(0);
     if (!others || !first.shape[0]) return others;
     int64_t row_bytes = result->extent.nbytes / first.shape[0];
-    first.ndim--;
-    first.shape++;
-    first.strides++;
-    Tensor *row = tensor_from_descriptor(&first, result->flags & TENSOR_PADDED);
+    Tensor *row = first_row(result);
     if (!row) Py_CLEAR(others);
     for (Py_ssize_t at = 0; others && at < PyTuple_GET_SIZE(parts); at++) {
         const Tensor *part = (Tensor *)PyTuple_GET_ITEM(parts, at);
@@ -216,3 +223,10 @@ PyObject *fill_rows(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_XDECREF(row);
     return others;
 }
+
+PyMethodDef list_functions[] = {
+    {"fill_rows", fill_rows, METH_VARARGS, NULL},
+    {"read_numbers", read_numbers, METH_O, NULL},
+    {"unlike_parts", unlike_parts, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};

@@ -1,5 +1,5 @@
 /* NumPy arrays in and out through NumPy's C API, which is several times faster than a capsule. */
-#include "lists.h"
+#include "../core.h"
 
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
 #include <numpy/arrayobject.h>
@@ -15,6 +15,10 @@ int init_numpy(void) {
 
 bool is_ndarray(PyObject *object) {
     return PyArray_Check(object);
+}
+
+bool is_usual_ndarray(PyObject *array) {
+    return PyArray_ISBEHAVED_RO((PyArrayObject *)array);
 }
 
 static KnownType type_of(PyArray_Descr *descriptor) {
@@ -41,6 +45,31 @@ Tensor *tensor_from_ndarray(PyObject *object) {
     KnownType type = type_of(PyArray_DESCR(array));
     if (!type.word || !PyArray_ISNOTSWAPPED(array)) return NULL;
     return tensor_from_byte_strided(memory_of_ndarray(object), type, object);
+}
+
+Tensor *copy_odd_ndarray(PyObject *object, Py_ssize_t most_bytes) {
+    PyArrayObject *array = (PyArrayObject *)object;
+    ByteStrided memory = memory_of_ndarray(object);
+    Py_ssize_t nbytes = PyArray_NBYTES(array);
+    if (!nbytes || nbytes > most_bytes || !PyArray_ISNUMBER(array)) return NULL;
+    int64_t shape[DLB_MAX_NDIM], strides[DLB_MAX_NDIM];
+    int32_t dim_order[DLB_MAX_NDIM];
+    bool is_odd = PyArray_ISBYTESWAPPED(array);
+    for (int axis = 0; axis < memory.ndim; axis++) {
+        shape[axis] = memory.shape[axis];
+        strides[axis] = memory.strides[axis];
+        is_odd |= shape[axis] > 1 && strides[axis] % memory.itemsize;
+    }
+    KnownType known = type_of(PyArray_DESCR(array));
+    if (!is_odd || !known.word) return NULL;
+    dlb_layout layout = {memory.ndim, shape, strides};
+    dlb_dim_order(layout, dim_order);
+    dlb_canonical_strides(memory.ndim, shape, dim_order, strides);
+    Tensor *copy = new_host_tensor(layout, (ElementType){{known.code, known.bits, 1}, false});
+    PyObject *room = copy ? ndarray_from_tensor(copy) : NULL;
+    if (!room || PyArray_CopyInto((PyArrayObject *)room, array) < 0) Py_CLEAR(copy);
+    Py_XDECREF(room);
+    return copy;
 }
 
 PyObject *numpy_dtype_of(Tensor *tensor) {
@@ -87,9 +116,6 @@ static PyObject *address_of_ndarray(PyObject *Py_UNUSED(module), PyObject *array
 
 PyMethodDef numpy_functions[] = {
     {"address_of_ndarray", address_of_ndarray, METH_O, NULL},
-    {"fill_rows", fill_rows, METH_VARARGS, NULL},
-    {"read_numbers", read_numbers, METH_O, NULL},
-    {"unlike_parts", unlike_parts, METH_O, NULL},
     {"to_ndarray", to_ndarray, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

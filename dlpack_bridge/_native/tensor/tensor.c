@@ -102,6 +102,10 @@ static PyObject *reduce(PyObject *self, PyObject *protocol) {
     return call_hook(HOOK_REDUCE, "(OO)", self, protocol);
 }
 
+static PyObject *deep_copy(PyObject *self, PyObject *Py_UNUSED(memo)) {
+    return call_hook(HOOK_DEEP_COPY, "(O)", self);
+}
+
 static PyObject *repr(PyObject *self) {
     return call_hook(HOOK_REPR, "(O)", self);
 }
@@ -170,6 +174,8 @@ static PyMethodDef methods[] = {
      "__dlpack_device__($self, /)\n--\n\nThe device as a (type, id) pair."},
     {"__array__", DLB_METHOD(as_array), METH_VARARGS | METH_KEYWORDS,
      "__array__($self, /, dtype=None, copy=None)\n--\n\nA NumPy view of host memory."},
+    {"__deepcopy__", deep_copy, METH_O,
+     "__deepcopy__($self, memo, /)\n--\n\nA copy with the layout that a pickle would give."},
     {"__reduce_ex__", reduce, METH_O,
      "__reduce_ex__($self, protocol, /)\n--\n\nPickle with the layout; out of band from protocol "
      "5."},

@@ -1,0 +1,12 @@
+/* What import.c and at_once.c share. */
+#ifndef DLB_AT_ONCE_H
+#define DLB_AT_ONCE_H
+
+#include "../conversion/conversion.h"
+
+/* NULL with no exception: the source is not to be copied yet, if at all. */
+Py_NO_INLINE Tensor *copy_at_once(PyObject *source, Requirements *reqs);
+/* For a part of another source, or of a file. It is never copied at once. */
+Tensor *import_part(DispatchEntry *entry, PyObject *source, Requirements *reqs);
+
+#endif
