@@ -6,8 +6,9 @@ from typing import Any
 
 from dlpack_bridge._convert.draft import Step
 from dlpack_bridge._convert.plan import plan
+from dlpack_bridge._convert.reasons import why_cast
 from dlpack_bridge._convert.requirements import Requirements
-from dlpack_bridge._convert.targets import changed
+from dlpack_bridge._model.casting import cast
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._model.views import IS_COPY, Deferred, materialised, view
@@ -32,21 +33,34 @@ def _nbytes(x: Any) -> int:
 
 
 def execute(source: Tensor, reqs: Requirements, owner: object = None) -> Any:
-    """Where a plan could add nothing, a deferred source is copied and goes on as any tensor."""
-    deferred, options = source._context, reqs.options
-    if isinstance(deferred, Deferred) and options.copy is not False:
-        made, dtype = deferred.made, source.dtype
-        keeps_dtype = reqs.dtype_for(dtype, narrows=deferred.narrows) is dtype
-        if made is None:
-            if keeps_dtype and reqs.find_mismatches(source) == MISMATCH_META:
-                reqs.check(source)  # a refusal must come before it is computed
-                made = view(materialised(source, partial(import_part, reqs)), add=IS_COPY)
-        elif not (keeps_dtype or options.dtype):
-            if reqs.adapter and not deferred.integers:
-                reqs = changed(reqs, narrow=True)
-            else:  # the planner checks that no integer is rounded
-                made = None
-        if made is not None:
-            note_copy(made.nbytes, deferred.reason)
-            return reqs.finish(made)
+    deferred = source._context
+    if (
+        isinstance(deferred, Deferred)
+        and (made := _made_without_plan(source, deferred, reqs)) is not None
+    ):
+        return reqs.finish(made)
     return run(plan(source, reqs, owner), source, reqs)
+
+
+def _made_without_plan(source: Tensor, deferred: Deferred, reqs: Requirements) -> Tensor | None:
+    """The copy of a deferred source, which then goes the way of any other tensor.
+
+    None if the plan must come first, as it may refuse the source before it is computed.
+    """
+    options, made, dtype = reqs.options, deferred.made, source.dtype
+    if options.copy is False:
+        return None
+    required = reqs.dtype_for(dtype, narrows=deferred.narrows)
+    is_narrowed = required is not dtype and not options.dtype
+    if made is None:
+        if required is not dtype or reqs.find_mismatches(source) != MISMATCH_META:
+            return None
+        reqs.check(source)
+        made = view(materialised(source, partial(import_part, reqs)), add=IS_COPY)
+    elif is_narrowed and (deferred.integers or reqs.contract or not deferred.narrows):
+        return None
+    note_copy(made.nbytes, deferred.reason)
+    if is_narrowed:
+        made = cast(made, required)
+        note_copy(made.nbytes, why_cast(dtype, required, reqs))
+    return made

@@ -27,14 +27,16 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-_decode = json.JSONDecoder(object_pairs_hook=_without_repeats).decode
+# Given a hook, `json.loads` would build a decoder each time, which costs as much as a small header.
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+_SAME_DECODER: Any = lambda: _DECODER  # noqa: E731
 
 
 def parse_json(text: str | bytes, what: str) -> dict[str, Any]:
     """A repeated key is refused, since one of its values would be lost."""
     try:
-        text = text if isinstance(text, str) else text.decode()
-        parsed = _decode(text)
+        text = text if isinstance(text, str) else text.decode()  # json would also take UTF-16
+        parsed = json.loads(text, cls=_SAME_DECODER)
     except (ValueError, RecursionError) as error:
         raise InvalidTensorError(f"{what} is not valid JSON: {error}") from None
     return json_object(parsed, what)

@@ -201,12 +201,12 @@ def test_two_tensors_cannot_have_one_name(parts, refusal):
 
 @pytest.mark.parametrize("mapped", [True, False])
 def test_a_file_that_shrinks_while_it_is_opened_is_refused(mapped, path, monkeypatch):
-    def parse_then_truncate(*arguments, parse=json.JSONDecoder.raw_decode, **keywords):
+    def parse_then_truncate(*arguments, parse=json.loads, **keywords):
         os.truncate(path, 1000)
         return parse(*arguments, **keywords)
 
     db.save(path, {"x": np.zeros(100_000)})
-    monkeypatch.setattr(json.JSONDecoder, "raw_decode", parse_then_truncate)
+    monkeypatch.setattr(json, "loads", parse_then_truncate)
     with pytest.raises(db.InvalidTensorError, match="truncated while it was being read"):
         db.load(path, mmap=mapped)
 
