@@ -113,6 +113,7 @@ def read(x: Any, reading: Reading, *, is_lazy: bool) -> object:
         if reading.only_looks:
             raise unread(x)
         held = [_computed(x)]
+        is_fresh = _is_ours_alone(held)
     made = reading.load(held[0])
     if is_fresh and not is_meta(made):
         deferred = Deferred(reason, lambda: made, made=view(made, add=IS_COPY))
