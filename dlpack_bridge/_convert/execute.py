@@ -1,15 +1,18 @@
 """Running a plan, and telling `track_copies` what it copied."""
 
 import math
+from functools import partial
 from typing import Any
 
 from dlpack_bridge._convert.draft import Step
 from dlpack_bridge._convert.plan import plan
+from dlpack_bridge._convert.reasons import why_cast
 from dlpack_bridge._convert.requirements import Requirements
+from dlpack_bridge._model.casting import cast
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._model.views import IS_COPY, Deferred, materialised, view
-from dlpack_bridge._native import MISMATCH_META, Tensor
+from dlpack_bridge._native import MISMATCH_META, Tensor, import_part
 
 
 def run(steps: list[Step], source: Any, reqs: Requirements) -> Any:
@@ -33,25 +36,31 @@ def execute(source: Tensor, reqs: Requirements, owner: object = None) -> Any:
     deferred = source._context
     if (
         isinstance(deferred, Deferred)
-        and (made := _made_at_once(source, deferred, reqs)) is not None
+        and (made := _made_without_plan(source, deferred, reqs)) is not None
     ):
-        note_copy(made.nbytes, deferred.reason)
         return reqs.finish(made)
     return run(plan(source, reqs, owner), source, reqs)
 
 
-def _made_at_once(source: Tensor, deferred: Deferred, reqs: Requirements) -> Tensor | None:
+def _made_without_plan(source: Tensor, deferred: Deferred, reqs: Requirements) -> Tensor | None:
     """The copy of a deferred source, which then goes the way of any other tensor.
 
-    None if the plan must come first, to narrow it or to refuse it before it is computed.
+    None if the plan must come first, as it may refuse the source before it is computed.
     """
-    options, dtype = reqs.options, source.dtype
+    options, made, dtype = reqs.options, deferred.made, source.dtype
     if options.copy is False:
         return None
-    keeps_dtype = reqs.dtype_for(dtype, narrows=deferred.narrows) is dtype
-    if deferred.made is not None:
-        return deferred.made if keeps_dtype or options.dtype else None
-    if not keeps_dtype or reqs.find_mismatches(source) != MISMATCH_META:
+    required = reqs.dtype_for(dtype, narrows=deferred.narrows)
+    is_narrowed = required is not dtype and not options.dtype
+    if made is None:
+        if required is not dtype or reqs.find_mismatches(source) != MISMATCH_META:
+            return None
+        reqs.check(source)
+        made = view(materialised(source, partial(import_part, reqs)), add=IS_COPY)
+    elif is_narrowed and (deferred.integers or reqs.contract or not deferred.narrows):
         return None
-    reqs.check(source)
-    return view(materialised(source, reqs.import_source), add=IS_COPY)
+    note_copy(made.nbytes, deferred.reason)
+    if is_narrowed:
+        made = cast(made, required)
+        note_copy(made.nbytes, why_cast(dtype, required, reqs))
+    return made
