@@ -81,6 +81,11 @@ def accepting(x: Any) -> Any:
     return x
 
 
+@db.accepts(x=db.Spec("C"))
+def arranging(x: Any) -> Any:
+    return x
+
+
 def evaluated(evaluate: Any, x: Any) -> Any:
     evaluate(x)
     return x

@@ -167,6 +167,12 @@ def _in_own_framework() -> Iterator[Row]:
             also="dtype = x.dtype",
             sizes=SMALL,
         )
+    for name, peer in [
+        ("NumPy", "np.ascontiguousarray(x)"),
+        ("PyTorch", "x.contiguous()"),
+        ("PyTorch, requires_grad", "x.contiguous()"),
+    ]:
+        yield _on(BY_NAME[name], "accepts", "props.arranging(x)", peer, also="x = x.T")
     ours, peer = "db.empty(a.shape, order='F')", "np.empty(a.shape, 'float32', 'F')"
     yield Row("empty", "a shape", "", ours, (peer,), "np.asarray(result).strides")
 

@@ -117,7 +117,7 @@ class NumPy(Adapter):
             relayout=_in_own_class,
             arrange=_arrange,
         )
-        source = Source(operations=operations, usual_device="cpu")
+        source = Source(operations=operations, usual_device="cpu", is_plain_type=cls is np.ndarray)
         if not _is_masked(cls):
             return source
         return source._replace(

@@ -15,7 +15,7 @@ from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._model import device_names
 from dlpack_bridge._model.contract import Contract
 from dlpack_bridge._model.device import is_host, parse_device
-from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.dtype import DType, is_dtype_class
 from dlpack_bridge._model.errors import BridgeError, DeviceError, LayoutError, copy_required
 from dlpack_bridge._model.options import Options
 from dlpack_bridge._model.patterns import completed_strides
@@ -221,5 +221,4 @@ def is_constant(value: object) -> bool:
     if isinstance(value, type):
         return getattr(sys.modules.get(value.__module__), value.__name__, None) is value
     cls = type(value)
-    is_dtype = cls.__name__.lower().endswith(("dtype", "datatype"))
-    return (is_dtype or isinstance(value, enum.Enum)) and is_constant(cls)
+    return (is_dtype_class(cls) or isinstance(value, enum.Enum)) and is_constant(cls)

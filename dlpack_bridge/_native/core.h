@@ -208,9 +208,9 @@ extern PyMethodDef cache_functions[];
 // clang-format off
 #define NAMES(X)                                                                             \
     X(address) X(byte_offset) X(copy) X(cpu) X(destination) X(device) X(dl_device) X(dtype)  \
-    X(like) X(max_version) X(order) X(nbytes) X(owner) X(readonly) X(shape) X(source) X(stream) X(strides)    \
-    X(to) X(__array_interface__) X(__cuda_array_interface__) X(__dlpack__) X(__dlpack_device__) \
-    X(C) X(cache) X(fix) X(start) X(step) X(stop)
+    X(like) X(max_version) X(nbytes) X(order) X(owner) X(readonly) X(shape) X(source)        \
+    X(stream) X(strides) X(to) X(C) X(cache) X(fix) X(start) X(step) X(stop)                 \
+    X(__array_interface__) X(__cuda_array_interface__) X(__dlpack__) X(__dlpack_device__)
 // clang-format on
 #define NAME_ENUMERATOR(name) NAME_##name,
 typedef enum { NAMES(NAME_ENUMERATOR) NAME_COUNT } Name;

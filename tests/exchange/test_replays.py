@@ -87,7 +87,7 @@ def test_fresh_bools_are_valid_even_in_memory_that_was_used():
         assert db.empty(count, "bool", like="numpy").view("uint8").max() <= 1
 
 
-def test_accepts_runs_only_its_wrapper_for_arguments_that_comply():
+def test_accepts_runs_only_its_wrapper_for_arrays_that_comply_or_are_copied():
     rows = db.Spec("C", shape=("n", None))
 
     @db.accepts(x=rows, out=db.Spec(writable=True), more=rows)
@@ -95,4 +95,6 @@ def test_accepts_runs_only_its_wrapper_for_arguments_that_comply():
         pass
 
     x, out = np.zeros((2, 3)), np.zeros(2)
-    assert python_calls_of(function, x, x, None, out=out) == ["call", "function"]
+    for first in x, np.asfortranarray(x):
+        calls = python_calls_of(function, first, x, None, out=out)
+        assert [name for name in calls if name != "is_dynamo_compiling"] == ["call", "function"]

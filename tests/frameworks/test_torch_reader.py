@@ -86,7 +86,7 @@ assert db.explain(torch.ones(1, requires_grad=True), "numpy").action == "refuse"
         "Private.bump_version = Private.native_is_neg",
         "Private.impl_vtable = Private.native_is_neg",
         "Private.tracing_state = Private.impl_vtable + '_gone'",
-        "exports = reader._exports(); reader._exports = lambda: (*exports[:9], exports[10], *exports[10:])",
+        "found = [*reader._exports()]; found[9] = found[10]; reader._exports = lambda: (*found,)",
     ],
 )
 def test_a_difference_leaves_the_questions_to_python(fault):

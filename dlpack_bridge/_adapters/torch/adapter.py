@@ -102,7 +102,8 @@ class PyTorch(Adapter):
     def _is_read_in_c(self) -> bool:
         self.framework  # noqa: B018
         is_known = load("dlpack_bridge._adapters.torch.storage").describe_to_extension()
-        return is_known and load("dlpack_bridge._adapters.torch.reader").start(self._dlpack_dtypes)
+        reader = load("dlpack_bridge._adapters.torch.reader")
+        return bool(is_known and reader.start(self._dlpack_dtypes))
 
     def _from_c(self, name: str, question: Any) -> Any:
         """The same question, which C answers by itself where it can."""
