@@ -41,6 +41,9 @@ OWN = {
 _AWAITED = {"jax": "{}.block_until_ready()", "mlx": "props.evaluated(mx.eval, {})"}
 
 
+_LEARNING = Source("PyTorch, requires_grad", "torch.tensor(a, requires_grad=True)")
+
+
 def _on(source: Source, call: str, ours: str, *peers: str, also: str = "", **rest: Any) -> Row:
     if source.has("single"):
         rest["sizes"] = SMALL
@@ -132,14 +135,13 @@ def _keywords() -> Iterator[Row]:
         ours = "db.convert(x, 'torch', dtype='float32')"
         yield _on(source, "convert", ours, "torch.tensor(x, dtype=torch.float32)")
 
-    learning = Source("PyTorch, requires_grad", "torch.tensor(a, requires_grad=True)")
-    yield _on(learning, "convert", "db.convert(x, 'numpy', detach=True)", "x.detach().numpy()")
-    yield _on(learning, "convert", "db.convert(x, 'torch', detach=True)", "x.detach()")
-    yield _on(learning, "convert", "db.convert(x, 'torch', dtype='float16')", "x.half()")
-    yield _on(learning, "convert", "db.convert(x.T, 'torch', order='C')", "x.T.contiguous()")
+    yield _on(_LEARNING, "convert", "db.convert(x, 'numpy', detach=True)", "x.detach().numpy()")
+    yield _on(_LEARNING, "convert", "db.convert(x, 'torch', detach=True)", "x.detach()")
+    yield _on(_LEARNING, "convert", "db.convert(x, 'torch', dtype='float16')", "x.half()")
+    yield _on(_LEARNING, "convert", "db.convert(x.T, 'torch', order='C')", "x.T.contiguous()")
     quiet = "ours = torch.no_grad()(db.convert); theirs = torch.no_grad()(torch.Tensor.numpy)"
     yield _on(
-        learning._replace(name="PyTorch, under no_grad"),
+        _LEARNING._replace(name="PyTorch, under no_grad"),
         "convert",
         "ours(x, 'numpy')",
         "theirs(x)",
@@ -167,12 +169,12 @@ def _in_own_framework() -> Iterator[Row]:
             also="dtype = x.dtype",
             sizes=SMALL,
         )
-    for name, peer in [
-        ("NumPy", "np.ascontiguousarray(x)"),
-        ("PyTorch", "x.contiguous()"),
-        ("PyTorch, requires_grad", "x.contiguous()"),
+    for source, peer in [
+        (BY_NAME["NumPy"], "np.ascontiguousarray(x)"),
+        (BY_NAME["PyTorch"], "x.contiguous()"),
+        (_LEARNING, "x.contiguous()"),
     ]:
-        yield _on(BY_NAME[name], "accepts", "props.arranging(x)", peer, also="x = x.T")
+        yield _on(source, "accepts", "props.arranging(x)", peer, also="x = x.T")
     ours, peer = "db.empty(a.shape, order='F')", "np.empty(a.shape, 'float32', 'F')"
     yield Row("empty", "a shape", "", ours, (peer,), "np.asarray(result).strides")
 

@@ -45,7 +45,7 @@ def accepts(*unnamed: Never, **specs: Spec) -> Callable[[Function], Function]:
         binding = Binding(_label_of(function), signatures_of(function), specs, trees=False)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if COMPILER in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            if COMPILER in sys.modules and sys.modules["torch.compiler"].is_dynamo_compiling():
                 return function(*binding.meet(args, kwargs), **kwargs)
             met = meet(binding, args, kwargs)
             return function(*met, **kwargs)

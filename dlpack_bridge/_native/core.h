@@ -181,6 +181,8 @@ typedef union {
     X(HOOK_REFUSE_VALUE, casting.refuse_value)
 #define HOOK_ENUMERATOR(hook, name) hook,
 typedef enum { HOOKS(HOOK_ENUMERATOR) HOOK_COUNT } Hook;
+/* While a compiled function runs, Dynamo evaluates every frame, and would compile ours. */
+bool frames_are_watched(void);
 PyObject *find_hook(Hook hook);     /* borrowed */
 PyObject *find_function(Hook hook); /* the same, for one that is about to be called */
 DLB_RARE PyObject *call_hook(Hook hook, const char *tuple_format, ...);
@@ -281,6 +283,9 @@ typedef struct Export {
 Export *allocate_export(Tensor *tensor);
 void free_export(Export *export);                 /* from a thread that may run Python */
 void free_export_from_any_thread(Export *export); /* the deleter */
+
+/* tensor.c */
+PyObject *dtype_object(DLDataType dtype, bool padded);
 
 /* adopt.c */
 Tensor *validate_tensor(Tensor *filled, uint64_t flags); /* steals */

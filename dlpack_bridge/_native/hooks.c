@@ -21,10 +21,13 @@ PyObject *find_hook(Hook hook) {
     return resolve(hook, false);
 }
 
-PyObject *find_function(Hook hook) {
-    /* While a compiled function runs, Dynamo evaluates every frame, and would compile ours. */
+bool frames_are_watched(void) {
     _PyFrameEvalFunction evaluator = _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get());
-    return resolve(hook, evaluator != _PyEval_EvalFrameDefault);
+    return evaluator != _PyEval_EvalFrameDefault;
+}
+
+PyObject *find_function(Hook hook) {
+    return resolve(hook, frames_are_watched());
 }
 
 PyObject *call_hook(Hook hook, const char *tuple_format, ...) {

@@ -83,7 +83,7 @@ static int parse_tuple_of_dims(PyObject *tuple, const char *field, Dims *dims) {
     for (Py_ssize_t at = 0; at < count; at++) {
         int overflow;
         PyObject *item = PyTuple_GET_ITEM(tuple, at);
-        if (!PyIndex_Check(item)) {
+        if (!PyLong_CheckExact(item) && !PyIndex_Check(item)) {
             PyErr_Format(PyExc_TypeError, "%s[%zd] must be an integer, not %R", field, at, item);
             return -1;
         }
@@ -92,12 +92,13 @@ static int parse_tuple_of_dims(PyObject *tuple, const char *field, Dims *dims) {
             raise_error(HOOK_INVALID_TENSOR_ERROR, "%s[%zd] is %R, which overflows 64 bits", field,
                         at, item);
         }
-        if (PyErr_Occurred()) return -1;
+        if (dims->values[at] == -1 && PyErr_Occurred()) return -1;
     }
     return 0;
 }
 
 int parse_dims(PyObject *sequence, const char *field, Dims *dims) {
+    if (PyTuple_CheckExact(sequence)) return parse_tuple_of_dims(sequence, field, dims);
     if (!PySequence_Check(sequence)) {
         PyErr_Format(PyExc_TypeError, "%s must be a sequence of integers, not %R", field, sequence);
         return -1;

@@ -11,7 +11,7 @@ static PyObject *dtype_of(PyObject *like, DispatchEntry *usual) {
     Requirements *looking = usual ? (Requirements *)find_hook(HOOK_LOOKING) : NULL;
     Tensor *tensor = looking ? import_along(usual, like, looking) : NULL;
     if (tensor) {
-        PyObject *dtype = PyObject_GetAttr((PyObject *)tensor, names[NAME_dtype]);
+        PyObject *dtype = dtype_object(tensor->view.dtype, tensor->flags & TENSOR_PADDED);
         Py_DECREF(tensor);
         return dtype;
     }
@@ -20,7 +20,7 @@ static PyObject *dtype_of(PyObject *like, DispatchEntry *usual) {
     return call_hook(HOOK_DTYPE_OF_LIKE, "(O)", like);
 }
 
-static PyObject *recall_with_device(PyObject *const *args) {
+static Py_NO_INLINE PyObject *recall_with_device(PyObject *const *args) {
     PyObject *keyword = PyTuple_Pack(1, names[NAME_device]);
     PyObject *plan = keyword ? recall(HOOK_PLAN_EMPTY, args, 3, keyword) : NULL;
     Py_XDECREF(keyword);
@@ -90,9 +90,11 @@ static PyObject *from_the_host(Requirements *reqs, Tensor *tensor) {
 static Py_NO_INLINE PyObject *from_allocator(PyObject *allocator, const Tensor *meta) {
     PyObject *shape = tuple_of_dims(meta->view.ndim, meta->view.shape);
     PyObject *strides = shape ? tuple_of_dims(meta->view.ndim, meta->view.strides) : NULL;
-    PyObject *call = strides ? find_function(HOOK_ALLOCATE) : NULL;
-    PyObject *args[] = {allocator, shape, strides};
-    PyObject *result = call ? PyObject_Vectorcall(call, args, 3, NULL) : NULL;
+    PyObject *args[] = {shape, strides};
+    PyObject *result = !strides ? NULL
+                       : frames_are_watched()
+                           ? call_hook(HOOK_ALLOCATE, "(OOO)", allocator, shape, strides)
+                           : PyObject_Vectorcall(allocator, args, 2, NULL);
     Py_XDECREF(shape);
     Py_XDECREF(strides);
     return result;
@@ -128,8 +130,8 @@ PyDoc_STRVAR(
     ">>> empty((2, 3), like=numpy.zeros(1, \"int8\"), order=\"F\").strides\n"
     "(1, 2)");
 
-static PyObject *empty(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs,
-                       PyObject *kwnames) {
+static DLB_FLATTEN PyObject *empty(PyObject *Py_UNUSED(module), PyObject *const *args,
+                                   Py_ssize_t nargs, PyObject *kwnames) {
     static const Signature signature = {
         "empty", 2, 5, {NAME_shape, NAME_dtype, NAME_like, NAME_order, NAME_device}};
     PyObject *values[] = {NULL, Py_None, Py_None, names[NAME_C], Py_None};

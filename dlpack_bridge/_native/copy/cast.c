@@ -27,12 +27,8 @@ bool can_cast(DLDataType from, DLDataType to) {
     return has.parts && has.parts == takes.parts && has.number != takes.number;
 }
 
-static PyObject *dtype_object(DLDataType dtype) {
-    return call_hook(HOOK_DTYPE, "(iiiO)", dtype.code, dtype.bits, dtype.lanes, Py_False);
-}
-
 static DLB_RARE dlb_cast_rule *new_rule(DLDataType from, DLDataType to) {
-    PyObject *source = dtype_object(from), *target = source ? dtype_object(to) : NULL;
+    PyObject *source = dtype_object(from, false), *target = source ? dtype_object(to, false) : NULL;
     PyObject *answer = target ? call_hook(HOOK_CAST_LIMITS, "(OO)", source, target) : NULL;
     unsigned long long low = 0, high = 0, infinity = 0;
     int only_bounds = 0;
@@ -94,7 +90,7 @@ static PyObject *index_of(int64_t misfit, const Tensor *source, const int64_t *s
 
 static DLB_RARE int refuse(const Tensor *result, const Tensor *source, int64_t misfit) {
     PyObject *index = index_of(misfit, source, result->view.strides);
-    PyObject *dtype = index ? dtype_object(result->view.dtype) : NULL;
+    PyObject *dtype = index ? dtype_object(result->view.dtype, false) : NULL;
     PyObject *none = dtype ? call_hook(HOOK_REFUSE_VALUE, "(OOO)", source, index, dtype) : NULL;
     Py_XDECREF(index);
     Py_XDECREF(dtype);

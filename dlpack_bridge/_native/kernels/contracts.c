@@ -8,11 +8,6 @@ static int64_t word_of_type(DLDataType dtype, bool padded) {
     return dtype.code | dtype.bits << 8 | (int64_t)dtype.lanes << 16 | (int64_t)padded << 32;
 }
 
-static PyObject *dtype_object(DLDataType dtype, bool padded) {
-    return call_hook(HOOK_DTYPE, "(iiiN)", dtype.code, dtype.bits, dtype.lanes,
-                     PyBool_FromLong(padded));
-}
-
 static PyObject *dtypes_of(const dlb_contract *contract) {
     int32_t listed = contract->dtype_count, count = listed + (contract->dtype.bits != 0);
     PyObject *dtypes = PyTuple_New(count);

@@ -12,14 +12,15 @@ static bool strides_describe_storage(const Tensor *tensor, uint32_t asserted) {
 }
 
 /* Python's readers ask for it several times in a call, so each dtype of one lane is kept. */
-static PyObject *dtype_object(DLDataType dtype, bool padded) {
+PyObject *dtype_object(DLDataType dtype, bool padded) {
     static _Atomic(PyObject *) known[DTYPE_SLOTS];
-    _Atomic(PyObject *) *slot = &known[dtype_slot(dtype, padded)];
-    PyObject *found = atomic_load(slot);
+    bool is_kept = dtype.lanes == 1 && dlb_dtype_is_valid(dtype); /* a kernel may name any */
+    _Atomic(PyObject *) *slot = &known[is_kept ? dtype_slot(dtype, padded) : 0];
+    PyObject *found = is_kept ? atomic_load(slot) : NULL;
     if (found) return Py_NewRef(found);
     found = call_hook(HOOK_DTYPE, "(iiiO)", dtype.code, dtype.bits, dtype.lanes,
                       padded ? Py_True : Py_False);
-    if (found && dtype.lanes == 1) atomic_store(slot, Py_NewRef(found));
+    if (found && is_kept) atomic_store(slot, Py_NewRef(found));
     return found;
 }
 

@@ -171,9 +171,7 @@ static PyObject *call_converter(PyObject *self, PyObject *const *args, size_t na
                                 PyObject *kwnames) {
     const Converter *converter = (Converter *)self;
     Call call;
-    /* While a compiled function runs, Dynamo evaluates every frame, and would compile our rules. */
-    _PyFrameEvalFunction evaluator = _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get());
-    if (evaluator == _PyEval_EvalFrameDefault &&
+    if (!frames_are_watched() &&
         bind_arguments(&call, converter, args, PyVectorcall_NARGS(nargsf), kwnames)) {
         return convert_tree(&call, args[0]);
     }
