@@ -17,8 +17,6 @@ from dlpack_bridge._model.patterns import completed_strides
 from dlpack_bridge._model.views import Deferred
 from dlpack_bridge._native import Tensor
 
-_PLANS_KEPT = 64
-
 
 def complete(draft: Draft) -> list[Step]:
     """The steps from the draft's source to the result. Raises the refusal, if there is one."""
@@ -94,7 +92,5 @@ def plan(source: Tensor, reqs: Requirements, owner: object = None) -> list[Step]
         return kept[0]
     steps = complete(draft := EngineDraft(source, reqs, None))
     if [step.name for step in steps] == ["cast", "deliver"]:
-        if len(reqs.cache) >= _PLANS_KEPT:
-            reqs.cache.clear()
-        reqs.cache[key] = steps, draft.tensor
+        reqs.remember(key, (steps, draft.tensor))
     return steps

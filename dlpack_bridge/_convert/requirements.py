@@ -34,6 +34,7 @@ NOT_READABLE = _native.MISMATCH_META | _native.MISMATCH_PEEKED | _native.MISMATC
 FAILS_CONTRACT = _native.MISMATCH_CONTRACT | _native.MISMATCH_CONTRACT_LAYOUT
 _NEVER_FIXED = _native.MISMATCH_RANK | _native.MISMATCH_CONTRACT
 _ALWAYS_WATCHED = NOT_READABLE | WRONG_LAYOUT | _NEVER_FIXED | _native.MISMATCH_DTYPE
+_PLANS_KEPT = 64
 
 
 class Requirements(_native.Requirements):
@@ -101,6 +102,11 @@ class Requirements(_native.Requirements):
         )
         reqs.options, reqs.target, reqs.cache = options, target[0], {}
         return reqs
+
+    def remember(self, key: object, plan: object) -> None:
+        if len(self.cache) >= _PLANS_KEPT:
+            self.cache.clear()
+        self.cache[key] = plan
 
     def for_owner(self, copy: bool | None) -> "Requirements":
         """Only the contract, for a tensor that stays in its framework with its gradient."""

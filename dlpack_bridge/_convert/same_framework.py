@@ -44,7 +44,13 @@ def plan_to_stay(x: Any, reqs: Requirements) -> list[Step] | None:
         layout_only = reqs.for_owner(None)
         found = layout_only.find_mismatches(layout_only.import_source(x))
         return None if found & FAILS_CONTRACT else unchanged
-    return plan_for_owner(x, reqs)
+    if casts or moves or reqs.contract:
+        return plan_for_owner(x, reqs)
+    # A plan that only detaches or copies holds for every tensor that has the same operations.
+    key = operations.keep, operations.detach, operations.copy, is_plain
+    if (steps := reqs.cache.get(key)) is None:
+        reqs.remember(key, steps := plan_for_owner(x, reqs))
+    return steps
 
 
 def _needs_cast(x: Any, reqs: Requirements) -> bool:

@@ -37,6 +37,8 @@ static int64_t list_lines(const footprint *side, int32_t *lines) {
 
 void relayout_list_lines(relayout_plan *plan) {
     if (plan->footprint < RELAYOUT_PREFETCH_BYTES) return;
+    // While runs of several lines fit the last cache, the processor fetches them better by itself.
+    if (plan->item >= 4 * CACHE_LINE && plan->footprint < RELAYOUT_STREAM_BYTES) return;
     int order[DLB_RELAYOUT_MAX_NDIM];
     relayout_source_order(plan, order);
     footprint dst = {.run = plan->item, .runs = 1}, src = dst;
