@@ -59,10 +59,6 @@ def _export_from_cpu(x: Any) -> Tensor:
     return view(_native.ask_producer(x, None, None, None), device=_cpu_of(x))
 
 
-def _is_row_major(tensor: Tensor) -> bool:
-    return _native.matches_dim_order((tensor.shape, tensor.strides), range(tensor.ndim))
-
-
 def _import_lazily(x: Any) -> Tensor:
     return _native.requirements_of_convert(Tensor).import_source(x)
 
@@ -74,7 +70,7 @@ def _shards(x: Any) -> list[Any]:
 def _assembled(like: Any, shards: list[Any]) -> Any:
     """An array of these shards, with the sharding, weak type and commitment of `like`."""
     # Compiled code reads an uncommitted array as row-major, whatever its layout.
-    is_permuted = not all(_is_row_major(_import_lazily(shard)) for shard in shards)
+    is_permuted = not all(_import_lazily(shard)._is_row_major for shard in shards)
     return _constructed(like, shards, committed=like.committed or is_permuted)
 
 
@@ -93,7 +89,7 @@ def _uncommitted(wrap: Callable[[Tensor], Any], tensor: Tensor) -> Any:
     A permuted array stays committed, as compiled code would otherwise read it as row-major.
     """
     x = wrap(tensor)
-    if tensor.ndim > 1 and not _is_row_major(tensor):
+    if tensor.ndim > 1 and not tensor._is_row_major:
         return x
     try:
         return type(x)(
@@ -328,7 +324,7 @@ class Jax(Adapter):
         if (self._takes_permuted and not self._scrambles_permuted) or not self._is_plain(x):
             return False
         try:
-            return x.ndim > 1 and not _is_row_major(_import_lazily(x))
+            return x.ndim > 1 and not _import_lazily(x)._is_row_major
         except BufferError:
             return False
 

@@ -48,6 +48,7 @@ GETTER(cuda_array_interface, call_hook(HOOK_CUDA_ARRAY_INTERFACE, "(O)", tensor)
 GETTER(flags, PyLong_FromUnsignedLong(tensor->flags))
 GETTER(span, Py_BuildValue("(LL)", (long long)tensor->extent.low, (long long)tensor->extent.high))
 GETTER(on_host, PyBool_FromLong(is_on_host(tensor)))
+GETTER(is_row_major, PyBool_FromLong(dlb_matches(layout_of(tensor), DLB_ORDER_C)))
 GETTER(context, Py_NewRef(tensor->context ? tensor->context : Py_None))
 
 static PyObject *get_byte_strides(PyObject *self, void *Py_UNUSED(closure)) {
@@ -82,6 +83,7 @@ static PyGetSetDef attributes[] = {
     {"_flags", get_flags, NULL, NULL, NULL},
     {"_span", get_span, NULL, NULL, NULL},
     {"_on_host", get_on_host, NULL, NULL, NULL},
+    {"_is_row_major", get_is_row_major, NULL, NULL, NULL},
     {"_context", get_context, NULL, NULL, NULL},
     {"_byte_strides", get_byte_strides, NULL, NULL, NULL},
     {NULL, NULL, NULL, NULL, NULL},
