@@ -1,4 +1,5 @@
 import copy
+import ctypes
 import multiprocessing
 import pickle
 
@@ -145,6 +146,11 @@ def test_deepcopy_has_its_own_memory():
     assert not array.any()
 
 
+def _row_major_bytes(tensor):
+    dense = db.require(tensor, "C")
+    return ctypes.string_at(dense.data_ptr, dense.nbytes)
+
+
 @pytest.mark.parametrize("readonly", [False, True])
 @pytest.mark.parametrize("strides", [(3, 1), (1, 2), (-3, 1), (8, 2), (0, 1), (1, 1), (-1, 1)])
 @pytest.mark.parametrize("dtype", ["float32", "int4"])
@@ -157,9 +163,10 @@ def test_deepcopy_gives_what_a_pickle_does_in_one_copy(dtype, strides, readonly)
     with db.track_copies() as copies:
         found = copy.deepcopy(tensor)
     assert len(copies) == 1
-    expected, values = pickle.loads(pickle.dumps(tensor, 4)), tensor.tolist()
+    expected = pickle.loads(pickle.dumps(tensor, 4))
     memory[:] = 0
-    assert found.tolist() == values
+    assert _row_major_bytes(found) == _row_major_bytes(expected)
+    assert any(_row_major_bytes(found))
     assert repr(found) == repr(expected)
     assert found.is_copy == expected.is_copy
 
