@@ -3,8 +3,10 @@
 import ctypes
 import io
 import json
+import pickle
 import re
 import warnings
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import torch
@@ -43,6 +45,11 @@ def reloaded():
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
+def received():
+    """As from a worker, where the sender has let go of it."""
+    return pickle.loads(ForkingPickler.dumps(values()))
+
+
 TENSORS = {
     "plain": values,
     "permuted": lambda: values().permute(2, 0, 1),
@@ -68,6 +75,7 @@ TENSORS = {
     "once inference": lambda: changed(inference(), lambda x: setattr(x, "data", values())),
     "now inference": lambda: changed(values(), lambda x: setattr(x, "data", inference())),
     "shared memory": lambda: values().share_memory_(),
+    "received": received,
     "borrowed": lambda: torch.from_numpy(np.arange(6.0)),
     "reloaded": reloaded,
     "copy on write": lambda: values()._lazy_clone(),

@@ -113,7 +113,7 @@ def test_cupy_allocates_in_the_order_and_on_the_device_that_are_asked_for():
     adapter, devices = cupy.CuPy(), []
     cuda = types.SimpleNamespace(Device=lambda id: contextlib.nullcontext(devices.append(id)))
     adapter.framework = types.SimpleNamespace(empty=np.empty, cuda=cuda)
-    made = adapter._empty(db.empty((2, 3, 4), "int16", order=(2, 0, 1)), db.Device(2, 1))
+    made = adapter._empty(db.DType("int16"), db.Device(2, 1), (2, 3, 4), (3, 1, 6))
     assert (made.shape, made.strides, made.dtype, devices) == ((2, 3, 4), (6, 2, 12), "i2", [1])
     with pytest.raises(db.DeviceError, match="cannot allocate on cpu"):
-        adapter._empty(db.empty(2), "cpu")
+        adapter._empty(db.DType("float32"), "cpu", (2,), (1,))

@@ -50,7 +50,6 @@ class Private(PrivateNames):
     native_is_inference = "_ZN2at6native12is_inferenceERKNS_6TensorE"
     bump_version = "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE"
     tracing_state = "_ZN5torch3jit6tracer15getTracingStateEv"
-    storage_object = "_ZN5torch14createPyObjectERKN3c107StorageE"
     version = "_version"
     graph_by_tracing = Name("torch._C:_create_graph_by_tracing")
 

@@ -6,6 +6,7 @@ on any difference every question is asked in Python.
 
 import ctypes
 import os
+import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -34,7 +35,6 @@ def _exports() -> tuple[int, ...]:
         Private.native_is_inference,
         Private.bump_version,
         Private.tracing_state,
-        Private.storage_object,
         *(f"aoti_torch_get_{name}" for name in shims),
     )
     return tuple(ctypes.addressof(ctypes.c_char.in_dll(library, name)) for name in names)
@@ -67,8 +67,23 @@ def _words() -> tuple[int, ...]:
         _word_where(holding(*handles), *impls[:2]),
         _word_where(is_counter, *impls),
         _word_where(holding(*map(len, storages)), *handles),
-        _word_where(holding(*map(id, storages)), *handles),
+        _word_of_owned_object(),
     )
+
+
+def _word_of_owned_object() -> int:
+    """Where a StorageImpl holds a reference to its Python object, or 0 if it does not.
+
+    In PyTorch 2.5 the two take turns to own each other, and that word may even be stale.
+    """
+    x = _values()
+    own = x.untyped_storage()
+    handle, address = getattr(own, Private.handle), id(own)
+    at = _word_where(lambda found: found == address, handle)
+    unowned = object()
+    is_counted = sys.getrefcount(own) > sys.getrefcount(unowned)
+    del own
+    return at if is_counted and storage.word(handle, at) == address else 0
 
 
 def _values() -> Any:
@@ -81,7 +96,9 @@ def _described(x: Any) -> tuple[object, ...] | None:
 
 
 def _asked(name: str, *args: object) -> Any:
-    return _native.torch_question(name, None)(*args)
+    """It raises if C does not answer by itself. Only a storage may be left to Python."""
+    otherwise = torch.Tensor.untyped_storage if name == "storage" else None
+    return _native.torch_question(name, otherwise)(*args)
 
 
 def _version_is_raised(x: Any) -> bool:

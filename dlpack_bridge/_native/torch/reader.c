@@ -19,16 +19,15 @@ static struct {
     PyTypeObject *type;
     Py_ssize_t handle;           /* a word of the Python object */
     Py_ssize_t storage, version; /* words of the TensorImpl */
-    Py_ssize_t size, object;     /* words of the StorageImpl */
+    Py_ssize_t size, object;     /* words of the StorageImpl; 0 if it owns no object */
     union {
-        uintptr_t addresses[14]; /* in the order of `_EXPORTS` in reader.py */
+        uintptr_t addresses[13]; /* in the order of `_EXPORTS` in reader.py */
         struct {
             const char *vtable;
             bool (*requires_grad)(void **impl);
             bool (*is_neg)(Handle), (*is_conj)(Handle), (*is_inference)(Handle);
             void (*bump_version)(Handle);
             void *const *(*tracing_state)(void);
-            PyObject *(*storage_object)(void **storage);
             Shim dim, sizes, strides, dtype, device_type, data;
         };
     };
@@ -139,14 +138,11 @@ static PyObject *has_state(PyObject *otherwise, PyObject *x) {
     return is_tracing < 0 ? NULL : is_tracing ? ask_in_python(otherwise, x) : truth(false);
 }
 
-/* Making the Python object of a storage can throw, so only one that exists is taken from here.
- * PyTorch 2.5 marks one that Python has let go of by the lowest bit, and must then hand it back. */
+/* Python is asked for a storage that has no Python object yet, as making one can throw. */
 static PyObject *storage(PyObject *otherwise, PyObject *x) {
-    Handle handle = handle_of(x);
-    void **words = plain_storage_of(handle);
-    if (!words || !words[torch.object]) return ask_in_python(otherwise, x);
-    if (!((uintptr_t)words[torch.object] & 1)) return Py_NewRef(words[torch.object]);
-    return torch.storage_object(*handle + torch.storage);
+    void **words = torch.object ? plain_storage_of(handle_of(x)) : NULL;
+    PyObject *object = words ? words[torch.object] : NULL;
+    return object ? Py_NewRef(object) : ask_in_python(otherwise, x);
 }
 
 /* An inference tensor has no counter, and gets none when its `data` is replaced by an ordinary
