@@ -6,7 +6,6 @@ import functools
 import gc
 import inspect
 import pickle
-import sys
 import types
 import weakref
 from collections.abc import Mapping
@@ -15,7 +14,7 @@ import numpy as np
 import pytest
 
 import dlpack_bridge as db
-from tests.support import run_child
+from tests.support import python_calls_of, run_child
 from tests.trees.samples import Box, Named, Pair, came_from, converted, tensor
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -249,19 +248,16 @@ def test_a_very_deep_tree_needs_no_stack():
 # The call
 
 
-def python_calls(given):
-    """The names of the functions that a second conversion calls."""
-    calls = []
-    db.convert_tree(given, to="numpy")
-    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
-    try:
-        db.convert_tree(given, to="numpy")
-    finally:
-        sys.setprofile(None)
-    return calls
+def python_calls(tree):
+    return python_calls_of(db.convert_tree, tree, "numpy")
 
 
 def test_usual_collections_run_no_python():
+    """In a child, as a torch.compile that fails leaves Dynamo watching the process for good."""
+    run_child(f"from {__name__} import check_usual_collections; check_usual_collections()")
+
+
+def check_usual_collections():
     state = collections.OrderedDict(w=np.ones(2), n=np.ones(1, "i1"))
     state._metadata = {"version": 1}
     given = [state, {"a": (np.ones(2), "text", None, 1)}, Pair(np.ones(2), np.array(["a"]))]
