@@ -19,8 +19,7 @@ _CHUNK = 16 * 1024  # elements whose temporaries stay in the cache
 
 
 def as_row_major(tensor: Tensor, dtype: DType | None = None) -> Tensor:
-    is_row_major = tensor.strides == row_major(tensor.shape) or tensor.layout.is_contiguous
-    if is_row_major and (dtype is None or dtype == tensor.dtype):
+    if tensor._is_row_major and (dtype is None or dtype == tensor.dtype):
         return tensor
     return row_major_copy(tensor, dtype, "assert_close compares in row-major order")
 

@@ -13,6 +13,7 @@ from dlpack_bridge._contracts.signatures import Signature
 from dlpack_bridge._contracts.spec import Spec
 from dlpack_bridge._convert.overlap import check_exclusive, memory_if_any
 from dlpack_bridge._convert.requirements import Requirements
+from dlpack_bridge._model.caches import keep
 from dlpack_bridge._model.errors import located
 from dlpack_bridge._native import meet
 from dlpack_bridge._trees import is_container, map_tensors, tensors_in
@@ -122,10 +123,9 @@ class Binding:
         call = (len(args), *kwargs) if kwargs else len(args)
         if (cached := self.cache.get(call)) is not None:
             return cached
-        if len(self.cache) >= _MAX_CACHED_CALLS:
-            self.cache.clear()
         each = self._bind([*range(len(args)), *kwargs])
-        checks = self.cache[call] = _Checks(each, self.writes, self._has_exclusive)
+        checks = _Checks(each, self.writes, self._has_exclusive)
+        keep(self.cache, call, checks, _MAX_CACHED_CALLS)
         return checks
 
     @hidden_from_dynamo

@@ -13,6 +13,7 @@ from dlpack_bridge._adapters.base import Adapter
 from dlpack_bridge._adapters.source import GRADIENT, TRACE
 from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._model import device_names
+from dlpack_bridge._model.caches import keep
 from dlpack_bridge._model.contract import Contract
 from dlpack_bridge._model.device import is_host, parse_device
 from dlpack_bridge._model.dtype import DType, is_dtype_class
@@ -104,9 +105,7 @@ class Requirements(_native.Requirements):
         return reqs
 
     def remember(self, key: object, plan: object) -> None:
-        if len(self.cache) >= _PLANS_KEPT:
-            self.cache.clear()
-        self.cache[key] = plan
+        keep(self.cache, key, plan, _PLANS_KEPT)
 
     def for_owner(self, copy: bool | None) -> "Requirements":
         """Only the contract, for a tensor that stays in its framework with its gradient."""

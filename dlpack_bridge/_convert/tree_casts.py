@@ -8,6 +8,7 @@ from dlpack_bridge._convert import targets
 from dlpack_bridge._convert.execute import execute
 from dlpack_bridge._convert.requirements import LOOKING, Requirements, is_constant
 from dlpack_bridge._model import ranges
+from dlpack_bridge._model.caches import keep
 from dlpack_bridge._model.casting import value_type
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DTypeError, located
@@ -29,18 +30,12 @@ def rule_for(dtype: Any) -> Rule:
         pass
     rule = frozenset(_named_casts(dtype).items()) if isinstance(dtype, Mapping) else DType(dtype)
     if all(map(_may_be_kept, given)):
-        _keep(_rules, key, rule)
+        keep(_rules, key, rule, _MOST_KEPT)
     return rule
 
 
 def _may_be_kept(dtype: object) -> bool:
     return isinstance(dtype, Hashable) and (type(dtype) is str or is_constant(dtype))
-
-
-def _keep(cache: dict[Any, Any], key: Hashable, value: object) -> None:
-    if len(cache) >= _MOST_KEPT:
-        cache.clear()
-    cache[key] = value
 
 
 def _kind_of(dtype: DType) -> str:
@@ -72,7 +67,7 @@ def known_casts(rule: Rule, uncast: Requirements) -> dict[Hashable, Requirements
     """
     known: dict[Hashable, Requirements | None] | None = uncast.cache.get(key := ("tree", rule))
     if known is None:
-        _keep(uncast.cache, key, known := {})
+        uncast.remember(key, known := {})
     return known
 
 
@@ -104,7 +99,7 @@ def _requirements(rule: Rule, uncast: Requirements, dtype: DType) -> Requirement
     else:
         target = dict(rule).get(found)
     reqs = None if target is None else targets.changed(uncast, dtype=target)
-    _keep(uncast.cache, key, reqs)
+    uncast.remember(key, reqs)
     return reqs or uncast
 
 
@@ -120,7 +115,7 @@ def _declared_requirements(rule: Rule, uncast: Requirements, leaf: Any) -> Requi
     reqs = _requirements(rule, uncast, dtype)
     if _may_be_kept(declared):
         known = known_casts(rule, uncast)
-        _keep(known, (type(declared), declared), None if reqs is uncast else reqs)
+        keep(known, (type(declared), declared), None if reqs is uncast else reqs, _MOST_KEPT)
     return reqs
 
 

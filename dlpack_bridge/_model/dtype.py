@@ -9,6 +9,7 @@ import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._loading import load
+from dlpack_bridge._model.caches import keep
 from dlpack_bridge._model.errors import DTypeError
 from dlpack_bridge._model.public import public
 
@@ -156,9 +157,7 @@ def _parse(dtype: object) -> DType:
     if found := _from_name(name):
         found = _one_per_byte(found)
         if is_dtype_class(type(dtype)):
-            if len(_BY_ID) >= _IDS_KEPT:
-                _BY_ID.clear()
-            _BY_ID[id(dtype)] = dtype, found
+            keep(_BY_ID, id(dtype), (dtype, found), _IDS_KEPT)
         return found
     raise TypeError(f"expected a dtype name, a DType or a framework's dtype, found {dtype!r}")
 

@@ -115,6 +115,14 @@ bool required_strides(const Contract *contract, const Tensor *tensor, int64_t *s
     return true;
 }
 
+/* For a row-major meta tensor. The strides of an order are dense, so its span stays as it is. */
+bool lay_out_in_order(const Contract *contract, Tensor *meta) {
+    int64_t strides[DLB_MAX_NDIM];
+    if (!required_strides(contract, meta, strides)) return false;
+    memcpy(meta->view.strides, strides, (size_t)meta->view.ndim * sizeof *strides);
+    return true;
+}
+
 /* A complying tensor can differ from the required strides only where they are never used. */
 Tensor *fit_to_contract(const Contract *contract, Tensor *tensor) {
     int64_t strides[DLB_MAX_NDIM];

@@ -42,6 +42,7 @@ typedef struct {
 Py_NO_INLINE unsigned contract_mismatches(const Contract *contract, const Tensor *tensor);
 dlb_status report_mismatch(const Contract *contract, const Tensor *tensor, dlb_error *error);
 bool required_strides(const Contract *contract, const Tensor *tensor, int64_t *strides);
+bool lay_out_in_order(const Contract *contract, Tensor *meta); /* false if it names no order */
 Py_NO_INLINE Tensor *fit_to_contract(const Contract *contract, Tensor *tensor);
 Py_NO_INLINE int bind_names(const Contract *contract, const Tensor *tensor, PyObject *extents);
 

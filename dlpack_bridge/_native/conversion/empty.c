@@ -58,20 +58,16 @@ static int parse_shape(PyObject *shape, Dims *dims) {
     return result;
 }
 
-/* The strides of an order are dense, so the span of the row-major meta tensor stays as it is. */
 static Tensor *meta_in_order(PyObject *shape, const Contract *contract, const Tensor *example) {
     Dims dims;
-    int64_t strides[DLB_MAX_NDIM];
     if (parse_shape(shape, &dims) < 0) return NULL;
     ElementType type = {example->view.dtype, example->flags & TENSOR_PADDED};
     Tensor *meta = meta_on_host((dlb_layout){dims.count, dims.values, NULL}, type);
     if (!meta || contract->terms.order == DLB_ORDER_C) return meta;
-    if (!dlb_rank_complies(dims.count, &contract->terms) ||
-        !required_strides(contract, meta, strides)) {
+    if (!dlb_rank_complies(dims.count, &contract->terms) || !lay_out_in_order(contract, meta)) {
         Py_DECREF(meta);
         return raise_error(HOOK_LAYOUT_ERROR, "the order does not suit %d axes", (int)dims.count);
     }
-    memcpy(meta->view.strides, strides, (size_t)dims.count * sizeof *strides);
     return meta;
 }
 

@@ -130,7 +130,7 @@ void nearest_dense_strides(const Tensor *tensor, int64_t *strides) {
 }
 
 /* Of a private, writable copy in host memory. `strides` must not overlap. */
-Tensor *meta_of_copy(const Tensor *source, const int64_t *strides) {
+static Tensor *meta_of_copy(const Tensor *source, const int64_t *strides) {
     dlb_layout layout = {source->view.ndim, source->view.shape, strides};
     return meta_on_host(layout, (ElementType){source->view.dtype, source->flags & TENSOR_PADDED});
 }
@@ -232,7 +232,7 @@ static PyObject *count_trackers(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyMethodDef copy_functions[] = {
+PyMethodDef copy_functions[] = {
     {"allocate", allocate, METH_VARARGS, NULL},
     {"nearest_dense_strides", dense_strides, METH_VARARGS, NULL},
     {"copy_into", copy_into, METH_VARARGS, NULL},
@@ -240,11 +240,3 @@ static PyMethodDef copy_functions[] = {
     {"count_trackers", count_trackers, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
-
-int add_copy_functions(PyObject *module) {
-    PyMethodDef *groups[] = {copy_functions, bool_functions, cast_functions, setting_functions};
-    for (size_t at = 0; at < Py_ARRAY_LENGTH(groups); at++) {
-        if (PyModule_AddFunctions(module, groups[at]) < 0) return -1;
-    }
-    return 0;
-}

@@ -18,14 +18,12 @@ static inline bool is_tracking(void) {
 }
 void nearest_dense_strides(const Tensor *tensor, int64_t *strides);
 Tensor *meta_on_host(dlb_layout layout, ElementType type);
-Tensor *meta_of_copy(const Tensor *source, const int64_t *strides);
 /* For a meta tensor that nobody else holds. The second also gives it values. If the dtypes differ
  * it casts them, for which `can_cast` must hold and the strides be dense and not negative. */
 int give_memory(Tensor *meta, uint64_t align);
 int make_copy(Tensor *meta, const Tensor *source, uint64_t align);
 bool has_own_buffer(
     const Tensor *tensor); /* from give_memory, so that its release runs no Python */
-int add_copy_functions(PyObject *module);
 enum { DIFFERENT_DEVICE = 1, DIFFERENT_DTYPE, DIFFERENT_SHAPE };
 int find_difference(const Tensor *destination, const Tensor *source); /* 0 if there is none */
 /* 1 if the source had to be copied aside first, else 0, or -1 on error. */
@@ -42,6 +40,6 @@ int cast_values(const struct dlb_cast_rule *rule, const Tensor *result, const Te
 bool has_unclean_bools(const Tensor *tensor);
 void clean_bools(const Tensor *tensor); /* makes each True a 1, in place */
 
-extern PyMethodDef bool_functions[], cast_functions[], setting_functions[];
+extern PyMethodDef bool_functions[], copy_functions[], cast_functions[], setting_functions[];
 
 #endif

@@ -245,26 +245,27 @@ Py_NO_INLINE Tensor *arrive_on_device(Tensor *tensor, const DispatchEntry *entry
 
 /* The quick ways, for a type whose __dlpack__ is slow, faulty or missing. */
 
-/* With the storage held, the table need only lend its description. */
+/* Steals `storage`. With that held, the source need only lend its description. NULL gives NULL. */
+static Tensor *borrow(const DLTensor *lent, const DispatchEntry *entry, PyObject *storage) {
+    Tensor *tensor = lent ? tensor_from_descriptor(lent, 0) : NULL;
+    if (tensor) return holding_only(tensor, entry, storage);
+    Py_DECREF(storage);
+    return NULL;
+}
+
 static Tensor *borrow_from_table(const DispatchEntry *entry, PyObject *source) {
     DLTensor lent;
     PyObject *storage = ask(&entry->storage, source);
     if (!storage) return NULL;
     bool failed = entry->table->dltensor_from_py_object_no_sync(source, &lent);
-    Tensor *tensor = failed ? NULL : tensor_from_descriptor(&lent, 0);
-    if (tensor) return holding_only(tensor, entry, storage);
-    Py_DECREF(storage);
-    return NULL;
+    return borrow(failed ? NULL : &lent, entry, storage);
 }
 
 Tensor *pull_from_torch(const DispatchEntry *entry, PyObject *source) {
     DLTensor lent;
     PyObject *storage = has_plain_memory(source) ? ask(&entry->storage, source) : NULL;
     if (!storage) return NULL;
-    Tensor *tensor = describe_torch_tensor(source, &lent) ? tensor_from_descriptor(&lent, 0) : NULL;
-    if (tensor) return holding_only(tensor, entry, storage);
-    Py_DECREF(storage);
-    return NULL;
+    return borrow(describe_torch_tensor(source, &lent) ? &lent : NULL, entry, storage);
 }
 
 static Tensor *pull_from_table(const DispatchEntry *entry, PyObject *source) {

@@ -42,12 +42,9 @@ static Tensor *meta_of_result(const Contract *contract, const Held *like, dlb_la
     return raise_status(status, &error);
 }
 
-/* Steals `answer`. The strides of an order are dense, so the meta tensor's span stays as it is. */
+/* Steals `answer`. */
 static Held *allocate_on_host(Tensor *meta, const Contract *contract, Requirements *answer) {
-    int64_t strides[DLB_MAX_NDIM];
-    if (required_strides(contract, meta, strides)) {
-        memcpy(meta->view.strides, strides, (size_t)meta->view.ndim * sizeof *strides);
-    }
+    lay_out_in_order(contract, meta);
     meta->flags &= ~(uint32_t)TENSOR_IS_COPY;
     bool failed = give_memory(meta, contract->terms.align) < 0;
     Held *held = hold(failed ? NULL : (Tensor *)Py_NewRef(meta), answer);
