@@ -44,6 +44,7 @@ from dlpack_bridge._model import (
 from dlpack_bridge._model.device import parse_device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.options import Options
+from dlpack_bridge._sources import choice
 
 
 def find(name: str, hidden: bool) -> object:

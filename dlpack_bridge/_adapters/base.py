@@ -248,6 +248,10 @@ class Adapter:
         """The target for the caller's `device`, and where the memory must be brought for it."""
         return self._target[0], None if device is None else parse_device(device)
 
+    def _variant_of(self, cls: type, *, is_instance: bool) -> str | None:
+        """What a type or its instance stands for as a target, if that is not the usual tensor."""
+        return None
+
     def _target_for(self, target: Target, options: Options, order: object) -> Target:
         """The target for a call with these options, whose result must have `order`."""
         return target

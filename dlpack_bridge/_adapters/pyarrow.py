@@ -1,20 +1,22 @@
-"""Arrow: a Tensor as the target, and also columns of numbers, lists or tensors as sources."""
+"""Arrow's tensors and columns."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from dlpack_bridge import _native
-from dlpack_bridge._adapters.base import FLOATS, INTEGERS, Adapter
+from dlpack_bridge._adapters.base import FLOATS, INTEGERS, Adapter, dtype_set
 from dlpack_bridge._adapters.guards import Guard
 from dlpack_bridge._adapters.operations import Operations, TensorMeta
 from dlpack_bridge._adapters.releases import succeeds
 from dlpack_bridge._adapters.source import Source
-from dlpack_bridge._adapters.target import Target
+from dlpack_bridge._adapters.target import Fallback, Target
 from dlpack_bridge._loading import once
-from dlpack_bridge._model.errors import DTypeError
+from dlpack_bridge._model.errors import LayoutError
+from dlpack_bridge._model.options import Options
 from dlpack_bridge._native import Tensor
-from dlpack_bridge._sources import arrow
+from dlpack_bridge._sources import choice
 
 
 def _has_odd_strides(tensor: Any) -> bool:
@@ -25,6 +27,13 @@ def _has_odd_strides(tensor: Any) -> bool:
 def _describe_text(x: Any) -> TensorMeta | None:
     is_text = str(x.type) in ("string", "large_string", "string_view")
     return TensorMeta((len(x),), x.type) if is_text else None
+
+
+def _check_extents(tensor: Tensor) -> None:
+    if max(tensor.shape[1:], default=0) >= 2**31:
+        raise LayoutError(
+            f"an Arrow list has under 2**31 items, and the shape is {tensor.shape}; reshape it"
+        )
 
 
 class Arrow(Adapter):
@@ -39,9 +48,7 @@ class Arrow(Adapter):
 
     def owns(self, cls: type) -> bool:
         pa = self.framework
-        return issubclass(
-            cls, pa.Tensor | pa.Array | pa.ChunkedArray | pa.lib.FixedShapeTensorScalar
-        )
+        return issubclass(cls, pa.Tensor) or choice.reader_for(cls).is_column
 
     @once
     def _has_versions(self) -> bool:
@@ -53,8 +60,8 @@ class Arrow(Adapter):
         if issubclass(cls, pa.Tensor) and self._has_versions:
             return [Guard(_has_odd_strides, pa.Tensor.to_numpy)]
         if issubclass(cls, pa.lib.IntegerArray | pa.lib.FloatingPointArray):
-            nulls = pa.Array.null_count
-            return [Guard(nulls, lambda x: arrow.refuse_nulls(x.null_count), when="before")]
+            # The reader of columns words the refusal.
+            return [Guard(pa.Array.null_count, lambda x: pa.chunked_array([x]), when="before")]
         return []
 
     def _as_source(self, cls: type) -> Source:
@@ -71,32 +78,46 @@ class Arrow(Adapter):
             return source if self._has_versions else source._replace(unwrap=pa.Tensor.to_numpy)
         if issubclass(cls, pa.lib.IntegerArray | pa.lib.FloatingPointArray):
             return source._replace(read_only=True)
-        return source._replace(unwrap=self._unwrap_column)
-
-    def _unwrap_column(self, x: Any) -> Tensor:
-        is_row = isinstance(x, self.framework.lib.FixedShapeTensorScalar)
-        try:
-            return arrow.read(self._column_of(x) if is_row else x, is_one_row=is_row)
-        except DTypeError:
-            raise DTypeError(f"DLPack has no dtype for Arrow's {x.type}") from None
-
-    def _column_of(self, row: Any) -> Any:
-        """A column with just this row, over the same memory."""
-        pa = self.framework
-        arrow.refuse_nulls(not row.is_valid)
-        values = row.value.values
-        lists = (
-            pa.FixedSizeListArray.from_arrays(values, len(values))
-            if len(values)
-            else pa.array([[]], row.type.storage_type)
-        )
-        return pa.ExtensionArray.from_storage(row.type, lists)
+        return source._replace(reader=choice.reader_for(cls))
 
     def _as_target(self, target: Target) -> Target:
         tensor = self.framework.Tensor
         # pyarrow 17 has no `from_dlpack`.
         wrap = getattr(tensor, "from_dlpack", lambda x: tensor.from_numpy(_native.to_ndarray(x)))
         return target._replace(wrap=wrap, frozen_type=tensor)
+
+    def _variant_of(self, cls: type, *, is_instance: bool) -> str | None:
+        if not issubclass(cls, self.framework.Array | self.framework.ChunkedArray):
+            return None
+        return "answer" if is_instance else "array"
+
+    def _target_for(self, target: Target, options: Options, order: object) -> Target:
+        if not options.variant:
+            return target
+        bools = dtype_set("bool")  # Arrow packs them into bits
+        return target._replace(
+            name="an Arrow array",
+            wrap=self._column_of,
+            fallback=Fallback(bools, lambda tensor, stream: self._column_of(tensor), copied=bools),
+            layouts="contiguous",
+            # The answer to a column may be one number, such as its mean.
+            ranks=(0 if options.variant == "answer" else 1, 32),
+            check=_check_extents,
+            frozen_type=None,
+        )
+
+    def _column_of(self, tensor: Tensor) -> Any:
+        """Nested lists, as every reader of Parquet keeps their shape. pandas flattens a tensor type."""
+        pa, shape, values = self.framework, tensor.shape, _native.to_ndarray(tensor).reshape(-1)
+        if not shape:
+            return pa.Tensor.from_numpy(values.reshape(()))
+        kind = pa.from_numpy_dtype(values.dtype)
+        memory = np.packbits(values, bitorder="little") if values.dtype == bool else values
+        column = pa.Array.from_buffers(kind, values.size, [None, pa.py_buffer(memory)])
+        for axis in reversed(range(1, len(shape))):
+            kind, count = pa.list_(column.type, shape[axis]), math.prod(shape[:axis])
+            column = pa.Array.from_buffers(kind, count, [None], children=[column])
+        return column
 
 
 ADAPTER = Arrow()

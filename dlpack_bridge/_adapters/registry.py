@@ -18,7 +18,6 @@ from dlpack_bridge._adapters import (
     onnxruntime,
     opencl,
     paddle,
-    pandas,
     pillow,
     pyarrow,
     tensorflow,
@@ -38,7 +37,7 @@ _ENTRY_POINT_GROUP = "dlpack_bridge.adapters"
 BUILT_IN: dict[str, Adapter] = {
     module.ADAPTER.name: module.ADAPTER
     for module in (
-        *(cupy, jax, keras, mlx, numpy, onnxruntime, opencl, paddle, pandas, pillow),
+        *(cupy, jax, keras, mlx, numpy, onnxruntime, opencl, paddle, pillow),
         *(pyarrow, tensorflow, torch, tvm_ffi, warp),
     )
 }

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.operations import Operations
 from dlpack_bridge._native import Tensor
+from dlpack_bridge._sources.reading import Reader
 
 # What a tensor may have beside its values, and an export would drop. Each is one bit.
 GRADIENT, MASK, TRACE = _native.STATE_GRADIENT, _native.STATE_MASK, _native.STATE_TRACE
@@ -45,6 +46,7 @@ class Source(NamedTuple):
     """
 
     # The ways to its memory, in the order in which they are tried. `__dlpack__` comes last.
+    reader: Reader = Reader()  # for a frame or a column
     unwrap: Callable[[Any], object] | None = None  # gives the source to import in its place
     is_read_in_c: bool = False  # PyTorch's exported functions describe a plain host tensor
     table: object = None  # a C exchange table

@@ -22,7 +22,7 @@ def own_table(cls: type) -> object:
 
 def source_for(cls: type, unwrap: Unwrap | None = None) -> Source:
     will_write = unwrap and partial(_tell_inner_of_write, unwrap)
-    return Source(unwrap, table=own_table(cls), export_may_copy=True, will_write=will_write)
+    return Source(unwrap=unwrap, table=own_table(cls), export_may_copy=True, will_write=will_write)
 
 
 def _tell_inner_of_write(unwrap: Unwrap, written: object) -> None:

@@ -26,6 +26,8 @@ def plan_empty(
     """The requirements, a meta tensor of the dtype, and the allocator unless that is the host's."""
     to = Tensor if to is None else to
     reqs = _native.requirements_of_convert(to, device=device, order=_dense_order(order))
+    if reqs.options.variant:  # an Arrow array could not be filled
+        reqs = targets.changed(reqs, variant=None)
     kind = DType("float32" if dtype is None else dtype)
     target, where = reqs.target, reqs.options.device
     if target and kind.lanes == 1 and target.lacks(kind):

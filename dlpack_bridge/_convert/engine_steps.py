@@ -27,7 +27,7 @@ from dlpack_bridge._model.views import (
     view,
 )
 from dlpack_bridge._native import Tensor
-from dlpack_bridge._sources import stacking
+from dlpack_bridge._sources import joining
 from dlpack_bridge.devices._backends import backend_for
 from dlpack_bridge.devices._moves import label_for, plan_move
 
@@ -235,7 +235,7 @@ def _narrow_exactly(
 ) -> Tensor:
     """For a list or a table that holds integers among its floats. Those must not be rounded."""
     result = _cast(dtype, None, reqs, tensor)
-    stacking.check_narrowed(tensor, result, integers)
+    joining.check_narrowed(tensor, result, integers)
     return result
 
 

@@ -1,7 +1,6 @@
 """Running a plan, and telling `track_copies` what it copied."""
 
 import math
-from functools import partial
 from typing import Any
 
 from dlpack_bridge._convert.draft import Step
@@ -12,7 +11,7 @@ from dlpack_bridge._model.casting import cast
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._model.views import IS_COPY, Deferred, materialised, view
-from dlpack_bridge._native import MISMATCH_META, Tensor, import_part
+from dlpack_bridge._native import MISMATCH_META, Tensor
 
 
 def run(steps: list[Step], source: Any, reqs: Requirements) -> Any:
@@ -56,7 +55,7 @@ def _made_without_plan(source: Tensor, deferred: Deferred, reqs: Requirements) -
         if required is not dtype or reqs.find_mismatches(source) != MISMATCH_META:
             return None
         reqs.check(source)
-        made = view(materialised(source, partial(import_part, reqs)), add=IS_COPY)
+        made = view(materialised(source, reqs.load), add=IS_COPY)
     elif is_narrowed and (deferred.integers or reqs.contract or not deferred.narrows):
         return None
     note_copy(made.nbytes, deferred.reason)

@@ -1,6 +1,5 @@
 """What the C importer asks Python: how to import a type, and what to do in the rare cases."""
 
-from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -28,11 +27,9 @@ from dlpack_bridge._native import (
     StreamPolicy,
     Tensor,
     dispatch_entry,
-    import_part,
     with_context,
 )
 from dlpack_bridge._sources import choice
-from dlpack_bridge._sources.reading import Reading
 from dlpack_bridge.devices._backends import backend_for
 from dlpack_bridge.devices._base import Producer
 
@@ -44,8 +41,8 @@ def entry_for(cls: type) -> DispatchEntry:
     if adapter:
         with adapter._blaming_old_release():
             source, guards = adapter._declared(cls)
-    elif choice.is_only_read(cls):
-        source, guards = Source(unwrap=choice.Boxed), []
+    elif (reader := choice.reader_for(cls)).read:
+        source, guards = Source(reader=reader), []
     else:
         source, guards = with_guessed_gradient(cls, source_for(cls))
     export = getattr(cls, "__dlpack__", None)
@@ -54,7 +51,7 @@ def entry_for(cls: type) -> DispatchEntry:
         source=source,
         guards=tuple(guards),
         streams=adapter._streams_record if adapter else UNKNOWN,
-        like=targets.usual_like(adapter, source),
+        like=targets.usual_like(cls, adapter, source),
         is_ndarray=issubclass(cls, np.ndarray) and export is np.ndarray.__dlpack__,
         has_dlpack=callable(export),
         is_target=bool(adapter and adapter._is_target),
@@ -79,17 +76,6 @@ def refuse_loss(x: object, reqs: Requirements) -> None:
             f"{name} is tracing this tensor, and the trace would keep this run's values; do the "
             f"work in a custom operator or, if that is meant, pass {DETACH}"
         )
-
-
-def stand_in(x: object, reqs: Requirements) -> object:
-    """The last resort, for a source that speaks no protocol for memory."""
-    options = reqs.options
-    refusal = reqs.copy_forbidden if reqs.options.copy is False else None
-    dtype = options.dtype and reqs.dtype_for(options.dtype)
-    reading = Reading(
-        MethodType(import_part, reqs), dtype, options.only_looks, refusal, options.assume_no_writes
-    )
-    return choice.stand_in(x, reading)
 
 
 def terms_at_once(reqs: Requirements) -> tuple[int, DType | None]:

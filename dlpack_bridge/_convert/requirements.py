@@ -2,7 +2,8 @@
 
 import enum
 import sys
-from types import ModuleType
+from collections.abc import Callable
+from types import MethodType, ModuleType
 from typing import Any, Self
 
 import numpy as np
@@ -103,6 +104,16 @@ class Requirements(_native.Requirements):
         )
         reqs.options, reqs.target, reqs.cache = options, target[0], {}
         return reqs
+
+    @property
+    def load(self) -> Callable[[object], Tensor]:
+        """The importer, for a source's items and columns."""
+        return MethodType(_native.import_part, self)
+
+    @property
+    def cast_dtype(self) -> DType | None:
+        """What the call casts every source to."""
+        return self.options.dtype and self.dtype_for(self.options.dtype)
 
     def remember(self, key: object, plan: object) -> None:
         keep(self.cache, key, plan, _PLANS_KEPT)

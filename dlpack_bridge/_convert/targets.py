@@ -27,13 +27,19 @@ class Like(NamedTuple):
     to: object
     device: object
     stream: object = None
+    variant: str | None = None
 
 
-def usual_like(adapter: Adapter | None, source: Source) -> Like | None:
+def usual_like(cls: type, adapter: Adapter | None, source: Source) -> Like | None:
     """What a tensor of this type stands for, if `source.is_usual` holds for it."""
-    if adapter and not adapter._is_target and not source.is_proxy:
+    if adapter is None:
+        return Like("numpy", "cpu") if source.reader.read else None
+    if not adapter._is_target and not source.is_proxy:
         return Like("numpy", "cpu")
-    return Like(adapter, source.usual_device) if source.usual_device else None
+    device = source.usual_device
+    return (
+        Like(adapter, device, None, adapter._variant_of(cls, is_instance=True)) if device else None
+    )
 
 
 def behind_proxy(x: Any) -> Any:
@@ -55,7 +61,12 @@ def like(x: Any, imported: Tensor | None = None) -> object:
     if entry.adapter and entry.adapter._is_target:
         source = entry.source
         device = source.device_as_target(x) if source.device_as_target else _device_of(x, imported)
-        return Like(entry.adapter, device, source.stream_as_target(x))
+        return Like(
+            entry.adapter,
+            device,
+            source.stream_as_target(x),
+            entry.adapter._variant_of(type(x), is_instance=True),
+        )
     if isinstance(x, Tensor):
         return Like(Tensor, _device_of(x))
     if hasattr(x, "__dlpack__") or entry.adapter:
@@ -74,7 +85,10 @@ def resolve(to: object) -> tuple[Adapter | None, Like]:
         raise TypeError(f"the target is a framework, and {to!r} is a dtype; pass it as dtype=")
     if isinstance(found.to, Adapter) and not isinstance(to, Adapter):
         return found.to, found
-    return None if found.to is Tensor else registry.for_target(found.to), found
+    adapter = None if found.to is Tensor else registry.for_target(found.to)
+    if adapter and isinstance(to, type):
+        found = found._replace(variant=adapter._variant_of(to, is_instance=False))
+    return adapter, found
 
 
 def for_convert(to: object, options: Options, order: Any = None) -> Requirements:
@@ -82,6 +96,7 @@ def for_convert(to: object, options: Options, order: Any = None) -> Requirements
     if options.given_device is None:
         stream = found.stream if options.stream is None else options.stream
         options = options._replace(given_device=found.device, stream=stream)
+    options = options._replace(variant=found.variant)
     return for_target(adapter, options, None if order is None else Contract(order))
 
 

@@ -137,9 +137,17 @@ def _value_at(tensor: Tensor, index: Index) -> object:
 _engine_casts = functools.lru_cache(maxsize=1024)(_native.can_cast)
 
 
-def limits_for_engine(source: DType, target: DType) -> tuple[int, int, int, bool] | None:
-    """The fields of a `dlb_limits`, or None if every value fits."""
+def limits_for_engine(
+    source: DType, target: DType, is_exact: bool
+) -> tuple[int, int, int, bool] | None:
+    """The fields of a `dlb_limits`, or None if every value fits.
+
+    With `is_exact`, an integer fits a float only if it is too small to be rounded.
+    """
     _check_numbers(source, target)
+    if is_exact and ranges.may_round(source, target):
+        most = 2 ** ranges.digits_of(target)
+        return _bits_within(max(-most, int(ranges.range_of(source).least)), source), most, 0, False
     source = ranges.part_of(source)
     if (limits := ranges.limits_of(source, ranges.part_of(target))) is None:
         return None

@@ -17,6 +17,7 @@ class Options(NamedTuple):
     consumer: Streams | None = None  # takes the tensor within this call, and nobody after it
     loaded_frameworks: Callable[[], Iterable[Streams]] = tuple
     given_device: object = None  # as the caller named it, which only the target may understand
+    variant: str | None = None  # of the result, for a framework with several kinds of tensor
     assume_no_writes: bool = False
     dtype: DType | None = None
     narrow: bool = False

@@ -126,6 +126,17 @@ def _last_within(bound: Fraction, side: int, is_kept: bool, kind: np.dtype[Any])
     return np.nextafter(value, kind.type(-side * np.inf)) if is_past else value
 
 
+def digits_of(dtype: DType) -> int:
+    """It holds every integer that has no more binary digits."""
+    return range_of(part_of(dtype)).digits
+
+
+@functools.cache
+def may_round(source: DType, target: DType) -> bool:
+    """Whether an integer of `source` may have no exact float of `target`."""
+    return is_integer(source) and not is_integer(target) and digits_of(source) > digits_of(target)
+
+
 @functools.cache
 def limits_of(source: DType, target: DType) -> Limits | None:
     """For two real dtypes. None if every value fits."""

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from dlpack_bridge import _native
 from dlpack_bridge._model.device import CPU, Device
@@ -39,6 +39,17 @@ def view(
         tensor._flags & ~remove | add,
         tensor,
         None,
+    )
+
+
+def read_only(
+    tensor: Tensor, owner: object, geometry: tuple[Sequence[int], Sequence[int]] | None = None
+) -> Tensor:
+    """A view from the start of `tensor`, of memory that `owner` keeps alive."""
+    shape, strides = geometry or (tensor.shape, tensor.strides)
+    address, offset, device = tensor.data_ptr, tensor.byte_offset, tensor.__dlpack_device__()
+    return _native.from_fields(
+        address, offset, shape, strides, tensor.dtype, device, READ_ONLY, owner, None
     )
 
 
@@ -88,6 +99,7 @@ class Deferred(NamedTuple):
     # If it holds integers as floats: gives a mask of them, which broadcasts to its shape.
     integers: Callable[[], Any] | None = None
     made: Tensor | None = None  # the copy, if reading the source has made it already
+    pieces: Sequence[Tensor] = ()  # if it is row-major, and only joins these tensors
 
 
 def defer(
@@ -103,6 +115,15 @@ def defer(
 
 def integers_of(tensor: Tensor) -> Callable[[], Any] | None:
     return deferred.integers if isinstance(deferred := tensor._context, Deferred) else None
+
+
+def is_deferred(x: object) -> TypeGuard[Tensor]:
+    return isinstance(x, Tensor) and isinstance(x._context, Deferred)
+
+
+def pieces_of(tensor: Tensor) -> Sequence[Tensor]:
+    """Tensors that have its elements in turn. A join of joins then copies only once."""
+    return (isinstance(deferred := tensor._context, Deferred) and deferred.pieces) or (tensor,)
 
 
 def materialised(tensor: Tensor, load: Callable[[object], Tensor]) -> Tensor:

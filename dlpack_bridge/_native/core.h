@@ -155,7 +155,7 @@ typedef union {
     X(HOOK_IMPORT_BYTE_STRIDED, byte_strided.import_array)         \
     X(HOOK_IMPORT_CUDA_INTERFACE, importing.by_cuda_interface)     \
     X(HOOK_IMPORT_INTERFACE, importing.by_interface)               \
-    X(HOOK_STAND_IN, importing.stand_in)                           \
+    X(HOOK_STAND_IN, choice.stand_in)                              \
     X(HOOK_TERMS_AT_ONCE, importing.terms_at_once)                 \
     X(HOOK_NOTE_AT_ONCE, importing.note_at_once)                   \
     X(HOOK_ARRIVED_AS_COPY, importing.arrived_as_copy)             \
@@ -356,6 +356,7 @@ PyObject *exported_buffer(PyObject *object); /* NULL with no exception: it is no
 /* numpy.c */
 int init_numpy(void);
 bool is_ndarray(PyObject *object);
+bool holds_objects(PyObject *array);
 bool is_usual_ndarray(PyObject *array); /* aligned, and in the native byte order */
 ByteStrided memory_of_ndarray(PyObject *array);
 Tensor *tensor_from_ndarray(PyObject *array); /* NULL with no exception: DLPack cannot say it */
@@ -372,9 +373,14 @@ extern PyMethodDef part_functions[];
 Tensor *new_host_tensor(dlb_layout layout, ElementType type);
 /* NULL with no exception: it is no plain list or number. `is_mixed`: integers became floats. */
 Tensor *tensor_from_numbers(PyObject *source, bool *is_mixed);
-Tensor *first_row(const Tensor *stack); /* it does not keep the memory alive */
-/* 1 if it has filled the row, 0 if that is left to Python, or -1 on error. */
-int fill_row(const Tensor *row, const Tensor *part, int *may_cast);
+/* Fills the memory of a new, dense tensor from its parts in turn. */
+typedef struct {
+    Tensor *whole, *room; /* the caller frees `room`, which describes where the last part went */
+    int64_t start;        /* of the next part, in elements */
+    int may_cast, is_exact;
+} Filler;
+/* 1 if it has copied the part, 0 if that is left to Python, or -1 on error. */
+int fill_next(Filler *filler, const Tensor *part);
 extern PyMethodDef list_functions[];
 
 /* export.c */

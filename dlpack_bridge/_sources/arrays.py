@@ -12,7 +12,7 @@ from dlpack_bridge._model.dtype import DType, from_numpy
 from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._model.views import IS_COPY, Deferred, integers_of, is_meta, meta_tensor, view
-from dlpack_bridge._sources.reading import Reading, unread
+from dlpack_bridge._sources.reading import Reading, Unread
 
 
 def _as_array(x: Any, **keywords: object) -> Any:
@@ -108,10 +108,10 @@ def read(x: Any, reading: Reading, *, is_lazy: bool) -> object:
             compute = partial(_computed, x, has_axes=bool(declared[0]))
             deferred = Deferred(reason, lambda: _private([compute()], name), caution=caution)
             return meta_tensor(*declared, context=deferred)
-        if reading.copy_refusal:
-            raise reading.copy_refusal([reason])
-        if reading.only_looks:
-            raise unread(x)
+        if reading.options.copy is False:
+            raise reading.copy_forbidden([reason])
+        if reading.options.only_looks:
+            raise Unread(x)
         held = [_computed(x)]
         is_fresh = _is_ours_alone(held)
     made = reading.load(held[0])

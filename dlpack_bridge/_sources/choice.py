@@ -1,22 +1,22 @@
 """Which reader a source gets. Its library is never imported here."""
 
 import dataclasses
-import sys
-import weakref
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, cast
 
+import numpy as np
+
+from dlpack_bridge._loading import load
+from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import NotATensorError
 from dlpack_bridge._model.private_names import PrivateNames
-from dlpack_bridge._sources import arrays, arrow, frames, lists
-from dlpack_bridge._sources.reading import Reading
+from dlpack_bridge._model.views import defer
+from dlpack_bridge._sources import arrays, lists
+from dlpack_bridge._sources.reading import PROTOCOLS, Reader, Reading
 
 _BUILT_IN = {bool, *lists.NUMBERS, *lists.SEQUENCES}  # a subclass may also be an array
-_Reader: TypeAlias = Callable[[Any, Reading], object]
-_readers: weakref.WeakKeyDictionary[type, _Reader] = weakref.WeakKeyDictionary()
-_PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", "__array_interface__")
+_ARROW = ("__arrow_c_array__", "__arrow_c_stream__", "__arrow_c_device_array__")
 
 
 class Private(PrivateNames):
@@ -27,73 +27,55 @@ class Private(PrivateNames):
     is_in_memory = "_in_memory"
 
 
-def _is_a(x: object, module: str, *names: str) -> bool:
-    if (found := sys.modules.get(module)) is None:
-        return False
-    return isinstance(x, tuple([getattr(found, name, ()) for name in names]))
-
-
-def is_array_like(x: object) -> bool:
-    return not isinstance(x, type) and (hasattr(x, "__array__") or arrow.offers_arrow(x))
-
-
 def _labelled(x: Any, reading: Reading) -> object:
     """xarray wraps an array of any library. Its Arrow export is a table, with the labels."""
     variable = getattr(x, "variable", x)
     inner = getattr(variable, Private.data, None)
     if not str(type(inner).__module__).startswith("xarray.") and inner is not None:
         return inner
-    column = getattr(inner, "array", None)
-    if _is_a(column, "pandas", "Index") or _is_a(column, "pandas.api.extensions", "ExtensionArray"):
+    if reader_for(type(column := getattr(inner, "array", None))).is_column:
         return column
     return arrays.read(x, reading, is_lazy=not getattr(variable, Private.is_in_memory, False))
 
 
-class Boxed:
-    """Hides a source from the importer, which would look for each protocol for memory on it."""
-
-    __slots__ = ("source",)
-
-    def __init__(self, source: object) -> None:
-        self.source = source
-
-
-def is_only_read(cls: type) -> bool:
-    """Whether it is a frame or labelled array, which searches its labels for any other name."""
-    if str(cls.__module__).partition(".")[0] not in ("pandas", "polars", "xarray"):
-        return False
-    return hasattr(cls, "__array__") and not any(hasattr(cls, name) for name in _PROTOCOLS)
+def reader_for(cls: type) -> Reader:
+    """By the nearest base that a library has a reader for. A subclass's own protocol comes first."""
+    for base in cls.__mro__:
+        library = str(base.__module__).partition(".")[0]
+        if library == "xarray" and base.__name__ in ("DataArray", "Variable"):
+            return Reader(_labelled)
+        if library in ("pandas", "polars", "pyarrow"):
+            if reader := load(f"{__package__}.{library}").READERS.get(base.__name__):
+                return cast(Reader, reader)
+        elif any(name in vars(base) for name in PROTOCOLS):
+            break
+    return Reader()
 
 
-def _reader_of_class(x: object) -> _Reader | None:
-    if _is_a(x, "pandas", "DataFrame"):
-        return frames.read_frame
-    if isinstance(x, frames.Unprotected):
-        return frames.read_unprotected
-    if _is_a(x, "xarray", "DataArray", "Variable"):
-        return _labelled
-    if arrow.offers_arrow(x):  # before `__array__`, since only this shows the nulls
-        return arrow.read
-    if hasattr(type(x), "__array__") and not isinstance(x, type):
-        return partial(arrays.read, is_lazy=arrays.is_chunked(x))
-    return None
+def _offers_arrow(x: object) -> bool:
+    return any(hasattr(type(x), name) for name in _ARROW)
+
+
+def is_array_like(x: object) -> bool:
+    return not isinstance(x, type) and (hasattr(x, "__array__") or _offers_arrow(x))
 
 
 def stand_in(x: Any, reading: Reading) -> object:
-    """A source that the importer takes, with the values of `x`."""
+    """The last resort: a source that the importer takes, with the values of `x`."""
     if type(x) in _BUILT_IN:
         return lists.read(x, reading)
-    if type(x) is Boxed:
-        x = x.source
-    if (reader := _readers.get(type(x))) is None:
-        reader = _reader_of_class(x)
-        if reader and x.__class__ is type(x):  # a proxy may stand for another class next time
-            _readers[type(x)] = reader
-    if reader:
-        return reader(x, reading)
+    if isinstance(x, np.ndarray):  # of objects
+        x = np.asarray(x)
+        if not x.size:
+            return defer("it holds objects", x.shape, DType("float64"), lambda: np.empty(x.shape))
+        return lists.read(x if x.ndim else x.item(), reading)
+    if x.__class__ is not type(x) and (read := reader_for(x.__class__).read):  # a proxy
+        return read(x, reading)
+    if _offers_arrow(x):  # before `__array__`, since only this shows the nulls
+        return load(f"{__package__}.nanoarrow").read(x, reading)
     if is_array_like(x):
         return arrays.read(x, reading, is_lazy=arrays.is_chunked(x))
-    if isinstance(x, lists.NUMBERS + lists.SEQUENCES):
+    if isinstance(x, lists.NUMBERS) or lists.is_row(x):
         return lists.read(x, reading)
     raise NotATensorError(
         "expected a DLPack producer or capsule, a buffer, an array, a table, a list or a number, "

@@ -1,10 +1,13 @@
-"""Python's numbers, and nested lists of numbers or tensors."""
+"""Python's numbers, and nested sequences of numbers or tensors. An object array is one too."""
 
 import itertools
 import math
-from collections.abc import Callable
+from array import ArrayType
+from collections import UserString
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any
+from operator import attrgetter
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -15,19 +18,44 @@ from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DTypeError, LayoutError, located
 from dlpack_bridge._model.views import Deferred, meta_tensor, view
 from dlpack_bridge._native import Tensor
-from dlpack_bridge._sources.reading import Reading
-from dlpack_bridge._sources.stacking import EXACT_IN_FLOATS, inexact, stacked
+from dlpack_bridge._sources.joining import inexact, joined, ragged
+from dlpack_bridge._sources.reading import PROTOCOLS, Reading
 
-SEQUENCES = (list, tuple, range)
-NUMBERS = (int, float, complex)
+SEQUENCES: tuple[type[Sequence[Any]], ...] = (list, tuple, range)
+NUMBERS: tuple[type, ...] = (int, float, complex)
 _SCALARS = (*NUMBERS, np.bool_, np.number)
 _INTEGERS = (int, np.integer)
+_TEXT = (str, bytes, UserString)
+_EXACT_IN_FLOATS = 2**53  # NumPy promotes to a float that holds any integer, up to this
 _SHORT_ROW = 16  # items
 _SHORT_RANGE = 128  # items; up to here it is quicker to read a range as a list
 
 
-def _is_scalar_type(cls: type) -> bool:
-    return issubclass(cls, _SCALARS) and not issubclass(cls, np.timedelta64)
+def is_scalar(x: object) -> bool:
+    return isinstance(x, _SCALARS) and not isinstance(x, np.timedelta64)
+
+
+def is_null(x: object) -> bool:
+    return type(x).__name__ in ("NoneType", "NAType", "NaTType")
+
+
+def is_row(x: Any) -> bool:
+    """Whether it is a sequence of objects, and so no text, buffer or tensor."""
+    if isinstance(x, SEQUENCES) or type(x) is np.ndarray:
+        return type(x) is not np.ndarray or (x.dtype.kind == "O" and x.ndim > 0)
+    if not isinstance(x, Sequence) or isinstance(x, (*_TEXT, bytearray, memoryview, ArrayType)):
+        return False
+    is_array = any(hasattr(x, name) for name in (*PROTOCOLS, "__array__"))
+    return not is_array and _native.dispatch_entry(x).adapter is None
+
+
+def samples(items: Any) -> Collection[Any]:
+    """One item of each class, and one NumPy array of each dtype."""
+    found: dict[object, Any] = dict(zip(map(type, items), items, strict=True))
+    if np.ndarray in found:
+        arrays = [x for x in items if type(x) is np.ndarray] if len(found) > 1 else items
+        found |= zip(map(attrgetter("dtype"), arrays), arrays, strict=True)
+    return found.values()
 
 
 def _length(x: Any) -> int:
@@ -41,57 +69,67 @@ def _first_item(x: Any) -> tuple[list[int], Any]:
     It limits the depth and the size, since a small list may hold itself or repeat its rows.
     """
     shape: list[int] = []
-    while isinstance(x, SEQUENCES):
+    while is_row(x):
         if len(shape) == _native.DLB_MAX_NDIM:
             raise LayoutError(f"the list is nested more than {len(shape)} deep, or holds itself")
         shape.append(_length(x))
-        x = x[0] if x else 0
+        x = x[0] if shape[-1] else 0
     if (count := math.prod(filter(None, shape))) > 2**32:
         raise LayoutError(f"a list may have up to 2**32 items, and this one has {count}")
     return shape, x
 
 
 def _has_repeats(rows: Any, length: int) -> bool:
-    if 0 < length <= _SHORT_ROW and not isinstance(rows[0][0], SEQUENCES):
+    if 0 < length <= _SHORT_ROW and not is_row(rows[0][0]):
         # A full search would cost as much as reading such rows. This finds `[row] * n`.
-        return len(rows) > 1 and rows[0] is rows[-1]
+        return rows[0] is rows[-1]
     return len(set(map(id, rows))) < len(rows)
 
 
 class _Level:
     """The items at one depth of a nested list. A row that is repeated gives its items only once."""
 
-    def __init__(self, x: object) -> None:
+    def __init__(self, x: Any, reading: Reading, is_column: bool) -> None:
+        self._x, self.reading, self.is_column = x, reading, is_column
+        self.noun = "column" if is_column else "list"
         self.items: Any = [x]
-        self.kinds = {type(x)}
+        self.samples: Collection[Any] = [x]
         self.shape: list[int] = []
         # For each axis on which rows repeat, the number of each row among the distinct ones.
-        self._numbers: dict[int, list[int]] = {}
+        self.numbers: dict[int, list[int]] = {}
 
     def row_length(self) -> int | None:
         """The length of each item, if all are rows."""
-        if not (self.items and all(issubclass(kind, SEQUENCES) for kind in self.kinds)):
+        if not (self.items and all(map(is_row, self.samples))):
             return None
-        length: Callable[[Any], int] = _length if range in self.kinds else len
+        length: Callable[[Any], int] = _length if range in map(type, self.samples) else len
         first = length(self.items[0])
         if len(set(map(length, self.items))) > 1:
             at = next(at for at, item in enumerate(self.items) if length(item) != first)
-            raise LayoutError(
-                f"the list is ragged: it has {length(self.items[at])} items "
-                f"at index {self.index(at)}, and {first} before"
+            self.refuse(
+                at, ragged(self.noun, self.index(at), f"{length(self.items[at])} items", first)
             )
         return first
 
+    def refuse(self, position: int, error: Exception) -> NoReturn:
+        """Raises `error` for an item, unless an earlier row has a fault that lies deeper."""
+        if row := self.index(position)[0]:
+            read(self._x[:row], self.reading, is_column=self.is_column)
+        raise error
+
     def descend(self, length: int) -> None:
         rows = self.items
-        if _has_repeats(rows, length):
+        if len(rows) > 1 and _has_repeats(rows, length):
             distinct = {id(row): row for row in rows}
             numbers = dict(zip(distinct, itertools.count()))
-            self._numbers[len(self.shape)] = [numbers[id(row)] for row in rows]
+            self.numbers[len(self.shape)] = [numbers[id(row)] for row in rows]
             rows = list(distinct.values())
         self.shape.append(length)
-        self.items = rows[0] if len(rows) == 1 else list(itertools.chain.from_iterable(rows))
-        self.kinds = set(map(type, self.items))
+        is_bare = len(rows) == 1 and type(rows[0]) in SEQUENCES
+        self.items = rows[0] if is_bare else list(itertools.chain.from_iterable(rows))
+        if len(self.items) != len(rows) * length:
+            raise LayoutError("a row gave other items than its length says; pass list(row)")
+        self.samples = samples(self.items)
 
     def index(self, position: int) -> Index:
         """Where an item first appears in the whole list."""
@@ -99,13 +137,13 @@ class _Level:
         for axis in reversed(range(len(self.shape))):
             position, at = divmod(position, self.shape[axis])
             index.append(at)
-            if axis in self._numbers:
-                position = self._numbers[axis].index(position)
+            if axis in self.numbers:
+                position = self.numbers[axis].index(position)
         return tuple(reversed(index))
 
     def repeated(self, flat: Any) -> Any:
         """From an array with an element for each item, a flat one for the whole list."""
-        for axis, numbers in reversed(self._numbers.items()):
+        for axis, numbers in reversed(self.numbers.items()):
             if flat.size:
                 flat = flat.reshape(-1, math.prod(self.shape[axis:]))[numbers].ravel()
         return flat
@@ -116,76 +154,104 @@ class _Level:
         return self.repeated(np.fromiter(mask, bool, len(self.items))).reshape(self.shape)
 
 
-def read(x: Any, reading: Reading) -> Tensor:
-    """The meta tensor of its copy. The time grows with the list's own memory, and not its shape."""
-    reason = f"a Python {type(x).__name__} has no memory to share"
+def read(x: Any, reading: Reading, *, is_column: bool = False) -> Tensor:
+    """The meta tensor of its copy. The time grows with the list's own memory, and not its shape.
+
+    A column's arrays are shared if they lie end to end, and are narrowed only on request.
+    """
+    noun = "column of objects" if is_column else f"Python {type(x).__name__}"
+    reason = f"a {noun} has no memory to share"
     if isinstance(x, range) and _length(x) <= _SHORT_RANGE:
         x = list(x)
+    elif type(x) not in SEQUENCES and is_row(x):
+        x = _listed(x)
     if plain := _native.read_numbers(x):
         made, is_mixed = plain
-        integers = partial(_mask_of_integers, x) if is_mixed else None
+        integers = (lambda: _deepest(x, reading, is_column).integers()) if is_mixed else None
         deferred = Deferred(reason, lambda: made, narrows=True, integers=integers, made=made)
         return meta_tensor(made.shape, made.dtype, context=deferred)
     _first_item(x)  # for its limits, before the list is flattened
     if isinstance(x, range):
         return _read_range(x, reading, reason)
-    level = _Level(x)
+    level = _deepest(x, reading, is_column)
+    if all(map(is_scalar, level.samples)):
+        return _read_numbers(level, reason)
+    _refuse_nulls_and_text(level)
+    if level.numbers or any(map(is_row, level.samples)):  # then each row is read by itself
+        level = _Level(x, reading, is_column)
+        level.descend(len(x))
+    return _read_tensors(level, reason)
+
+
+def _listed(x: Any) -> Any:
+    _first_item(x)  # for its limits
+    if isinstance(x, np.ndarray):
+        return x.tolist()
+    # A column of Hugging Face datasets is far quicker to slice than to walk.
+    return list(x[:] if str(type(x).__module__).startswith("datasets.") else x)
+
+
+def _deepest(x: Any, reading: Reading, is_column: bool) -> _Level:
+    """The first level that has anything but rows, or has a range that is too long to write out."""
+    level = _Level(x, reading, is_column)
     while (length := level.row_length()) is not None:
-        if range in level.kinds and length > _SHORT_RANGE:
-            return _read_rows(x, reading, reason)
+        if length > _SHORT_RANGE and range in map(type, level.samples):
+            break
         level.descend(length)
-    items, kinds = level.items, level.kinds
-    if all(map(_is_scalar_type, kinds)):
-        return _read_numbers(level, reading, reason)
-    if odd := {kind for kind in kinds if _is_null_type(kind) or issubclass(kind, str | bytes)}:
-        at = next(at for at, item in enumerate(items) if type(item) in odd)
-        found = f"the list has {items[at]!r:.40} at index {level.index(at)}"
-        if _is_null_type(type(items[at])):
-            raise BridgeError(f"{found}, and no tensor holds a null; put a value there")
-        raise DTypeError(f"{found}, and a tensor holds only numbers")
-    return _read_rows(x, reading, reason)
+    return level
 
 
-def _mask_of_integers(x: Any) -> Any:
-    level = _Level(x)
-    while (length := level.row_length()) is not None:
-        level.descend(length)
-    return level.integers()
+def _refuse_nulls_and_text(level: _Level) -> None:
+    is_column = level.is_column  # pandas marks a missing row with NaN
+    if not any(is_null(x) or isinstance(x, (*_TEXT, float)) for x in level.samples):
+        return
+    for at, item in enumerate(level.items):
+        is_missing = is_null(item) or (is_column and isinstance(item, float) and math.isnan(item))
+        if is_missing or isinstance(item, _TEXT):
+            found = f"the {level.noun} has {item!r:.40} at index {level.index(at)}"
+            null = BridgeError(f"{found}, and no tensor holds a null; put a value there")
+            text = DTypeError(f"{found}, and a tensor holds only numbers; put one there")
+            level.refuse(at, null if is_missing else text)
 
 
-def _read_numbers(level: _Level, reading: Reading, reason: str) -> Tensor:
+def _read_numbers(level: _Level, reason: str) -> Tensor:
     items, shape = level.items, level.shape
-    flat = _array_of(items, level.kinds, level.index, reading.dtype)
+    flat = _array_of(items, level.samples, level.index, level.reading.cast_dtype)
 
     def make() -> Tensor:
         return view(_native.from_dlpack(level.repeated(flat)), geometry=(shape, None))
 
-    integers = level.integers if _is_mixed(flat, level.kinds) else None
+    integers = level.integers if _is_mixed(flat, level.samples) else None
     deferred = Deferred(reason, make, narrows=True, integers=integers)
     return meta_tensor(shape, _native.from_dlpack(flat).dtype, context=deferred)
 
 
-def _read_rows(x: Any, reading: Reading, reason: str) -> Tensor:
-    """For a list of tensors: each is imported like any other source, and then they are stacked."""
-    rows = list(x)  # a subclass might make each row anew, and so use an id again
-    loaded: dict[int, Tensor] = {}
+def _read_tensors(level: _Level, reason: str) -> Tensor:
+    """Each item is imported like any other source, and then they are stacked."""
+    items, reading, has_rows = level.items, level.reading, any(map(is_row, level.samples))
+    load, loaded = reading.load, dict[int, Tensor]()
     parts: list[Tensor] = []
-    load, has_lists = reading.load, any(issubclass(cls, SEQUENCES) for cls in set(map(type, rows)))
     try:
-        if not has_lists and len(set(map(id, rows))) == len(rows):
-            parts.extend(map(load, rows))  # after a failure it holds the rows before
-        for row in rows[len(parts) :]:
-            key = id(row)
-            if key not in loaded:
-                is_list = has_lists and isinstance(row, SEQUENCES)
-                if is_list and parts and _rank(row, reading) != parts[0].ndim:
-                    raise LayoutError(f"the list is ragged: item 0 has shape {parts[0].shape}")
-                loaded[key] = load(row)
-            parts.append(loaded[key])
+        if not has_rows and len(set(map(id, items))) == len(items):
+            parts.extend(map(load, items))  # after a failure it holds the items before
+        for item in items[len(parts) :]:
+            if id(item) not in loaded:
+                if has_rows and parts and is_row(item) and _rank(item, reading) != parts[0].ndim:
+                    break
+                loaded[id(item)] = load(item)
+            parts.append(loaded[id(item)])
     except (BridgeError, TypeError) as error:
-        located(error, f"item {len(parts)}")
-        raise
-    return stacked(parts, parts[0].shape, reading, reason, narrows=True)
+        located(error, f"item {', '.join(map(str, level.index(len(parts))))}")
+        level.refuse(len(parts), error)
+    shape = parts[0].shape
+    if len(parts) < len(items) or any(x.shape != shape for x in _native.unlike_parts(tuple(parts))):
+        at = next((at for at, part in enumerate(parts) if part.shape != shape), len(parts))
+        found = f"shape {parts[at].shape}" if at < len(parts) else "another rank"
+        level.refuse(at, ragged(level.noun, level.index(at), found, shape))
+    is_column = level.is_column
+    return joined(
+        parts, (*level.shape, *shape), reading, reason, may_share=is_column, narrows=not is_column
+    )
 
 
 def arange(numbers: range) -> Any:
@@ -201,11 +267,11 @@ def _read_range(x: range, reading: Reading, reason: str) -> Tensor:
         deferred = Deferred(reason, partial(arange, x), narrows=True)
         return meta_tensor((len(x),), DType("int64"), context=deferred)
     # The first and the last number of a range decide its dtype.
-    of_ends = _array_of(ends, {int}, lambda at: (at * (len(x) - 1),), reading.dtype)
-    dtype = casting.value_type(reading.dtype or DType(of_ends.dtype))
+    of_ends = _array_of(ends, ends, lambda at: (at * (len(x) - 1),), reading.cast_dtype)
+    dtype = casting.value_type(reading.cast_dtype or DType(of_ends.dtype))
 
     def make() -> Tensor:
-        flat = _array_of(x, {int}, lambda at: (at,), reading.dtype)
+        flat = _array_of(x, ends, lambda at: (at,), reading.cast_dtype)
         return casting.cast(_native.from_dlpack(flat), dtype)
 
     integers = None if ranges.is_integer(dtype) else lambda: True
@@ -213,30 +279,26 @@ def _read_range(x: range, reading: Reading, reason: str) -> Tensor:
     return meta_tensor((len(x),), dtype, context=deferred)
 
 
-def _is_null_type(cls: type) -> bool:
-    return cls.__name__ in ("NoneType", "NAType", "NaTType")
-
-
 def _rank(x: Any, reading: Reading) -> int:
     """The rank, found without importing a row, as a row might contain its own list."""
     shape, first = _first_item(x)
-    return len(shape) + (0 if _is_scalar_type(type(first)) else reading.load(first).ndim)
+    return len(shape) + (0 if is_scalar(first) else reading.load(first).ndim)
 
 
-def _is_mixed(array: Any, kinds: set[type]) -> bool:
+def _is_mixed(array: Any, samples: Collection[Any]) -> bool:
     """Whether it holds integers as floats."""
-    return array.dtype.kind in "fc" and any(issubclass(kind, _INTEGERS) for kind in kinds)
+    return array.dtype.kind in "fc" and any(isinstance(x, _INTEGERS) for x in samples)
 
 
 def _array_of(
-    items: Any, kinds: set[type], index: Callable[[int], Index], dtype: DType | None
+    items: Any, samples: Collection[Any], index: Callable[[int], Index], dtype: DType | None
 ) -> Any:
     """As NumPy would make it, unless that changes an integer."""
     array = np.array(items)
     if array.dtype.kind != "O":
-        if not _is_mixed(array, kinds):
+        if not _is_mixed(array, samples):
             return array
-        large = np.flatnonzero(np.abs(array.real) >= EXACT_IN_FLOATS).tolist()
+        large = np.flatnonzero(np.abs(array.real) >= _EXACT_IN_FLOATS).tolist()
         integers = (at for at in large if isinstance(items[at], _INTEGERS))
         rounded = next((at for at in integers if int(items[at]) != int(array[at].real)), None)
         if rounded is None:

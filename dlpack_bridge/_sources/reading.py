@@ -1,28 +1,42 @@
-"""What the readers of these sources are told of the call."""
+"""What the readers of these sources are told of the call, and how the importer calls them."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError
+from dlpack_bridge._model.options import Options
 from dlpack_bridge._native import Tensor
 
+PROTOCOLS = (
+    "__dlpack__",
+    "__dlpack_c_exchange_api__",
+    "__array_interface__",
+    "__cuda_array_interface__",
+)
 
-class Reading(NamedTuple):
-    load: Callable[[object], Tensor]  # the importer, for a source's items and columns
-    dtype: DType | None = None  # what the call will cast to
-    only_looks: bool = False  # nothing may be computed or used up
-    copy_refusal: Callable[[list[str]], BridgeError] | None = None  # if it may not copy
-    assume_no_writes: bool = False
+
+class Reading(Protocol):
+    options: Options
+
+    @property
+    def load(self) -> Callable[[object], Tensor]: ...
+    @property
+    def cast_dtype(self) -> DType | None: ...
+    def copy_forbidden(self, reasons: list[str]) -> BridgeError: ...
+
+
+class Reader(NamedTuple):
+    """For a type that is read in place of being asked for a protocol. C reads these by name."""
+
+    read: Callable[[Any, Reading], object] | None = None  # gives the source to import for it
+    copy_at_once: Callable[[Any, int], object] | None = None  # see `tables.copy_at_once`
+    is_column: bool = False
 
 
 class Unread(BridgeError):
     """Nothing is known of this source until it is read, and the call may only look."""
 
-    may_share = False
-
-
-def unread(x: object, *, may_share: bool = False) -> Unread:
-    error = Unread(f"nothing is known of this {type(x).__name__} until it is read")
-    error.may_share = may_share
-    return error
+    def __init__(self, x: object, *, may_share: bool = False) -> None:
+        super().__init__(f"nothing is known of this {type(x).__name__} until it is read")
+        self.may_share = may_share

@@ -104,13 +104,6 @@ class OpenCl(Driver):
         return np.ndarray(x.shape, x.dtype, memory, x.offset, x.strides)
 
 
-class Pandas(Driver):
-    name = module = "pandas"
-
-    def from_numpy(self, source: Array) -> Any:
-        return self.api.Series(source, copy=False)
-
-
 class Pillow(Driver):
     name, module = "pillow", "PIL.Image"
     maker = "fromarray"
@@ -121,4 +114,4 @@ KNOWN = {
     for driver in (Bridge(), *FRAMEWORKS.values(), ArrayApiStrict(), DrJit(), Nanoarrow())
 }
 # The further libraries cannot be checked by name. They serve as the oracles of their adapters.
-ORACLES = KNOWN | {cls.name: cls() for cls in (CuPy, Keras, OpenCl, Pandas, Pillow)}
+ORACLES = KNOWN | {cls.name: cls() for cls in (CuPy, Keras, OpenCl, Pillow)}

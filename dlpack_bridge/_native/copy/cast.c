@@ -27,9 +27,10 @@ bool can_cast(DLDataType from, DLDataType to) {
     return has.parts && has.parts == takes.parts && has.number != takes.number;
 }
 
-static DLB_RARE dlb_cast_rule *new_rule(DLDataType from, DLDataType to) {
+static DLB_RARE dlb_cast_rule *new_rule(DLDataType from, DLDataType to, bool is_exact) {
     PyObject *source = dtype_object(from, false), *target = source ? dtype_object(to, false) : NULL;
-    PyObject *answer = target ? call_hook(HOOK_CAST_LIMITS, "(OO)", source, target) : NULL;
+    PyObject *answer =
+        target ? call_hook(HOOK_CAST_LIMITS, "(OOi)", source, target, is_exact) : NULL;
     unsigned long long low = 0, high = 0, infinity = 0;
     int only_bounds = 0;
     dlb_cast_rule *rule = NULL;
@@ -49,12 +50,13 @@ static DLB_RARE dlb_cast_rule *new_rule(DLDataType from, DLDataType to) {
     return rule;
 }
 
-const dlb_cast_rule *cast_rule(DLDataType from, DLDataType to) {
-    static _Atomic(dlb_cast_rule *) rules[DLB_NUMBER_COUNT][DLB_NUMBER_COUNT];
-    _Atomic(dlb_cast_rule *) *place = &rules[values_of(from).number][values_of(to).number];
+const dlb_cast_rule *cast_rule(DLDataType from, DLDataType to, bool is_exact) {
+    static _Atomic(dlb_cast_rule *) rules[2][DLB_NUMBER_COUNT][DLB_NUMBER_COUNT];
+    _Atomic(dlb_cast_rule *) *place =
+        &rules[is_exact][values_of(from).number][values_of(to).number];
     dlb_cast_rule *known = atomic_load(place), *made;
     if (known) return known;
-    if (!(made = new_rule(from, to))) return NULL;
+    if (!(made = new_rule(from, to, is_exact))) return NULL;
     if (atomic_compare_exchange_strong(place, &known, made)) return made;
     free(made);
     return known;
@@ -108,7 +110,7 @@ static const dlb_cast_rule *rule_if_readable(const Tensor *source, DLDataType to
         PyErr_Format(PyExc_ValueError, "the engine cannot make this cast of %R", source);
         return NULL;
     }
-    const dlb_cast_rule *rule = cast_rule(source->view.dtype, to);
+    const dlb_cast_rule *rule = cast_rule(source->view.dtype, to, false);
     return rule && check_readable(source) == 0 ? rule : NULL;
 }
 

@@ -138,7 +138,7 @@ static Tensor *meta_of_copy(const Tensor *source, const int64_t *strides) {
 DLB_FLATTEN int make_copy(Tensor *meta, const Tensor *source, uint64_t align) {
     const DLDataType from = source->view.dtype, to = meta->view.dtype;
     const dlb_cast_rule *rule = NULL;
-    if (!dlb_dtype_equal(from, to) && !(rule = cast_rule(from, to))) return -1;
+    if (!dlb_dtype_equal(from, to) && !(rule = cast_rule(from, to, false))) return -1;
     if (check_storage(source) < 0 || give_memory(meta, align) < 0) return -1;
     if (rule) return cast_values(rule, meta, source);
     transfer(meta, source);

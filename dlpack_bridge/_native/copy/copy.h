@@ -32,8 +32,9 @@ int overwrite(const Tensor *destination, const Tensor *source);
 /* cast.c */
 struct dlb_cast_rule;
 bool can_cast(DLDataType from, DLDataType to); /* false if they are the same */
-/* Borrowed. Only the first call for a pair runs Python. */
-const struct dlb_cast_rule *cast_rule(DLDataType from, DLDataType to);
+/* Borrowed. Only the first call for a pair runs Python. With `is_exact`, an integer that a float
+ * might round does not fit it. */
+const struct dlb_cast_rule *cast_rule(DLDataType from, DLDataType to, bool is_exact);
 int cast_values(const struct dlb_cast_rule *rule, const Tensor *result, const Tensor *source);
 
 /* bools.c */

@@ -85,37 +85,51 @@ static Tensor *allocate_stack(const Tensor *part, Py_ssize_t count, Terms terms)
 static Tensor *copy_tensors(PyObject *list, Requirements *reqs, Terms terms) {
     PyObject *items = PySequence_Tuple(list); /* an import may run code that changes the list */
     Py_ssize_t count = items ? PyTuple_GET_SIZE(items) : 0, at = 0;
-    Tensor *stack = NULL, *row = NULL;
-    int may_cast = terms.type.dtype.bits != 0;
+    Filler filler = {.may_cast = terms.type.dtype.bits != 0};
     for (; at < count; at++) {
         Tensor *part = import_item(PyTuple_GET_ITEM(items, at), reqs);
-        if (part && at == 0 && (stack = allocate_stack(part, count, terms))) row = first_row(stack);
-        bool is_copied = part && row && fill_row(row, part, &may_cast) > 0;
+        if (part && at == 0) filler.whole = allocate_stack(part, count, terms);
+        bool is_copied = part && filler.whole &&
+                         (!at || same_shape(&filler.room->view, &part->view)) &&
+                         fill_next(&filler, part) > 0;
         Py_XDECREF(part);
         if (!is_copied) break;
-        row->view.data = (char *)row->view.data + row->extent.nbytes;
     }
-    if (at < count) Py_CLEAR(stack);
-    if (PyErr_Occurred() && failed_ordinarily()) PyErr_Clear(); /* Python names the item */
-    Py_XDECREF(row);
+    if (at < count) Py_CLEAR(filler.whole);
+    Py_XDECREF(filler.room);
     Py_XDECREF(items);
-    return stack;
+    return filler.whole;
 }
 
-Tensor *copy_at_once(PyObject *source, Requirements *reqs) {
+/* A short table is copied by its own library, if its reader finds the result right. */
+static Tensor *copy_table(const DispatchEntry *entry, PyObject *table, Terms terms) {
+    PyObject *matrix = PyObject_CallFunction(entry->copy_at_once, "Oi", table, terms.widest);
+    Tensor *copy = matrix && is_ndarray(matrix) ? tensor_from_ndarray(matrix) : NULL;
+    Py_XDECREF(matrix);
+    if (copy && (copy->flags & TENSOR_READ_ONLY)) Py_CLEAR(copy); /* then it is no copy */
+    if (copy) copy->flags |= TENSOR_IS_COPY;
+    return copy;
+}
+
+Tensor *copy_at_once(const DispatchEntry *entry, PyObject *source, Requirements *reqs) {
     bool is_list = PyList_CheckExact(source) || PyTuple_CheckExact(source), is_mixed;
     bool is_number =
         PyFloat_CheckExact(source) || PyLong_CheckExact(source) || PyBool_Check(source);
-    if (!is_list && !is_number && !PyRange_Check(source) && !is_ndarray(source)) return NULL;
+    if (!is_list && !is_number && !PyRange_Check(source) && !is_ndarray(source) &&
+        !entry->copy_at_once)
+        return NULL;
     Terms terms = terms_of(reqs);
     if (!terms.widest) return NULL;
     Tensor *copy = NULL;
-    if (is_ndarray(source)) {
+    if (entry->copy_at_once) {
+        copy = copy_table(entry, source, terms);
+    } else if (is_ndarray(source)) {
         copy = copy_odd_ndarray(source, MOST_BYTES);
     } else if (terms.widest >= 64) {
         copy = PyRange_Check(source) ? copy_range(source) : tensor_from_numbers(source, &is_mixed);
     }
     if (!copy && is_list && !PyErr_Occurred()) copy = copy_tensors(source, reqs, terms);
+    if (!copy && PyErr_Occurred() && failed_ordinarily()) PyErr_Clear(); /* the reader words it */
     if (!copy || !is_tracking()) return copy;
     return expect_type(call_hook(HOOK_NOTE_AT_ONCE, "(NO)", copy, source), &TensorType);
 }

@@ -5,7 +5,7 @@
 #include "../conversion/conversion.h"
 
 /* NULL with no exception: the source is not to be copied yet, if at all. */
-Py_NO_INLINE Tensor *copy_at_once(PyObject *source, Requirements *reqs);
+Py_NO_INLINE Tensor *copy_at_once(const DispatchEntry *entry, PyObject *source, Requirements *reqs);
 /* For a part of another source, or of a file. It is never copied at once. */
 Tensor *import_part(DispatchEntry *entry, PyObject *source, Requirements *reqs);
 

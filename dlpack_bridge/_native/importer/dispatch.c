@@ -100,6 +100,9 @@ static int add_each(DispatchEntry *entry, PyObject *tuple, int limit,
 }
 
 static int read_source(DispatchEntry *entry, PyObject *source) {
+    PyObject *reader = field(entry, source, "reader");
+    entry->read = optional_field(entry, reader, "read");
+    entry->copy_at_once = optional_field(entry, reader, "copy_at_once");
     entry->unwrap = optional_field(entry, source, "unwrap");
     entry->is_read_in_c = flag_field(entry, source, "is_read_in_c");
     entry->table = table_in(field(entry, source, "table"));

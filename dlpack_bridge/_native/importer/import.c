@@ -55,7 +55,7 @@ static Tensor *import_as_it_is(DispatchEntry *entry, PyObject *source, Requireme
 
 Tensor *import_along(DispatchEntry *entry, PyObject *source, Requirements *reqs) {
     if (entry->is_ndarray ? !is_usual_ndarray(source) : !entry->has_dlpack) {
-        Tensor *copy = entry->all || entry->unwrap ? NULL : copy_at_once(source, reqs);
+        Tensor *copy = entry->all || entry->unwrap ? NULL : copy_at_once(entry, source, reqs);
         if (copy || PyErr_Occurred()) return copy;
     }
     return import_as_it_is(entry, source, reqs);
@@ -208,6 +208,15 @@ static Py_NO_INLINE Tensor *pull_interface(Name name, Hook hook, PyObject *sourc
     return tensor;
 }
 
+/* For a source that Python reads: a frame or a column, or one that speaks no protocol for memory.
+ */
+static Py_NO_INLINE Tensor *pull_stand_in(DispatchEntry *entry, PyObject *source, Import *import) {
+    PyObject *args[] = {source, (PyObject *)import->reqs};
+    PyObject *stand_in = entry->read ? PyObject_Vectorcall(entry->read, args, 2, NULL)
+                                     : call_hook(HOOK_STAND_IN, "(OO)", source, import->reqs);
+    return redirect(entry, stand_in, import);
+}
+
 /* A protocol that the source does not speak gives NULL with no exception. */
 #define TRY(attempt)                                   \
     do {                                               \
@@ -218,6 +227,7 @@ static Py_NO_INLINE Tensor *pull_interface(Name name, Hook hook, PyObject *sourc
 /* The order of protocols. */
 static Tensor *pull(DispatchEntry *entry, PyObject *source, Import *import) {
     if (entry->is_ndarray) {
+        if (holds_objects(source)) return pull_stand_in(entry, source, import);
         TRY(tensor_from_ndarray(source));
         return tensor_from_hook(call_hook(HOOK_IMPORT_BYTE_STRIDED, "(O)", source));
     }
@@ -228,13 +238,14 @@ static Tensor *pull(DispatchEntry *entry, PyObject *source, Import *import) {
         return arrive(tensor_from_capsule(source), entry, source, Py_None, import);
     }
     if (entry->is_read_in_c) TRY(pull_from_torch(entry, source));
+    if (entry->read) return pull_stand_in(entry, source, import);
     if (entry->table || entry->export) TRY(pull_quickly(entry, source, import));
     if (entry->has_dlpack) return pull_from_producer(entry, source, import);
     TRY(pull_from_instance(entry, source, import));
     TRY(pull_interface(NAME___cuda_array_interface__, HOOK_IMPORT_CUDA_INTERFACE, source, import));
     TRY(pull_buffer(exported_buffer(source)));
     TRY(pull_interface(NAME___array_interface__, HOOK_IMPORT_INTERFACE, source, import));
-    return redirect(entry, call_hook(HOOK_STAND_IN, "(OO)", source, import->reqs), import);
+    return pull_stand_in(entry, source, import);
 }
 
 /* Steals `source`, which stands in for a source of the entry `from`. NULL gives NULL. */

@@ -40,7 +40,7 @@ typedef uint32_t GuardSet; /* a bit for each guard of an entry */
 typedef struct DispatchEntry {
     Record record;
     PyObject *adapter, *source, *streams; /* for Python */
-    PyObject *export, *unwrap, *storage_address;
+    PyObject *read, *copy_at_once, *export, *unwrap, *storage_address;
     PyObject *like; /* what its tensors stand for as a target, if `is_usual` answers yes */
     Getter storage, has_state, is_usual, will_write;
     const DLPackExchangeAPI *table;

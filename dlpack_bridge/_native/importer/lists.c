@@ -167,65 +167,97 @@ static PyObject *unlike_parts(PyObject *Py_UNUSED(module), PyObject *parts) {
     return unlike;
 }
 
-Tensor *first_row(const Tensor *stack) {
-    DLTensor row = stack->view;
-    row.ndim--;
-    row.shape++;
-    row.strides++;
-    return tensor_from_descriptor(&row, stack->flags & TENSOR_PADDED);
+/* Whether they are row-major pieces of one run of host memory, which nothing can move. */
+static PyObject *lie_end_to_end(PyObject *Py_UNUSED(module), PyObject *parts) {
+    if (check_parts(parts) < 0) return NULL;
+    const Tensor *before = NULL;
+    for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(parts); at++) {
+        const Tensor *part = (Tensor *)PyTuple_GET_ITEM(parts, at);
+        if ((part->flags & (TENSOR_NO_MEMORY | TENSOR_IS_COPY)) || part->storage ||
+            !is_on_host(part) || part->view.dtype.bits < 8 ||
+            !dlb_matches(layout_of(part), DLB_ORDER_C)) {
+            Py_RETURN_FALSE;
+        }
+        if (before && (!dlb_dtype_equal(before->view.dtype, part->view.dtype) ||
+                       (uintptr_t)host_address(before) + (uintptr_t)before->extent.nbytes !=
+                           (uintptr_t)host_address(part))) {
+            Py_RETURN_FALSE;
+        }
+        before = part;
+    }
+    return PyBool_FromLong(before != NULL);
 }
 
-int fill_row(const Tensor *row, const Tensor *part, int *may_cast) {
-    if (can_be_copied(row, part)) return overwrite(row, part) < 0 ? -1 : 1;
-    if (!*may_cast || (part->flags & TENSOR_NO_MEMORY) || !is_on_host(part) ||
-        !same_shape(&row->view, &part->view) || !can_cast(part->view.dtype, row->view.dtype)) {
+static int fill_room(Filler *filler, const Tensor *part) {
+    const Tensor *room = filler->room;
+    if (can_be_copied(room, part)) return overwrite(room, part) < 0 ? -1 : 1;
+    if (!filler->may_cast || (part->flags & TENSOR_NO_MEMORY) || !is_on_host(part) ||
+        !can_cast(part->view.dtype, room->view.dtype)) {
         return 0;
     }
-    const struct dlb_cast_rule *rule = cast_rule(part->view.dtype, row->view.dtype);
+    const struct dlb_cast_rule *rule =
+        cast_rule(part->view.dtype, room->view.dtype, filler->is_exact);
     if (!rule || check_storage(part) < 0) return -1;
     PyObject *refusal = find_hook(HOOK_DTYPE_ERROR);
-    if (refusal && cast_values(rule, row, part) == 0) return 1;
+    if (refusal && cast_values(rule, room, part) == 0) return 1;
     if (!refusal || !PyErr_ExceptionMatches(refusal)) return -1;
-    PyErr_Clear(); /* Python refuses it again, with the index in the whole tensor */
-    *may_cast = false;
+    PyErr_Clear(); /* Python judges it again, and knows the index in the whole tensor */
+    filler->may_cast = false;
     return 0;
 }
 
-/* fill_rows(result, parts, may_cast): fills each row of a new tensor that the engine can fill from
- * its part. Gives the numbers of the other rows. */
-static PyObject *fill_rows(PyObject *Py_UNUSED(module), PyObject *args) {
-    Tensor *result;
+int fill_next(Filler *filler, const Tensor *part) {
+    const Tensor *whole = filler->whole;
+    if (part->extent.size > whole->extent.size - filler->start) {
+        PyErr_Format(PyExc_ValueError, "%R has no room for %R", whole, part);
+        return -1;
+    }
+    if (!filler->room || !same_shape(&filler->room->view, &part->view)) {
+        DLTensor room = whole->view;
+        room.ndim = part->view.ndim;
+        room.shape = part->view.shape;
+        room.strides = NULL;
+        Py_XSETREF(filler->room, tensor_from_descriptor(&room, whole->flags & TENSOR_PADDED));
+        if (!filler->room) return -1;
+    }
+    if (!part->extent.size && !(part->flags & TENSOR_NO_MEMORY)) return 1;
+    filler->room->view.data =
+        (char *)host_address(whole) + filler->start * (element_bits(whole) / 8);
+    filler->start += part->extent.size;
+    return fill_room(filler, part);
+}
+
+/* fill_parts(result, parts, is_exact): gives each part that the engine could not copy, with its
+ * start. With `is_exact`, those include any that has an integer which a float might round. */
+static PyObject *fill_parts(PyObject *Py_UNUSED(module), PyObject *args) {
+    Filler filler = {.may_cast = true};
     PyObject *parts;
-    int may_cast;
-    if (!PyArg_ParseTuple(args, "O!Op", &TensorType, &result, &parts, &may_cast) ||
-        check_parts(parts) < 0 || check_readable(result) < 0) {
+    if (!PyArg_ParseTuple(args, "O!Op", &TensorType, &filler.whole, &parts, &filler.is_exact) ||
+        check_parts(parts) < 0 || check_readable(filler.whole) < 0) {
         return NULL;
     }
-    DLTensor first = result->view;
-    if (!first.ndim || first.shape[0] != PyTuple_GET_SIZE(parts) || element_bits(result) % 8 ||
-        (result->flags & TENSOR_READ_ONLY) || !dlb_matches(layout_of(result), DLB_ORDER_C)) {
-        return PyErr_Format(PyExc_ValueError, "%R has no row for each part", result);
+    const Tensor *whole = filler.whole;
+    if (!is_on_host(whole) || element_bits(whole) % 8 || (whole->flags & TENSOR_READ_ONLY) ||
+        (whole->extent.size && (!dlb_is_dense(layout_of(whole)) || whole->extent.low))) {
+        return PyErr_Format(PyExc_ValueError, "%R cannot be filled", whole);
     }
     PyObject *others = PyList_New(0);
-    if (!others || !first.shape[0]) return others;
-    int64_t row_bytes = result->extent.nbytes / first.shape[0];
-    Tensor *row = first_row(result);
-    if (!row) Py_CLEAR(others);
     for (Py_ssize_t at = 0; others && at < PyTuple_GET_SIZE(parts); at++) {
-        const Tensor *part = (Tensor *)PyTuple_GET_ITEM(parts, at);
-        row->view.data = (char *)host_address(result) + at * row_bytes;
-        int is_filled = fill_row(row, part, &may_cast);
+        PyObject *part = PyTuple_GET_ITEM(parts, at);
+        long long start = filler.start;
+        int is_filled = fill_next(&filler, (Tensor *)part);
         if (is_filled > 0) continue;
-        PyObject *number = is_filled < 0 ? NULL : PyLong_FromSsize_t(at);
-        if (!number || PyList_Append(others, number) < 0) Py_CLEAR(others);
-        Py_XDECREF(number);
+        PyObject *other = is_filled < 0 ? NULL : Py_BuildValue("(OL)", part, start);
+        if (!other || PyList_Append(others, other) < 0) Py_CLEAR(others);
+        Py_XDECREF(other);
     }
-    Py_XDECREF(row);
+    Py_XDECREF(filler.room);
     return others;
 }
 
 PyMethodDef list_functions[] = {
-    {"fill_rows", fill_rows, METH_VARARGS, NULL},
+    {"fill_parts", fill_parts, METH_VARARGS, NULL},
+    {"lie_end_to_end", lie_end_to_end, METH_O, NULL},
     {"read_numbers", read_numbers, METH_O, NULL},
     {"unlike_parts", unlike_parts, METH_O, NULL},
     {NULL, NULL, 0, NULL},

@@ -17,6 +17,10 @@ bool is_ndarray(PyObject *object) {
     return PyArray_Check(object);
 }
 
+bool holds_objects(PyObject *array) {
+    return PyArray_ISOBJECT((PyArrayObject *)array);
+}
+
 bool is_usual_ndarray(PyObject *array) {
     return PyArray_ISBEHAVED_RO((PyArrayObject *)array);
 }

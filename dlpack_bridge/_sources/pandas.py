@@ -1,0 +1,124 @@
+"""pandas' columns and frames. A later write by pandas must not reach what shares their memory."""
+
+import sys
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.private_names import PrivateNames
+from dlpack_bridge._model.views import defer, is_deferred, is_meta, read_only
+from dlpack_bridge._native import Tensor
+from dlpack_bridge._sources import arrays, columns, lists, pyarrow, tables
+from dlpack_bridge._sources.reading import Reader, Reading
+
+_WORDING = columns.Wording(
+    "pandas'", "use fillna or dropna", "make numbers of it with astype, or of labels with factorize"
+)
+
+
+class Private(PrivateNames):
+    framework, releases = "pandas", "3.0 to 3.1"
+
+    # Without these, a frame is read through a Series for each column, and more is copied.
+    manager = "_mgr"  # it has the blocks of a frame or series
+    column_arrays = "_iter_column_arrays"
+
+
+def _blocks(x: Any) -> Any:
+    return getattr(getattr(x, Private.manager, None), "blocks", ())
+
+
+def _is_plain(dtype: object) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "biufc"
+
+
+def _read_values(reading: Reading, x: Any) -> Tensor:
+    """`x` is a NumPy array or an extension array."""
+    pd, dtype = sys.modules["pandas"], x.dtype
+    if _is_plain(dtype):
+        return reading.load(x)
+    if isinstance(dtype, pd.ArrowDtype):
+        return pyarrow.read_column(x.__arrow_array__(), reading, _WORDING)
+    if type(x) is pd.arrays.NumpyExtensionArray:
+        return _read_values(reading, np.asarray(x))
+    if isinstance(x, np.ndarray) and dtype.kind == "O":
+        return lists.read(x.tolist(), reading, is_column=True)
+    value_type = x.categories.dtype.type if isinstance(x, pd.Categorical) else dtype.type
+    if dtype.kind in "mMSU" or issubclass(value_type, (str, pd.Period, pd.Interval)):
+        raise _WORDING.no_dtype(dtype)
+    if not isinstance(dtype, pd.SparseDtype) and np.count_nonzero(missing := x.isna()):
+        raise _WORDING.null((int(np.argmax(missing)),))
+    if hasattr(dtype, "numpy_dtype") and dtype.kind != "O":  # it keeps a mask beside its values
+        return reading.load(x.to_numpy(dtype.numpy_dtype))
+    values = arrays.read(x, reading, is_lazy=False)
+    return values if is_deferred(values) else reading.load(values)
+
+
+def _copies_on_write(x: Any) -> bool:
+    pd = sys.modules["pandas"]
+    if isinstance(x, pd.api.extensions.ExtensionArray):
+        return False
+    return not pd.__version__.startswith(("1.", "2.")) or pd.options.mode.copy_on_write is True
+
+
+def _protected(x: Any, tensor: Tensor, reading: Reading) -> Tensor:
+    """`tensor` may be memory of `x`, which other frames may have too."""
+    if is_meta(tensor):
+        return tensor
+    if _copies_on_write(x):
+        # pandas counts the blocks that share memory. Holding only those lets the labels be freed.
+        sharer = [block.copy(deep=False) for block in _blocks(x)] or x.copy(deep=False)
+        return read_only(tensor, (tensor, sharer))
+    dtypes = x.dtypes if x.ndim == 2 else [x.dtype]
+    is_arrow = all(isinstance(each, sys.modules["pandas"].ArrowDtype) for each in dtypes)
+    # A write to a column that Arrow holds gives it another Arrow array.
+    if is_arrow or reading.options.copy is False or reading.options.assume_no_writes:
+        return read_only(tensor, tensor)
+    reason = "pandas writes to this memory in place (copy=False shares it anyway)"
+    return defer(
+        reason, tensor.shape, tensor.dtype, partial(np.array, tensor), parts=lambda: [tensor]
+    )
+
+
+def _read_column(x: Any, reading: Reading) -> Tensor:
+    if isinstance(x, sys.modules["pandas"].RangeIndex):
+        make = partial(lists.arange, range(x.start, x.stop, x.step))
+        return defer("a RangeIndex has no memory to share", x.shape, DType("int64"), make)
+    values = (
+        x.values
+        if isinstance(x.dtype, np.dtype) and hasattr(x, "values")
+        else getattr(x, "array", x)
+    )
+    return _protected(x, _read_values(reading, values), reading)
+
+
+def _column_arrays(x: Any) -> Any:
+    arrays = getattr(x, Private.column_arrays, None)
+    return arrays() if arrays else (column.array for _, column in x.items())
+
+
+def _read_frame(x: Any, reading: Reading) -> Tensor:
+    """pandas' own `__array__` would turn nulls into NaN, and its Arrow export NaN into nulls."""
+    blocks = _blocks(x)
+    if len(blocks) == 1 and _is_plain(blocks[0].dtype):
+        return _protected(x, reading.load(x.to_numpy()), reading)
+    named = zip(x.columns.tolist(), _column_arrays(x), strict=True)
+    return _protected(
+        x, tables.read(named, partial(_read_values, reading), len(x), reading), reading
+    )
+
+
+def _copy_at_once(x: Any, widest: int) -> object:
+    if len(blocks := _blocks(x)) < 2 or len(x) > tables.SHORT_CHUNK:
+        return None
+    kinds = frozenset([block.dtype for block in blocks])
+    is_plain = all(map(_is_plain, kinds))
+    return tables.copy_at_once(kinds, _column_arrays(x), x.to_numpy, widest) if is_plain else None
+
+
+READERS = {
+    **dict.fromkeys(("Series", "Index", "ExtensionArray"), Reader(_read_column, is_column=True)),
+    "DataFrame": Reader(_read_frame, _copy_at_once),
+}

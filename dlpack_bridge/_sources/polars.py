@@ -1,0 +1,71 @@
+"""Polars' series and frames."""
+
+from typing import Any
+
+import numpy as np
+
+from dlpack_bridge._native import Tensor
+from dlpack_bridge._sources import columns, lists, tables
+from dlpack_bridge._sources.columns import Extension, Lists, Struct
+from dlpack_bridge._sources.reading import Reader, Reading
+
+_WORDING = columns.Wording(
+    "Polars'",
+    "use fill_null or drop_nulls",
+    'make numbers of it with cast, or of labels with rank("dense")',
+)
+_NUMBERS = {f"{kind}{8 << n}" for kind in ("Int", "UInt", "Float") for n in range(4)}
+
+
+class _Column(columns.Column):
+    def first_null(self, chunk: Any) -> int | None:
+        return chunk.is_null().arg_max() if chunk.null_count() else None
+
+    def open(self, chunk: Any) -> Any:
+        kind = chunk.dtype
+        if (name := type(kind).__name__) in _NUMBERS:
+            return self.reading.load(chunk.to_numpy())
+        if name == "Boolean":
+            return columns.unpacked(len(chunk), chunk.to_numpy)
+        if name == "Null":
+            return self.reading.load(np.empty(0))
+        if name in ("Array", "List"):
+            lengths = np.array([kind.size]) if name == "Array" else chunk.list.len().to_numpy()
+            return Lists(lengths, chunk.explode())
+        if name == "Struct":
+            return Struct([(field.name, field) for field in chunk.struct.unnest()])
+        if hasattr(kind, "ext_name"):
+            return Extension(kind.ext_name(), kind.ext_metadata(), self.open(chunk.ext.storage()))
+        raise self.wording.no_dtype(kind)
+
+
+def _read_series(x: Any, reading: Reading) -> Tensor:
+    name, is_whole = type(x.dtype).__name__, x.n_chunks() == 1
+    if name in _NUMBERS and is_whole and not x.null_count():
+        return reading.load(x.to_numpy())
+    if name == "Object":
+        return lists.read(x.to_list(), reading, is_column=True)
+    return _Column(reading, _WORDING).read([x] if is_whole else x.get_chunks())
+
+
+def _read_frame(x: Any, reading: Reading) -> Tensor:
+    names, series = x.columns, x.get_columns()
+    named = ((names[at], series[at]) for at in tables.features(names))
+    return tables.read(named, lambda column: _read_series(column, reading), x.height, reading)
+
+
+def _copy_at_once(x: Any, widest: int) -> object:
+    if x.height > tables.SHORT_CHUNK or len(tables.features(x.columns)) < x.width:
+        return None
+    names = {type(kind).__name__ for kind in x.dtypes}
+    if names - _NUMBERS - {"Boolean"} or any(x.null_count().row(0)):
+        return None
+    kinds = frozenset(name.lower().removesuffix("ean") for name in names)
+    chunks = (chunk.to_numpy() for at in range(x.width) for chunk in x.to_series(at).get_chunks())
+    return tables.copy_at_once(kinds, chunks, lambda _: x.to_numpy(), widest)
+
+
+READERS = {
+    "Series": Reader(_read_series, is_column=True),
+    "DataFrame": Reader(_read_frame, _copy_at_once),
+}

@@ -1,0 +1,127 @@
+"""pyarrow's columns, tables and streams."""
+
+import collections
+import json
+import sys
+from typing import Any
+
+import numpy as np
+
+from dlpack_bridge import _native
+from dlpack_bridge._loading import load
+from dlpack_bridge._sources import columns, tables
+from dlpack_bridge._sources.columns import Decoded, Extension, Lists, Struct
+from dlpack_bridge._sources.reading import Reader, Reading, Unread
+
+_WORDING = columns.Wording(
+    "Arrow's",
+    "use fill_null or drop_null",
+    "make numbers of it with cast, or of labels with dictionary_encode().indices",
+)
+# The last few schemas, each with its features and their types. Comparing is quicker than reading.
+_schemas: collections.deque[tuple[Any, list[int], frozenset[object]]] = collections.deque(maxlen=8)
+
+
+def _numbers(array: Any) -> Any:
+    return _native.to_ndarray(_native.from_dlpack(array))
+
+
+class _Column(columns.Column):
+    def first_null(self, chunk: Any) -> int | None:
+        return int(chunk.is_null().to_numpy(False).argmax()) if chunk.null_count else None
+
+    def open(self, chunk: Any) -> Any:
+        pa, kind = sys.modules["pyarrow"], chunk.type
+        if isinstance(chunk, (pa.lib.FloatingPointArray, pa.lib.IntegerArray)):
+            return self.reading.load(chunk)
+        if isinstance(chunk, pa.BooleanArray):
+            return columns.unpacked(len(chunk), lambda: _numbers(chunk.cast(pa.uint8())).view(bool))
+        if isinstance(chunk, pa.NullArray):
+            return self.reading.load(np.empty(0))
+        if isinstance(chunk, pa.FixedSizeListArray):
+            return Lists(np.array([kind.list_size]), chunk.values[chunk.offset * kind.list_size :])
+        if isinstance(chunk, (pa.ListArray, pa.LargeListArray)):
+            offsets = _numbers(chunk.offsets) if len(chunk) else np.zeros(1, int)
+            return Lists(offsets[1:] - offsets[:-1], chunk.values[offsets[0] :])
+        if isinstance(chunk, (pa.ListViewArray, pa.LargeListViewArray)):
+            starts, lengths = _numbers(chunk.offsets), _numbers(chunk.sizes)
+            if not len(chunk) or np.array_equal(starts[1:], (starts + lengths)[:-1]):
+                return Lists(lengths, chunk.flatten())
+            offsets = np.concatenate([[0], lengths.cumsum(dtype="int64")])
+            return Decoded(pa.LargeListArray.from_arrays(offsets, chunk.flatten()))
+        if isinstance(chunk, pa.ExtensionArray):
+            names = ("shape", "permutation") if kind.extension_name in columns.TENSOR_TYPES else ()
+            declared = {name: getattr(kind, name, None) for name in names}
+            return Extension(
+                kind.extension_name, json.dumps(declared, default=int), self.open(chunk.storage)
+            )
+        if isinstance(chunk, pa.StructArray):
+            return Struct([(field.name, chunk.field(at)) for at, field in enumerate(kind)])
+        if isinstance(chunk, pa.DictionaryArray):
+            self.open(chunk.dictionary[:0])  # so that text is refused before it is decoded
+            return Decoded(chunk.dictionary_decode())
+        if isinstance(chunk, pa.RunEndEncodedArray):
+            return Decoded(load("pyarrow.compute").run_end_decode(chunk))
+        raise self.wording.no_dtype(kind)
+
+
+def _chunks(x: Any) -> list[Any]:
+    return getattr(x, "chunks", [x]) or [sys.modules["pyarrow"].nulls(0, x.type)]
+
+
+def read_column(x: Any, reading: Reading, wording: columns.Wording = _WORDING) -> _native.Tensor:
+    return _Column(reading, wording).read(_chunks(x))
+
+
+def _read_row(x: Any, reading: Reading) -> object:
+    pa = sys.modules["pyarrow"]
+    if not x.is_valid:
+        raise _WORDING.null((0,))
+    if not isinstance(x, pa.ExtensionScalar):
+        return x.values
+    lists = pa.Array.from_buffers(x.type.storage_type, 1, [None], children=[x.value.values])
+    return _Column(reading, _WORDING).read([x.type.wrap_array(lists)], is_one_row=True)
+
+
+def _features(schema: Any) -> tuple[list[int], frozenset[object]]:
+    for known, features, kinds in tuple(_schemas):
+        if known.equals(schema, True):
+            return features, kinds
+    features = tables.features(schema.names, (schema.metadata or {}).get(b"pandas"))
+    kinds = frozenset(schema.field(at).type for at in features)
+    _schemas.appendleft((schema, features, kinds))
+    return features, kinds
+
+
+def _read_table(x: Any, reading: Reading) -> object:
+    names = x.schema.names
+    named = ((names[at], x.column(at)) for at in _features(x.schema)[0])
+    return tables.read(named, lambda column: read_column(column, reading), x.num_rows, reading)
+
+
+def _copy_at_once(x: Any, widest: int) -> object:
+    features, kinds = _features(x.schema)
+    x = x if len(features) == x.num_columns else x.select(features)
+    if x.num_rows > tables.SHORT_CHUNK and x.num_rows > tables.SHORT_CHUNK * len(_chunks(x[0])):
+        return None
+    chunks = (chunk for at in range(len(features)) for chunk in _chunks(x.column(at)))
+    return tables.copy_at_once(
+        kinds, chunks, lambda _: x.to_tensor(False, False).to_numpy(), widest
+    )
+
+
+def _read_stream(x: Any, reading: Reading) -> object:
+    if reading.options.only_looks:
+        raise Unread(x, may_share=True)
+    pa, fields = sys.modules["pyarrow"], [x.schema.field(at) for at in _features(x.schema)[0]]
+    _Column(reading, _WORDING).check_types(pa.nulls(0, pa.struct(fields)))
+    with columns.reading_stream():
+        return x.read_all()
+
+
+READERS = {
+    **dict.fromkeys(("Array", "ChunkedArray"), Reader(read_column, is_column=True)),
+    **dict.fromkeys(("ListScalar", "FixedShapeTensorScalar"), Reader(_read_row, is_column=True)),
+    **dict.fromkeys(("Table", "RecordBatch"), Reader(_read_table, _copy_at_once)),
+    "RecordBatchReader": Reader(_read_stream),
+}

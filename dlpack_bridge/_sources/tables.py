@@ -1,0 +1,95 @@
+"""Tables as matrices, whichever library holds them."""
+
+import functools
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from dlpack_bridge import _native
+from dlpack_bridge._model import ranges
+from dlpack_bridge._model.dtype import DType, to_numpy
+from dlpack_bridge._model.errors import BridgeError, LayoutError, located
+from dlpack_bridge._model.views import is_meta, pieces_of, view
+from dlpack_bridge._native import Tensor
+from dlpack_bridge._sources import joining
+from dlpack_bridge._sources.reading import Reading
+
+SHORT_CHUNK = 4096  # rows; up to here a column costs more to import than to check after a copy
+# What pyarrow calls an unnamed index. Polars keeps such a column, and drops the metadata.
+_is_unnamed_index = re.compile(r"__index_level_\d+__").fullmatch
+
+
+def features(names: Sequence[str], pandas_metadata: bytes | None = None) -> list[int]:
+    """The positions of the columns that are not the row labels of a pandas frame."""
+    try:
+        index = json.loads(pandas_metadata)["index_columns"] if pandas_metadata else ()
+        return [
+            at for at, name in enumerate(names) if not (name in index or _is_unnamed_index(name))
+        ]
+    except (ValueError, LookupError, TypeError):
+        raise BridgeError(
+            "the table's pandas metadata is damaged, so its index is unknown; "
+            "drop the metadata with replace_schema_metadata()"
+        ) from None
+
+
+def read(
+    columns: Iterable[tuple[object, Any]],
+    read: Callable[[Any], Tensor],
+    rows: int,
+    reading: Reading,
+) -> Tensor:
+    """From each column after its name. A cell that is a list or a tensor adds axes at the end."""
+    tensors: list[Tensor] = []
+    for name, column in columns:
+        try:
+            tensors.append(read(column))
+            if tensors[-1].shape != tensors[0].shape:
+                raise LayoutError(
+                    f"its cells have shape {tensors[-1].shape[1:]}, and those of the first column "
+                    f"{tensors[0].shape[1:]}; convert these columns apart"
+                )
+        except (BridgeError, TypeError) as error:
+            located(error, f"column {name!r}")
+            raise
+    count, cell = len(tensors), tensors[0].shape[1:] if tensors else ()
+    if count == 1 and not is_meta(only := tensors[0]):  # it need not be contiguous
+        strides = only.strides[0], only.size, *only.strides[1:]
+        return view(only, geometry=((rows, 1, *cell), strides))
+    parts = [piece for tensor in tensors for piece in pieces_of(tensor)]
+    axes = 1, 0, *range(2, 2 + len(cell))
+    reason = f"its {count} columns lie apart, or differ in dtype"
+    return joining.joined(parts, (count, rows, *cell), reading, reason, axes, may_share=True)
+
+
+@functools.lru_cache(maxsize=256)
+def _common(kinds: frozenset[object], widest: int) -> tuple[Any, int]:
+    """NumPy's common dtype, and the digits beyond which an integer may be rounded, or 0."""
+    dtypes = set(map(DType, kinds))
+    common = joining.promoted(dtypes)
+    result = ranges.NARROWER.get(common, common) if widest == 32 else common
+    may_round = any(ranges.may_round(dtype, result) for dtype in dtypes)
+    return to_numpy(common), ranges.digits_of(result) if may_round else 0
+
+
+def copy_at_once(
+    kinds: frozenset[object], chunks: Iterable[object], make: Callable[[Any], Any], widest: int
+) -> Any:
+    """The matrix that a library makes of its short table, if `read` would copy the same values.
+
+    `kinds` are the dtypes of the columns, and `chunks` their pieces in turn. `make` is given the
+    common dtype. `widest` is 32 if the result may be narrowed. None, or an error, leaves it to `read`.
+    """
+    dtype, digits = _common(kinds, widest)
+    if len(kinds) == 1:
+        first = tuple(map(_native.from_dlpack, itertools.islice(chunks, 2)))
+        if len(first) < 2 or _native.lie_end_to_end(first):
+            return None
+    matrix = make(dtype)
+    return (
+        matrix
+        if matrix.dtype == dtype and (not digits or joining.is_below(matrix.real, digits))
+        else None
+    )
