@@ -9,7 +9,7 @@ import numpy as np
 
 from dlpack_bridge._loading import load
 from dlpack_bridge._model.dtype import DType
-from dlpack_bridge._model.errors import NotATensorError
+from dlpack_bridge._model.errors import DTypeError, NotATensorError
 from dlpack_bridge._model.private_names import PrivateNames
 from dlpack_bridge._model.views import defer
 from dlpack_bridge._sources import arrays, lists
@@ -65,10 +65,11 @@ def stand_in(x: Any, reading: Reading) -> object:
     if type(x) in _BUILT_IN:
         return lists.read(x, reading)
     if isinstance(x, np.ndarray):  # of objects
-        x = np.asarray(x)
         if not x.size:
             return defer("it holds objects", x.shape, DType("float64"), lambda: np.empty(x.shape))
-        return lists.read(x if x.ndim else x.item(), reading)
+        if not x.ndim and not lists.is_scalar(x.item()):
+            raise DTypeError(f"this 0-d array holds a {type(x.item()).__name__}; pass its item()")
+        return lists.read(np.asarray(x) if x.ndim else x.item(), reading, lists.ARRAY)
     if x.__class__ is not type(x) and (read := reader_for(x.__class__).read):  # a proxy
         return read(x, reading)
     if _offers_arrow(x):  # before `__array__`, since only this shows the nulls
@@ -88,6 +89,8 @@ def _likely_fix(x: object) -> str:
         return '; the tensor is the first argument, as in convert(x, "numpy")'
     if isinstance(x, Mapping) or dataclasses.is_dataclass(x):
         return "; convert_tree converts the tensors in a container"
+    if hasattr(type(x), "collect"):
+        return "; a lazy frame has no values until you call collect()"
     if hasattr(type(x), "state_dict"):
         return "; convert_tree converts the tensors in its state_dict()"
     return ""

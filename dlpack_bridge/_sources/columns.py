@@ -20,6 +20,8 @@ from dlpack_bridge._sources.reading import Reading
 
 # The extension types whose metadata folds a flat list. Any other is read as its lists are.
 TENSOR_TYPES = ("arrow.fixed_shape_tensor", "ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
+# Those that keep a shape for each row.
+_ANY_SHAPE = ("arrow.variable_shape_tensor", "ray.data.arrow_variable_shaped_tensor")
 _PACKED = "Arrow packs booleans into bits"
 
 
@@ -42,13 +44,15 @@ class Wording(NamedTuple):
 
 class Lists(NamedTuple):
     lengths: Any  # an array: of each list, or just one that all have
-    items: Any
+    items: Any  # from the first list's on
+    is_copy: bool = False
 
 
 class Extension(NamedTuple):
     name: str
     metadata: str | bytes | None
     opened: Any  # what `open` gives for its storage
+    shape: Index | None = None  # if the rows say it, and not the metadata
 
 
 class Decoded(NamedTuple):
@@ -56,7 +60,8 @@ class Decoded(NamedTuple):
 
 
 class Struct(NamedTuple):
-    fields: list[tuple[str, Any]]
+    names: list[str]
+    chunks: list[Any]
 
 
 def unpacked(length: int, unpack: Any) -> Tensor:
@@ -83,11 +88,10 @@ class Column(ABC):
         """There is at least one chunk. `is_one_row` leaves out the axis of rows."""
         parts: list[Any] = [self._walk(chunk) for chunk in [*filter(len, chunks)] or chunks[:1]]
         if isinstance(parts[0], Struct):
-            fields = [
-                tuple(zip(*field, strict=True))
-                for field in zip(*(p.fields for p in parts), strict=True)
-            ]
-            columns = [(names[0], chunks) for names, chunks in fields]
+            chunks_by_field = zip(*(part.chunks for part in parts), strict=True)
+            columns = [*zip(parts[0].names, chunks_by_field, strict=True)]
+            if self._extensions:
+                return self._read_shaped_rows(dict(columns), self._extensions[0])
             return tables.read(columns, self._read_another, self._rows, self.reading)
         stored, axes = ([], []) if is_one_row else ([self._rows], [0])
         for depth, size in enumerate(self._sizes):
@@ -102,12 +106,23 @@ class Column(ABC):
 
     def check_types(self, empty: Any) -> None:
         """Given a chunk with no rows, so that a stream is refused for its types while unread."""
-        if isinstance(level := self._walk(empty), Struct):
-            for name, chunk in level.fields:
+        if isinstance(level := self._walk(empty), Struct) and not self._extensions:
+            for name, chunk in zip(level.names, level.chunks, strict=True):
                 tables.read([(name, [chunk])], self._read_another, 0, self.reading)
 
     def _read_another(self, chunks: Sequence[Any]) -> Tensor:
         return type(self)(self.reading, self.wording).read(chunks)
+
+    def _read_shaped_rows(self, fields: dict[str, Sequence[Any]], kind: Extension) -> Tensor:
+        if kind.name not in _ANY_SHAPE or fields.keys() != {"data", "shape"}:
+            raise self.wording.no_dtype(kind.name)
+        shapes = np.concatenate([self._read_another([chunk]) for chunk in fields["shape"]])
+        first = tuple(shapes[0].tolist()) if len(shapes) else (0,)
+        for row in np.flatnonzero((shapes != shapes[:1]).any(axis=1))[:1].tolist():
+            raise joining.ragged("column", (row,), f"shape {tuple(shapes[row].tolist())}", first)
+        data = type(self)(self.reading, self.wording)
+        data._extensions[0] = kind._replace(shape=first)
+        return data.read(fields["data"])
 
     def _walk(self, chunk: Any) -> Struct | Tensor:
         """After a fault it goes on with the rows before, so that the first faulty row is named."""
@@ -133,10 +148,14 @@ class Column(ABC):
                     fault = joining.ragged("column", self._index(at, depth), found, size)
                     count = at - at % per_row
                 chunk, depth, per_row = level.items[: count * size], depth + 1, per_row * size
-        if depth in self._extensions:  # its numbers may mean something else, such as a period
+                self._is_decoded |= level.is_copy
+                if len(chunk) != count * size:
+                    raise InvalidTensorError("an Arrow array has fewer items than its lists need")
+        if isinstance(level, Struct):
+            if depth:
+                raise self.wording.no_dtype("lists of structs")
+        elif depth in self._extensions:  # its numbers may mean something else, such as a period
             raise self.wording.no_dtype(self._extensions[depth].name)
-        if depth and isinstance(level, Struct):
-            raise self.wording.no_dtype("lists of structs")
         if fault:
             raise fault
         self._rows += rows
@@ -148,12 +167,13 @@ class Column(ABC):
 
     def _folded(self, size: int, kind: Extension | None) -> tuple[Sequence[int], Sequence[int]]:
         """The stored shape of a list of `size` items, and the stored axis of each logical one."""
-        if kind is None or kind.name not in TENSOR_TYPES:
+        if kind is None or kind.name not in TENSOR_TYPES + _ANY_SHAPE:
             return (size,), (0,)
         with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
-            declared = json.loads(kind.metadata or "")
-            declared = {"shape": declared} if isinstance(declared, list) else declared  # Ray's
-            shape, axes = declared["shape"], [*range(len(declared["shape"]))]
+            declared = json.loads(kind.metadata or "{}")
+            declared = declared if isinstance(declared, dict) else {"shape": declared}  # Ray's
+            shape = declared["shape"] if kind.shape is None else kind.shape
+            axes = [*range(len(shape))]
             permutation = declared.get("permutation") or axes
             is_valid = all(type(n) is int and n >= 0 for n in (*shape, *permutation))
             if (

@@ -7,7 +7,7 @@ from collections import UserString
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from operator import attrgetter
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -15,7 +15,13 @@ from dlpack_bridge import _native
 from dlpack_bridge._model import casting, ranges, rounding
 from dlpack_bridge._model.casting import Index
 from dlpack_bridge._model.dtype import DType
-from dlpack_bridge._model.errors import BridgeError, DTypeError, LayoutError, located
+from dlpack_bridge._model.errors import (
+    BridgeError,
+    DTypeError,
+    LayoutError,
+    NotATensorError,
+    located,
+)
 from dlpack_bridge._model.views import Deferred, meta_tensor, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge._sources.joining import inexact, joined, ragged
@@ -26,9 +32,20 @@ NUMBERS: tuple[type, ...] = (int, float, complex)
 _SCALARS = (*NUMBERS, np.bool_, np.number)
 _INTEGERS = (int, np.integer)
 _TEXT = (str, bytes, UserString)
-_EXACT_IN_FLOATS = 2**53  # NumPy promotes to a float that holds any integer, up to this
+_EXACT_IN_FLOATS = np.float64(2**53)  # NumPy promotes to a float that holds any integer below
 _SHORT_ROW = 16  # items
 _SHORT_RANGE = 128  # items; up to here it is quicker to read a range as a list
+
+
+class Origin(NamedTuple):
+    """What holds the objects. A column's arrays may be shared, and are narrowed only on request."""
+
+    noun: str
+    cure: str  # for an item that is no number
+
+
+_LIST = Origin("list", "make a number of it")
+ARRAY = Origin("array", "make numbers of them with astype")
 
 
 def is_scalar(x: object) -> bool:
@@ -89,9 +106,8 @@ def _has_repeats(rows: Any, length: int) -> bool:
 class _Level:
     """The items at one depth of a nested list. A row that is repeated gives its items only once."""
 
-    def __init__(self, x: Any, reading: Reading, is_column: bool) -> None:
-        self._x, self.reading, self.is_column = x, reading, is_column
-        self.noun = "column" if is_column else "list"
+    def __init__(self, x: Any, reading: Reading, origin: Origin) -> None:
+        self._x, self.reading, self.origin = x, reading, origin
         self.items: Any = [x]
         self.samples: Collection[Any] = [x]
         self.shape: list[int] = []
@@ -107,14 +123,15 @@ class _Level:
         if len(set(map(length, self.items))) > 1:
             at = next(at for at, item in enumerate(self.items) if length(item) != first)
             self.refuse(
-                at, ragged(self.noun, self.index(at), f"{length(self.items[at])} items", first)
+                at,
+                ragged(self.origin.noun, self.index(at), f"{length(self.items[at])} items", first),
             )
         return first
 
     def refuse(self, position: int, error: Exception) -> NoReturn:
         """Raises `error` for an item, unless an earlier row has a fault that lies deeper."""
         if row := self.index(position)[0]:
-            read(self._x[:row], self.reading, is_column=self.is_column)
+            read(self._x[:row], self.reading, self.origin)
         raise error
 
     def descend(self, length: int) -> None:
@@ -154,31 +171,28 @@ class _Level:
         return self.repeated(np.fromiter(mask, bool, len(self.items))).reshape(self.shape)
 
 
-def read(x: Any, reading: Reading, *, is_column: bool = False) -> Tensor:
-    """The meta tensor of its copy. The time grows with the list's own memory, and not its shape.
-
-    A column's arrays are shared if they lie end to end, and are narrowed only on request.
-    """
-    noun = "column of objects" if is_column else f"Python {type(x).__name__}"
-    reason = f"a {noun} has no memory to share"
+def read(x: Any, reading: Reading, origin: Origin = _LIST) -> Tensor:
+    """The meta tensor of its copy. The time grows with the list's own memory, and not its shape."""
+    noun = f"a Python {type(x).__name__}" if origin is _LIST else f"this {origin.noun} of objects"
+    reason = f"{noun} has no memory to share"
     if isinstance(x, range) and _length(x) <= _SHORT_RANGE:
         x = list(x)
     elif type(x) not in SEQUENCES and is_row(x):
         x = _listed(x)
     if plain := _native.read_numbers(x):
         made, is_mixed = plain
-        integers = (lambda: _deepest(x, reading, is_column).integers()) if is_mixed else None
+        integers = (lambda: _deepest(x, reading, origin).integers()) if is_mixed else None
         deferred = Deferred(reason, lambda: made, narrows=True, integers=integers, made=made)
         return meta_tensor(made.shape, made.dtype, context=deferred)
     _first_item(x)  # for its limits, before the list is flattened
     if isinstance(x, range):
         return _read_range(x, reading, reason)
-    level = _deepest(x, reading, is_column)
+    level = _deepest(x, reading, origin)
     if all(map(is_scalar, level.samples)):
         return _read_numbers(level, reason)
     _refuse_nulls_and_text(level)
     if level.numbers or any(map(is_row, level.samples)):  # then each row is read by itself
-        level = _Level(x, reading, is_column)
+        level = _Level(x, reading, origin)
         level.descend(len(x))
     return _read_tensors(level, reason)
 
@@ -191,9 +205,9 @@ def _listed(x: Any) -> Any:
     return list(x[:] if str(type(x).__module__).startswith("datasets.") else x)
 
 
-def _deepest(x: Any, reading: Reading, is_column: bool) -> _Level:
+def _deepest(x: Any, reading: Reading, origin: Origin) -> _Level:
     """The first level that has anything but rows, or has a range that is too long to write out."""
-    level = _Level(x, reading, is_column)
+    level = _Level(x, reading, origin)
     while (length := level.row_length()) is not None:
         if length > _SHORT_RANGE and range in map(type, level.samples):
             break
@@ -202,15 +216,18 @@ def _deepest(x: Any, reading: Reading, is_column: bool) -> _Level:
 
 
 def _refuse_nulls_and_text(level: _Level) -> None:
-    is_column = level.is_column  # pandas marks a missing row with NaN
+    noun, cure = level.origin
+    is_column = noun == "column"  # pandas marks a missing row with NaN
     if not any(is_null(x) or isinstance(x, (*_TEXT, float)) for x in level.samples):
         return
     for at, item in enumerate(level.items):
         is_missing = is_null(item) or (is_column and isinstance(item, float) and math.isnan(item))
         if is_missing or isinstance(item, _TEXT):
-            found = f"the {level.noun} has {item!r:.40} at index {level.index(at)}"
-            null = BridgeError(f"{found}, and no tensor holds a null; put a value there")
-            text = DTypeError(f"{found}, and a tensor holds only numbers; put one there")
+            found = f"the {noun} has {item!r:.40} at index {level.index(at)}"
+            null = BridgeError(
+                f"{found}, and no tensor holds a null; put a value there, or drop that row"
+            )
+            text = DTypeError(f"{found}, and a tensor holds only numbers; {cure}")
             level.refuse(at, null if is_missing else text)
 
 
@@ -241,14 +258,17 @@ def _read_tensors(level: _Level, reason: str) -> Tensor:
                 loaded[id(item)] = load(item)
             parts.append(loaded[id(item)])
     except (BridgeError, TypeError) as error:
+        if isinstance(error, NotATensorError) and not is_row(items[len(parts)]):
+            kind = type(error) if level.origin is _LIST else DTypeError
+            error = kind(f"{error}; {level.origin.cure}")
         located(error, f"item {', '.join(map(str, level.index(len(parts))))}")
         level.refuse(len(parts), error)
     shape = parts[0].shape
     if len(parts) < len(items) or any(x.shape != shape for x in _native.unlike_parts(tuple(parts))):
         at = next((at for at, part in enumerate(parts) if part.shape != shape), len(parts))
         found = f"shape {parts[at].shape}" if at < len(parts) else "another rank"
-        level.refuse(at, ragged(level.noun, level.index(at), found, shape))
-    is_column = level.is_column
+        level.refuse(at, ragged(level.origin.noun, level.index(at), found, shape))
+    is_column = level.origin.noun == "column"
     return joined(
         parts, (*level.shape, *shape), reading, reason, may_share=is_column, narrows=not is_column
     )

@@ -63,7 +63,9 @@ class _Column(columns.Column):
             features = tables.features(
                 names := [x.schema.name or "" for x in children], metadata.get(b"pandas")
             )
-            return Struct([(names[at], children[at][start:end]) for at in features])
+            return Struct(
+                [names[at] for at in features], [children[at][start:end] for at in features]
+            )
         if code == "b":
             return columns.unpacked(len(chunk), lambda: _bits(chunk, 1))
         return self.reading.load(

@@ -44,7 +44,7 @@ def _read_values(reading: Reading, x: Any) -> Tensor:
     if type(x) is pd.arrays.NumpyExtensionArray:
         return _read_values(reading, np.asarray(x))
     if isinstance(x, np.ndarray) and dtype.kind == "O":
-        return lists.read(x.tolist(), reading, is_column=True)
+        return lists.read(x.tolist(), reading, lists.Origin("column", _WORDING.for_others))
     value_type = x.categories.dtype.type if isinstance(x, pd.Categorical) else dtype.type
     if dtype.kind in "mMSU" or issubclass(value_type, (str, pd.Period, pd.Interval)):
         raise _WORDING.no_dtype(dtype)

@@ -33,19 +33,23 @@ class _Column(columns.Column):
             lengths = np.array([kind.size]) if name == "Array" else chunk.list.len().to_numpy()
             return Lists(lengths, chunk.explode())
         if name == "Struct":
-            return Struct([(field.name, field) for field in chunk.struct.unnest()])
+            return Struct(chunk.struct.fields, chunk.struct.unnest().get_columns())
         if hasattr(kind, "ext_name"):
             return Extension(kind.ext_name(), kind.ext_metadata(), self.open(chunk.ext.storage()))
         raise self.wording.no_dtype(kind)
 
 
 def _read_series(x: Any, reading: Reading) -> Tensor:
-    name, is_whole = type(x.dtype).__name__, x.n_chunks() == 1
-    if name in _NUMBERS and is_whole and not x.null_count():
-        return reading.load(x.to_numpy())
+    name = type(x.dtype).__name__
+    if name in _NUMBERS or name == "Array":
+        try:  # Polars lends only one chunk that has no nulls
+            if (lent := x.to_numpy(allow_copy=False)).dtype.kind in "iuf":
+                return reading.load(lent)
+        except Exception:  # the walk below copies it, or says why not
+            pass
     if name == "Object":
-        return lists.read(x.to_list(), reading, is_column=True)
-    return _Column(reading, _WORDING).read([x] if is_whole else x.get_chunks())
+        return lists.read(x.to_list(), reading, lists.Origin("column", "make numbers of them"))
+    return _Column(reading, _WORDING).read(x.get_chunks() or [x])
 
 
 def _read_frame(x: Any, reading: Reading) -> Tensor:

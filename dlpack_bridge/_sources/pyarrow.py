@@ -18,24 +18,28 @@ _WORDING = columns.Wording(
     "use fill_null or drop_null",
     "make numbers of it with cast, or of labels with dictionary_encode().indices",
 )
+_NAMES = {"halffloat": "float16", "float": "float32", "double": "float64"}
 # The last few schemas, each with its features and their types. Comparing is quicker than reading.
 _schemas: collections.deque[tuple[Any, list[int], frozenset[object]]] = collections.deque(maxlen=8)
 
 
 def _numbers(array: Any) -> Any:
+    """Its own `to_numpy` may import pandas."""
+    if isinstance(array, sys.modules["pyarrow"].BooleanArray):
+        return _numbers(array.cast("uint8")).view(bool)
     return _native.to_ndarray(_native.from_dlpack(array))
 
 
 class _Column(columns.Column):
     def first_null(self, chunk: Any) -> int | None:
-        return int(chunk.is_null().to_numpy(False).argmax()) if chunk.null_count else None
+        return int(_numbers(chunk.is_null()).argmax()) if chunk.null_count else None
 
     def open(self, chunk: Any) -> Any:
         pa, kind = sys.modules["pyarrow"], chunk.type
         if isinstance(chunk, (pa.lib.FloatingPointArray, pa.lib.IntegerArray)):
             return self.reading.load(chunk)
         if isinstance(chunk, pa.BooleanArray):
-            return columns.unpacked(len(chunk), lambda: _numbers(chunk.cast(pa.uint8())).view(bool))
+            return columns.unpacked(len(chunk), lambda: np.array(_numbers(chunk)))
         if isinstance(chunk, pa.NullArray):
             return self.reading.load(np.empty(0))
         if isinstance(chunk, pa.FixedSizeListArray):
@@ -45,10 +49,9 @@ class _Column(columns.Column):
             return Lists(offsets[1:] - offsets[:-1], chunk.values[offsets[0] :])
         if isinstance(chunk, (pa.ListViewArray, pa.LargeListViewArray)):
             starts, lengths = _numbers(chunk.offsets), _numbers(chunk.sizes)
-            if not len(chunk) or np.array_equal(starts[1:], (starts + lengths)[:-1]):
-                return Lists(lengths, chunk.flatten())
-            offsets = np.concatenate([[0], lengths.cumsum(dtype="int64")])
-            return Decoded(pa.LargeListArray.from_arrays(offsets, chunk.flatten()))
+            return Lists(
+                lengths, chunk.flatten(), bool(np.any(starts[1:] != (starts + lengths)[:-1]))
+            )
         if isinstance(chunk, pa.ExtensionArray):
             names = ("shape", "permutation") if kind.extension_name in columns.TENSOR_TYPES else ()
             declared = {name: getattr(kind, name, None) for name in names}
@@ -56,7 +59,7 @@ class _Column(columns.Column):
                 kind.extension_name, json.dumps(declared, default=int), self.open(chunk.storage)
             )
         if isinstance(chunk, pa.StructArray):
-            return Struct([(field.name, chunk.field(at)) for at, field in enumerate(kind)])
+            return Struct([field.name for field in kind], chunk.flatten())
         if isinstance(chunk, pa.DictionaryArray):
             self.open(chunk.dictionary[:0])  # so that text is refused before it is decoded
             return Decoded(chunk.dictionary_decode())
@@ -67,6 +70,17 @@ class _Column(columns.Column):
 
 def _chunks(x: Any) -> list[Any]:
     return getattr(x, "chunks", [x]) or [sys.modules["pyarrow"].nulls(0, x.type)]
+
+
+def _join_at_once(x: Any, widest: int) -> object:
+    if x.num_chunks < 2 or x.null_count or len(x) > tables.SHORT_CHUNK * x.num_chunks:
+        return None
+    return tables.copy_at_once(
+        frozenset([x.type]),
+        x.iterchunks(),
+        lambda _: np.array(_numbers(x.combine_chunks())),
+        widest,
+    )
 
 
 def read_column(x: Any, reading: Reading, wording: columns.Wording = _WORDING) -> _native.Tensor:
@@ -88,7 +102,7 @@ def _features(schema: Any) -> tuple[list[int], frozenset[object]]:
         if known.equals(schema, True):
             return features, kinds
     features = tables.features(schema.names, (schema.metadata or {}).get(b"pandas"))
-    kinds = frozenset(schema.field(at).type for at in features)
+    kinds = frozenset(_NAMES.get(kind := str(schema.field(at).type), kind) for at in features)
     _schemas.appendleft((schema, features, kinds))
     return features, kinds
 
@@ -120,7 +134,8 @@ def _read_stream(x: Any, reading: Reading) -> object:
 
 
 READERS = {
-    **dict.fromkeys(("Array", "ChunkedArray"), Reader(read_column, is_column=True)),
+    "Array": Reader(read_column, is_column=True),
+    "ChunkedArray": Reader(read_column, _join_at_once, is_column=True),
     **dict.fromkeys(("ListScalar", "FixedShapeTensorScalar"), Reader(_read_row, is_column=True)),
     **dict.fromkeys(("Table", "RecordBatch"), Reader(_read_table, _copy_at_once)),
     "RecordBatchReader": Reader(_read_stream),

@@ -54,7 +54,7 @@ def read(
         except (BridgeError, TypeError) as error:
             located(error, f"column {name!r}")
             raise
-    count, cell = len(tensors), tensors[0].shape[1:] if tensors else ()
+    count, (rows, *cell) = len(tensors), tensors[0].shape if tensors else (rows,)
     if count == 1 and not is_meta(only := tensors[0]):  # it need not be contiguous
         strides = only.strides[0], only.size, *only.strides[1:]
         return view(only, geometry=((rows, 1, *cell), strides))

@@ -1,4 +1,4 @@
-"""Arrow arrays, pandas columns and Pillow images, which are sources only."""
+"""Arrow's and pandas' columns, and Pillow images, on every release that is supported."""
 
 import io
 import itertools
@@ -78,12 +78,69 @@ def test_nulls_are_refused_at_every_level(pa):
     assert values(tensors[:1]) == [[1, 2]]
 
 
+@pytest.mark.parametrize("kind", ["list_", "large_list", "list_view"])
+def test_lists_of_one_length_are_a_tensor(pa, pd, kind):
+    rows = [None, [[1]], *np.arange(12).reshape(3, 2, 2).tolist()]
+    lists = getattr(pa, kind)
+    column = pa.array(rows, lists(lists(pa.int8())))
+    assert db.from_dlpack(column[2:], copy=False).dtype == "int8"
+    assert values(column[2:]) == values(column[2:].to_pandas()) == rows[2:]
+    assert values(column[2]) == rows[2]
+    assert_refused(column[1:], "row 1 is the first that differs", db.LayoutError)
+
+
+def test_a_table_leaves_out_the_index_of_its_frame(pa, pd):
+    frame = pd.DataFrame({"a": [0.5, 1], "b": [2, 3]}, index=[9, 7])
+    table = pa.Table.from_pandas(frame)
+    for source in table, table.to_batches()[0], table.to_reader():
+        assert db.convert(source, "numpy").tolist() == [[0.5, 2], [1, 3]]
+
+
+@pytest.mark.parametrize(
+    "shape", [(3,), (0,), (3, 2), (2, 3, 2), (0, 2), (2, 0), (2, 0, 3)], ids=str
+)
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float16", "float32"])
+def test_an_arrow_array_as_the_target_goes_into_a_table(pa, shape, dtype):
+    x = (np.arange(np.prod(shape)) % 3).astype(dtype).reshape(shape)
+    for to in pa.Array, pa.ChunkedArray, pa.Int8Array, pa.array(["a"]):
+        for source in x, x[::-1], np.asfortranarray(x):
+            column = db.convert(source, to)
+            column.validate(full=True)
+            assert pa.table({"x": column})["x"].to_pylist() == source.tolist()
+            np.testing.assert_array_equal(db.convert(column, "numpy"), source, strict=True)
+
+
+def test_an_arrow_array_shares_what_is_row_major(pa):
+    x = need("torch").arange(6).reshape(3, 2)
+    column, address = db.convert(x, pa.Array, copy=False), x.data_ptr()
+    assert db.convert_tree({"x": x}, pa.Array)["x"].equals(column)
+    for source, words in (x.T, "layout"), (x > 0, "bool"):
+        assert db.explain(source, pa.Array).action == "copy"
+        with pytest.raises(db.CopyRequiredError, match=words):
+            db.convert(source, pa.Array, copy=False)
+    del x
+    assert (column.values.buffers()[1].address, column[2].as_py()) == (address, [4, 5])
+
+
+def test_what_no_arrow_array_holds(pa):
+    long = np.broadcast_to(np.int8(0), (1, 2**31))
+    for x, words in (np.float32(1), "1 to 32 dimensions"), (long, "2\\*\\*31"), ([1j], "complex"):
+        with pytest.raises(db.BridgeError, match=words):
+            db.convert(x, pa.Array)
+    column = pa.array([1.0])
+    for result in (
+        db.convert(np.float32(1), column),
+        db.empty(2, like=column),
+        db.convert(column, "pyarrow"),
+    ):
+        assert type(result) is pa.Tensor
+
+
 def test_other_arrow_types_are_refused(pa):
     for source in [
         pa.array(["a"]),
-        pa.array([[1], [2, 3]]),
         pa.array([1], pa.timestamp("s")),
-        pa.array([1, 1]).dictionary_encode(),
+        pa.array(["a"]).dictionary_encode(),
     ]:
         assert_refused(source, "no dtype for Arrow's", db.DTypeError)
 
@@ -111,11 +168,8 @@ def test_pandas_nan_is_a_value_and_na_is_not(pd, pa):
 def test_other_pandas_dtypes_are_refused(pd):
     for source in [
         pd.Series(["a", None]),
-        pd.Series([1, "a"]),
-        pd.Series([1, 2], dtype="category"),
-        pd.Series([0, 1], dtype="Sparse[int]"),
+        pd.Series(["a"], dtype="category"),
         pd.date_range("2000", periods=2),
-        pd.MultiIndex.from_tuples([(1, 2)]),
     ]:
         assert_refused(source, "no dtype for pandas'", db.DTypeError)
 

@@ -8,30 +8,15 @@ import pytest
 
 import dlpack_bridge as db
 from dlpack_bridge.testing import assert_close
+from tests.sources.producers import Array, Stream
 from tests.support import need, run_child
 
 pd, pl, pa, xr = map(need, ("pandas", "polars", "pyarrow", "xarray"))
 h5py, zarr, da, torch = map(need, ("h5py", "zarr", "dask.array", "torch"))
+need("nanoarrow")
 
 VALUES = np.arange(6.0).reshape(3, 2)
 COLUMNS = {"a": VALUES[:, 0].copy(), "b": VALUES[:, 1].copy()}
-
-
-class Stream:
-    """Only the protocol."""
-
-    def __init__(self, inner):
-        self.inner = inner
-
-    def __arrow_c_stream__(self, requested_schema=None):
-        return self.inner.__arrow_c_stream__()
-
-
-class Array(Stream):
-    __arrow_c_stream__ = None
-
-    def __arrow_c_array__(self, requested_schema=None):
-        return self.inner.__arrow_c_array__()
 
 
 def in_hdf5(values, **keywords):
@@ -52,7 +37,7 @@ COPIED = {
     "pandas over arrow": lambda: pd.DataFrame(COLUMNS).astype({"b": "int8[pyarrow]"}),
     "polars frame": lambda: pl.DataFrame(COLUMNS).cast({"a": pl.Int32}),
     "polars chunks": lambda: pl.concat(
-        [pl.Series(VALUES[:1]), pl.Series(VALUES[1:])], rechunk=False
+        [pl.Series(VALUES[:1].copy()), pl.Series(VALUES[1:])], rechunk=False
     ),
     "arrow table": lambda: pa.table(COLUMNS).cast(pa.schema({"a": pa.int8(), "b": pa.float64()})),
     "arrow batch": lambda: pa.record_batch({"a": [9, 0, 2, 4], "b": [9.0, 1, 3, 5]})[1:],
@@ -207,8 +192,8 @@ def test_arrow_slices_start_where_they_say():
 def test_what_only_looks_like_numbers_in_arrow_is_refused():
     periods = pa.array(pd.period_range("2020", periods=1, freq="D").array)
     categories = pl.Series(["a"], dtype=pl.Categorical)
-    for x in Array(pa.array([7]).dictionary_encode()), Array(periods), categories, pl.Series([[1]]):
-        with pytest.raises(db.DTypeError, match="no dtype for Arrow's"):
+    for x in Array(pa.array([7]).dictionary_encode()), Array(periods), categories:
+        with pytest.raises(db.DTypeError, match="no dtype for (Arrow|Polars)"):
             db.convert(x, "numpy")
 
 

@@ -188,7 +188,7 @@ def test_a_lazy_source_is_read_only_by_a_call_that_needs_its_values():
 def test_what_comes_out_of_it_gets_every_check():
     for array, words in (
         (np.ma.array([1], mask=[1]), "mask"),
-        (np.array([None]), "object"),
+        (np.array([None]), "null"),
         (1, "int"),
     ):
         with pytest.raises(db.BridgeError, match=words):

@@ -202,7 +202,7 @@ def test_an_odd_stride_that_is_never_used_is_replaced():
         assert (tensor.data_ptr, values(tensor)) == (array.ctypes.data, array.tolist())
 
 
-@pytest.mark.parametrize("dtype", ["O", "U2", "S2", "M8[s]", "m8[s]", "i4,f4", "V4"])
+@pytest.mark.parametrize("dtype", ["U2", "S2", "M8[s]", "m8[s]", "i4,f4", "V4"])
 def test_numpy_dtypes_that_dlpack_lacks(dtype):
     with pytest.raises(db.DTypeError, match="no dtype"):
         db.from_dlpack(np.zeros(2, dtype))
