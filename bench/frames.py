@@ -6,9 +6,12 @@ python -m bench.frames [SEED]
 import io
 import sys
 import tracemalloc
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
@@ -16,6 +19,7 @@ import torch
 import dlpack_bridge as db
 from bench._timing import Targets, best_seconds, machine, median_ratio, seconds_by_round
 
+MANY = 600_000  # rows of 8 columns, which take fresh pages from the system as ten times more do
 MIXED = ("float64", "int64", "float32", "int32")
 MOST_GROWTH = 2  # of the cost of one element, at ten times the size. The caches account for that.
 random = np.random.default_rng(int(sys.argv[1]) if sys.argv[1:] else 0)
@@ -45,7 +49,7 @@ def in_chunks(table: Any, rows: int) -> Any:
 
 class Row(NamedTuple):
     label: str
-    source: str
+    make: Callable[[], object]
     peer: str
     to: str = "numpy"
     most: float | None = None  # of our time over the peer's
@@ -56,54 +60,65 @@ NUMBERS, STACK, FRAME = (
 )
 TABLE = "x.to_tensor().to_numpy()"
 ROWS = [
-    Row("list of 3 numbers", "random.random(3).tolist()", NUMBERS, "torch", 4),
-    Row("list of 100,000", "random.random(100_000).tolist()", NUMBERS, "torch", 1.2),
-    Row("list of 32 arrays", "[random.random(64) for _ in range(32)]", STACK, "torch", 1.2),
-    Row("pandas, mixed, 32 x 20", "pd.DataFrame(columns(32))", FRAME, "torch", 3),
-    Row("pandas, mixed, 200,000 x 20", "pd.DataFrame(columns(200_000))", FRAME, "torch", 1.1),
-    Row("Arrow table, mixed, 32 x 20", "pa.table(columns(32))", TABLE, most=3),
-    Row("Arrow table, float32, 32 x 20", "pa.table(columns(32, 20, ('f',)))", TABLE, most=3),
-    Row("Polars series of 32", "pl.Series(random.random(32))", "x.to_numpy()", most=3),
-    Row("Polars series of 200,000", "pl.Series(random.random(200_000))", "x.to_numpy()", most=3),
-    Row("pandas, mixed, 10,000 x 20", "pd.DataFrame(columns(10_000))", FRAME, "torch"),
-    Row("pandas, mixed, 100 x 5,000", "pd.DataFrame(columns(100, 5000))", FRAME, "torch"),
-    Row("Arrow table, mixed, 200,000 x 20", "pa.table(columns(200_000))", TABLE),
-    Row("The same in 10 chunks", "in_chunks(pa.table(columns(200_000)), 20_000)", TABLE),
-    Row("Polars, mixed, 32 x 20", "pl.DataFrame(columns(32))", "x.to_numpy()"),
-    Row("Polars, mixed, 200,000 x 20", "pl.DataFrame(columns(200_000))", "x.to_numpy()"),
-    Row("20,000 embeddings, pandas", "pd.read_parquet(embeddings(20_000))['x']", "np.stack(x)"),
+    Row("list of 3 numbers", lambda: random.random(3).tolist(), NUMBERS, "torch", 4),
+    Row("list of 100,000", lambda: random.random(100_000).tolist(), NUMBERS, "torch", 1.2),
+    Row("list of 32 arrays", lambda: [random.random(64) for _ in range(32)], STACK, "torch", 1.2),
+    Row("pandas, mixed, 32 x 20", lambda: pd.DataFrame(columns(32)), FRAME, "torch", 3),
+    Row("pandas, mixed, 200,000 x 20", lambda: pd.DataFrame(columns(200_000)), FRAME, "torch", 1.1),
+    Row("Arrow table, mixed, 32 x 20", lambda: pa.table(columns(32)), TABLE, most=3),
+    Row("Arrow table, float32, 32 x 20", lambda: pa.table(columns(32, 20, ("f",))), TABLE, most=3),
+    Row("Polars series of 32", lambda: pl.Series(random.random(32)), "x.to_numpy()", most=3),
+    Row(
+        "Polars series of 200,000",
+        lambda: pl.Series(random.random(200_000)),
+        "x.to_numpy()",
+        most=3,
+    ),
+    Row("pandas, mixed, 10,000 x 20", lambda: pd.DataFrame(columns(10_000)), FRAME, "torch"),
+    Row("pandas, mixed, 100 x 5,000", lambda: pd.DataFrame(columns(100, 5000)), FRAME, "torch"),
+    Row("Arrow table, mixed, 200,000 x 20", lambda: pa.table(columns(200_000)), TABLE),
+    Row("The same in 10 chunks", lambda: in_chunks(pa.table(columns(200_000)), 20_000), TABLE),
+    Row("Polars, mixed, 32 x 20", lambda: pl.DataFrame(columns(32)), "x.to_numpy()"),
+    Row("Polars, mixed, 200,000 x 20", lambda: pl.DataFrame(columns(200_000)), "x.to_numpy()"),
+    Row(
+        "20,000 embeddings, pandas", lambda: pd.read_parquet(embeddings(20_000))["x"], "np.stack(x)"
+    ),
     Row(
         "The same, Polars",
-        "pl.read_parquet(embeddings(20_000))['x']",
+        lambda: pl.read_parquet(embeddings(20_000))["x"],
         "x.list.to_array(384).to_numpy()",
     ),
     Row(
         "The same, pyarrow",
-        "pq.read_table(embeddings(20_000))['x']",
+        lambda: pq.read_table(embeddings(20_000))["x"],
         "x.combine_chunks().flatten().to_numpy().reshape(-1, 384)",
     ),
 ]
 # Each is made with n = 1 and n = 10.
 GROWING = {
-    "rows, pandas": "pd.DataFrame(columns(250_000 * n, 8))",
-    "rows, Polars": "pl.DataFrame(columns(250_000 * n, 8))",
-    "rows, Arrow": "pa.table(columns(250_000 * n, 8))",
-    "rows of arrays, pandas": "pd.Series([random.random(8) for _ in range(20_000 * n)])",
-    "rows of lists, Polars": "pl.read_parquet(embeddings(50_000 * n, 8))['x']",
-    "rows of lists, Arrow": "pq.read_table(embeddings(200_000 * n, 8))['x']",
-    "columns, pandas": "pd.DataFrame(columns(50, 500 * n)).convert_dtypes()",
-    "columns, Polars": "pl.DataFrame(columns(5000, 200 * n))",
-    "columns, Arrow": "pa.table(columns(50, 500 * n, ('?', 'f')))",
-    "chunks, Polars": "pl.from_arrow(in_chunks(pa.table(columns(5000 * n, 4)), 10), rechunk=False)",
-    "chunks, Arrow": "in_chunks(pa.table(columns(5000 * n, 4, ('?', 'f'))), 10)",
-    "chunks of lists, Arrow": "in_chunks(pq.read_table(embeddings(5000 * n, 8)), 10)['x']",
+    "rows, pandas": lambda n: pd.DataFrame(columns(MANY * n, 8)),
+    "rows, Polars": lambda n: pl.DataFrame(columns(MANY * n, 8)),
+    "rows, Arrow": lambda n: pa.table(columns(MANY * n, 8)),
+    "rows of arrays, pandas": lambda n: pd.Series([random.random(8) for _ in range(20_000 * n)]),
+    "rows of lists, Polars": lambda n: pl.read_parquet(embeddings(50_000 * n, 8))["x"],
+    "rows of lists, Arrow": lambda n: pq.read_table(embeddings(200_000 * n, 8))[
+        "x"
+    ].combine_chunks(),
+    "columns, pandas": lambda n: pd.DataFrame(columns(50, 500 * n)).convert_dtypes(),
+    "columns, Polars": lambda n: pl.DataFrame(columns(5000, 200 * n)),
+    "columns, Arrow": lambda n: pa.table(columns(50, 500 * n, ("?", "f"))),
+    "chunks, Polars": lambda n: pl.from_arrow(
+        in_chunks(pa.table(columns(5000 * n, 4)), 10), rechunk=False
+    ),
+    "chunks, Arrow": lambda n: in_chunks(pa.table(columns(5000 * n, 4, ("?", "f"))), 10),
+    "chunks of lists, Arrow": lambda n: in_chunks(pq.read_table(embeddings(5000 * n, 8)), 10)["x"],
 }
 
 
 def compare(row: Row) -> None:
     names = {
-        **globals(),
-        "x": eval(row.source),
+        "np": np,
+        "x": row.make(),
         "convert": db.convert,
         "from_numpy": torch.from_numpy,
     }
@@ -125,10 +140,8 @@ def cost(x: object) -> tuple[float, int]:
     return seconds, peak
 
 
-def grow(label: str, source: str) -> None:
-    (time, memory), (long_time, long_memory) = (
-        cost(eval(source, {**globals(), "n": n})) for n in (1, 10)
-    )
+def grow(label: str, make: Callable[[int], object]) -> None:
+    (time, memory), (long_time, long_memory) = (cost(make(n)) for n in (1, 10))
     growths = long_time / time, long_memory / memory
     verdict = targets.verdict(label, max(growths) <= 10 * MOST_GROWTH)
     print(
@@ -142,8 +155,8 @@ def main() -> None:
     for row in ROWS:
         compare(row)
     print(f"\nAt ten times the size\n{'ms':>10}{'then ms':>10}{'time':>7}{'memory':>7}")
-    for label, source in GROWING.items():
-        grow(label, source)
+    for label, make in GROWING.items():
+        grow(label, make)
     targets.exit()
 
 

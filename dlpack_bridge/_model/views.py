@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 from dlpack_bridge import _native
 from dlpack_bridge._model.device import CPU, Device
@@ -115,10 +115,6 @@ def defer(
 
 def integers_of(tensor: Tensor) -> Callable[[], Any] | None:
     return deferred.integers if isinstance(deferred := tensor._context, Deferred) else None
-
-
-def is_deferred(x: object) -> TypeGuard[Tensor]:
-    return isinstance(x, Tensor) and isinstance(x._context, Deferred)
 
 
 def pieces_of(tensor: Tensor) -> Sequence[Tensor]:

@@ -13,10 +13,10 @@ from dlpack_bridge._model.errors import DTypeError, NotATensorError
 from dlpack_bridge._model.private_names import PrivateNames
 from dlpack_bridge._model.views import defer
 from dlpack_bridge._sources import arrays, lists
-from dlpack_bridge._sources.reading import PROTOCOLS, Reader, Reading
+from dlpack_bridge._sources.reading import PROTOCOLS, Reader, Reading, Unread
 
 _BUILT_IN = {bool, *lists.NUMBERS, *lists.SEQUENCES}  # a subclass may also be an array
-_ARROW = ("__arrow_c_array__", "__arrow_c_stream__", "__arrow_c_device_array__")
+_ARROW = ("__arrow_c_stream__", "__arrow_c_array__", "__arrow_c_device_array__")
 
 
 class Private(PrivateNames):
@@ -52,12 +52,26 @@ def reader_for(cls: type) -> Reader:
     return Reader()
 
 
-def _offers_arrow(x: object) -> bool:
-    return any(hasattr(type(x), name) for name in _ARROW)
+def _offers_arrow(cls: type) -> bool:
+    return any(hasattr(cls, name) for name in _ARROW)
+
+
+def _is_read_once(cls: type) -> bool:
+    return not any(hasattr(cls, name) for name in ("__len__", *_ARROW[1:]))
+
+
+def may_be_column(cls: type) -> bool:
+    """Whether it offers only Arrow, and is neither a frame nor a stream that is read only once."""
+    others = "columns", *PROTOCOLS
+    return _offers_arrow(cls) and not (_is_read_once(cls) or any(hasattr(cls, n) for n in others))
+
+
+def nanoarrow() -> Any:
+    return load(f"{__package__}.nanoarrow")
 
 
 def is_array_like(x: object) -> bool:
-    return not isinstance(x, type) and (hasattr(x, "__array__") or _offers_arrow(x))
+    return not isinstance(x, type) and (hasattr(x, "__array__") or _offers_arrow(type(x)))
 
 
 def stand_in(x: Any, reading: Reading) -> object:
@@ -72,8 +86,10 @@ def stand_in(x: Any, reading: Reading) -> object:
         return lists.read(np.asarray(x) if x.ndim else x.item(), reading, lists.ARRAY)
     if x.__class__ is not type(x) and (read := reader_for(x.__class__).read):  # a proxy
         return read(x, reading)
-    if _offers_arrow(x):  # before `__array__`, since only this shows the nulls
-        return load(f"{__package__}.nanoarrow").read(x, reading)
+    if _offers_arrow(type(x)):  # before `__array__`, since only this shows the nulls
+        if reading.options.only_looks and _is_read_once(type(x)):
+            raise Unread(x, may_share=True)
+        return nanoarrow().read(x, reading)
     if is_array_like(x):
         return arrays.read(x, reading, is_lazy=arrays.is_chunked(x))
     if isinstance(x, lists.NUMBERS) or lists.is_row(x):

@@ -89,10 +89,13 @@ class Column(ABC):
         parts: list[Any] = [self._walk(chunk) for chunk in [*filter(len, chunks)] or chunks[:1]]
         if isinstance(parts[0], Struct):
             chunks_by_field = zip(*(part.chunks for part in parts), strict=True)
-            columns = [*zip(parts[0].names, chunks_by_field, strict=True)]
             if self._extensions:
-                return self._read_shaped_rows(dict(columns), self._extensions[0])
-            return tables.read(columns, self._read_another, self._rows, self.reading)
+                return self._read_shaped_rows(
+                    dict(zip(parts[0].names, chunks_by_field, strict=True))
+                )
+            return tables.read(
+                parts[0].names, map(self._read_another, chunks_by_field), self._rows, self.reading
+            )
         stored, axes = ([], []) if is_one_row else ([self._rows], [0])
         for depth, size in enumerate(self._sizes):
             shape, permutation = self._folded(size, self._extensions.get(depth))
@@ -108,13 +111,16 @@ class Column(ABC):
         """Given a chunk with no rows, so that a stream is refused for its types while unread."""
         if isinstance(level := self._walk(empty), Struct) and not self._extensions:
             for name, chunk in zip(level.names, level.chunks, strict=True):
-                tables.read([(name, [chunk])], self._read_another, 0, self.reading)
+                tables.read([name], map(self._read_another, [[chunk]]), 0, self.reading)
 
     def _read_another(self, chunks: Sequence[Any]) -> Tensor:
         return type(self)(self.reading, self.wording).read(chunks)
 
-    def _read_shaped_rows(self, fields: dict[str, Sequence[Any]], kind: Extension) -> Tensor:
-        if kind.name not in _ANY_SHAPE or fields.keys() != {"data", "shape"}:
+    def _read_shaped_rows(self, fields: dict[str, Sequence[Any]]) -> Tensor:
+        if (kind := self._extensions[0]).name not in _ANY_SHAPE or fields.keys() != {
+            "data",
+            "shape",
+        }:
             raise self.wording.no_dtype(kind.name)
         shapes = np.concatenate([self._read_another([chunk]) for chunk in fields["shape"]])
         first = tuple(shapes[0].tolist()) if len(shapes) else (0,)

@@ -9,14 +9,14 @@ from dlpack_bridge._model.errors import BridgeError, DeviceError
 from dlpack_bridge._native import Tensor
 from dlpack_bridge._sources import columns, tables
 from dlpack_bridge._sources.columns import Extension, Lists, Struct
-from dlpack_bridge._sources.reading import Reading, Unread
+from dlpack_bridge._sources.reading import Reading
 
 _WORDING = columns.Wording(
     "Arrow's",
     "have its library fill or drop them",
     "have its library cast it to numbers, or pass pyarrow.chunked_array(column)",
 )
-_FORMATS = {*"bcCsSiIlLefgn", "+l", "+L", "+w", "+s"}  # numbers, nulls, lists and structs
+_NUMBERS, _LISTS = {*"bcCsSiIlLefg"}, {"+l", "+L", "+w"}  # their formats
 
 
 def _bits(chunk: Any, buffer: int) -> Any:
@@ -46,7 +46,7 @@ class _Column(columns.Column):
 
     def _open_storage(self, chunk: Any, metadata: dict[bytes, bytes]) -> Any:
         code, start, end = chunk.schema.format, chunk.offset, chunk.offset + len(chunk)
-        if chunk.schema.dictionary or code.partition(":")[0] not in _FORMATS:
+        if chunk.schema.dictionary or code.partition(":")[0] not in {*_NUMBERS, *_LISTS, "n", "+s"}:
             raise self.wording.no_dtype(
                 load_framework("nanoarrow").Schema(chunk.schema).type.name.lower()
             )
@@ -73,7 +73,7 @@ class _Column(columns.Column):
         )
 
 
-def read(x: Any, reading: Reading) -> Tensor:
+def _stream(x: Any) -> Any:
     try:
         na = load_framework("nanoarrow")
     except ImportError:
@@ -81,21 +81,26 @@ def read(x: Any, reading: Reading) -> Tensor:
             f"{type(x).__name__} is Arrow data, which needs nanoarrow; "
             "run: pip install 'dlpack-bridge[arrow]'"
         ) from None
+    if hasattr(x, "__arrow_c_array__"):
+        return na.c_array_stream(na.c_array(x))
+    if hasattr(x, "__arrow_c_stream__"):
+        return na.c_array_stream(x)
+    array = load_framework("nanoarrow.device").c_device_array(x)
+    if (device := array.device_type.name) != "CPU":
+        raise DeviceError(f"this Arrow array is on {device}; have its library copy it to the host")
+    return na.c_array_stream(array.array)
+
+
+def is_numeric_column(x: Any) -> bool:
+    schema = _stream(x).get_schema()
+    while schema.format[:2] in _LISTS:
+        schema = schema.child(0)
+    return schema.format in _NUMBERS and not schema.dictionary
+
+
+def read(x: Any, reading: Reading) -> Tensor:
     with columns.reading_stream():
-        if hasattr(x, "__arrow_c_array__"):
-            chunks = [na.c_array(x)]
-        elif hasattr(x, "__arrow_c_stream__"):
-            if reading.options.only_looks and not hasattr(type(x), "__len__"):
-                raise Unread(x, may_share=True)  # it may be readable only once
-            stream = na.c_array_stream(x)
-            empty = na.c_array([], stream.get_schema())
-            _Column(reading, _WORDING).check_types(empty)
-            chunks = [*stream] or [empty]
-        else:
-            array = load_framework("nanoarrow.device").c_device_array(x)
-            if array.device_type.name != "CPU":
-                raise DeviceError(
-                    f"this Arrow array is on {array.device_type.name}; have its library export it by DLPack"
-                )
-            chunks = [array.array]
-        return _Column(reading, _WORDING).read(chunks)
+        stream = _stream(x)
+        empty = load_framework("nanoarrow").c_array([], stream.get_schema())
+        _Column(reading, _WORDING).check_types(empty)
+        return _Column(reading, _WORDING).read([*stream] or [empty])

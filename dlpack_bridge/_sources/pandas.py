@@ -8,7 +8,7 @@ import numpy as np
 
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.private_names import PrivateNames
-from dlpack_bridge._model.views import defer, is_deferred, is_meta, read_only
+from dlpack_bridge._model.views import defer, is_meta, read_only
 from dlpack_bridge._native import Tensor
 from dlpack_bridge._sources import arrays, columns, lists, pyarrow, tables
 from dlpack_bridge._sources.reading import Reader, Reading
@@ -34,11 +34,11 @@ def _is_plain(dtype: object) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind in "biufc"
 
 
-def _read_values(reading: Reading, x: Any) -> Tensor:
+def _read_values(reading: Reading, x: Any) -> object:
     """`x` is a NumPy array or an extension array."""
-    pd, dtype = sys.modules["pandas"], x.dtype
-    if _is_plain(dtype):
-        return reading.load(x)
+    if _is_plain(dtype := x.dtype):
+        return x
+    pd = sys.modules["pandas"]
     if isinstance(dtype, pd.ArrowDtype):
         return pyarrow.read_column(x.__arrow_array__(), reading, _WORDING)
     if type(x) is pd.arrays.NumpyExtensionArray:
@@ -51,9 +51,8 @@ def _read_values(reading: Reading, x: Any) -> Tensor:
     if not isinstance(dtype, pd.SparseDtype) and np.count_nonzero(missing := x.isna()):
         raise _WORDING.null((int(np.argmax(missing)),))
     if hasattr(dtype, "numpy_dtype") and dtype.kind != "O":  # it keeps a mask beside its values
-        return reading.load(x.to_numpy(dtype.numpy_dtype))
-    values = arrays.read(x, reading, is_lazy=False)
-    return values if is_deferred(values) else reading.load(values)
+        return x.to_numpy(dtype.numpy_dtype)
+    return arrays.read(x, reading, is_lazy=False)
 
 
 def _copies_on_write(x: Any) -> bool:
@@ -91,7 +90,7 @@ def _read_column(x: Any, reading: Reading) -> Tensor:
         if isinstance(x.dtype, np.dtype) and hasattr(x, "values")
         else getattr(x, "array", x)
     )
-    return _protected(x, _read_values(reading, values), reading)
+    return _protected(x, reading.load(_read_values(reading, values)), reading)
 
 
 def _column_arrays(x: Any) -> Any:
@@ -104,10 +103,8 @@ def _read_frame(x: Any, reading: Reading) -> Tensor:
     blocks = _blocks(x)
     if len(blocks) == 1 and _is_plain(blocks[0].dtype):
         return _protected(x, reading.load(x.to_numpy()), reading)
-    named = zip(x.columns.tolist(), _column_arrays(x), strict=True)
-    return _protected(
-        x, tables.read(named, partial(_read_values, reading), len(x), reading), reading
-    )
+    sources = map(partial(_read_values, reading), _column_arrays(x))
+    return _protected(x, tables.read(x.columns, sources, len(x), reading), reading)
 
 
 def _copy_at_once(x: Any, widest: int) -> object:

@@ -39,12 +39,12 @@ class _Column(columns.Column):
         raise self.wording.no_dtype(kind)
 
 
-def _read_series(x: Any, reading: Reading) -> Tensor:
+def _read_series(x: Any, reading: Reading) -> object:
     name = type(x.dtype).__name__
     if name in _NUMBERS or name == "Array":
         try:  # Polars lends only one chunk that has no nulls
             if (lent := x.to_numpy(allow_copy=False)).dtype.kind in "iuf":
-                return reading.load(lent)
+                return lent
         except Exception:  # the walk below copies it, or says why not
             pass
     if name == "Object":
@@ -54,8 +54,10 @@ def _read_series(x: Any, reading: Reading) -> Tensor:
 
 def _read_frame(x: Any, reading: Reading) -> Tensor:
     names, series = x.columns, x.get_columns()
-    named = ((names[at], series[at]) for at in tables.features(names))
-    return tables.read(named, lambda column: _read_series(column, reading), x.height, reading)
+    features = tables.features(names)
+    return tables.read(
+        (names[at] for at in features), [series[at] for at in features], x.height, reading
+    )
 
 
 def _copy_at_once(x: Any, widest: int) -> object:

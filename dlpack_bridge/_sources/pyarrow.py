@@ -9,6 +9,7 @@ import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._loading import load
+from dlpack_bridge._native import Tensor
 from dlpack_bridge._sources import columns, tables
 from dlpack_bridge._sources.columns import Decoded, Extension, Lists, Struct
 from dlpack_bridge._sources.reading import Reader, Reading, Unread
@@ -69,7 +70,9 @@ class _Column(columns.Column):
 
 
 def _chunks(x: Any) -> list[Any]:
-    return getattr(x, "chunks", [x]) or [sys.modules["pyarrow"].nulls(0, x.type)]
+    if (count := getattr(x, "num_chunks", None)) in (None, 1):  # which is quicker than `chunks`
+        return [x.chunk(0) if count else x]
+    return x.chunks or [sys.modules["pyarrow"].nulls(0, x.type)]
 
 
 def _join_at_once(x: Any, widest: int) -> object:
@@ -83,7 +86,7 @@ def _join_at_once(x: Any, widest: int) -> object:
     )
 
 
-def read_column(x: Any, reading: Reading, wording: columns.Wording = _WORDING) -> _native.Tensor:
+def read_column(x: Any, reading: Reading, wording: columns.Wording = _WORDING) -> Tensor:
     return _Column(reading, wording).read(_chunks(x))
 
 
@@ -107,18 +110,21 @@ def _features(schema: Any) -> tuple[list[int], frozenset[object]]:
     return features, kinds
 
 
+def _without_index(x: Any) -> tuple[Any, frozenset[object]]:
+    features, kinds = _features(x.schema)
+    return x if len(features) == x.num_columns else x.select(features), kinds
+
+
 def _read_table(x: Any, reading: Reading) -> object:
-    names = x.schema.names
-    named = ((names[at], x.column(at)) for at in _features(x.schema)[0])
-    return tables.read(named, lambda column: read_column(column, reading), x.num_rows, reading)
+    x = _without_index(x)[0]
+    return tables.read(x.schema.names, x.columns, x.num_rows, reading)
 
 
 def _copy_at_once(x: Any, widest: int) -> object:
-    features, kinds = _features(x.schema)
-    x = x if len(features) == x.num_columns else x.select(features)
+    x, kinds = _without_index(x)
     if x.num_rows > tables.SHORT_CHUNK and x.num_rows > tables.SHORT_CHUNK * len(_chunks(x[0])):
         return None
-    chunks = (chunk for at in range(len(features)) for chunk in _chunks(x.column(at)))
+    chunks = (chunk for at in range(x.num_columns) for chunk in _chunks(x.column(at)))
     return tables.copy_at_once(
         kinds, chunks, lambda _: x.to_tensor(False, False).to_numpy(), widest
     )

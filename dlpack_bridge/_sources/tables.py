@@ -35,25 +35,20 @@ def features(names: Sequence[str], pandas_metadata: bytes | None = None) -> list
         ) from None
 
 
-def read(
-    columns: Iterable[tuple[object, Any]],
-    read: Callable[[Any], Tensor],
-    rows: int,
-    reading: Reading,
-) -> Tensor:
-    """From each column after its name. A cell that is a list or a tensor adds axes at the end."""
+def read(names: Iterable[object], columns: Iterable[object], rows: int, reading: Reading) -> Tensor:
+    """`columns` gives a source for each name. Cells that are lists or tensors add axes at the end."""
     tensors: list[Tensor] = []
-    for name, column in columns:
-        try:
-            tensors.append(read(column))
-            if tensors[-1].shape != tensors[0].shape:
+    try:
+        for tensor in map(reading.load, columns):
+            if tensors and tensor.shape != tensors[0].shape:
                 raise LayoutError(
-                    f"its cells have shape {tensors[-1].shape[1:]}, and those of the first column "
+                    f"its cells have shape {tensor.shape[1:]}, and those of the first column "
                     f"{tensors[0].shape[1:]}; convert these columns apart"
                 )
-        except (BridgeError, TypeError) as error:
-            located(error, f"column {name!r}")
-            raise
+            tensors.append(tensor)
+    except (BridgeError, TypeError) as error:
+        located(error, f"column {[*names][len(tensors)]!r}")
+        raise
     count, (rows, *cell) = len(tensors), tensors[0].shape if tensors else (rows,)
     if count == 1 and not is_meta(only := tensors[0]):  # it need not be contiguous
         strides = only.strides[0], only.size, *only.strides[1:]

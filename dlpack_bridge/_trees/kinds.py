@@ -14,8 +14,9 @@ import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._sources.arrays import is_chunked
+from dlpack_bridge._sources.reading import PROTOCOLS
 from dlpack_bridge._trees import copies, nodes
-from dlpack_bridge._trees.leaves import ATOMS, PROTOCOLS, is_always_tensor, is_array_type, is_tensor
+from dlpack_bridge._trees.leaves import ATOMS, is_always_tensor, is_array_type, is_tensor
 
 
 class Kind(NamedTuple):

@@ -84,7 +84,7 @@ def test_lists_of_one_length_are_a_tensor(pa, pd, kind):
     lists = getattr(pa, kind)
     column = pa.array(rows, lists(lists(pa.int8())))
     assert db.from_dlpack(column[2:], copy=False).dtype == "int8"
-    assert values(column[2:]) == values(column[2:].to_pandas()) == rows[2:]
+    assert values(column[2:]) == values(pa.array(rows[2:], column.type).to_pandas()) == rows[2:]
     assert values(column[2]) == rows[2]
     assert_refused(column[1:], "row 1 is the first that differs", db.LayoutError)
 

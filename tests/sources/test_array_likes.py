@@ -51,6 +51,7 @@ COPIED = {
     "dask frame": lambda: need("dask.dataframe").from_pandas(pd.DataFrame(COLUMNS), 2),
     "xarray over dask": lambda: xr.DataArray(VALUES).chunk(1),
 }
+COLUMNS_OF_ROWS = "polars arrays", "arrow array", "polars chunks"
 SOURCES = SHARED | COPIED
 
 
@@ -71,7 +72,8 @@ def test_every_call_takes_them(name, tmp_path):
     ]
     assert [result.tolist() for result in results] == [VALUES.tolist()] * len(results)
     assert_close(make(), out)
-    assert db.convert_tree([x := make()], "torch")[0] is x
+    leaf = db.convert_tree([x := make()], "torch")[0]
+    assert leaf.tolist() == VALUES.tolist() if name in COLUMNS_OF_ROWS else leaf is x
 
 
 @pytest.mark.parametrize("name", SHARED)

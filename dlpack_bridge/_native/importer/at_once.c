@@ -140,6 +140,8 @@ static PyObject *import_for_python(PyObject *Py_UNUSED(module), PyObject *const 
     if (nargs != 2 || !is_instance(args[0], &RequirementsType)) {
         return PyErr_Format(PyExc_TypeError, "import_part needs requirements and a source");
     }
+    const Tensor *given = Py_IS_TYPE(args[1], &TensorType) ? (Tensor *)args[1] : NULL;
+    if (given && is_deferred(given)) return Py_NewRef(args[1]);
     DispatchEntry *entry = dispatch_entry(args[1]);
     Tensor *part = entry ? import_part(entry, args[1], (Requirements *)args[0]) : NULL;
     Py_XDECREF(entry);

@@ -153,9 +153,7 @@ static Py_NO_INLINE Tensor *unwrap(DispatchEntry *entry, PyObject *source, Impor
 }
 
 static Tensor *pull_our_own(const DispatchEntry *entry, Tensor *tensor, const Import *import) {
-    /* An adapter may give a meta tensor, whose context says how to make its memory. */
-    bool deferred = import->redirects && (tensor->flags & TENSOR_META) && tensor->context;
-    if (deferred) return (Tensor *)Py_NewRef(tensor);
+    if (import->redirects && is_deferred(tensor)) return (Tensor *)Py_NewRef(tensor);
     if (check_has_memory(tensor) < 0) return NULL;
     return arrive(without_copy_flag(tensor), entry, (PyObject *)tensor, Py_None, import);
 }
