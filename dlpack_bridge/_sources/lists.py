@@ -5,16 +5,13 @@ import math
 from array import ArrayType
 from collections import UserString
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from dlpack_bridge import _native
-from dlpack_bridge._model import casting, ranges, rounding
 from dlpack_bridge._model.casting import Index
-from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import (
     BridgeError,
     DTypeError,
@@ -24,15 +21,14 @@ from dlpack_bridge._model.errors import (
 )
 from dlpack_bridge._model.views import Deferred, meta_tensor, view
 from dlpack_bridge._native import Tensor
-from dlpack_bridge._sources.joining import inexact, joined, ragged
+from dlpack_bridge._sources import numbers
+from dlpack_bridge._sources.joining import joined, ragged
 from dlpack_bridge._sources.reading import PROTOCOLS, Reading
 
 SEQUENCES: tuple[type[Sequence[Any]], ...] = (list, tuple, range)
 NUMBERS: tuple[type, ...] = (int, float, complex)
 _SCALARS = (*NUMBERS, np.bool_, np.number)
-_INTEGERS = (int, np.integer)
 _TEXT = (str, bytes, UserString)
-_EXACT_IN_FLOATS = np.float64(2**53)  # NumPy promotes to a float that holds any integer below
 _SHORT_ROW = 16  # items
 _SHORT_RANGE = 128  # items; up to here it is quicker to read a range as a list
 
@@ -58,8 +54,10 @@ def is_null(x: object) -> bool:
 
 def is_row(x: Any) -> bool:
     """Whether it is a sequence of objects, and so no text, buffer or tensor."""
-    if isinstance(x, SEQUENCES) or type(x) is np.ndarray:
-        return type(x) is not np.ndarray or (x.dtype.kind == "O" and x.ndim > 0)
+    if isinstance(x, SEQUENCES):
+        return True
+    if type(x) is np.ndarray:
+        return x.dtype.kind == "O" and x.ndim > 0
     if not isinstance(x, Sequence) or isinstance(x, (*_TEXT, bytearray, memoryview, ArrayType)):
         return False
     is_array = any(hasattr(x, name) for name in (*PROTOCOLS, "__array__"))
@@ -112,7 +110,7 @@ class _Level:
         self.samples: Collection[Any] = [x]
         self.shape: list[int] = []
         # For each axis on which rows repeat, the number of each row among the distinct ones.
-        self.numbers: dict[int, list[int]] = {}
+        self.repeats: dict[int, list[int]] = {}
 
     def row_length(self) -> int | None:
         """The length of each item, if all are rows."""
@@ -122,10 +120,8 @@ class _Level:
         first = length(self.items[0])
         if len(set(map(length, self.items))) > 1:
             at = next(at for at, item in enumerate(self.items) if length(item) != first)
-            self.refuse(
-                at,
-                ragged(self.origin.noun, self.index(at), f"{length(self.items[at])} items", first),
-            )
+            found = f"{length(self.items[at])} items"
+            self.refuse(at, ragged(self.origin.noun, self.index(at), found, first))
         return first
 
     def refuse(self, position: int, error: Exception) -> NoReturn:
@@ -138,8 +134,8 @@ class _Level:
         rows = self.items
         if len(rows) > 1 and _has_repeats(rows, length):
             distinct = {id(row): row for row in rows}
-            numbers = dict(zip(distinct, itertools.count()))
-            self.numbers[len(self.shape)] = [numbers[id(row)] for row in rows]
+            positions = dict(zip(distinct, itertools.count()))
+            self.repeats[len(self.shape)] = [positions[id(row)] for row in rows]
             rows = list(distinct.values())
         self.shape.append(length)
         is_bare = len(rows) == 1 and type(rows[0]) in SEQUENCES
@@ -154,20 +150,20 @@ class _Level:
         for axis in reversed(range(len(self.shape))):
             position, at = divmod(position, self.shape[axis])
             index.append(at)
-            if axis in self.numbers:
-                position = self.numbers[axis].index(position)
+            if axis in self.repeats:
+                position = self.repeats[axis].index(position)
         return tuple(reversed(index))
 
     def repeated(self, flat: Any) -> Any:
         """From an array with an element for each item, a flat one for the whole list."""
-        for axis, numbers in reversed(self.numbers.items()):
+        for axis, positions in reversed(self.repeats.items()):
             if flat.size:
-                flat = flat.reshape(-1, math.prod(self.shape[axis:]))[numbers].ravel()
+                flat = flat.reshape(-1, math.prod(self.shape[axis:]))[positions].ravel()
         return flat
 
     def integers(self) -> Any:
         """A mask of them, with the shape of the whole list."""
-        mask = (isinstance(item, _INTEGERS) for item in self.items)
+        mask = (isinstance(item, numbers.INTEGERS) for item in self.items)
         return self.repeated(np.fromiter(mask, bool, len(self.items))).reshape(self.shape)
 
 
@@ -186,12 +182,12 @@ def read(x: Any, reading: Reading, origin: Origin = _LIST) -> Tensor:
         return meta_tensor(made.shape, made.dtype, context=deferred)
     _first_item(x)  # for its limits, before the list is flattened
     if isinstance(x, range):
-        return _read_range(x, reading, reason)
+        return numbers.read_range(x, reading, reason)
     level = _deepest(x, reading, origin)
     if all(map(is_scalar, level.samples)):
         return _read_numbers(level, reason)
     _refuse_nulls_and_text(level)
-    if level.numbers or any(map(is_row, level.samples)):  # then each row is read by itself
+    if level.repeats or any(map(is_row, level.samples)):  # then each row is read by itself
         level = _Level(x, reading, origin)
         level.descend(len(x))
     return _read_tensors(level, reason)
@@ -233,12 +229,12 @@ def _refuse_nulls_and_text(level: _Level) -> None:
 
 def _read_numbers(level: _Level, reason: str) -> Tensor:
     items, shape = level.items, level.shape
-    flat = _array_of(items, level.samples, level.index, level.reading.cast_dtype)
+    flat = numbers.array_of(items, level.samples, level.index, level.reading.cast_dtype)
 
     def make() -> Tensor:
         return view(_native.from_dlpack(level.repeated(flat)), geometry=(shape, None))
 
-    integers = level.integers if _is_mixed(flat, level.samples) else None
+    integers = level.integers if numbers.is_mixed(flat, level.samples) else None
     deferred = Deferred(reason, make, narrows=True, integers=integers)
     return meta_tensor(shape, _native.from_dlpack(flat).dtype, context=deferred)
 
@@ -274,85 +270,7 @@ def _read_tensors(level: _Level, reason: str) -> Tensor:
     )
 
 
-def arange(numbers: range) -> Any:
-    """As int64, which must hold them."""
-    start, step = numbers.start, numbers.step
-    # NumPy divides in floats to find the length, which is exact for a whole number of steps.
-    return np.arange(start, start + len(numbers) * step, step, dtype=np.int64)
-
-
-def _read_range(x: range, reading: Reading, reason: str) -> Tensor:
-    ends = x[0], x[-1]
-    if all(-(2**63) <= end < 2**63 for end in ends):
-        deferred = Deferred(reason, partial(arange, x), narrows=True)
-        return meta_tensor((len(x),), DType("int64"), context=deferred)
-    # The first and the last number of a range decide its dtype.
-    of_ends = _array_of(ends, ends, lambda at: (at * (len(x) - 1),), reading.cast_dtype)
-    dtype = casting.value_type(reading.cast_dtype or DType(of_ends.dtype))
-
-    def make() -> Tensor:
-        flat = _array_of(x, ends, lambda at: (at,), reading.cast_dtype)
-        return casting.cast(_native.from_dlpack(flat), dtype)
-
-    integers = None if ranges.is_integer(dtype) else lambda: True
-    deferred = Deferred(reason, make, narrows=True, integers=integers)
-    return meta_tensor((len(x),), dtype, context=deferred)
-
-
 def _rank(x: Any, reading: Reading) -> int:
     """The rank, found without importing a row, as a row might contain its own list."""
     shape, first = _first_item(x)
     return len(shape) + (0 if is_scalar(first) else reading.load(first).ndim)
-
-
-def _is_mixed(array: Any, samples: Collection[Any]) -> bool:
-    """Whether it holds integers as floats."""
-    return array.dtype.kind in "fc" and any(isinstance(x, _INTEGERS) for x in samples)
-
-
-def _array_of(
-    items: Any, samples: Collection[Any], index: Callable[[int], Index], dtype: DType | None
-) -> Any:
-    """As NumPy would make it, unless that changes an integer."""
-    array = np.array(items)
-    if array.dtype.kind != "O":
-        if not _is_mixed(array, samples):
-            return array
-        large = np.flatnonzero(np.abs(array.real) >= _EXACT_IN_FLOATS).tolist()
-        integers = (at for at in large if isinstance(items[at], _INTEGERS))
-        rounded = next((at for at in integers if int(items[at]) != int(array[at].real)), None)
-        if rounded is None:
-            return array
-        if dtype is None:
-            raise inexact(int(items[rounded]), index(rounded), array.dtype)
-    return _item_by_item(items, index, dtype)
-
-
-def _item_by_item(items: Any, index: Callable[[int], Index], dtype: DType | None) -> Any:
-    """In the widest dtype of the kind that the call asks for."""
-    if dtype is None:
-        at = next(
-            at for at, n in enumerate(items) if isinstance(n, int) and not -(2**63) <= n < 2**64
-        )
-        raise ranges.misfit(items[at], index(at), DType("int64"))
-    dtype = casting.value_type(dtype)
-    has_complex = any(isinstance(item, complex | np.complexfloating) for item in items)
-    casting.check_castable(DType("complex128" if has_complex else "float64"), dtype)
-    is_whole = ranges.is_integer(dtype)
-    if is_whole:
-        widest = "uint64" if dtype == "uint64" else "int64"
-    else:
-        widest = "complex128" if has_complex else "float64"
-    array, takes = np.empty(len(items), widest), ranges.range_of(dtype) if is_whole else None
-    is_rounded_again = not is_whole and ranges.part_of(dtype) != "float64"
-    for at, item in enumerate(items):
-        try:
-            value = int(item) if is_whole else item
-            if is_rounded_again and isinstance(item, _INTEGERS):
-                value = rounding.rounded_to_odd(int(item))
-            if takes and not takes.least <= value <= takes.most:
-                raise OverflowError
-            array[at] = value
-        except (OverflowError, ValueError):
-            raise ranges.misfit(item, index(at), dtype) from None
-    return array

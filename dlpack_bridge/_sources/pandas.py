@@ -10,7 +10,7 @@ from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.private_names import PrivateNames
 from dlpack_bridge._model.views import defer, is_meta, read_only
 from dlpack_bridge._native import Tensor
-from dlpack_bridge._sources import arrays, columns, lists, pyarrow, tables
+from dlpack_bridge._sources import arrays, columns, lists, numbers, pyarrow, tables
 from dlpack_bridge._sources.reading import Reader, Reading
 
 _WORDING = columns.Wording(
@@ -76,20 +76,15 @@ def _protected(x: Any, tensor: Tensor, reading: Reading) -> Tensor:
     if is_arrow or reading.options.copy is False or reading.options.assume_no_writes:
         return read_only(tensor, tensor)
     reason = "pandas writes to this memory in place (copy=False shares it anyway)"
-    return defer(
-        reason, tensor.shape, tensor.dtype, partial(np.array, tensor), parts=lambda: [tensor]
-    )
+    make = partial(np.array, tensor)
+    return defer(reason, tensor.shape, tensor.dtype, make, parts=lambda: [tensor])
 
 
 def _read_column(x: Any, reading: Reading) -> Tensor:
     if isinstance(x, sys.modules["pandas"].RangeIndex):
-        make = partial(lists.arange, range(x.start, x.stop, x.step))
+        make = partial(numbers.arange, range(x.start, x.stop, x.step))
         return defer("a RangeIndex has no memory to share", x.shape, DType("int64"), make)
-    values = (
-        x.values
-        if isinstance(x.dtype, np.dtype) and hasattr(x, "values")
-        else getattr(x, "array", x)
-    )
+    values = getattr(x, "values" if isinstance(x.dtype, np.dtype) else "array", x)
     return _protected(x, reading.load(_read_values(reading, values)), reading)
 
 

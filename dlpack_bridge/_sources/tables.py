@@ -25,9 +25,7 @@ def features(names: Sequence[str], pandas_metadata: bytes | None = None) -> list
     """The positions of the columns that are not the row labels of a pandas frame."""
     try:
         index = json.loads(pandas_metadata)["index_columns"] if pandas_metadata else ()
-        return [
-            at for at, name in enumerate(names) if not (name in index or _is_unnamed_index(name))
-        ]
+        return [at for at, x in enumerate(names) if not (x in index or _is_unnamed_index(x))]
     except (ValueError, LookupError, TypeError):
         raise BridgeError(
             "the table's pandas metadata is damaged, so its index is unknown; "
@@ -36,7 +34,7 @@ def features(names: Sequence[str], pandas_metadata: bytes | None = None) -> list
 
 
 def read(names: Iterable[object], columns: Iterable[object], rows: int, reading: Reading) -> Tensor:
-    """`columns` gives a source for each name. Cells that are lists or tensors add axes at the end."""
+    """`columns` gives a source for each name. The axes of a cell come last."""
     tensors: list[Tensor] = []
     try:
         for tensor in map(reading.load, columns):
@@ -75,7 +73,8 @@ def copy_at_once(
     """The matrix that a library makes of its short table, if `read` would copy the same values.
 
     `kinds` are the dtypes of the columns, and `chunks` their pieces in turn. `make` is given the
-    common dtype. `widest` is 32 if the result may be narrowed. None, or an error, leaves it to `read`.
+    common dtype. `widest` is 32 if the result may be narrowed. After None or an error, the importer
+    calls the table's reader.
     """
     dtype, digits = _common(kinds, widest)
     if len(kinds) == 1:
@@ -83,8 +82,5 @@ def copy_at_once(
         if len(first) < 2 or _native.lie_end_to_end(first):
             return None
     matrix = make(dtype)
-    return (
-        matrix
-        if matrix.dtype == dtype and (not digits or joining.is_below(matrix.real, digits))
-        else None
-    )
+    is_exact = not digits or joining.is_below(matrix.real, digits)
+    return matrix if matrix.dtype == dtype and is_exact else None

@@ -174,7 +174,7 @@ static PyObject *lie_end_to_end(PyObject *Py_UNUSED(module), PyObject *parts) {
     for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(parts); at++) {
         const Tensor *part = (Tensor *)PyTuple_GET_ITEM(parts, at);
         if ((part->flags & (TENSOR_NO_MEMORY | TENSOR_IS_COPY)) || part->storage ||
-            !is_on_host(part) || part->view.dtype.bits < 8 ||
+            part->view.device.device_type != kDLCPU || part->view.dtype.bits < 8 ||
             !dlb_matches(layout_of(part), DLB_ORDER_C)) {
             Py_RETURN_FALSE;
         }
