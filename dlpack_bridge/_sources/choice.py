@@ -1,7 +1,7 @@
 """Which reader a source gets. Its library is never imported here."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Set, ValuesView
 from types import ModuleType
 from typing import Any, cast
 
@@ -105,6 +105,8 @@ def _likely_fix(x: object) -> str:
         return '; the tensor is the first argument, as in convert(x, "numpy")'
     if isinstance(x, Mapping) or dataclasses.is_dataclass(x):
         return "; convert_tree converts the tensors in a container"
+    if isinstance(x, Iterator | Set | ValuesView):
+        return "; pass list(x)"
     if hasattr(type(x), "collect"):
         return "; a lazy frame has no values until you call collect()"
     if hasattr(type(x), "state_dict"):

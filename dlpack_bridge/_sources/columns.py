@@ -159,7 +159,7 @@ class Column(ABC):
                     raise InvalidTensorError("an Arrow array has fewer items than its lists need")
         if isinstance(level, Struct):
             if depth:
-                raise self.wording.no_dtype("lists of structs")
+                raise DTypeError("DLPack has no dtype for lists of structs; convert each by itself")
         elif depth in self._extensions:  # its numbers may mean something else, such as a period
             raise self.wording.no_dtype(self._extensions[depth].name)
         if fault:

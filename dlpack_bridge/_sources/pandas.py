@@ -45,8 +45,8 @@ def _read_values(reading: Reading, x: Any) -> object:
         return _read_values(reading, np.asarray(x))
     if isinstance(x, np.ndarray) and dtype.kind == "O":
         return lists.read(x.tolist(), reading, lists.Origin("column", _WORDING.for_others))
-    value_type = x.categories.dtype.type if isinstance(x, pd.Categorical) else dtype.type
-    if dtype.kind in "mMSU" or issubclass(value_type, (str, pd.Period, pd.Interval)):
+    is_labels = isinstance(x, pd.Categorical) and x.categories.dtype.kind not in "biufc"
+    if is_labels or dtype.kind in "mMSU" or issubclass(dtype.type, (str, pd.Period, pd.Interval)):
         raise _WORDING.no_dtype(dtype)
     if not isinstance(dtype, pd.SparseDtype) and np.count_nonzero(missing := x.isna()):
         raise _WORDING.null((int(np.argmax(missing)),))

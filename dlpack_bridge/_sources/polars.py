@@ -1,5 +1,7 @@
 """Polars' series and frames."""
 
+import contextlib
+import sys
 from typing import Any
 
 import numpy as np
@@ -29,9 +31,17 @@ class _Column(columns.Column):
             return columns.unpacked(len(chunk), chunk.to_numpy)
         if name == "Null":
             return self.reading.load(np.empty(0))
-        if name in ("Array", "List"):
-            lengths = np.array([kind.size]) if name == "Array" else chunk.list.len().to_numpy()
-            return Lists(lengths, chunk.explode())
+        if name == "List":
+            # Polars 1 copies the items of lists as it explodes them, and not those of arrays.
+            if len(chunk) and (size := len(chunk[0])):
+                with contextlib.suppress(sys.modules["polars"].exceptions.PolarsError):  # ragged
+                    return self.open(chunk.list.to_array(size))
+            return Lists(chunk.list.len().to_numpy(), chunk.explode())
+        if name == "Array":
+            is_flat = len(chunk) and kind.size and kind.inner.is_numeric()  # then this is quicker
+            return Lists(
+                np.array([kind.size]), chunk.reshape((-1,)) if is_flat else chunk.explode()
+            )
         if name == "Struct":
             return Struct(chunk.struct.fields, chunk.struct.unnest().get_columns())
         if hasattr(kind, "ext_name"):

@@ -96,6 +96,8 @@ CURES = [
         lambda x: x["b"],
         [[2, 3]],
     ),
+    (lambda: pa.array([[{"a": 1, "b": 2}]]), "convert each by itself", each_row, [[1, 2]]),
+    (lambda: {"a": 1}.values(), "list(x)", list, [1]),
     (damaged, "replace_schema_metadata()", lambda x: x.replace_schema_metadata(), [[1]]),
     (lambda: Array(pa.array([1, None])), "fill or drop", lambda x: Array(x.inner.drop_null()), [1]),
     (
