@@ -22,16 +22,21 @@ _DEFAULTS = {
     **dict.fromkeys(("float32", "complex64"), (1.3e-6, 1e-5)),
     **dict.fromkeys(("float64", "complex128"), (1e-7, 1e-7)),
 }
+_EXACT = (0.0, 0.0)
 
 
 class Options(NamedTuple):
     rtol: Limit | None
     atol: Limit | None
     equal_nan: bool
+    check_dtype: bool
     check_layout: bool
 
-    def tolerance(self, dtype: object) -> Tolerance:
-        rtol, atol = _DEFAULTS.get(str(dtype), (0.0, 0.0))
+    def tolerance(self, dtype: object, other: object = None) -> Tolerance:
+        """Of two dtypes' defaults, the looser."""
+        rtol, atol = _DEFAULTS.get(str(dtype), _EXACT)
+        if other is not None and other is not dtype:
+            rtol, atol = map(max, (rtol, atol), _DEFAULTS.get(str(other), _EXACT))
         return Tolerance(
             rtol if self.rtol is None else self.rtol,
             atol if self.atol is None else self.atol,
@@ -91,12 +96,17 @@ def faults(actual: Imported | Number, expected: Imported | Number, options: Opti
 
 def _tensor_faults(actual: Imported, expected: Imported, options: Options) -> list[str]:
     found, needed = actual.tensor, expected.tensor
-    if found.dtype is not needed.dtype and (
-        values.value_type(found.dtype) != values.value_type(needed.dtype)
+    if (
+        found.dtype is not needed.dtype
+        and options.check_dtype
+        and values.value_type(found.dtype) != values.value_type(needed.dtype)
     ):
-        return [f"Dtypes differ: actual is {found.dtype}, expected is {needed.dtype}."]
+        return [
+            f"Dtypes differ: actual is {found.dtype}, expected is {needed.dtype}.",
+            "To compare only the values, pass check_dtype=False.",
+        ]
     found, needed = values.as_scalars(found), values.as_scalars(needed)
-    tolerance, lines = options.tolerance(found.dtype), []
+    tolerance, lines = options.tolerance(found.dtype, needed.dtype), []
     if fault := _value_fault(found, needed, tolerance):
         lines.append(fault)
         if condition := find_reordering(found, needed, tolerance):

@@ -1,7 +1,8 @@
 """Deciding whether `|actual - expected| <= atol + rtol * |expected|`.
 
 Integers are decided exactly. Floats are decided in float64, and what overflows there is decided
-again at a quarter of its size, where even the distance of two complex numbers is finite.
+again at a quarter of its size, where even the distance of two complex numbers is finite. Two
+dtypes are promoted only to one that holds the values of both.
 """
 
 import decimal
@@ -21,6 +22,7 @@ Limit: TypeAlias = float | Fraction  # never rounded: a float only if it was giv
 _NOWHERE: Array = np.empty(0, np.intp)
 _SCALE = 0.25
 _ROUNDING = 2.0**-48  # far more than the relative error of a few operations in float64
+_EXACT_IN_FLOAT = 2**53  # float64 has every integer up to this
 _ABOVE_ANY_DISTANCE = 2**65  # between two integers of a tensor
 _WIDE = decimal.Context(prec=30, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN, traps=[])
 _SHORT = decimal.Context(prec=6, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN, traps=[])
@@ -52,6 +54,8 @@ def _as_written(limit: Limit) -> Fraction:
 
 def _distance(actual: Array, expected: Array) -> Array:
     """The exact `|actual - expected|` of two integer arrays."""
+    if actual.dtype.kind == "O":
+        return np.abs(actual - expected)
     larger, smaller = np.maximum(actual, expected), np.minimum(actual, expected)
     distance: Array = larger.astype(np.uint64) - smaller.astype(np.uint64)
     return distance
@@ -73,6 +77,30 @@ def _cross_multiplied(
 
 def _widened(values: Array) -> Array:
     return values.astype(np.result_type(values, np.float64), copy=False)
+
+
+def _promoted(actual: Array, expected: Array) -> tuple[Array, Array]:
+    """Both in one dtype, unless one has floats and the other integers that float64 would round."""
+    if actual.dtype == expected.dtype:
+        return actual, expected
+    common = np.result_type(actual.dtype, expected.dtype)
+    integers = [x for x in (actual, expected) if x.dtype.kind in "iu"]
+    if common.kind in "fc" and any(x.itemsize == 8 for x in integers):
+        least, most = min(int(x.min()) for x in integers), max(int(x.max()) for x in integers)
+        if len(integers) == 2:  # uint64 and a signed type, which NumPy promotes to float64
+            common = np.dtype("u8" if least >= 0 else "i8" if most < 2**63 else object)
+        elif max(-least, most) > _EXACT_IN_FLOAT:
+            return actual, expected
+    return actual.astype(common, copy=False), expected.astype(common, copy=False)
+
+
+def _mixed_distance(actual: Array, expected: Array) -> Array:
+    """`|actual - expected|` of 64-bit integers and floats, without rounding the integers first."""
+    integers, floats = (actual, expected) if actual.dtype.kind in "iu" else (expected, actual)
+    rounded, low_bits = integers.astype(np.float64), integers & integers.dtype.type(2**11 - 1)
+    lost = (integers - low_bits).astype(np.float64) - rounded + low_bits  # each step is exact
+    distance: Array = np.abs(rounded - floats + lost)
+    return distance
 
 
 def _without_matched_parts(actual: Array, expected: Array, equal_nan: bool) -> tuple[Array, Array]:
@@ -97,11 +125,14 @@ class Tolerance(NamedTuple):
         return f"rtol={rtol}, atol={atol}"
 
     def misses(self, actual: Array, expected: Array) -> Array:
-        """The positions that are not close, in two flat arrays of one dtype."""
+        """The positions that are not close, in two flat arrays."""
+        actual, expected = _promoted(actual, expected)
+        if actual.dtype != expected.dtype:
+            return self._mixed_misses(actual, expected)
         unequal = actual != expected
         if not unequal.any():
             return _NOWHERE
-        if actual.dtype.kind in "biu":
+        if actual.dtype.kind in "biuO":
             return self._integer_misses(actual, expected)
         difference, allowed = self._sides(actual, _widened(expected), _as_float(self.atol))
         if math.isfinite(difference.max()) and math.isfinite(np.max(allowed)):
@@ -137,10 +168,25 @@ class Tolerance(NamedTuple):
         misses: Array = ~(is_close & np.isfinite(actual) & np.isfinite(expected))
         return misses
 
+    def _mixed_misses(self, actual: Array, expected: Array) -> Array:
+        """For integers that float64 would round, and floats."""
+        distance, atol = _mixed_distance(actual, expected), _as_float(self.atol)
+        allowed = np.fmax(atol + _as_float(self.rtol) * np.abs(_widened(expected)), atol)
+        is_finite = np.isfinite(actual) & np.isfinite(expected)
+        misses = ~is_finite | (distance > allowed)
+        # A distance this large is rounded too, which matters only next to the bound.
+        is_clear = (distance < _EXACT_IN_FLOAT) | (abs(distance - allowed) > distance * _ROUNDING)
+        for at in np.flatnonzero(is_finite & ~is_clear):
+            misses[at] = not self._admits_exactly(actual[at].item(), expected[at].item())
+        return np.flatnonzero(misses)
+
     def _integer_misses(self, actual: Array, expected: Array) -> Array:
         rtol, atol = (min(limit, Fraction(_ABOVE_ANY_DISTANCE)) for limit in self[:2])
         distance = _distance(actual, expected)
-        where = np.flatnonzero(distance > np.uint64(min(math.floor(atol), 2**64 - 1)))
+        bound = math.floor(atol)
+        where = np.flatnonzero(
+            distance > (bound if distance.dtype.kind == "O" else np.uint64(min(bound, 2**64 - 1)))
+        )
         if not (rtol and where.size):
             return where
         distance, expected = distance[where], expected[where]
@@ -166,7 +212,7 @@ class Tolerance(NamedTuple):
             if math.inf not in self[:2]:
                 sides = np.array([[abs(actual - expected)], [abs(expected)]], object)
                 return not _exceed(sides[0], sides[1], self.rtol, self.atol)[0]
-        elif all(not isinstance(x, int) or abs(x) <= 2**53 for x in (actual, expected)):
+        elif all(not isinstance(x, int) or abs(x) <= _EXACT_IN_FLOAT for x in (actual, expected)):
             pair = np.array([[actual], [expected]])
             with np.errstate(all="ignore"):
                 return not self.misses(pair[0], pair[1]).size
@@ -185,7 +231,10 @@ class Tolerance(NamedTuple):
 
     def worst(self, actual: Array, expected: Array) -> int:
         """The position of the greatest difference. A NaN counts as the greatest."""
-        if actual.dtype.kind in "biu":
+        actual, expected = _promoted(actual, expected)
+        if actual.dtype != expected.dtype:
+            return int(_mixed_distance(actual, expected).argmax())
+        if actual.dtype.kind in "biuO":
             return int(_distance(actual, expected).argmax())
         difference = np.abs(actual - _widened(expected))
         if math.isfinite(difference[peak := int(difference.argmax())]):

@@ -87,7 +87,7 @@ def mismatches(
     found, needed = memory_of(as_row_major(actual)), memory_of(as_row_major(expected))
     for start in range(0, actual.size, _CHUNK):
         chunk = slice(start, start + _CHUNK)
-        ours, theirs = decode(found[chunk], actual.dtype), decode(needed[chunk], actual.dtype)
+        ours, theirs = decode(found[chunk], actual.dtype), decode(needed[chunk], expected.dtype)
         if (where := tolerance.misses(ours, theirs)).size:
             yield where + start, ours[where], theirs[where]
 
