@@ -15,10 +15,12 @@ from dlpack_bridge._model.public import public
 class Spec(_native.SpecBase):
     """What a tensor must be like, parsed once for any number of calls.
 
+    Two Specs are equal if each of their terms is, however it was spelled.
+
     Parameters
     ----------
     order, strides, dtype, shape, device, align, writable, copy, stream
-        As in `require`.
+        As in `require`. `dtype` may name kinds of the array API, such as "real floating".
     exclusive
         `accepts` refuses an argument that shares an element with another one, unless the two are
         the very same view. It needs `writable=True`.
@@ -61,6 +63,17 @@ class Spec(_native.SpecBase):
             "stream": stream,
         }
         super().__init__(for_contract(contract, copy, stream))
+        self._terms = (*contract.terms, bool(exclusive), self._requirements.options.copy)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Spec):
+            return NotImplemented
+        ours, theirs = self._keywords["stream"], other._keywords["stream"]
+        # One framework's stream may raise if it is compared with anything else.
+        return self._terms == other._terms and (type(ours), ours) == (type(theirs), theirs)
+
+    def __hash__(self) -> int:
+        return hash(self._terms)  # a stream need not have a hash
 
     def __repr__(self) -> str:
         given = (f"{name}={value!r}" for name, value in self._keywords.items() if value is not None)

@@ -1,14 +1,16 @@
 """What a tensor must be like: its dtype, shape, layout and device. The checker itself is in C."""
 
 import operator
-from collections.abc import Sequence, Set
+import re
+from collections.abc import Sequence
 from types import EllipsisType
 from typing import Any, Self, TypeAlias
 
 from dlpack_bridge import _native
 from dlpack_bridge._model import device_names
-from dlpack_bridge._model.device import parse_device
-from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.device import CPU, CPU_TYPE, parse_device
+from dlpack_bridge._model.dtype_sets import DTypeSet, parse_dtypes
+from dlpack_bridge._model.errors import DTypeError
 from dlpack_bridge._model.layout import NAMED_ORDERS, Layout, Order, parse_order
 from dlpack_bridge._model.patterns import Pattern, at_one_length
 
@@ -33,14 +35,6 @@ def _parse_strides(strides: Strides) -> Pattern:
     if any(isinstance(s, int) and not _native.DLB_ANY_STRIDE < s < 2**63 for s in steps):
         raise ValueError(f"strides {steps} do not fit in 64 bits")
     return steps
-
-
-def _parse_dtypes(dtype: object) -> tuple[DType, ...]:
-    if not isinstance(dtype, Set | list | tuple):
-        return () if dtype is None else (DType(dtype),)
-    if not dtype:
-        raise ValueError("no tensor has one of no dtypes; None stands for any")
-    return tuple(sorted(set(map(DType, dtype)), key=lambda each: each._fields))
 
 
 def _check_rank(order: object, pattern: Pattern) -> None:
@@ -84,6 +78,8 @@ class Contract(_native.Contract):
     """The part of a `Spec` that is about the tensor, and not about how it is obtained."""
 
     keywords: dict[str, Any]  # they build an equal contract, and can be pickled
+    terms: tuple[object, ...]  # plain data, which is equal however the keywords were spelled
+    dtypes: DTypeSet
     order: str | tuple[int, ...] | None
     shape: Pattern | None  # these two have one length
     strides: Pattern | None
@@ -105,7 +101,7 @@ class Contract(_native.Contract):
         parsed = None if order is None else parse_order(order)
         strides = None if strides is None else _parse_strides(strides)
         shape = None if shape is None else _parse_shape(shape)
-        dtypes = _parse_dtypes(dtype)
+        dtypes = parse_dtypes(dtype)
         dim_order = None if isinstance(parsed, str) else parsed
         patterns = at_one_length(order=dim_order, strides=strides, shape=shape)
         for pattern in patterns.values():
@@ -119,6 +115,7 @@ class Contract(_native.Contract):
         if writable and extents and steps and not _can_be_written(extents, steps):
             raise ValueError(f"strides {strides} overlap at shape {shape}: never writable")
         named_axes = _named_axes(extents or ())
+        where = (0, 0) if device is None else parse_device(device, default_id=_native.DLB_ANY)
         contract = super().__new__(
             cls,
             order=NAMED_ORDERS[parsed] if isinstance(parsed, str) else _native.DLB_ORDER_ANY,
@@ -126,23 +123,39 @@ class Contract(_native.Contract):
             shape=_encoded(extents, _native.DLB_ANY),
             dim_order=dim_order,
             strides=_encoded(steps, _native.DLB_ANY_STRIDE),
-            dtypes=dtypes,
-            device=(0, 0) if device is None else parse_device(device, default_id=_native.DLB_ANY),
+            dtypes=dtypes.members,
+            device=where,
             align=align or 0,
             writable=bool(writable),
             named_axes=named_axes,
             names_repeat=len({name for _, name in named_axes}) < len(named_axes),
-            naturally_aligned=bool(dtypes) or reads_elements,
+            naturally_aligned=bool(dtypes.members) or reads_elements,
         )
         contract.order, contract.shape, contract.strides = parsed, extents, steps
-        contract.writable = bool(writable)
+        contract.dtypes, contract.writable = dtypes, bool(writable)
+        contract.terms = (
+            parsed,
+            steps,
+            None if extents == (...,) else extents,
+            dtypes.key,
+            tuple(CPU if where[0] == CPU_TYPE else where),  # the checker ignores a CPU's id
+            align or 1,
+            contract.writable,
+        )
         contract.keywords = {
             "order": parsed,
             "strides": strides,
-            "dtype": dtypes[0] if len(dtypes) == 1 else dtypes or None,
+            "dtype": dtypes.terms[0] if len(dtypes.terms) == 1 else dtypes.terms or None,
             "shape": shape,
             "device": device_names.from_object(device) or device,
             "align": align,
             "writable": bool(writable) or None,
         }
         return contract
+
+    def mismatch(self, tensor: _native.Tensor, /) -> Any:
+        """The error for the first requirement that the tensor fails, or None."""
+        error = super().mismatch(tensor)
+        if isinstance(error, DTypeError) and self.dtypes.has_kinds:  # C knows only their members
+            error.args = (re.sub("needed [^;]*", f"needed {self.dtypes.in_words()}", str(error)),)
+        return error

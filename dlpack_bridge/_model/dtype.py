@@ -13,6 +13,17 @@ from dlpack_bridge._model.caches import keep
 from dlpack_bridge._model.errors import DTypeError
 from dlpack_bridge._model.public import public
 
+# The array API's kinds, each before its parts, with how the names of their dtypes begin. Its kind
+# "bool" is left out, as that is also the name of its one dtype.
+KINDS = {
+    "numeric": ("int", "uint", "float", "bfloat", "complex", "bcomplex"),
+    "integral": ("int", "uint"),
+    "signed integer": ("int",),
+    "unsigned integer": ("uint",),
+    "real floating": ("float", "bfloat"),
+    "complex floating": ("complex", "bcomplex"),
+}
+
 
 @public
 class DType:
@@ -128,6 +139,17 @@ def is_dtype_class(cls: type) -> bool:
     return cls.__name__.lower().endswith(("dtype", "datatype"))
 
 
+def unknown_name(name: str, *, with_kinds: bool = False) -> ValueError:
+    known = f"the names are {', '.join(scalar_types())}"
+    if with_kinds:
+        known = f"the kinds are {', '.join(map(repr, ['bool', *KINDS]))}, and {known}"
+        choices = [*KINDS, *scalar_types()]
+        if close := load("difflib").get_close_matches(name[:40].lower(), choices, 1, 0.8):
+            known = f"did you mean {close[0]!r}? Otherwise {known}"
+    return ValueError(f"unknown dtype {name!r}; {known}")
+
+
+_EXAMPLES = ("float32", "int32", "uint8", "complex64")
 _BY_ID: dict[int, tuple[object, DType]] = {}  # it holds each dtype, so that the id lasts
 _IDS_KEPT = 256
 
@@ -138,7 +160,13 @@ def _parse(dtype: object) -> DType:
     if isinstance(dtype, str):
         if found := _from_name(str(dtype)):
             return found
-        raise ValueError(f"unknown dtype {dtype!r}; the names are {', '.join(scalar_types())}")
+        if dtype in KINDS:
+            example = next(name for name in _EXAMPLES if name.startswith(KINDS[dtype]))
+            raise ValueError(
+                f"{dtype!r} is a kind of dtype, which only a Spec or require takes; "
+                f"name one dtype here, such as {example!r}"
+            )
+        raise unknown_name(dtype)
     if isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic)):
         if not (given := np.dtype(dtype)).isnative:
             raise DTypeError(
