@@ -3,13 +3,15 @@
 # pyright: reportMissingImports=false, reportMissingModuleSource=false
 # pyright: reportMissingTypeStubs=false, reportOverlappingOverload=false
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from types import EllipsisType, ModuleType
 from typing import (
     Any,
     ClassVar,
     Final,
     Literal,
+    Never,
+    Protocol,
     Self,
     SupportsIndex,
     TypeAlias,
@@ -363,39 +365,182 @@ class _Keywords(TypedDict, total=False):
     order: Order | None
     detach: bool
 
+# The targets of `convert` and `empty`. A result has its framework's base class, and neither the
+# target's subclass nor its dtype or shape. Only NumPy's class is named: any other is Any if its
+# framework is missing, and would then match every target. So each is known by a few attributes.
+_Method: TypeAlias = Callable[..., Any]
+
+@final
+@type_check_only
+class _NoClass:
+    """`type[_NoClass]` matches only a bare `type`, which would otherwise pass for NumPy's."""
+
+@type_check_only
+class _TorchTensor(Protocol):
+    @property
+    def is_mkldnn(self) -> bool: ...
+
+@type_check_only
+class _JaxArray(Protocol):
+    def addressable_data(self, index: int, /) -> object: ...
+
+@type_check_only
+class _TensorFlowTensor(Protocol):
+    def get_shape(self) -> tensorflow.TensorShape: ...
+    # Its stubs make it a _Proxy too. Every class has an `__eq__`, so no proxy can supply this one.
+    def __eq__(self, other: Any, /) -> tensorflow.Tensor: ...
+
+@type_check_only
+class _CuPyArray(Protocol):
+    def reduced_view(self) -> object: ...
+
+@type_check_only
+class _MlxArray(Protocol):
+    @property
+    def at(self) -> object: ...
+    def logcumsumexp(self) -> object: ...
+
+@type_check_only
+class _PaddleTensor(Protocol[_Base_co]):
+    @property
+    def stop_gradient(self) -> bool: ...
+    def detach(self) -> _Base_co: ...
+
+@type_check_only
+class _Proxy(Protocol):
+    """To mypy, a class whose `__getattr__` gives Any has every attribute, and so also this one."""
+
+    @property
+    def _no_class_defines_this(self) -> Never: ...
+
+@type_check_only
+class _Frame(Protocol):
+    """A frame or a series of pandas or Polars."""
+
+    def head(self) -> object: ...
+    def to_numpy(self) -> object: ...
+
+@type_check_only
+class _PandasArray(Protocol):
+    def factorize(self) -> object: ...
+    def to_numpy(self) -> object: ...
+
+# For an ndarray with Any in its type, mypy gives Any if an overload that returns Any also matches.
+# An ndarray has no hash, so this leaves it out. Other checkers stop at the first match.
+if MYPY:  # type: ignore[name-defined]  # pyright: ignore[reportUndefinedVariable]  # noqa: F821
+    @type_check_only
+    class _Foreign(Hashable, Protocol): ...
+
+else:
+    @type_check_only
+    class _Foreign(Protocol): ...
+
+@type_check_only
+class _Exporter(_Foreign, Protocol):
+    @property
+    def __dlpack__(self) -> _Method: ...
+
+@type_check_only
+class _OfArrayApi(Protocol):
+    @property
+    def __dlpack__(self) -> _Method: ...
+    # NumPy's takes only the versions that it knows, so a union with an ndarray does not match.
+    def __array_namespace__(self, *, api_version: str | None = None) -> object: ...
+
+@type_check_only
+class _ArrayLike(_Foreign, Protocol):
+    @property
+    def __array__(self) -> _Method: ...
+
+@type_check_only
+class _Image(_Foreign, Protocol):
+    @property
+    def __array_interface__(self) -> object: ...
+
+@type_check_only
+class _ArrowArray(Protocol):
+    @property
+    def __arrow_c_array__(self) -> _Method: ...
+
+@type_check_only
+class _ArrowStream(Protocol):
+    @property
+    def __arrow_c_stream__(self) -> _Method: ...
+
+@type_check_only
+class _Namespace(Protocol):
+    @property
+    def from_dlpack(self) -> _Method: ...
+
+# The last overloads are for a class that only a registered adapter could take.
+_ForeignArray = TypeVar("_ForeignArray", bound=_Foreign)
+_Base_co = TypeVar("_Base_co", covariant=True)
+_StandardArray = TypeVar("_StandardArray", bound=_OfArrayApi)
+_NDArray: TypeAlias = np.ndarray[Any, Any]
+_ToNumPy: TypeAlias = Literal["numpy", "np"] | _NDArray | type[_NDArray] | np.generic
+_ToTorch: TypeAlias = Literal["torch", "pt"] | _TorchTensor | type[_TorchTensor]
+_ToJax: TypeAlias = Literal["jax", "jax.numpy", "jnp"] | _JaxArray | type[_JaxArray]
+_ToTensorFlow: TypeAlias = Literal["tensorflow", "tf"] | _TensorFlowTensor | type[_TensorFlowTensor]
+_ToCuPy: TypeAlias = Literal["cupy", "cp"] | _CuPyArray | type[_CuPyArray]
+_ToMlx: TypeAlias = Literal["mlx", "mlx.core"] | _MlxArray | type[_MlxArray]
+_ToPaddle: TypeAlias = _PaddleTensor[_Array] | type[_PaddleTensor[_Array]]
+# Whether one of these gives its own class, an ndarray or another depends on the adapters.
+_Source: TypeAlias = _Exporter | _ArrayLike | _Image | _ArrowArray | _ArrowStream
+_NoTarget: TypeAlias = (
+    complex | Sequence[Any] | Mapping[Any, Any] | Set[Any] | np.dtype[Any] | DType | None
+)
+_ToUnknown: TypeAlias = (
+    str
+    | ModuleType
+    | _Namespace
+    | _Source
+    | type[_Source | _Frame | _PandasArray]
+    | _NoTarget
+    | type[_NoTarget]
+)
+
+@overload
+def convert(x: object, /, to: type[_NoClass], **keywords: Unpack[_Keywords]) -> Any: ...
+@overload
+def convert(x: object, /, to: _ToNumPy, **keywords: Unpack[_Keywords]) -> npt.NDArray[Any]: ...
+@overload
+def convert(x: object, /, to: Tensor | type[Tensor], **keywords: Unpack[_Keywords]) -> Tensor: ...
 @overload
 def convert(
-    x: object,
-    /,
-    to: Literal["numpy", "np"] | type[np.ndarray[Any, Any]],
-    **keywords: Unpack[_Keywords],
-) -> npt.NDArray[Any]: ...
-@overload
-def convert(
-    x: object, /, to: Literal["torch", "pt"], **keywords: Unpack[_Keywords]
-) -> torch.Tensor: ...
-@overload
-def convert(
-    x: object, /, to: Literal["jax", "jax.numpy", "jnp"], **keywords: Unpack[_Keywords]
-) -> jax.Array: ...
-@overload
-def convert(
-    x: object, /, to: Literal["tensorflow", "tf"], **keywords: Unpack[_Keywords]
+    x: object, /, to: _ToTensorFlow, **keywords: Unpack[_Keywords]
 ) -> tensorflow.Tensor: ...
 @overload
-def convert(
-    x: object, /, to: Literal["cupy", "cp"], **keywords: Unpack[_Keywords]
-) -> cupy.ndarray: ...
+def convert(x: object, /, to: _ToPaddle[_Array], **keywords: Unpack[_Keywords]) -> _Array: ...
+@overload
+def convert(x: object, /, to: _Proxy, **keywords: Unpack[_Keywords]) -> Any: ...
 @overload
 def convert(
-    x: object, /, to: Literal["mlx", "mlx.core"], **keywords: Unpack[_Keywords]
-) -> mlx.core.array: ...
+    x: object, /, to: _Frame | _PandasArray, **keywords: Unpack[_Keywords]
+) -> npt.NDArray[Any]: ...
 @overload
-def convert(x: object, /, to: str | ModuleType, **keywords: Unpack[_Keywords]) -> Any: ...
+def convert(x: object, /, to: _ToTorch, **keywords: Unpack[_Keywords]) -> torch.Tensor: ...
+@overload
+def convert(x: object, /, to: _ToJax, **keywords: Unpack[_Keywords]) -> jax.Array: ...
+@overload
+def convert(x: object, /, to: _ToCuPy, **keywords: Unpack[_Keywords]) -> cupy.ndarray: ...
+@overload
+def convert(x: object, /, to: _ToMlx, **keywords: Unpack[_Keywords]) -> mlx.core.array: ...
+@overload
+def convert(
+    x: object, /, to: type[_StandardArray], **keywords: Unpack[_Keywords]
+) -> _StandardArray: ...
+@overload
+def convert(x: object, /, to: _StandardArray, **keywords: Unpack[_Keywords]) -> _StandardArray: ...
+@overload
+def convert(x: object, /, to: _ToUnknown, **keywords: Unpack[_Keywords]) -> Any: ...
 @overload
 def convert(x: object, /, to: type[_Array], **keywords: Unpack[_Keywords]) -> _Array: ...
 @overload
-def convert(x: object, /, to: _Array, **keywords: Unpack[_Keywords]) -> _Array: ...
+def convert(x: object, /, to: _ForeignArray, **keywords: Unpack[_Keywords]) -> _ForeignArray: ...
+@overload
+def convert(
+    x: object, /, to: _NDArray | _Array, **keywords: Unpack[_Keywords]
+) -> npt.NDArray[Any] | _Array: ...
 def to_dlpack(
     x: object, /, *, legacy: bool = False, copy: bool | None = None, stream: object = None
 ) -> Any: ...
@@ -413,33 +558,98 @@ def require(
     copy: bool | None = None,
     stream: object = None,
 ) -> Tensor: ...
+
+@type_check_only
+class _Placement(TypedDict, total=False):
+    order: Order
+    device: object
+
+_Shape: TypeAlias = int | Sequence[int]
+
 @overload
 def empty(
-    shape: int | Sequence[int],
-    dtype: object = None,
-    *,
-    like: None = None,
-    order: Order = "C",
-    device: object = None,
+    shape: _Shape, dtype: object = None, *, like: None = None, **keywords: Unpack[_Placement]
 ) -> Tensor: ...
 @overload
 def empty(
-    shape: int | Sequence[int],
-    dtype: object = None,
-    *,
-    like: str | ModuleType | type,
-    order: Order = "C",
-    device: object = None,
+    shape: _Shape, dtype: object = None, *, like: type[_NoClass], **keywords: Unpack[_Placement]
 ) -> Any: ...
 @overload
 def empty(
-    shape: int | Sequence[int],
+    shape: _Shape, dtype: object = None, *, like: _ToNumPy, **keywords: Unpack[_Placement]
+) -> npt.NDArray[Any]: ...
+@overload
+def empty(
+    shape: _Shape,
     dtype: object = None,
     *,
-    like: _Array,
-    order: Order = "C",
-    device: object = None,
+    like: Tensor | type[Tensor],
+    **keywords: Unpack[_Placement],
+) -> Tensor: ...
+@overload
+def empty(
+    shape: _Shape, dtype: object = None, *, like: _ToTensorFlow, **keywords: Unpack[_Placement]
+) -> tensorflow.Tensor: ...
+@overload
+def empty(
+    shape: _Shape, dtype: object = None, *, like: _ToPaddle[_Array], **keywords: Unpack[_Placement]
 ) -> _Array: ...
+@overload
+def empty(
+    shape: _Shape, dtype: object = None, *, like: _Proxy, **keywords: Unpack[_Placement]
+) -> Any: ...
+@overload
+def empty(
+    shape: _Shape,
+    dtype: object = None,
+    *,
+    like: _Frame | _PandasArray,
+    **keywords: Unpack[_Placement],
+) -> npt.NDArray[Any]: ...
+@overload
+def empty(
+    shape: _Shape, dtype: object = None, *, like: _ToTorch, **keywords: Unpack[_Placement]
+) -> torch.Tensor: ...
+@overload
+def empty(
+    shape: _Shape, dtype: object = None, *, like: _ToJax, **keywords: Unpack[_Placement]
+) -> jax.Array: ...
+@overload
+def empty(
+    shape: _Shape, dtype: object = None, *, like: _ToCuPy, **keywords: Unpack[_Placement]
+) -> cupy.ndarray: ...
+@overload
+def empty(
+    shape: _Shape, dtype: object = None, *, like: _ToMlx, **keywords: Unpack[_Placement]
+) -> mlx.core.array: ...
+@overload
+def empty(
+    shape: _Shape,
+    dtype: object = None,
+    *,
+    like: type[_StandardArray],
+    **keywords: Unpack[_Placement],
+) -> _StandardArray: ...
+@overload
+def empty(
+    shape: _Shape, dtype: object = None, *, like: _StandardArray, **keywords: Unpack[_Placement]
+) -> _StandardArray: ...
+@overload
+def empty(
+    shape: _Shape, dtype: object = None, *, like: _ToUnknown, **keywords: Unpack[_Placement]
+) -> Any: ...
+@overload
+def empty(
+    shape: _Shape, dtype: object = None, *, like: type[_Array], **keywords: Unpack[_Placement]
+) -> _Array: ...
+@overload
+def empty(
+    shape: _Shape, dtype: object = None, *, like: _ForeignArray, **keywords: Unpack[_Placement]
+) -> _ForeignArray: ...
+@overload
+def empty(
+    shape: _Shape, dtype: object = None, *, like: _NDArray | _Array, **keywords: Unpack[_Placement]
+) -> npt.NDArray[Any] | _Array: ...
 def dltensor(x: object, /, *, writable: bool = False, stream: object = None) -> Any: ...
 def copyto(destination: object, source: object) -> None: ...
 def from_pointer(
