@@ -54,10 +54,9 @@ def _as_written(limit: Limit) -> Fraction:
 
 def _distance(actual: Array, expected: Array) -> Array:
     """The exact `|actual - expected|` of two integer arrays."""
-    if actual.dtype.kind == "O":
-        return np.abs(actual - expected)
     larger, smaller = np.maximum(actual, expected), np.minimum(actual, expected)
-    distance: Array = larger.astype(np.uint64) - smaller.astype(np.uint64)
+    kind: Any = object if actual.dtype.kind == "O" else np.uint64
+    distance: Array = larger.astype(kind) - smaller.astype(kind)
     return distance
 
 

@@ -73,7 +73,7 @@ def _set_of(terms: frozenset[Term]) -> DTypeSet:
     named = [dtype for dtype in ordered if dtype in others]
     if kinds:
         ordered.sort(key=_rarity)
-    fewest = (*kinds, *named)
+    fewest: tuple[Term, ...] = (*kinds, *named)
     return DTypeSet(tuple(ordered), fewest, repr(fewest))
 
 

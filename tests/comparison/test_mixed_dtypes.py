@@ -27,7 +27,8 @@ def test_dtypes_are_checked_by_default_and_the_message_has_the_cure():
 
 def test_the_verdict_is_pytorchs():
     torch = need("torch")
-    names = "bool uint8 int32 int64 float16 bfloat16 float32 float64 complex64 complex128".split()
+    names = ["bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
+    names += ["complex64", "complex128"]
     verdicts = []
     for first, second in itertools.product([getattr(torch, name) for name in names], repeat=2):
         for gap in 0, 1e-8, 1e-6, 1e-4, 2**-10, 2**-7, 2**-4, 1:

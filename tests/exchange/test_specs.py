@@ -19,8 +19,8 @@ KINDS = [
     "complex floating",
     "numeric",
 ]
-NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
-NAMES += ["complex64", "complex128"]
+NAMES = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+NAMES += ["bool", "float16", "float32", "float64", "complex64", "complex128"]
 FLOATS = np.zeros((2, 3), "f4")
 MEMORY = np.zeros(8, "c16")
 
@@ -193,3 +193,16 @@ def test_a_stream_needs_no_hash_and_meets_only_its_own_type():
             return self.ptr == other.ptr
 
     assert len({db.Spec(stream=Stream()), db.Spec(stream=Stream()), db.Spec()}) == 2
+
+
+def test_overloads_agree_if_their_specs_are_equal():
+    class Native:
+        __nb_signature__ = (("def f(a: object)",), ("def f(b: object)",))
+        __signature__ = 0  # so that inspect finds none
+
+        def __call__(self, x):
+            return x.strides
+
+    assert db.accepts(a=db.Spec("F"), b=db.Spec("F"))(Native())(FLOATS) == (4, 8)
+    with pytest.raises(TypeError, match="differ on which parameter"):
+        db.accepts(a=db.Spec("F"), b=db.Spec("C"))(Native())(FLOATS)
