@@ -7,7 +7,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
 from dlpack_bridge import _native
+from dlpack_bridge._adapters import unstrided
 from dlpack_bridge._adapters.guards import MOST_GUARDS, Gradient, Guard
+from dlpack_bridge._adapters.operations import Operations
 from dlpack_bridge._adapters.releases import Release, parse_release
 from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._adapters.target import Target
@@ -222,6 +224,7 @@ class Adapter:
     # Any but "share" says that it adds a True up as its byte, so that must be 1. See `Target`.
     _unclean_bools: Literal["share", "copy", "refuse"] = "share"
     _alignments: Iterable[tuple[str, int]] = ()  # dtypes that need more than `alignment`
+    _sparse_packages: Collection[str] = ()  # other packages whose sparse arrays are its own
     _orders_exports, _orders_imports = True, False  # as in `Streams`
     # Makes a flat, row-major copy of one of its tensors. We have no CUDA kernel that would.
     _flatten_on_gpu: Callable[[Any], object] | None = None
@@ -239,6 +242,10 @@ class Adapter:
         source = source_for(cls, self._if_overridden(self.unwrap))
         # An exchange table skips the checks that the type's own `__dlpack__` makes.
         return source._replace(table=None) if hasattr(cls, "__dlpack__") else source
+
+    def _unstrided_operations(self, cls: type) -> Operations | None:
+        """For a class of sparse or ragged tensors, which it need not `own`. None for any other."""
+        return None
 
     def _as_target(self, target: Target) -> Target:
         """Adds what only the imported framework can tell to what the class attributes say."""
@@ -266,6 +273,8 @@ class Adapter:
 
     def _declared(self, cls: type) -> tuple[Source, list[Guard]]:
         """How to import `cls`, and all of its guards."""
+        if operations := self._unstrided_operations(cls):
+            return unstrided.declared(operations)
         guards, gradient = self.guards(cls), self.gradient(cls)
         if not (isinstance(guards, Sequence) and all(isinstance(g, Guard) for g in guards)):
             raise TypeError(f"{self.name}: guards must return a list of Guards, not {guards!r}")

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from dlpack_bridge import _native
+from dlpack_bridge._adapters import sparse_arrays
 from dlpack_bridge._adapters.base import STANDARD, Adapter, dtype_set
 from dlpack_bridge._adapters.guards import Guard
 from dlpack_bridge._adapters.operations import Operations
@@ -43,6 +44,7 @@ class CuPy(Adapter):
     capsule = "versioned"
     takes = "capsule"
     _oldest = "13"
+    _sparse_packages = ("cupyx",)
 
     def guards(self, cls: type) -> list[Guard]:
         return [Guard(_has_odd_strides, self._by_pointer, when="before")]
@@ -60,6 +62,9 @@ class CuPy(Adapter):
             takes_version=self._release >= _VERSIONED_FROM,
             device_as_target=lambda x: x.device,
         )
+
+    def _unstrided_operations(self, cls: type) -> Operations | None:
+        return sparse_arrays.of_cupy(cls)
 
     def _by_pointer(self, x: Any) -> Tensor:
         device, dtype = Device(*x.__dlpack_device__()), DType(x.dtype)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dlpack_bridge import _native
+from dlpack_bridge._adapters import jax_sparse
 from dlpack_bridge._adapters.base import FLOAT8_COMMON, STANDARD, Adapter, dtype_set
 from dlpack_bridge._adapters.guards import Guard
 from dlpack_bridge._adapters.operations import Operations, Relayout, TensorMeta
@@ -126,8 +127,9 @@ class Jax(Adapter):
             return []
         return [Guard(lambda x: True, self._exportable, when="failure")]
 
-    def _as_source(self, cls: type) -> Source:
-        operations = Operations(
+    @once
+    def _operations(self) -> Operations:
+        return Operations(
             has_state=lambda x: self._is_tracer(x) or not x.is_deleted(),
             is_plain=self._is_plain,
             copy=lambda x: x.copy(),
@@ -143,8 +145,13 @@ class Jax(Adapter):
             describe=self._describe,
             assemble=_assembled,
         )
+
+    def _unstrided_operations(self, cls: type) -> Operations | None:
+        return jax_sparse.operations_for(cls, self._operations)
+
+    def _as_source(self, cls: type) -> Source:
         source = Source(
-            operations=operations,
+            operations=self._operations,
             device_as_target=self._device_as_target,
             forgets_device=True,
         )

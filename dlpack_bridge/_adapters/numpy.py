@@ -1,17 +1,18 @@
 """NumPy, with ml_dtypes for the types that it lacks."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from dlpack_bridge import _native
+from dlpack_bridge._adapters import sparse_arrays
 from dlpack_bridge._adapters.base import Adapter
 from dlpack_bridge._adapters.guards import Guard, StateGuard
 from dlpack_bridge._adapters.operations import Operations, Relayout, TensorMeta
 from dlpack_bridge._adapters.source import MASK, Source
 from dlpack_bridge._adapters.target import Target
+from dlpack_bridge._adapters.unstrided import derives_from
 from dlpack_bridge._model import rounding
 from dlpack_bridge._model.dtype import DType, scalar_types, to_numpy
 from dlpack_bridge._model.patterns import undoing
@@ -25,8 +26,7 @@ def _as_read_only_array(scalar: Any) -> object:
 
 def _is_masked(cls: type) -> bool:
     homes = {"numpy.ma": "MaskedArray", "astropy.utils.masked": "Masked"}
-    bases = (getattr(sys.modules.get(module), name, ()) for module, name in homes.items())
-    return issubclass(cls, tuple(bases))
+    return any(derives_from(cls, module, name) for module, name in homes.items())
 
 
 def _unbroadcast(array: Any) -> Any:
@@ -98,6 +98,7 @@ class NumPy(Adapter):
     alignment = 1
     ranks = (0, 32 if np.__version__.startswith("1.") else 64)
     capsule = "versioned"
+    _sparse_packages = ("scipy", "sparse")
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, np.ndarray | np.generic)
@@ -128,6 +129,9 @@ class NumPy(Adapter):
                 values=lambda array: array.filled(0),
             ),
         )
+
+    def _unstrided_operations(self, cls: type) -> Operations | None:
+        return sparse_arrays.of_numpy(cls)
 
     def _as_target(self, target: Target) -> Target:
         return target._replace(delivery=_native.DELIVER_NDARRAY)

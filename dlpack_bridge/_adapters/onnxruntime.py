@@ -12,9 +12,11 @@ import numpy as np
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import Adapter
 from dlpack_bridge._adapters.guards import Guard
+from dlpack_bridge._adapters.operations import Operations, Unstrided
 from dlpack_bridge._adapters.releases import importable, succeeds
 from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._adapters.target import Fallback, Target
+from dlpack_bridge._adapters.unstrided import refusal
 from dlpack_bridge._loading import once
 from dlpack_bridge._model.device import CPU, CPU_TYPE
 from dlpack_bridge._model.dtype import DType
@@ -49,8 +51,55 @@ def _inner_of(x: Any) -> Any:
     return Private.read(x, Private.inner) if is_public else x
 
 
+def _sparse_in(x: Any) -> Any:
+    """The SparseTensor that `x` is or holds, or None."""
+    ort = ADAPTER.framework
+    if isinstance(x, ort.SparseTensor):
+        return x
+    if not (x.has_value() and x.is_sparse_tensor()):
+        return None
+    return (x if isinstance(x, ort.OrtValue) else ort.OrtValue(x)).as_sparse_tensor()
+
+
+def _unstrided(x: Any) -> Unstrided | None:
+    """ONNX Runtime has no call that makes one dense, so the cure is SciPy's."""
+    if (sparse := _sparse_in(x)) is None:
+        return None
+    value = (
+        "tensor" if isinstance(x, ADAPTER.framework.OrtValue) else "onnxruntime.OrtValue(tensor)"
+    )
+    name = "tensor" if sparse is x else f"{value}.as_sparse_tensor()"
+    form = sparse.format() if callable(sparse.format) else sparse.format
+    if form.name == "ORT_SPARSE_CSRC":
+        make, indices = "csr_array", "s.as_csrc_view().inner(), s.as_csrc_view().outer()"
+    elif form.name != "ORT_SPARSE_COO":
+        make = indices = ""
+    elif sparse.as_coo_view().indices().ndim == 2:
+        make, indices = "coo_array", "s.as_coo_view().indices().T"
+    else:
+        make = "coo_array"
+        indices = "numpy.unravel_index(s.as_coo_view().indices(), s.dense_shape())"
+    cure = f"scipy.sparse.{make}(((s := {name}).values(), {indices}), s.dense_shape()).toarray()"
+    element = sparse.data_type().removeprefix("sparse_tensor(").removesuffix(")")
+    element = {"float": "float32", "double": "float64"}.get(element, element)
+    return Unstrided(
+        "sparse, and only a dense tensor crosses",
+        cure if make else f"an array that is filled from {name}.values()",
+        dtype=DType(element) if element in _NAMES.values() else None,
+    )
+
+
+_SPARSE_OPERATIONS = Operations(
+    has_state=lambda x: _sparse_in(x) is not None,
+    unstrided=_unstrided,
+    device_of=lambda x: (_sparse_in(x) or x).device_name().lower(),
+)
+
+
 def _exportable(x: Any) -> Any:
     if not x.is_tensor():
+        if found := _unstrided(x):
+            raise refusal(x, found)
         raise BridgeError(f"this OrtValue holds a {x.data_type()}; only a dense tensor crosses")
     if x.data_type() == "tensor(string)":
         raise DTypeError("DLPack has no dtype for strings")
@@ -168,7 +217,12 @@ class OnnxRuntime(Adapter):
 
     def _as_source(self, cls: type) -> Source:
         export = None if self._exports_truly else _export
-        return Source(export=export, exports_eagerly=True, takes_version=False)
+        return Source(
+            export=export, exports_eagerly=True, takes_version=False, operations=_SPARSE_OPERATIONS
+        )
+
+    def _unstrided_operations(self, cls: type) -> Operations | None:
+        return _SPARSE_OPERATIONS if issubclass(cls, self.framework.SparseTensor) else None
 
     def _as_target(self, target: Target) -> Target:
         wrapper = self.framework.OrtValue

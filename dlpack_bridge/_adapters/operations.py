@@ -1,6 +1,6 @@
 """What a framework can do to its own tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from dlpack_bridge._model.dtype import DType
@@ -27,6 +27,19 @@ class Relayout(NamedTuple):
     by_engine: Any
 
 
+class Unstrided(NamedTuple):
+    """A kind of sparse, ragged or quantized tensor. `unstrided.py` has the rule for all of them."""
+
+    kind: str  # completes "it is"
+    cure: str  # an expression that makes `tensor` dense
+    nbytes: Callable[[Any], int] = lambda x: 0  # of its stored values, for `track_copies`
+    # map_values(x, function) gives a tensor like `x`, whose stored values are what `function` makes
+    # of a dense tensor of them. Values for one element are added up first. None: it is never cast.
+    map_values: Callable[[Any, Callable[[Any], Any]], Any] | None = None
+    dtypes: Collection[DType] | None = None  # those that it can hold, if not all of its framework's
+    dtype: DType | None = None  # that of this tensor, if it has no attribute for it
+
+
 class Operations(NamedTuple):
     """A framework's own ways to do what we would. They keep a gradient, a trace or a mask."""
 
@@ -37,6 +50,7 @@ class Operations(NamedTuple):
     # Whether the framework would get its own plain tensor wrong, which an import then prevents.
     is_misread: Callable[[Any], bool] = lambda x: False
     describe: Callable[[Any], TensorMeta | None] = lambda x: None  # None if it can be imported
+    unstrided: Callable[[Any], Unstrided | None] = lambda x: None  # `has_state` holds for these
     keep: Callable[[Any], Any] | None = None  # gives the tensor that a variable holds now
     copy: Callable[[Any], Any] | None = None
     detach: Callable[[Any], Any] | None = None

@@ -1,15 +1,16 @@
 """Paddle. Its Python layer takes "uint16" to mean bfloat16, so that dtype is refused."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import STANDARD, Adapter
 from dlpack_bridge._adapters.guards import Gradient, Guard
-from dlpack_bridge._adapters.operations import Operations, Relayout
+from dlpack_bridge._adapters.operations import Operations, Relayout, Unstrided
 from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._adapters.target import Target
+from dlpack_bridge._adapters.unstrided import refusal
 from dlpack_bridge._loading import once
 from dlpack_bridge._model import rounding
 from dlpack_bridge._model.device import CPU_TYPE, CUDA, Device
@@ -45,9 +46,41 @@ def _has_plain_strides(tensor: Tensor) -> bool:
     return tensor.strides == row_major(tensor.shape) or tensor.ndim == 1 or not tensor.size
 
 
+def _sparse_like(x: Any, values: Any, coordinates: Any = None) -> Any:
+    sparse = ADAPTER.framework.sparse
+    keywords = {"shape": x.shape, "place": x.place, "stop_gradient": values.stop_gradient}
+    if x.is_sparse_csr():
+        return sparse.sparse_csr_tensor(x.crows().clone(), x.cols().clone(), values, **keywords)
+    coordinates = x.indices().clone() if coordinates is None else coordinates
+    return sparse.sparse_coo_tensor(coordinates, values, **keywords)
+
+
+def _map_values(x: Any, function: Callable[[Any], Any]) -> Any:
+    paddle, values = ADAPTER.framework, x.values()
+    if x.is_sparse_csr() or x.nnz() < 2:
+        return _sparse_like(x, function(values))
+    if x.stop_gradient:
+        x = paddle.sparse.coalesce(x)
+        return _sparse_like(x, function(x.values()), x.indices())
+    # `coalesce` would cut the gradient.
+    coordinates, places = paddle.unique(x.indices(), return_inverse=True, axis=1)
+    zeros = paddle.zeros_like(values[: coordinates.shape[1]])
+    return _sparse_like(x, function(paddle.index_add(zeros, places, 0, values)), coordinates)
+
+
+_SPARSE = Unstrided(
+    "sparse", "tensor.to_dense()", lambda x: int(x.values().size * x.element_size()), _map_values
+)
+
+
+def _copy(x: Any) -> Any:
+    """`clone` fails on a sparse tensor."""
+    return _sparse_like(x, x.values().clone()) if x.is_sparse() else x.clone()
+
+
 def _refuse(x: Any) -> object:
     if x.is_sparse():
-        raise BridgeError("this paddle tensor is sparse; pass tensor.to_dense()")
+        raise refusal(x, _SPARSE)
     if x.is_dist():
         raise BridgeError("this paddle tensor is distributed; pass unshard_dtensor(tensor)")
     raise BridgeError("this paddle tensor has no data: it was cleared or never initialised")
@@ -94,8 +127,9 @@ class Paddle(Adapter):
         base = self.framework.Tensor
         return Source(
             operations=Operations(
-                has_state=lambda x: not x.stop_gradient,
-                copy=lambda x: x.clone(),
+                has_state=lambda x: not x.stop_gradient or x.is_sparse(),
+                unstrided=lambda x: _SPARSE if x.is_sparse() else None,
+                copy=_copy,
                 detach=base.detach,
                 device_of=lambda x: x.place,
                 move=self._move,

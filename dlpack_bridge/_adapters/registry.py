@@ -131,6 +131,11 @@ def for_type(cls: type) -> Adapter | None:
                 with adapter._blaming_old_release():
                     if adapter.owns(cls):
                         return adapter
+    # These come last, so that a user's adapter for such a class is not passed over.
+    for adapter in _adapters(installed=False):
+        is_near = packages.intersection([*package_names(adapter), *adapter._sparse_packages])
+        if is_near and adapter._unstrided_operations(cls):
+            return adapter
     return None
 
 
@@ -166,7 +171,7 @@ def _fronted_by(namespace: Any) -> Adapter | None:
 
 def _for_class(cls: type) -> Adapter:
     adapter = for_type(cls)
-    if adapter and adapter._is_target:
+    if adapter and adapter._is_target and adapter.owns(cls):
         return adapter
     if not adapter and hasattr(cls, "__dlpack__") and (namespace := namespace_of(cls)):
         return for_target(namespace)

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from dlpack_bridge import _native
+from dlpack_bridge._adapters import tensorflow_composites
 from dlpack_bridge._adapters.base import STANDARD, Adapter, dtype_set
 from dlpack_bridge._adapters.guards import Gradient, Guard, TapeGradient
-from dlpack_bridge._adapters.operations import Operations, Relayout, TensorMeta
+from dlpack_bridge._adapters.operations import Operations, Relayout, TensorMeta, Unstrided
 from dlpack_bridge._adapters.releases import importable
 from dlpack_bridge._adapters.source import Source, StateCheck
 from dlpack_bridge._adapters.target import Fallback, Target
+from dlpack_bridge._adapters.unstrided import refusal
 from dlpack_bridge._loading import once
 from dlpack_bridge._model import rounding
 from dlpack_bridge._model.device import CPU_TYPE, CUDA, Device
@@ -26,6 +28,7 @@ _FLOAT8 = ("e4m3fn", "e5m2", "e4m3fnuz", "e4m3b11fnuz", "e5m2fnuz")
 _THROUGH_NUMPY = dtype_set(*(f"float8_{kind}" for kind in _FLOAT8)) | dtype_set(
     "float4_e2m1fn", "int4", "uint4", "int2", "uint2", padded=True
 )
+_WEAK = "WeakTensor"  # how the names of those classes end
 
 
 class Private(PrivateNames):
@@ -45,7 +48,7 @@ class Private(PrivateNames):
 
 
 def _is_weak(x: Any) -> bool:
-    return type(x).__name__.endswith("WeakTensor")
+    return type(x).__name__.endswith(_WEAK)
 
 
 def _as_weak_as(x: Any, result: Any) -> Any:
@@ -59,6 +62,16 @@ def _strong(x: Any) -> Any:
 def _value_of(x: Any) -> Any:
     """A later assignment to a variable leaves this as it is."""
     return x.read_value() if hasattr(type(x), "read_value") else x
+
+
+def _quantized(x: Any) -> Unstrided | None:
+    if not x.dtype.is_quantized:
+        return None
+    return Unstrided(
+        f"quantized, and DLPack has no dtype for {x.dtype!r}",
+        "tf.quantization.dequantize(tensor, min_range, max_range)",
+        tensorflow_composites.nbytes_of,
+    )
 
 
 class TensorFlow(Adapter):
@@ -93,26 +106,36 @@ class TensorFlow(Adapter):
         cure = "tf.stop_gradient(tensor)"
         return TapeGradient(self._is_watched, self._detach, cure=cure, no_tape=no_tape)
 
+    @once
+    def _operations(self) -> Operations:
+        return Operations(
+            has_state=lambda x: True,  # a tape may be watching any tensor
+            is_plain=self._is_plain,
+            unstrided=_quantized,
+            keep=_value_of,
+            copy=self._copy,
+            detach=self._detach,
+            device_of=self._device_of,
+            move=self._move,
+            cast=lambda x, dtype: self.framework.cast(_strong(x), str(dtype)),
+            nudged=lambda x, source, target: rounding.nudged(
+                _strong(x), source, target, self.framework.where, self.framework.stop_gradient
+            ),
+            relayout=self._relayout,
+            describe=self._describe,
+            check_when_run=self._check_when_run,
+        )
+
+    def _unstrided_operations(self, cls: type) -> Operations | None:
+        if not self.owns(cls) or self._is_dense_class(cls):
+            return None
+        return tensorflow_composites.operations_for(cls, self._operations)
+
     def _as_source(self, cls: type) -> Source:
         to_dlpack = self.framework.experimental.dlpack.to_dlpack
         return Source(
             unwrap=None if self._is_eager(cls) else self._as_eager,
-            operations=Operations(
-                has_state=self._is_dense,  # a tape may be watching any tensor
-                is_plain=self._is_plain,
-                keep=_value_of,
-                copy=self._copy,
-                detach=self._detach,
-                device_of=self._device_of,
-                move=self._move,
-                cast=lambda x, dtype: self.framework.cast(_strong(x), str(dtype)),
-                nudged=lambda x, source, target: rounding.nudged(
-                    _strong(x), source, target, self.framework.where, self.framework.stop_gradient
-                ),
-                relayout=self._relayout,
-                describe=self._describe,
-                check_when_run=self._check_when_run,
-            ),
+            operations=self._operations,
             usual_device="cpu",
             is_usual=lambda x: getattr(x, "device", "").endswith("CPU:0"),
             device_as_target=self._device_of,
@@ -124,8 +147,6 @@ class TensorFlow(Adapter):
 
     def _as_eager(self, x: Any) -> object:
         tf, x = self.framework, _strong(x)
-        if not isinstance(x, tf.Tensor):
-            raise BridgeError(f"a {type(x).__name__} has no strided memory; make it dense first")
         if tf.is_symbolic_tensor(x):
             raise BridgeError("a symbolic tensor has no data; convert it outside tf.function")
         return x
@@ -133,14 +154,14 @@ class TensorFlow(Adapter):
     def _is_watched(self, x: Any) -> bool:
         if Private.no_tape_is_open and Private.no_tape_is_open():
             return False
-        is_eager = self._is_dense(x) and self.framework.executing_eagerly()
-        return is_eager and bool(Private.gradient_kinds([_strong(x)]))
+        return self.framework.executing_eagerly() and bool(Private.gradient_kinds([_strong(x)]))
 
     def _detach(self, x: Any) -> Any:
         return _as_weak_as(x, self.framework.stop_gradient(x))
 
-    def _is_dense(self, x: Any) -> bool:
-        return isinstance(x, self.framework.Tensor | self.framework.Variable) or _is_weak(x)
+    def _is_dense_class(self, cls: type) -> bool:
+        tf = self.framework
+        return issubclass(cls, tf.Tensor | tf.Variable) or cls.__name__.endswith(_WEAK)
 
     def _is_plain(self, x: Any) -> bool:
         if _is_weak(x) or not self.framework.executing_eagerly() or self._is_watched(x):
@@ -148,8 +169,7 @@ class TensorFlow(Adapter):
         return x.dtype.name in self.dtypes or x.dtype.name.startswith(("float", "int", "uint"))
 
     def _device_of(self, x: Any) -> str | None:
-        is_placed = self.framework.executing_eagerly() and self._is_dense(x)
-        return _strong(x).device if is_placed else None
+        return _strong(x).device if self.framework.executing_eagerly() else None
 
     def _move(self, x: Any, device: Device) -> Any:
         tf, name = self.framework, f"{'CPU' if device.type == CPU_TYPE else 'GPU'}:{device.id}"
@@ -160,7 +180,7 @@ class TensorFlow(Adapter):
             return tf.identity(x)
 
     def _describe(self, x: Any) -> TensorMeta | None:
-        if not self._is_dense(x) or (self.framework.executing_eagerly() and x.dtype != "string"):
+        if self.framework.executing_eagerly() and x.dtype != "string":
             return None
         return TensorMeta(None if x.shape.rank is None else x.shape.as_list(), x.dtype)
 
@@ -185,9 +205,9 @@ class TensorFlow(Adapter):
             return tf.identity(x)
 
         def copied() -> Any:
-            return (
-                tf.raw_ops.DeepCopy(x=x) if x.dtype.name in self.dtypes else tf.constant(x.numpy())
-            )
+            if x.dtype.name in self.dtypes:
+                return tf.raw_ops.DeepCopy(x=x)
+            return tf.constant(x.numpy(), x.dtype)
 
         with tf.device(x.device):
             return _as_weak_as(x, self._with_gradient_of(x, copied))
@@ -202,6 +222,8 @@ class TensorFlow(Adapter):
 
     def _as_array(self, x: Any) -> object:
         tf = self.framework
+        if found := _quantized(x):
+            raise refusal(x, found, DTypeError)
         try:
             dtype = DType(x.dtype)
         except TypeError:

@@ -10,6 +10,7 @@ from typing import Any
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.operations import TensorMeta
+from dlpack_bridge._adapters.unstrided import unstrided
 from dlpack_bridge._convert.requirements import LOOKING, Requirements
 from dlpack_bridge._model.contract import Contract
 from dlpack_bridge._model.device import CPU, parse_device
@@ -24,9 +25,17 @@ _parsed = functools.lru_cache(maxsize=256, typed=True)(DType)
 _ANY_EXTENT = 2  # an axis of extent 0 or 1 would meet every layout
 
 
+def declared_dtype(x: Any) -> object:
+    """As its framework names it. None if it names none."""
+    if hasattr(x, "dtype"):
+        return x.dtype
+    found = unstrided(x)
+    return (found and found.dtype) or getattr(x, "type", None)  # the second is Arrow's name for it
+
+
 def dtype_of(x: Any, reqs: Requirements) -> DType:
     """DLPack has no dtype for text or random keys, which matters only if the call names one."""
-    dtype = x.dtype if hasattr(x, "dtype") else getattr(x, "type", None)  # Arrow's name for it
+    dtype = declared_dtype(x)
     try:
         return _parsed(dtype)
     except (TypeError, ValueError, DTypeError):

@@ -7,7 +7,9 @@ from dlpack_bridge._convert import abstract, targets
 from dlpack_bridge._convert.draft import Step
 from dlpack_bridge._convert.execute import run
 from dlpack_bridge._convert.owner_steps import own_destination, plan_for_owner
+from dlpack_bridge._convert.plan import complete
 from dlpack_bridge._convert.requirements import FAILS_CONTRACT, Requirements
+from dlpack_bridge._convert.unstrided_steps import UnstridedDraft
 from dlpack_bridge._model.casting import value_type
 
 
@@ -23,6 +25,8 @@ def may_stay(x: object, reqs: Requirements) -> bool:
 def plan_to_stay(x: Any, reqs: Requirements) -> list[Step] | None:
     """None if `x` is better imported, or must be."""
     operations, options = _native.dispatch_entry(x).source.operations, reqs.options
+    if unstrided := operations.unstrided(x):
+        return complete(UnstridedDraft(x, reqs, unstrided))
     casts = (options.dtype or options.narrow) and _needs_cast(x, reqs)
     moves = options.device and own_destination(x, reqs) is not None
     if options.stream is not None or (options.copy and not operations.copy):

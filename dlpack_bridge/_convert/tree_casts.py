@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any, TypeAlias
 
 from dlpack_bridge import _native
+from dlpack_bridge._adapters.unstrided import unstrided
 from dlpack_bridge._convert import targets
 from dlpack_bridge._convert.execute import execute
 from dlpack_bridge._convert.requirements import LOOKING, Requirements, is_constant
@@ -123,6 +124,8 @@ def _own_requirements(rule: Rule, uncast: Requirements, leaf: object) -> Require
     """For a leaf that is the target's own. An import would lose its gradient or its trace."""
     if _native.dispatch_entry(leaf).source.operations.has_state is None:
         return None
+    if (found := unstrided(leaf)) and found.dtype:
+        return _requirements(rule, uncast, found.dtype)
     try:
         dtype = LOOKING.import_source(leaf).dtype
     except BridgeError:  # it has no dtype of numbers, as a random key of JAX has none

@@ -19,6 +19,7 @@ _NOT_NUMBERS = frozenset("OSUTMm")  # NumPy's kinds for objects, text, dates and
 NUMBERS = (bool, int, float, complex)
 # Never a tensor or a container, so that a long list of them is passed over quickly.
 ATOMS = frozenset({type(None), str, bytes, *NUMBERS})
+_PLAIN = ATOMS | {dict, list, tuple}
 # The classes of NumPy's usual dtypes.
 _NUMPY_NUMBERS = frozenset(type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD")
 # Text is left alone, even as NumPy's string scalars, and a list is a list whatever else it offers.
@@ -29,8 +30,10 @@ def is_tensor(x: Any) -> bool:
     """The one test of a leaf: whether `x` is an array of numbers."""
     if type(x) is np.ndarray and type(x.dtype) in _NUMPY_NUMBERS:
         return True
-    if type(x) in ATOMS or issubclass(type(x), (dict, list, tuple)):
+    if type(x) in _PLAIN:
         return False
+    if issubclass(type(x), (dict, list, tuple)):
+        return is_sparse_dict(x)
     if is_always_tensor(x):
         return True
     if not is_array(x):
@@ -39,6 +42,12 @@ def is_tensor(x: Any) -> bool:
         return not _holds_no_numbers(x)
     except Exception:  # its dtype cannot be read, so the import will take it or refuse it
         return True
+
+
+def is_sparse_dict(x: object) -> bool:
+    """SciPy's DOK format derives from dict. No adapter is looked up for an ordinary mapping."""
+    is_likely = isinstance(x, dict) and getattr(type(x), "toarray", None) is not None
+    return is_likely and _native.dispatch_entry(x).adapter is not None
 
 
 def is_always_tensor(x: object) -> bool:
@@ -50,7 +59,7 @@ def is_always_tensor(x: object) -> bool:
 def is_array(x: object) -> bool:
     """Whether it is an array of any dtype. A plain buffer, a frame or a lazy array is none."""
     if isinstance(x, _NEVER_TENSORS):
-        return False
+        return is_sparse_dict(x)
     if is_array_type(x):
         return True
     own = {} if isinstance(x, type) else getattr(x, "__dict__", {})

@@ -9,9 +9,10 @@ from enum import Enum
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from dlpack_bridge._adapters.unstrided import unstrided
 from dlpack_bridge._sources.arrays import is_chunked
 from dlpack_bridge._trees import registries
-from dlpack_bridge._trees.leaves import ATOMS, is_array
+from dlpack_bridge._trees.leaves import ATOMS, is_array, is_sparse_dict
 
 # Two containers of one family can be compared, key by key.
 Family: TypeAlias = Literal["mapping", "sequence", "record", "registered"]
@@ -83,6 +84,12 @@ def take_apart(x: Any) -> Node | None:
     return Node(x, "record", _fields_of(x, names))
 
 
+def parts_of_sparse(x: object) -> Node | None:
+    """A sparse array of JAX is one tensor, but two of them are compared by what they store."""
+    flatten = registries.flattener_of(x) if unstrided(x) else None
+    return registered_node(x, flatten) if flatten else None
+
+
 def registered_node(x: object, flatten: type[registries.Flattened]) -> Node:
     registration = flatten(x)
     return Node(x, "registered", dict(enumerate(registration.children)), registration)
@@ -90,7 +97,7 @@ def registered_node(x: object, flatten: type[registries.Flattened]) -> Node:
 
 def collection_family(x: object) -> Family | None:
     if isinstance(x, (dict, Mapping)):
-        return "mapping"
+        return None if type(x) not in STANDARD and is_sparse_dict(x) else "mapping"
     return "sequence" if isinstance(x, (list, tuple, deque, UserList)) else None
 
 

@@ -13,7 +13,6 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from dlpack_bridge._trees import registries
 from dlpack_bridge._trees.copies import Copier, completed, fill, kept_attributes
 from dlpack_bridge._trees.leaves import ATOMS
 from dlpack_bridge._trees.nodes import Node, take_apart, without_attributes
@@ -25,7 +24,6 @@ def rebuilt(node: Node, children: dict[Any, Any]) -> Any:
     if node.family == "mapping" and isinstance(old, WeakValueDictionary):
         return _plain(node, children)  # it would let the new children die
     if node.registration:
-        registries.check_children(old, children.values())
         with contextlib.suppress(Exception):  # it refuses the new tensors
             made = node.registration.unflatten([*children.values()])
             constructed = completed(made, node, children)

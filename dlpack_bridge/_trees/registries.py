@@ -5,11 +5,9 @@ No framework is imported here, and no answer is cached, as a class may be regist
 
 import itertools
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 from dlpack_bridge._adapters.torch.private import Private
-from dlpack_bridge._model.errors import BridgeError
 
 
 class Flattened:
@@ -36,19 +34,6 @@ def flattener_of(node: object) -> type[Flattened] | None:
         return _ByTorch
     all_leaves = getattr(sys.modules.get("jax.tree_util"), "all_leaves", None)
     return ByJax if all_leaves and not all_leaves([node]) else None
-
-
-def check_children(node: object, children: Iterable[object]) -> None:
-    """A sparse JAX array is a node, but means nothing with another framework's tensors in it."""
-    module = sys.modules.get("jax.experimental.sparse")
-    sparse = getattr(module, "JAXSparse", ()) if module else ()
-    if isinstance(node, sparse) and not all(
-        isinstance(child, sys.modules["jax"].Array) for child in children
-    ):
-        raise BridgeError(
-            f"a {type(node).__name__} is a sparse JAX array, and has no strided memory; "
-            "pass array.todense()"
-        )
 
 
 class _ByTorch(Flattened):

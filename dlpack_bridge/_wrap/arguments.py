@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dlpack_bridge import _native
+from dlpack_bridge._adapters.unstrided import unstrided
 from dlpack_bridge._trees import TreeDef, is_tensor
 from dlpack_bridge._trees.leaves import NUMBERS
 
@@ -15,9 +16,11 @@ def is_number(x: object) -> bool:
     return type(x) in NUMBERS
 
 
-def _is_incidental(x: Any) -> bool:
-    """A NumPy scalar or a random key of JAX, which does not show who the caller is."""
-    return isinstance(x, np.generic) or type(x).__name__ == "PRNGKeyArray"
+def _is_incidental(x: Any, adapter: Any) -> bool:
+    """A NumPy scalar, a SciPy matrix or a random key of JAX does not show who the caller is."""
+    if adapter and adapter.name == "numpy" and not isinstance(x, np.ndarray):
+        return isinstance(x, np.generic) or unstrided(x) is not None
+    return type(x).__name__ == "PRNGKeyArray"
 
 
 @dataclasses.dataclass(slots=True)
@@ -89,7 +92,7 @@ class Arguments:
                 place = tied[id(leaf)]
             else:
                 adapter = _native.dispatch_entry(leaf).adapter
-                if not tensors and not _is_incidental(leaf):
+                if not tensors and not _is_incidental(leaf, adapter):
                     self.adapter, place = adapter, 0
                 elif tensors and adapter is self.adapter:
                     place = len(tensors)

@@ -132,8 +132,9 @@ class Wrapped:
         return crossing, applied
 
     def _compiled(self, crossing: Crossing, applied: Applied, key: object, tensors: Tensors) -> Any:
-        shapes = [
-            (getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in crossing.constants
+        shapes: list[object] = [
+            (type(x), getattr(x, "shape", ()), getattr(x, "dtype", None))
+            for x in crossing.constants
         ]
         shapes += [(tuple(map(int, x.shape)), x.dtype) for x in tensors]
 

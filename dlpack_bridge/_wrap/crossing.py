@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.operations import TensorMeta
+from dlpack_bridge._adapters.unstrided import refusal, unstrided
 from dlpack_bridge._convert import targets
 from dlpack_bridge._convert.overlap import overlaps
 from dlpack_bridge._convert.requirements import Requirements
 from dlpack_bridge._model.dtype import DType
-from dlpack_bridge._model.errors import DTypeError, LayoutError, located
+from dlpack_bridge._model.errors import BridgeError, DTypeError, LayoutError, located
 from dlpack_bridge._model.views import READ_ONLY, view
 from dlpack_bridge._wrap.callee import Indices, Pull, Tensors
 from dlpack_bridge._wrap.programs import Program, SavedPullback
@@ -86,12 +87,24 @@ class Crossing:
             raise
         return found
 
+    def refuse_unstrided(self, tensors: Tensors) -> None:
+        """For a caller whose operator would fail on a sparse tensor before we could convert it."""
+        for at, x in enumerate(tensors):
+            if found := unstrided(x):
+                self.locate(error := refusal(x, found), at)
+                raise error
+
     def protected(self, x: Any) -> Any:
         """A tensor that the function must not change. A read-only one is shared or copied."""
         adapter = self.conversions.plain.adapter
         if not self.program.callee.may_write or (adapter and adapter.immutable):
             return x
-        return view(_native.convert(x, _native.Tensor, detach=True), add=READ_ONLY)
+        try:
+            return view(_native.convert(x, _native.Tensor, detach=True), add=READ_ONLY)
+        except BridgeError:
+            if unstrided(x):  # its conversion refuses it again, and names the argument
+                return x
+            raise
 
     def for_results(self, to: object, **keywords: object) -> Requirements:
         narrow = self.conversions.plain.options.narrow
@@ -107,8 +120,10 @@ class Crossing:
     ) -> list[Any]:
         if self.program.is_fresh and any(math.prod(x.shape) >= _WORTH_SHARING for x in results):
             # Nobody else has what a compiled function has just made, unless it hands on an input.
+            # A sparse constant has parts that it may hand on too.
             given = [x for x in (*inputs, *self.constants) if type(x) is type(results[0])]
-            if not any(overlaps(x, other) for x in results for other in given):
+            is_given = any(overlaps(x, other) for x in results for other in given)
+            if not (is_given or any(map(unstrided, self.constants))):
                 keywords |= {"copy": None, "assume_no_writes": True}
         return self.converted(results, self.for_results(to, **keywords), is_result=True)
 

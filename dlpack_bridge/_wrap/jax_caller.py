@@ -62,6 +62,7 @@ def _varying_alike(tensors: Tensors) -> Tensors:
 
 
 def call(crossing: Crossing, tensors: Tensors) -> Any:
+    crossing.refuse_unstrided(tensors)
     given = _varying_alike(tensors) if records_gradient(tensors) else tensors
     return _call.bind(*given, crossing=crossing)
 

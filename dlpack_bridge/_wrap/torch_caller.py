@@ -52,6 +52,7 @@ def call(crossing: Crossing, tensors: Tensors) -> Tensors:
 
 def _run(crossing: Crossing, tensors: Tensors, *, protects: bool = False) -> Tensors:
     if _is_traced(tensors):
+        crossing.refuse_unstrided(tensors)
         return torch.ops.dlpack_bridge.call(_key_of(crossing), [*tensors])  # type: ignore[no-any-return]
     given = (
         [crossing.protected(x) if x.requires_grad else x for x in tensors] if protects else tensors

@@ -271,3 +271,30 @@ def test_a_dtype_that_only_the_target_lacks_is_refused():
     need("pyarrow")
     with pytest.raises(db.DTypeError, match=r"at obj\[0\]"):
         db.convert_tree([np.ones(2, need("ml_dtypes").bfloat16)], "pyarrow")
+
+
+@pytest.mark.parametrize("back_end", ["torch", "jax", "tensorflow", "numpy"])
+def test_keras_weights_are_converted(back_end):
+    need(back_end), need("tensorflow"), need("jax")  # Keras comes with the one and uses the other
+    code = """
+        import os, sys
+        if os.environ["KERAS_BACKEND"] != "tensorflow":
+            sys.modules["tensorflow"] = None  # Keras would spend seconds on importing it
+        import keras
+        layer = keras.layers.Dense(2, kernel_initializer="ones")
+        layer.build((3,))
+        named = {weight.name: weight for weight in layer.weights}
+        step = keras.Variable(7, dtype="int32", trainable=False)
+        result = db.convert_tree([named, layer.weights, step], "numpy", detach=True)
+        assert {type(x) for x in [*result[0].values(), *result[1], result[2]]} == {np.ndarray}
+        assert result[0]["kernel"] is result[1][0]
+        print(result[0]["kernel"].tolist(), result[0]["bias"].tolist(), result[2])
+        cast = db.convert_tree([layer.kernel, step], db.Tensor, detach=True, dtype="float16")
+        print(*(x.dtype for x in cast))
+        if (own := keras.backend.backend()) != "numpy":
+            print(keras.ops.is_tensor(x := db.convert_tree(named, own)["bias"]), x is layer.bias)
+    """
+    values, dtypes, *own = run_child(code, env={"KERAS_BACKEND": back_end}).splitlines()
+    assert values == "[[1.0, 1.0], [1.0, 1.0], [1.0, 1.0]] [0.0, 0.0] 7"
+    assert dtypes == "float16 int32"
+    assert own == ([] if back_end == "numpy" else ["True False"])

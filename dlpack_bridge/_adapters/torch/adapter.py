@@ -8,12 +8,13 @@ from typing import Any
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import FLOAT8_COMMON, GPUS, STANDARD, Adapter, dtype_set
 from dlpack_bridge._adapters.guards import Gradient, Guard, as_function
-from dlpack_bridge._adapters.operations import Operations
+from dlpack_bridge._adapters.operations import Operations, Unstrided
 from dlpack_bridge._adapters.releases import importable, probe, succeeds
 from dlpack_bridge._adapters.source import Source, Storage
 from dlpack_bridge._adapters.target import Fallback, Target
 from dlpack_bridge._adapters.third_party import own_table
 from dlpack_bridge._adapters.torch.private import Private
+from dlpack_bridge._adapters.unstrided import refusal
 from dlpack_bridge._loading import load, once
 from dlpack_bridge._model.device import CPU, METAL, ONEAPI, ROCM, Device, known_device
 from dlpack_bridge._model.dtype import DType
@@ -274,19 +275,18 @@ class PyTorch(Adapter):
     def _zeros_or_refusal(self, x: Any) -> object:
         """The remedy for a tensor with no memory. Only a lazy tensor of zeros can be imported."""
         fault = self._why_no_memory(x)
+        if isinstance(fault, Unstrided):
+            raise refusal(x, fault)
         if fault == _NO_STORAGE and type(x) is self.framework.Tensor and Private.is_zero_tensor(x):
             reason, zeros = "torch has not written out its zeros", self.framework.zeros
             return _deferred(x, reason, lambda: zeros(x.shape, dtype=x.dtype, device=x.device))
         raise BridgeError(f"this torch tensor has no strided memory to share: {fault}")
 
-    def _why_no_memory(self, x: Any) -> str | None:
-        torch, tracing = self.framework, self._tracing
-        if x.is_nested:
-            return "it is nested; pass tensor.to_padded_tensor(value) or its components"
-        if x.layout != torch.strided:
-            return f"its layout is {x.layout}; pass tensor.to_dense()"
-        if x.is_quantized:
-            return "it is quantized; pass tensor.dequantize() or tensor.int_repr()"
+    def _why_no_memory(self, x: Any) -> str | Unstrided | None:
+        tracing = self._tracing
+        found: Unstrided | None = self._operations.OPERATIONS.unstrided(x)
+        if found:
+            return found
         if x.is_meta:
             return "it is a meta tensor, which has no data"
         if any(test and test(x) for test in (Private.is_transformed, Private.is_functional)):

@@ -7,6 +7,7 @@ from typing import Any
 
 from dlpack_bridge._adapters.operations import Operations, Relayout, TensorMeta
 from dlpack_bridge._adapters.target import Allocator
+from dlpack_bridge._adapters.torch.layouts import unstrided
 from dlpack_bridge._adapters.torch.tracing import (
     is_abstract,
     is_jit_tracing,
@@ -27,7 +28,7 @@ _DEVICE_TYPES = {CUDA: "cuda", ROCM: "cuda", METAL: "mps", ONEAPI: "xpu"}
 
 
 def _has_state(x: Any) -> bool:
-    return bool(x.requires_grad or is_recorded(x) or is_abstract(x))
+    return bool(x.requires_grad or unstrided(x) or is_recorded(x) or is_abstract(x))
 
 
 def _hint(symbol: Any) -> Any:
@@ -54,7 +55,10 @@ def _permuted(x: Any, order: Sequence[int]) -> Any:
 
 
 def _cast(x: Any, dtype: DType, **keywords: object) -> Any:
-    return x.to(getattr(torch, str(dtype)), **keywords)
+    result = x.to(own := getattr(torch, str(dtype)), **keywords)
+    if result.dtype is not own:
+        raise TypeError(f"a {type(x).__name__} keeps its dtype when it is cast")
+    return result
 
 
 def _keeping_gradient(x: Any) -> Any:
@@ -160,6 +164,7 @@ def _values(x: Any) -> Any:
 
 OPERATIONS = Operations(
     has_state=_has_state,
+    unstrided=unstrided,
     copy=lambda x: x.clone(),
     detach=lambda x: x.detach(),
     device_of=lambda x: x.device,
