@@ -25,15 +25,19 @@ def may_stay(x: object, reqs: Requirements) -> bool:
 def plan_to_stay(x: Any, reqs: Requirements) -> list[Step] | None:
     """None if `x` is better imported, or must be."""
     operations, options = _native.dispatch_entry(x).source.operations, reqs.options
-    if unstrided := operations.unstrided(x):
-        return complete(UnstridedDraft(x, reqs, unstrided))
-    casts = (options.dtype or options.narrow) and _needs_cast(x, reqs)
     moves = options.device and own_destination(x, reqs) is not None
-    if options.stream is not None or (options.copy and not operations.copy):
-        return None
-    if (moves and not operations.move) or (casts and not operations.cast):
-        return None
-    changes = casts or moves or options.copy
+    may_cast, has_stream = options.dtype or options.narrow, options.stream is not None
+    casts = changes = False
+    # Any tensor can be kept or detached, even a sparse one, so those calls ask nothing more.
+    if may_cast or moves or options.copy or has_stream or reqs.contract:
+        if unstrided := operations.unstrided(x):
+            return complete(UnstridedDraft(x, reqs, unstrided))
+        casts = bool(may_cast and _needs_cast(x, reqs))
+        if has_stream or (options.copy and not operations.copy):
+            return None
+        if (moves and not operations.move) or (casts and not operations.cast):
+            return None
+        changes = bool(casts or moves or options.copy)
     unchanged = [Step("keep", lambda _, x: keep(x))] if (keep := operations.keep) else []
     if not (changes or options.detach or reqs.contract):
         return None if operations.is_misread(x) else unchanged
