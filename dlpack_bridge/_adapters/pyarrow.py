@@ -8,15 +8,23 @@ import numpy as np
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import FLOATS, INTEGERS, Adapter, dtype_set
 from dlpack_bridge._adapters.guards import Guard
-from dlpack_bridge._adapters.operations import Operations, TensorMeta
+from dlpack_bridge._adapters.operations import Operations, TensorMeta, Unstrided
 from dlpack_bridge._adapters.releases import succeeds
 from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._adapters.target import Fallback, Target
+from dlpack_bridge._adapters.unstrided import derives_from
 from dlpack_bridge._loading import once
+from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import LayoutError
 from dlpack_bridge._model.options import Options
 from dlpack_bridge._native import Tensor
 from dlpack_bridge._sources import choice
+
+_SPARSE_TYPES = "SparseCOOTensor", "SparseCSRMatrix", "SparseCSCMatrix", "SparseCSFTensor"
+
+
+def _sparse(x: Any) -> Unstrided:
+    return Unstrided("sparse", "tensor.to_tensor()", dtype=DType(x.type))
 
 
 def _has_odd_strides(tensor: Any) -> bool:
@@ -79,6 +87,10 @@ class Arrow(Adapter):
         if issubclass(cls, pa.lib.IntegerArray | pa.lib.FloatingPointArray):
             return source._replace(read_only=True)
         return source._replace(reader=choice.reader_for(cls))
+
+    def _unstrided_operations(self, cls: type) -> Operations | None:
+        is_sparse = derives_from(cls, "pyarrow", *_SPARSE_TYPES)
+        return Operations(unstrided=_sparse) if is_sparse else None
 
     def _as_target(self, target: Target) -> Target:
         tensor = self.framework.Tensor

@@ -12,7 +12,7 @@ from dlpack_bridge._comparison import leaves
 from dlpack_bridge._comparison.tolerance import Number
 from dlpack_bridge._model.errors import located
 from dlpack_bridge._trees.leaves import is_array, is_tensor
-from dlpack_bridge._trees.nodes import Node, take_apart
+from dlpack_bridge._trees.nodes import Node, parts_of_sparse, take_apart
 from dlpack_bridge._trees.pairs import SideBySide
 
 _MOST_PLACES = 5
@@ -50,7 +50,7 @@ def _part_of(x: Any, *, is_argument: bool) -> _Part:
     if x is None or isinstance(x, str) or (isinstance(x, bytes) and not is_argument):
         return _Other()
     if is_tensor(x):
-        return leaves.imported(x)
+        return parts_of_sparse(x) or leaves.imported(x)
     if node := take_apart(x):
         return node
     if is_array(x):

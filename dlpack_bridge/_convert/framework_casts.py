@@ -53,7 +53,7 @@ def check_cast(x: object, source: DType, dtype: DType) -> str | None:
     elif is_between_floats and known.operations.describe(x):
         return None  # a tracer's cast is `astype`
     raise DTypeError(
-        f"{dtype} does not hold every {source}, and the values of a traced or sparse tensor "
+        f"{dtype} does not hold every {source}, and the values of a traced tensor "
         "cannot be checked; use the framework's own cast, which checks nothing"
     )
 

@@ -241,7 +241,7 @@ def test_narrow_under_jit():
 def test_a_sparse_tensor_is_not_cast_unchecked():
     x = torch.tensor([1e6]).to_sparse().requires_grad_()
     assert db.convert(x, "torch", dtype="float64").to_dense().tolist() == [1e6]
-    with pytest.raises(db.DTypeError, match="cannot be checked"):
+    with pytest.raises(db.DTypeError, match=r"stored values.*does not fit float16"):
         db.convert(x, "torch", dtype="float16")
 
 

@@ -100,6 +100,13 @@ def test_assert_close_names_the_cure(name):
     assert_close([cured(refusal.value, x)], [DENSE])
 
 
+@pytest.mark.parametrize("name", JAX)
+def test_assert_close_compares_what_two_of_jaxs_store(name):
+    assert_close({"a": made(f"jax {name}")}, {"a": made(f"jax {name}")})
+    with pytest.raises(AssertionError, match="4 of 4 values"):
+        assert_close(made(f"jax {name}"), made(f"jax {name}", 2 * DENSE))
+
+
 @each_case
 def test_copy_and_dtype_are_met_or_refused(case):
     x, to = case.make(DENSE), case.framework

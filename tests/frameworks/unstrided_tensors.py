@@ -108,6 +108,11 @@ def ort_value(dense):
     return need("onnxruntime").OrtValue.ort_value_from_sparse_tensor(onnxruntimes("coo", dense))
 
 
+def arrows(name, dense):
+    return getattr(need("pyarrow"), name).from_dense_numpy(dense)
+
+
+ARROW = ["SparseCOOTensor", "SparseCSRMatrix", "SparseCSCMatrix", "SparseCSFTensor"]
 SCIPY = [
     f"{form}_{kind}"
     for form in ("csr", "csc", "coo", "bsr", "dia", "lil", "dok")
@@ -135,6 +140,7 @@ CASES = {
         f"ort {form}": Case("onnxruntime", partial(onnxruntimes, form), False, False)
         for form in ("coo", "linear", "csr")
     },
+    **{name: Case("pyarrow", partial(arrows, name), False, False) for name in ARROW},
     "ort value": Case("onnxruntime", ort_value, False, False),
     "ort inner value": Case("onnxruntime", lambda dense: ort_value(dense)._ortvalue, False, False),
 }
