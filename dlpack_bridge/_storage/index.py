@@ -1,4 +1,4 @@
-"""Sharded checkpoints as Transformers writes them: a folder, its index, and the shards it names."""
+"""The index of a sharded checkpoint, as Transformers writes it."""
 
 import errno
 import os
@@ -13,37 +13,8 @@ from dlpack_bridge._text import printable
 
 MAX_INDEX_BYTES = 100_000_000
 _MAX_SHARD_NAME = 4096  # resolving a path takes time that is quadratic in its length
-_SINGLE = "model.safetensors"
-_INDEX = f"{_SINGLE}.index.json"
 _NO_PATH = re.compile(r"[\0\ud800-\udfff]")  # a JSON string can hold these, and a path cannot
-_ONE_OF_SEVERAL = re.compile(r"-[0-9]+-of-(?!0*1\.)[0-9]+\.")
-
-
-def _no_checkpoint(folder: str, reason: str) -> IsADirectoryError:
-    return IsADirectoryError(errno.EISDIR, f"{printable(reason)}; name the file to load", folder)
-
-
-def checkpoint_in(folder: str) -> str:
-    """The path of the folder's index, or else of its one file."""
-    names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    indexes = [name for name in names if name.endswith(".safetensors.index.json")]
-    files = [name for name in names if name.endswith(".safetensors")]
-    found = indexes or files
-    if not found:
-        raise _no_checkpoint(folder, "The folder has no *.safetensors file and no index of any")
-    found = [name for name in found if name in (_INDEX, _SINGLE)] or found
-    if not indexes and all(map(_ONE_OF_SEVERAL.search, found)):
-        raise _no_checkpoint(folder, f"The folder has the shard {found[0]}, but no index")
-    if len(found) > 1:
-        raise _no_checkpoint(folder, f"The folder has several checkpoints, {brief.repr(found)}")
-    return os.path.join(folder, found[0])
-
-
-def check_unambiguous(folder: str, index: str, shards: list[str]) -> None:
-    """Refuse a folder with both an index and model.safetensors, as either may be the stale one."""
-    single = os.path.join(folder, _SINGLE)
-    if os.path.exists(single) and single not in shards:
-        raise _no_checkpoint(folder, f"The folder has both {_SINGLE} and {os.path.basename(index)}")
+_PLAIN_NAME = re.compile(r"\w[\w.-]*", re.ASCII)  # it names no other folder
 
 
 def is_index(path: str, file: BinaryIO) -> bool:
@@ -57,6 +28,8 @@ def is_index(path: str, file: BinaryIO) -> bool:
 
 def _shard_path(folder: str, shard: str) -> str | None:
     """None unless it is in the folder. The file may be a link, as in a Hugging Face cache."""
+    if _PLAIN_NAME.fullmatch(shard):
+        return os.path.join(folder, shard)
     relative = PureWindowsPath(shard)  # which knows the separators and roots of every system
     if relative.anchor or not relative.parts or ".." in relative.parts or _NO_PATH.search(shard):
         return None
@@ -77,6 +50,7 @@ def read_index(path: str, file: BinaryIO, file_bytes: int) -> dict[str, str]:
         raise InvalidTensorError(f"the index must be saved as UTF-8: {error}") from None
     weight_map = parse_json(text, "the index").get("weight_map")
     weight_map = json_object(weight_map, "the index's 'weight_map'")
+    folder = os.path.dirname(path)
     paths: dict[str, str] = {}
     for name, shard in weight_map.items():
         if not isinstance(shard, str) or len(shard) > _MAX_SHARD_NAME:
@@ -84,7 +58,7 @@ def read_index(path: str, file: BinaryIO, file_bytes: int) -> dict[str, str]:
             raise fault_in(name, unexpected("its shard", shard, needed))
         if shard in paths:
             continue
-        if not (found := _shard_path(os.path.dirname(path), shard)):
+        if not (found := _shard_path(folder, shard)):
             raise fault_in(name, unexpected("its shard", shard, "a file inside the index's folder"))
         if not os.path.exists(found):
             reason = f"{printable(path)} lists tensor {brief.repr(name)} in a shard that is missing"

@@ -8,22 +8,26 @@ first made wide enough along the innermost axes in memory, and then long along t
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from dlpack_bridge import _native
+from dlpack_bridge._model.casting import cast_into
 from dlpack_bridge._model.host_copy import copy_on_host, row_major_copy
 from dlpack_bridge._model.layout import row_major
-from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._model.views import span_of, view
 from dlpack_bridge._native import Tensor
+from dlpack_bridge._storage.files import File
 from dlpack_bridge._storage.format import TensorInfo
+from dlpack_bridge._storage.threads import in_parallel
 
 _TILE_BITS = 8 * 2 * 1024 * 1024  # a smaller tile has shorter runs, which are slow to write
+_READ_BITS = _TILE_BITS // 2
+_MOST_THREADS = 4  # each has tiles of its own
 _WIDTH_BITS = 8 * 64  # a cache line
-_REASON = "it is stored in another layout or encoding"
+OTHER_LAYOUT = "it is stored in another layout or encoding"
 
 
-def _tile_shape(tensor: Tensor, stored_bits: int) -> list[int]:
+def _tile_shape(tensor: Tensor, stored_bits: int, tile_bits: int) -> list[int]:
     shape, strides, bits = tensor.shape, tensor.strides, _native.element_bits(tensor.dtype)
     # No tile may start inside a byte, in memory or in the file. Doubling keeps that so.
     tile = [
@@ -31,14 +35,14 @@ def _tile_shape(tensor: Tensor, stored_bits: int) -> list[int]:
         for extent, stride, stored_stride in zip(shape, strides, row_major(shape), strict=True)
     ]
 
-    def grow(axes: Iterable[int], least_bits: int) -> None:
+    def grow(axes: Iterable[int], size: int) -> None:
         for axis in axes:
-            while tile[axis] < shape[axis] and math.prod(tile) * bits < least_bits:
+            while tile[axis] < shape[axis] and math.prod(tile) < size:
                 tile[axis] = min(2 * tile[axis], shape[axis])
 
     moving = [axis for axis, stride in enumerate(strides) if stride]
-    grow(sorted(moving, key=lambda axis: abs(strides[axis])), _WIDTH_BITS)
-    grow(reversed(range(len(shape))), _TILE_BITS)
+    grow(sorted(moving, key=lambda axis: abs(strides[axis])), _WIDTH_BITS // bits)
+    grow(reversed(range(len(shape))), tile_bits // max(bits, stored_bits))
     return tile
 
 
@@ -46,16 +50,18 @@ def _offset(index: Sequence[int], strides: Sequence[int], bits: int) -> int:
     return sum(map(operator.mul, index, strides)) * bits // 8
 
 
-def _tiles(tensor: Tensor, stored_bits: int) -> Iterator[tuple[Tensor, list[int]]]:
-    """Each tile as a view, with the file offsets of the equally long runs that it is stored in.
+def _tiles(
+    tensor: Tensor, stored_bits: int, tile_bits: int
+) -> Iterator[tuple[Tensor, Sequence[int], list[int]]]:
+    """Each tile as a view, with its first index and the file offsets of its equally long runs.
 
     The tensor is stored row-major, and its rows must fill whole bytes there.
     """
-    if tensor.size * stored_bits <= _TILE_BITS:
-        yield tensor, [0]
+    if tensor.size * stored_bits <= tile_bits:
+        yield tensor, [0] * tensor.ndim, [0]
         return
     shape, strides, bits = tensor.shape, tensor.strides, _native.element_bits(tensor.dtype)
-    tile, stored_strides = _tile_shape(tensor, stored_bits), row_major(shape)
+    tile, stored_strides = _tile_shape(tensor, stored_bits, tile_bits), row_major(shape)
     # A run covers the innermost axis that is cut, and all the axes inside it.
     cut = max((axis for axis in range(len(shape)) if tile[axis] < shape[axis]), default=0)
     for corner in itertools.product(*map(range, [0] * len(shape), shape, tile)):
@@ -64,6 +70,7 @@ def _tiles(tensor: Tensor, stored_bits: int) -> Iterator[tuple[Tensor, list[int]
         runs = itertools.product(*map(range, extents[:cut]))
         yield (
             view(tensor, geometry=(extents, strides), shift=_offset(corner, strides, bits)),
+            corner,
             [start + _offset(run, stored_strides, stored_bits) for run in runs],
         )
 
@@ -93,20 +100,41 @@ def stored_runs(tensor: Tensor, info: TensorInfo) -> Iterator[tuple[int, memoryv
         axes = [axis for axis in order if info.shape[axis] > 1]
         shape, strides = [info.shape[at] for at in axes], [tensor.strides[at] for at in axes]
         if shape[-1] * bits % 8 == 0:  # otherwise runs would end inside bytes
-            for part, offsets in _tiles(view(tensor, geometry=(shape, strides)), bits):
-                yield from _runs(row_major_copy(part, info.dtype, _REASON), offsets)
+            for part, _, offsets in _tiles(
+                view(tensor, geometry=(shape, strides)), bits, _TILE_BITS
+            ):
+                yield from _runs(row_major_copy(part, info.dtype, OTHER_LAYOUT), offsets)
             return
     yield (
         0,
-        memoryview(span_of(copy_on_host(tensor, info.strides, dtype=info.dtype, reason=_REASON))),
+        memoryview(
+            span_of(copy_on_host(tensor, info.strides, dtype=info.dtype, reason=OTHER_LAYOUT))
+        ),
     )
 
 
-def fill_from_rows(tensor: Tensor, read: Callable[[int, memoryview], None]) -> None:
-    """Fill a dense tensor from its row-major bytes, of which `read` gets a run by its offset."""
-    for part, offsets in _tiles(tensor, _native.element_bits(tensor.dtype)):
-        rows = _native.allocate(part.shape, row_major(part.shape), part.dtype, 0)
+def fill_from_file(tensor: Tensor, stored: TensorInfo, file: File, position: int) -> None:
+    """Fill a dense tensor with the values at `position`, which are cast if their dtype differs."""
+    order = _native.dim_order((stored.shape, stored.strides))
+    geometry = [tensor.shape[axis] for axis in order], [tensor.strides[axis] for axis in order]
+    bits = _native.element_bits(stored.dtype)
+
+    def fill_tile(part: Tensor, corner: Sequence[int], offsets: list[int]) -> None:
+        def in_tensor(index: Sequence[int]) -> tuple[int, ...]:
+            return tuple(corner[at] + index[at] for at in map(order.index, range(len(order))))
+
+        rows = _native.allocate(part.shape, strides := row_major(part.shape), stored.dtype, 0)
         for offset, run in _runs(rows, offsets):
-            read(offset, run)
-        _native.copy_into(part, rows)
-    note_copy(tensor.nbytes, _REASON)
+            file.read_run(position + offset, [run], len(run))
+        if part.dtype == stored.dtype:
+            _native.copy_into(part, rows)
+        elif part.is_dense:
+            cast_into(part, rows, in_tensor)
+        else:
+            values = _native.allocate(part.shape, strides, part.dtype, 0)
+            cast_into(values, rows, in_tensor)
+            _native.copy_into(part, values)
+
+    # Two tiles of a packed tensor may write to one byte.
+    threads = min(file.threads_for(tensor.size * bits // 8), _MOST_THREADS) if bits >= 8 else 1
+    in_parallel(fill_tile, _tiles(view(tensor, geometry=geometry), bits, _READ_BITS), threads)
