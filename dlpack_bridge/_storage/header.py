@@ -67,13 +67,13 @@ def _parse_entry(value: object) -> Stored:
             f"shape {shape} of {code} needs {nbytes} bytes, but data_offsets "
             f"{list(offsets)} hold {end - begin}"
         )
-    return Stored(info, begin, end)
+    return tuple.__new__(Stored, (info, begin, end, None))  # twice as fast as the constructor
 
 
 def _check_tiling(entries: dict[str, Stored], data_bytes: int) -> None:
     """The entries must cover the data exactly."""
     covered, previous = 0, ""
-    for begin, end, key in sorted((item.begin, item.end, key) for key, item in entries.items()):
+    for begin, end, key in sorted([(item.begin, item.end, key) for key, item in entries.items()]):
         if begin < covered:
             raise fault_in(key, f"its bytes {begin} to {end} overlap {brief.repr(previous)}")
         if begin > covered:

@@ -77,16 +77,18 @@ class Loader:
         unread: dict[int, Tensor] = {}
         waiting: list[tuple[str, _Conversion]] = []
         name: str | None = None
+        dtype = None
         try:
             for name, stored in header.tensors.items():
-                dtype, count = stored.info.dtype, len(unread)
-                conversion = self._conversions.get(dtype) or self._conversion_of(dtype)
+                if stored.info.dtype is not dtype:
+                    dtype = stored.info.dtype
+                    conversion = self._conversions.get(dtype) or self._conversion_of(dtype)
                 results[name] = self._load(file, header, stored, conversion, unread)
-                if len(unread) > count:
+                if len(unread) > len(waiting):
                     waiting.append((name, conversion))
             if unread:
                 name = None
-                file.read_tensors(unread)
+                file.read_into(tuple(unread.values()), tuple(unread))
             for name, conversion in waiting:
                 results[name] = conversion.finish(results[name])
         except Exception as error:
@@ -131,7 +133,7 @@ class Loader:
         if not nbytes:
             return finish(tensor)
         if self._target_copies or reqs.find_mismatches(tensor):
-            file.read_tensors({position: tensor})
+            file.read_into((tensor,), (position,))
             return finish(tensor)
         unread[position] = tensor
         return tensor

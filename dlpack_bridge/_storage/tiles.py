@@ -5,29 +5,27 @@ rows of a transposed tensor use only a few bytes of each cache line that they to
 first made wide enough along the innermost axes in memory, and then long along those in the file.
 """
 
+import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from dlpack_bridge import _native
-from dlpack_bridge._model.casting import cast_into
+from dlpack_bridge._model.casting import Index, cast_into
 from dlpack_bridge._model.host_copy import copy_on_host, row_major_copy
 from dlpack_bridge._model.layout import row_major
 from dlpack_bridge._model.views import span_of, view
 from dlpack_bridge._native import Tensor
-from dlpack_bridge._storage.files import File
+from dlpack_bridge._storage.files import File, runs_of
 from dlpack_bridge._storage.format import TensorInfo
-from dlpack_bridge._storage.threads import in_parallel
 
 _TILE_BITS = 8 * 2 * 1024 * 1024  # a smaller tile has shorter runs, which are slow to write
-_READ_BITS = _TILE_BITS // 2
-_MOST_THREADS = 4  # each has tiles of its own
 _WIDTH_BITS = 8 * 64  # a cache line
 OTHER_LAYOUT = "it is stored in another layout or encoding"
 
 
-def _tile_shape(tensor: Tensor, stored_bits: int, tile_bits: int) -> list[int]:
+def _tile_shape(tensor: Tensor, stored_bits: int) -> list[int]:
     shape, strides, bits = tensor.shape, tensor.strides, _native.element_bits(tensor.dtype)
     # No tile may start inside a byte, in memory or in the file. Doubling keeps that so.
     tile = [
@@ -42,7 +40,7 @@ def _tile_shape(tensor: Tensor, stored_bits: int, tile_bits: int) -> list[int]:
 
     moving = [axis for axis, stride in enumerate(strides) if stride]
     grow(sorted(moving, key=lambda axis: abs(strides[axis])), _WIDTH_BITS // bits)
-    grow(reversed(range(len(shape))), tile_bits // max(bits, stored_bits))
+    grow(reversed(range(len(shape))), _TILE_BITS // max(bits, stored_bits))
     return tile
 
 
@@ -50,18 +48,16 @@ def _offset(index: Sequence[int], strides: Sequence[int], bits: int) -> int:
     return sum(map(operator.mul, index, strides)) * bits // 8
 
 
-def _tiles(
-    tensor: Tensor, stored_bits: int, tile_bits: int
-) -> Iterator[tuple[Tensor, Sequence[int], list[int]]]:
+def _tiles(tensor: Tensor, stored_bits: int) -> Iterator[tuple[Tensor, Sequence[int], list[int]]]:
     """Each tile as a view, with its first index and the file offsets of its equally long runs.
 
     The tensor is stored row-major, and its rows must fill whole bytes there.
     """
-    if tensor.size * stored_bits <= tile_bits:
+    if tensor.size * stored_bits <= _TILE_BITS:
         yield tensor, [0] * tensor.ndim, [0]
         return
     shape, strides, bits = tensor.shape, tensor.strides, _native.element_bits(tensor.dtype)
-    tile, stored_strides = _tile_shape(tensor, stored_bits, tile_bits), row_major(shape)
+    tile, stored_strides = _tile_shape(tensor, stored_bits), row_major(shape)
     # A run covers the innermost axis that is cut, and all the axes inside it.
     cut = max((axis for axis in range(len(shape)) if tile[axis] < shape[axis]), default=0)
     for corner in itertools.product(*map(range, [0] * len(shape), shape, tile)):
@@ -73,13 +69,6 @@ def _tiles(
             corner,
             [start + _offset(run, stored_strides, stored_bits) for run in runs],
         )
-
-
-def _runs(copy: Tensor, offsets: list[int]) -> Iterator[tuple[int, memoryview]]:
-    memory = memoryview(span_of(copy))
-    length = len(memory) // len(offsets)
-    for number, offset in enumerate(offsets):
-        yield offset, memory[number * length : (number + 1) * length]
 
 
 def stored_runs(tensor: Tensor, info: TensorInfo) -> Iterator[tuple[int, memoryview]]:
@@ -100,10 +89,9 @@ def stored_runs(tensor: Tensor, info: TensorInfo) -> Iterator[tuple[int, memoryv
         axes = [axis for axis in order if info.shape[axis] > 1]
         shape, strides = [info.shape[at] for at in axes], [tensor.strides[at] for at in axes]
         if shape[-1] * bits % 8 == 0:  # otherwise runs would end inside bytes
-            for part, _, offsets in _tiles(
-                view(tensor, geometry=(shape, strides)), bits, _TILE_BITS
-            ):
-                yield from _runs(row_major_copy(part, info.dtype, OTHER_LAYOUT), offsets)
+            for part, _, offsets in _tiles(view(tensor, geometry=(shape, strides)), bits):
+                rows = row_major_copy(part, info.dtype, OTHER_LAYOUT)
+                yield from zip(offsets, runs_of(rows, len(offsets)), strict=True)
             return
     yield (
         0,
@@ -118,23 +106,23 @@ def fill_from_file(tensor: Tensor, stored: TensorInfo, file: File, position: int
     order = _native.dim_order((stored.shape, stored.strides))
     geometry = [tensor.shape[axis] for axis in order], [tensor.strides[axis] for axis in order]
     bits = _native.element_bits(stored.dtype)
-
-    def fill_tile(part: Tensor, corner: Sequence[int], offsets: list[int]) -> None:
-        def in_tensor(index: Sequence[int]) -> tuple[int, ...]:
-            return tuple(corner[at] + index[at] for at in map(order.index, range(len(order))))
-
-        rows = _native.allocate(part.shape, strides := row_major(part.shape), stored.dtype, 0)
-        for offset, run in _runs(rows, offsets):
-            file.read_run(position + offset, [run], len(run))
+    for part, corner, offsets in _tiles(view(tensor, geometry=geometry), bits):
+        rows = _native.allocate(part.shape, row_major(part.shape), stored.dtype, 0)
+        file.read_into((rows,), tuple([position + offset for offset in offsets]))
         if part.dtype == stored.dtype:
             _native.copy_into(part, rows)
-        elif part.is_dense:
-            cast_into(part, rows, in_tensor)
         else:
-            values = _native.allocate(part.shape, strides, part.dtype, 0)
-            cast_into(values, rows, in_tensor)
-            _native.copy_into(part, values)
+            _cast_tile(part, rows, functools.partial(_index_in_tensor, corner, order))
+        del rows  # so that the next tile gets the same memory
 
-    # Two tiles of a packed tensor may write to one byte.
-    threads = min(file.threads_for(tensor.size * bits // 8), _MOST_THREADS) if bits >= 8 else 1
-    in_parallel(fill_tile, _tiles(view(tensor, geometry=geometry), bits, _READ_BITS), threads)
+
+def _index_in_tensor(corner: Sequence[int], order: Sequence[int], index: Index) -> Index:
+    return tuple(corner[at] + index[at] for at in map(order.index, range(len(order))))
+
+
+def _cast_tile(part: Tensor, rows: Tensor, place: Callable[[Index], Index]) -> None:
+    if part.is_dense:
+        cast_into(part, rows, place)
+    else:
+        cast_into(values := _native.allocate(rows.shape, rows.strides, part.dtype, 0), rows, place)
+        _native.copy_into(part, values)
