@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 
 import numpy as np
 import pytest
 
 import dlpack_bridge as db
+from tests.support import run_child
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs symbolic links and named pipes")
 FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
@@ -149,9 +151,36 @@ def test_a_missing_tensor(index):
     assert_refused(index, db.InvalidTensorError, f"{SECOND}: tensor 'c': .*index.json lists it")
 
 
-def test_a_name_in_two_shards(index):
-    db.save(index.parent / SECOND, {"权重": np.ones(1), "a": np.ones(1)})
-    assert_refused(index, db.InvalidTensorError, f"{SECOND}: tensor 'a': .*two shards.*{FIRST}")
+@pytest.mark.parametrize("mmap", [True, False])
+def test_of_a_tensor_in_two_shards_the_indexed_one_is_loaded(mmap, index):
+    for shard, stale in (FIRST, "权重"), (SECOND, "a"):
+        tensors = {stale: np.array([1j]), **db.load(index.parent / shard)}
+        db.save(index.parent / shard, tensors, metadata={"epoch": "7"})
+    assert_whole(index, mmap=mmap)
+    assert db.load(index, dtype={"complex128": "int8"}).keys() == TENSORS.keys()  # none is cast
+
+
+def test_a_tensor_in_two_shards_must_be_in_the_index(index):
+    db.save(index.parent / SECOND, {"权重": np.ones(1), "c": np.zeros(1)})
+    write(index, {"a": FIRST, "权重": SECOND})
+    fault = f"{SECOND}: tensor 'c': .*two shards.*{FIRST}; list it in the index"
+    assert_refused(index, db.InvalidTensorError, fault)
+    write(index, WEIGHT_MAP | {"c": SECOND})
+    assert db.load(index)["c"].tolist() == [0]
+
+
+@posix
+def test_there_may_be_more_shards_than_file_descriptors(tmp_path):
+    for number in range(100):
+        db.save(tmp_path / str(number), {str(number): np.full(64, number)})
+    write(index := tmp_path / "index.json", {str(number): str(number) for number in range(100)})
+    code = f"""
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
+        for mmap in False, True:
+            print(sum(x[-1] for x in db.load({str(index)!r}, "numpy", mmap=mmap).values()))
+    """
+    assert run_child(code).split() == ["4950", "4950"]
 
 
 def test_a_shard_must_be_safetensors(index):
@@ -215,3 +244,77 @@ def test_a_folder_with_an_index_and_a_single_file(index):
 def test_a_saved_file_is_no_index_whatever_its_name(index):
     db.save(index, TENSORS, metadata={"epoch": "7"})
     assert_whole(index)
+
+
+DIFFUSION = "diffusion_pytorch_model"
+SHARDS = {  # by their index, with {} for the number
+    "model.safetensors.index.json": "model-0000{}-of-00002.safetensors",
+    "model.safetensors.index.fp16.json": "model.fp16-0000{}-of-00002.safetensors",
+    "model.safetensors.index.bf16.json": "model.bf16-0000{}-of-00002.safetensors",
+    "unet.safetensors.index.fp16.json": "unet.fp16-0000{}-of-00002.safetensors",
+    f"{DIFFUSION}.safetensors.index.json": DIFFUSION + "-0000{}-of-00002.safetensors",
+    f"{DIFFUSION}.safetensors.index.fp16.json": DIFFUSION + ".fp16-0000{}-of-00002.safetensors",
+    f"{DIFFUSION}.safetensors.fp16.index.json": DIFFUSION + "-0000{}-of-00002.fp16.safetensors",
+}
+
+
+def write_checkpoints(folder, names):
+    """The tensors of each hold its place in `names`."""
+    for place, name in enumerate(names):
+        if name in SHARDS:
+            weight_map = {"a": SHARDS[name].format(1), "b": SHARDS[name].format(2)}
+            write(folder / name, weight_map)
+            for key, shard in weight_map.items():
+                db.save(folder / shard, {key: np.array(place)})
+        else:
+            db.save(folder / name, dict.fromkeys("ab", np.array(place)))
+
+
+def values(path):
+    return {name: x.item() for name, x in db.load(path).items()}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        *([index] for index in SHARDS),
+        ["model.fp16.safetensors"],
+        ["model.fp16.safetensors", "optimizer.safetensors"],
+        ["model.safetensors.index.fp16.json", "optimizer.safetensors"],
+        ["model.safetensors", "model.fp16.safetensors", "model.safetensors.index.bf16.json"],
+        ["model.safetensors.index.json", "model.safetensors.index.fp16.json"],
+        ["model.safetensors.index.json", "model.fp16.safetensors", "consolidated.safetensors"],
+        [f"{DIFFUSION}.safetensors", f"{DIFFUSION}.non_ema.safetensors"],
+        [f"{DIFFUSION}.safetensors", f"{DIFFUSION}.safetensors.index.fp16.json"],
+        [f"{DIFFUSION}.safetensors.index.json", f"{DIFFUSION}.safetensors.fp16.index.json"],
+    ],
+    ids=" ".join,
+)
+def test_a_folder_stands_for_its_default_or_its_only_variant(names, tmp_path):
+    write_checkpoints(tmp_path, names)
+    assert values(tmp_path) == {"a": 0, "b": 0}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["model.bf16.safetensors", "model.fp16.safetensors"],
+        ["model.safetensors.index.bf16.json", "model.safetensors.index.fp16.json"],
+        ["model.fp16.safetensors", "model.safetensors.index.bf16.json"],
+        ["model.fp16.safetensors", "model.safetensors.index.fp16.json"],
+        ["unet.safetensors", "unet.safetensors.index.fp16.json"],
+        ["v1.5.safetensors", "v1.safetensors"],
+    ],
+    ids=" ".join,
+)
+def test_of_several_variants_one_must_be_named(names, tmp_path):
+    write_checkpoints(tmp_path, names)
+    assert_refused(tmp_path, IsADirectoryError, re.escape(f"{names}; name the file to load"))
+    for place, name in enumerate(names):
+        assert values(tmp_path / name) == {"a": place, "b": place}
+
+
+def test_the_shards_of_a_variant_need_their_index(tmp_path):
+    write_checkpoints(tmp_path, [name := "model.safetensors.index.fp16.json"])
+    (tmp_path / name).unlink()
+    assert_refused(tmp_path, IsADirectoryError, "the shard model.fp16-00001.*but no index")

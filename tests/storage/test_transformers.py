@@ -80,7 +80,7 @@ def test_a_channels_last_model_loads_in_transformers_and_comes_back(model, torch
     loaded, notes = type(model).from_pretrained(tmp_path, output_loading_info=True)
     assert not any(notes.values()), notes
     torch.testing.assert_close(output(loaded, torch), output(saved, torch))
-    ours = {name: db.convert(x, "torch", copy=False) for name, x in db.load(tmp_path).items()}
+    ours = db.load(tmp_path, "torch")
     assert sum(not x.is_contiguous() for x in ours.values()) > 8
     torch.testing.assert_close(ours, dict(weights), rtol=0, atol=0, check_stride=True)
 
@@ -110,3 +110,17 @@ def test_a_checkpoint_from_transformers_loads(shard_size, mmap, model, torch, tm
         for name, tensor in loaded.items():
             torch.testing.assert_close(db.convert(tensor, "torch"), weights[name], rtol=0, atol=0)
         assert db.load_metadata(path) == {"format": "pt"}
+
+
+@pytest.mark.parametrize("model", ["bert"], indirect=True)
+@pytest.mark.parametrize("shard_size", ["10KB", "1GB"])
+def test_variants_from_transformers_load(shard_size, model, torch, tmp_path):
+    half = copy.deepcopy(model).half()
+    half.save_pretrained(tmp_path, max_shard_size=shard_size, variant="fp16")
+    assert (tmp_path / "model.safetensors.index.fp16.json").exists() == (shard_size == "10KB")
+    torch.testing.assert_close(db.load(tmp_path, "torch"), half.state_dict(), rtol=0, atol=0)
+    model.save_pretrained(tmp_path, max_shard_size=shard_size)
+    assert list(tmp_path.glob("*fp16*"))
+    fresh = blank(model)
+    fresh.load_state_dict(db.load(tmp_path, "torch"))
+    assert torch.equal(output(fresh, torch), output(model, torch))
