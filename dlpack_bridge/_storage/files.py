@@ -1,13 +1,12 @@
 """An open file, and the two ways to its bytes: reading them into place, and mapping them."""
 
 import errno
-import io
 import mmap
 import os
 import stat
 import sys
 from collections.abc import Iterator
-from typing import Self
+from typing import Any, Self
 
 from dlpack_bridge import _native
 from dlpack_bridge._model.errors import InvalidTensorError, located
@@ -76,9 +75,7 @@ def runs_of(tensor: Tensor, count: int) -> Iterator[memoryview]:
 
 if sys.platform == "win32":
 
-    def _read_runs(
-        stream: io.BufferedReader, tensors: tuple[Tensor, ...], positions: tuple[int, ...]
-    ) -> bool:
+    def _read_runs(stream: Any, tensors: tuple[Tensor, ...], positions: tuple[int, ...]) -> bool:
         runs = (run for x in tensors for run in runs_of(x, len(positions) // len(tensors)))
         for position, run in zip(positions, runs, strict=True):
             stream.seek(position)
@@ -91,9 +88,7 @@ if sys.platform == "win32":
 
 else:
 
-    def _read_runs(
-        stream: io.BufferedReader, tensors: tuple[Tensor, ...], positions: tuple[int, ...]
-    ) -> bool:
+    def _read_runs(stream: Any, tensors: tuple[Tensor, ...], positions: tuple[int, ...]) -> bool:
         return _native.read_runs(stream.fileno(), tensors, positions)
 
     _map_file = _native.map_file

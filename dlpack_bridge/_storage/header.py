@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Collection
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from dlpack_bridge._model.errors import BridgeError, InvalidTensorError
 from dlpack_bridge._model.views import meta_tensor
@@ -43,28 +43,38 @@ class Header(NamedTuple):
     lost: Collection[str] = ()  # the keys of entries that no longer fit their manifest records
 
 
-@functools.lru_cache(maxsize=1024)
-def _checked_info(code: str, shape: tuple[int, ...]) -> tuple[TensorInfo, int]:
-    """An entry's layout and size in bytes. Cached, as most models repeat a few shapes."""
-    dtype = DTYPES[code]
+def _info_of(fields: dict[str, Any]) -> tuple[TensorInfo, int]:
+    """An entry's layout and size in bytes."""
+    code = fields.get("dtype")
+    if not isinstance(code, str) or code not in DTYPES:
+        raise unexpected("dtype", code, f"one of {', '.join(DTYPES)}")
+    dtype, shape = DTYPES[code], integers(fields, "shape")
     meta = meta_tensor(shape, dtype)
     if meta.size * dtype.bits % 8:
         raise InvalidTensorError(f"shape {shape} of {code} does not fill a whole number of bytes")
     return TensorInfo(dtype, shape, meta.strides), meta.nbytes
 
 
+@functools.lru_cache(maxsize=1024, typed=True)  # so that 1.0 and True do not pass for 1
+def _cached_info(code: object, *shape: object) -> tuple[TensorInfo, int]:
+    """Most models repeat a few shapes."""
+    return _info_of({"dtype": code, "shape": list(shape)})
+
+
 def _parse_entry(value: object) -> Stored:
-    fields = json_object(value, "its entry")
-    code = fields.get("dtype")
-    if not isinstance(code, str) or code not in DTYPES:
-        raise unexpected("dtype", code, f"one of {', '.join(DTYPES)}")
-    shape, offsets = integers(fields, "shape"), integers(fields, "data_offsets")
+    fields = value if type(value) is dict else json_object(value, "its entry")
+    code, shape = fields.get("dtype"), fields.get("shape")
+    try:
+        info, nbytes = _cached_info(code, *shape) if type(shape) is list else _info_of(fields)
+    except TypeError:  # it has no hash
+        info, nbytes = _info_of(fields)
+    offsets = integers(fields, "data_offsets")
     if len(offsets) != 2 or not 0 <= offsets[0] <= offsets[1]:
         raise unexpected("data_offsets", list(offsets), "[begin, end] with 0 <= begin <= end")
-    (info, nbytes), (begin, end) = _checked_info(code, shape), offsets
+    begin, end = offsets
     if nbytes != end - begin:
         raise InvalidTensorError(
-            f"shape {shape} of {code} needs {nbytes} bytes, but data_offsets "
+            f"shape {info.shape} of {code} needs {nbytes} bytes, but data_offsets "
             f"{list(offsets)} hold {end - begin}"
         )
     return tuple.__new__(Stored, (info, begin, end, None))  # twice as fast as the constructor

@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
@@ -38,8 +39,10 @@ def _shard_path(folder: str, shard: str) -> str | None:
     return path if parent.is_relative_to(os.path.realpath(folder)) else None
 
 
-def read_index(path: str, file: BinaryIO, file_bytes: int) -> dict[str, str]:
-    """The path of each tensor's shard. A missing shard is reported before any is read."""
+def read_index(
+    path: str, file: BinaryIO, file_bytes: int
+) -> tuple[Collection[str], dict[str, list[str]]]:
+    """All its names in their order, and those in each shard by its path. Every shard exists."""
     if file_bytes > MAX_INDEX_BYTES:
         raise InvalidTensorError(
             f"the index has {file_bytes} bytes, and the limit is {MAX_INDEX_BYTES}"
@@ -51,17 +54,20 @@ def read_index(path: str, file: BinaryIO, file_bytes: int) -> dict[str, str]:
     weight_map = parse_json(text, "the index").get("weight_map")
     weight_map = json_object(weight_map, "the index's 'weight_map'")
     folder = os.path.dirname(path)
-    paths: dict[str, str] = {}
+    by_path: dict[str, list[str]] = {}
+    by_spelling: dict[str, list[str]] = {}
     for name, shard in weight_map.items():
+        if type(shard) is str and shard in by_spelling:
+            by_spelling[shard].append(name)
+            continue
         if not isinstance(shard, str) or len(shard) > _MAX_SHARD_NAME:
             needed = f"a file's name, of at most {_MAX_SHARD_NAME} characters"
             raise fault_in(name, unexpected("its shard", shard, needed))
-        if shard in paths:
-            continue
         if not (found := _shard_path(folder, shard)):
             raise fault_in(name, unexpected("its shard", shard, "a file inside the index's folder"))
         if not os.path.exists(found):
             reason = f"{printable(path)} lists tensor {brief.repr(name)} in a shard that is missing"
             raise FileNotFoundError(errno.ENOENT, reason, found)
-        paths[shard] = found
-    return {name: paths[shard] for name, shard in weight_map.items()}
+        by_spelling[shard] = by_path.setdefault(found, [])
+        by_spelling[shard].append(name)
+    return weight_map, by_path

@@ -17,6 +17,7 @@ from dlpack_bridge._model.casting import check_castable, value_type
 from dlpack_bridge._model.device import CPU
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import InvalidTensorError, located
+from dlpack_bridge._model.layout import row_major
 from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._model.views import meta_tensor
 from dlpack_bridge._native import Tensor
@@ -56,6 +57,9 @@ class Loader:
         if target:
             self._alignment = max(ALIGNMENT, target.alignment, *target.alignments.values())
         self._target_copies = bool(target and target.copies)
+        self._is_immutable = bool(target and target.immutable)
+        # A device may have no way to reorder a tensor, so then even a small one is read in order.
+        self._small_bytes = _SMALL_BYTES if options.device in (None, CPU) else 0
         self._conversions: dict[DType, _Conversion] = {}
 
     def _conversion_of(self, dtype: DType) -> _Conversion:
@@ -113,7 +117,9 @@ class Loader:
         """
         (info, begin, end, reordered), (reqs, cast, finish) = stored, conversion
         position, nbytes = header.data_start + begin, end - begin
-        if (reordered or nbytes > _SMALL_BYTES) and (wanted := _wanted(stored, conversion)) != info:
+        if (reordered or nbytes > self._small_bytes) and (
+            wanted := _wanted(stored, conversion)
+        ) != info:
             tensor = _native.allocate(wanted.shape, wanted.strides, wanted.dtype, self._alignment)
             fill_from_file(tensor, info, file, position)
             is_cast = wanted.dtype != info.dtype
@@ -122,13 +128,17 @@ class Loader:
             )
             return finish(tensor)
         dtype, shape, strides = info
-        if self._mmap and not cast and _is_worth_mapping(header, position, nbytes):
+        # `save` cannot align every tensor, so the small ones that it left unaligned are read.
+        least = _SMALL_BYTES if header.is_ours and position % ALIGNMENT else 0
+        if self._mmap and not cast and nbytes > least:
             mapping = file.mapping()
             address = mapping.data_ptr + position
             tensor = _native.from_fields(address, 0, shape, strides, dtype, CPU, 0, mapping, None)
             # A copy of the mapping, as for JAX, would take more memory than reading the tensor.
             if not reqs.find_mismatches(tensor) & FIXED_BY_COPY or reqs.options.copy is False:
                 return reqs.finish(tensor)
+        if self._is_immutable and 1 in shape and is_in_row_order(shape, strides):
+            strides = row_major(shape)  # JAX compiles again for others, even on axes of extent 1
         tensor = _native.allocate(shape, strides, dtype, self._alignment)
         if not nbytes:
             return finish(tensor)
@@ -137,11 +147,6 @@ class Loader:
             return finish(tensor)
         unread[position] = tensor
         return tensor
-
-
-def _is_worth_mapping(header: Header, position: int, nbytes: int) -> bool:
-    """`save` cannot align every tensor, so the small ones that it left unaligned are read."""
-    return nbytes > (_SMALL_BYTES if header.is_ours and position % ALIGNMENT else 0)
 
 
 def _wanted(stored: Stored, conversion: _Conversion) -> TensorInfo:

@@ -6,7 +6,8 @@
 
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from itertools import filterfalse
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack, overload
 
 from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
@@ -21,44 +22,6 @@ from dlpack_bridge._storage.index import is_index, read_index
 from dlpack_bridge._storage.loader import Loader
 from dlpack_bridge._text import printable
 
-
-def _visit_files(given: str, visit: Callable[[File, Header], None]) -> list[str]:
-    """Check each file of a checkpoint in turn. Returns the names in its index, if it has one."""
-    check_byte_order()
-    is_folder = stat.S_ISDIR(mode := os.stat(given).st_mode)
-    path = checkpoint_in(given) if is_folder else given
-    with File(path, None if is_folder else mode) as file:
-        if not is_index(path, file.stream):
-            visit(file, read_header(file.stream, file.nbytes))
-            return []
-        index = read_index(path, file.stream, file.nbytes)
-    listed: dict[str, list[str]] = {}
-    for name, shard in index.items():
-        listed.setdefault(shard, []).append(name)
-    if is_folder:
-        check_unambiguous(given, path, listed)
-    unlisted: dict[str, str] = {}
-    for shard, names in listed.items():
-        with File(shard) as file:
-            header = read_header(file.stream, file.nbytes)
-            for name in names:
-                if name not in header.tensors and name not in header.keys:
-                    raise fault_in(
-                        name, f"{printable(path)} lists it in this shard, but it is missing"
-                    )
-            for name in [name for name in header.tensors if index.get(name) != shard]:
-                if name in index:
-                    del header.tensors[name]
-                elif unlisted.setdefault(name, shard) != shard:
-                    raise fault_in(
-                        name,
-                        f"it is in two shards, this one and {printable(unlisted[name])}; "
-                        "list it in the index, with the shard to take it from",
-                    )
-            visit(file, header)
-    return list(index)
-
-
 if TYPE_CHECKING:
     import jax
     import numpy as np
@@ -68,6 +31,43 @@ if TYPE_CHECKING:
     from dlpack_bridge._core import _Keywords
 
     _Path: TypeAlias = str | os.PathLike[str]
+
+
+def _visit_files(given: str, visit: Callable[[File, Header], None]) -> Collection[str]:
+    """Check each file of a checkpoint in turn. Returns the names in its index, if it has one."""
+    check_byte_order()
+    is_folder = stat.S_ISDIR(mode := os.stat(given).st_mode)
+    path = checkpoint_in(given) if is_folder else given
+    with File(path, None if is_folder else mode) as file:
+        if not is_index(path, file.stream):
+            visit(file, read_header(file.stream, file.nbytes))
+            return []
+        index, shards = read_index(path, file.stream, file.nbytes)
+    if is_folder:
+        check_unambiguous(given, path, shards)
+    unlisted: dict[str, str] = {}
+    for shard, names in shards.items():
+        with File(shard) as file:
+            header = read_header(file.stream, file.nbytes)
+            for name in filterfalse(header.tensors.__contains__, names):
+                if name not in header.keys:
+                    raise fault_in(
+                        name, f"{printable(path)} lists it in this shard, but it is missing"
+                    )
+            for name in sorted(header.tensors.keys() - names):
+                if name in index:  # which names another shard
+                    del header.tensors[name]
+                elif unlisted.setdefault(name, shard) != shard:
+                    raise fault_in(
+                        name,
+                        f"it is in two shards, this one and {printable(unlisted[name])}; "
+                        "list it in the index, with the shard to take it from",
+                    )
+            visit(file, header)
+    return index
+
+
+if TYPE_CHECKING:
 
     @overload
     def load(

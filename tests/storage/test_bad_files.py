@@ -95,6 +95,8 @@ def test_a_bad_header_is_refused(content, fault, refusal):
         ({"dtype": ["F32"]}, "dtype is ['F32']"),
         ({"shape": None}, "shape is missing"),
         ({"shape": [3.0, 2]}, "shape is [3.0, 2]"),
+        ({"shape": [[3], 2]}, "shape is [[3], 2]"),
+        ({"shape": ""}, "shape is ''"),
         ({"shape": [6, True]}, "shape is [6, True]"),
         ({"shape": [2**64]}, "a list of 64-bit integers"),
         ({"shape": [-3, -2]}, "cannot be negative"),

@@ -8,7 +8,7 @@ import pytest
 
 import dlpack_bridge as db
 from tests.storage.samples import DTYPES, bit_patterns, join, noise
-from tests.support import need, run_child
+from tests.support import need, run_child, since
 
 both_ways = pytest.mark.parametrize("mmap", [True, False])
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -100,6 +100,7 @@ def test_every_dtype_can_be_given_another_order(path):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float4_e2m1fn"])
 def test_a_large_tensor_is_cast_to_and_from_a_narrow_float(dtype, path):
+    since("ml_dtypes", 0, 5)
     narrow = getattr(need("ml_dtypes"), dtype)
     values = np.random.default_rng(0).uniform(-5, 5, (1501, 1502)).astype("f4")
     db.save(path, {"x": values})
@@ -199,6 +200,14 @@ def test_jax_can_donate_each_of_two_tied_weights(mmap, path):
     step = jax.jit(lambda weights: {"a": weights["a"] + 1, "b": weights["b"] + 2}, donate_argnums=0)
     stepped = step(db.load(path, "jax", mmap=mmap))
     assert (stepped["a"][0], stepped["b"][0]) == (2, 3)
+
+
+def test_jax_gets_the_usual_layout_of_a_channels_last_pointwise_filter(path):
+    need("jax")
+    weight = np.lib.stride_tricks.as_strided(numbers(24, "f4"), (6, 4, 1, 1), (16, 4, 16, 16))
+    db.save(path, {"x": weight})
+    assert db.load(path)["x"].strides == (4, 1, 4, 4)
+    assert db.from_dlpack(db.load(path, "jax")["x"]).strides == (4, 1, 1, 1)
 
 
 def test_a_true_that_is_not_1_is_made_1_for_jax(path):
