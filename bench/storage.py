@@ -6,18 +6,23 @@ Files go to FOLDER, or to the temporary folder, and stay in the page cache. The 
 a target is missed. Peak memory is measured on Linux only.
 """
 
-import functools
 import itertools
+import json
 import pickle
 import re
+import shutil
 import sys
 import tempfile
+import tracemalloc
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import safetensors
+import safetensors.flax
 import safetensors.numpy
 import safetensors.torch
 import torch
@@ -27,9 +32,21 @@ from bench._timing import Targets, best_seconds, machine
 
 MIB = 2**20
 SAVE_TARGET = 1.2  # times safetensors' time
-LOAD_TARGET = 1.1  # likewise
+LOAD_TARGET = 1.0  # times that of its loader and a copy of each tensor; if mapped, its loader alone
+SCALING_TARGET = 13  # at ten times the size
 OPEN_TARGET = 1.5  # the largest file's time over the smallest's
 MEMORY_TARGET = 8 * MIB
+INDEX = "model.safetensors.index.json"
+LOADERS: dict[str, Any] = {
+    "torch": safetensors.torch,
+    "jax": safetensors.flax,
+    "numpy": safetensors.numpy,
+}
+COPIES: dict[str, Callable[[Any], Any]] = {
+    "torch": torch.clone,
+    "jax": partial(jax.device_put, may_alias=False),
+    "numpy": np.ndarray.copy,
+}
 targets = Targets()
 
 
@@ -47,7 +64,7 @@ def compare(
     peer = min(peers, key=seconds.__getitem__)
     ratio = seconds["ours"] / seconds[peer]
     print(
-        f"  {label:40}{seconds['ours'] * 1e3:9.3f} ms {ratio:7.2f}x {peer}"
+        f"  {label:48}{seconds['ours'] * 1e3:9.3f} ms {ratio:7.2f}x {peer}"
         f" ({seconds[peer] * 1e3:.3f} ms){verdict(label, ratio, target)}"
     )
     return seconds["ours"]
@@ -121,12 +138,26 @@ def memory(path: Path) -> None:
         "load, mapped": lambda: db.load(path, mmap=True),
     }
     growths = {label: peak_growth(call) for label, call in calls.items()}
-    for label, saved in {"load": array, "load, transposed": array.T}.items():
+    loads: list[tuple[str, Any, str, dict[str, Any]]] = [
+        ("load", array, "torch", {}),
+        ("load, transposed", array.T, "torch", {}),
+        ("load for JAX", array, "jax", {}),
+        ("load for JAX, narrowed", array.astype("f8"), "jax", {"narrow": True}),
+        (
+            "load, cast, column-major",
+            array.astype("f2"),
+            "numpy",
+            {"dtype": "float32", "order": "F"},
+        ),
+    ]
+    for label, saved, to, keywords in loads:
         db.save(path, {"x": saved})
-        growths[f"{label}, beyond the tensor"] = peak_growth(lambda: db.load(path)) - array.nbytes
+        db.convert(array[0], to)  # the framework starts
+        growth = peak_growth(partial(db.load, path, to, **keywords))
+        growths[f"{label}, beyond the tensor"] = growth - array.nbytes
     for label, growth in growths.items():
-        print(f"  {label:40}{growth / MIB:9.1f} MiB{verdict(label, growth, MEMORY_TARGET)}")
-    print(f"  {'one copy, as a control':40}{peak_growth(array.copy) / MIB:9.1f} MiB")
+        print(f"  {label:48}{growth / MIB:9.1f} MiB{verdict(label, growth, MEMORY_TARGET)}")
+    print(f"  {'one copy, as a control':48}{peak_growth(array.copy) / MIB:9.1f} MiB")
 
 
 def mapping(path: Path) -> None:
@@ -135,45 +166,109 @@ def mapping(path: Path) -> None:
     for mib, file in files.values():
         db.save(file, dict.fromkeys(map(str, range(16)), floats(mib, MIB // 64)))
     seconds = best_seconds(
-        {label: functools.partial(db.load, file, mmap=True) for label, (_, file) in files.items()}
+        {label: partial(db.load, file, mmap=True) for label, (_, file) in files.items()}
     )
     for label, (_, file) in files.items():
         ratio = seconds[label] / next(iter(seconds.values()))
         note = verdict(label, ratio, OPEN_TARGET)
-        print(f"  {label:40}{seconds[label] * 1e3:9.3f} ms {ratio:7.2f}x the smallest{note}")
+        print(f"  {label:48}{seconds[label] * 1e3:9.3f} ms {ratio:7.2f}x the smallest{note}")
         file.unlink()
 
-    safetensors.numpy.save_file(encoder(), path)
-    compare(
-        "the encoder, as PyTorch tensors",
-        lambda: {name: db.convert(x, "torch") for name, x in db.load(path, mmap=True).items()},
-        {"safetensors": lambda: safetensors.torch.load_file(path)},
-    )
+
+def small_tensors(count: int) -> dict[str, Any]:
+    return dict.fromkeys((f"layers.{n}.weight" for n in range(count)), floats(256))
 
 
-def loading(path: Path) -> None:
-    def ours(framework: str) -> Callable[[], object]:
-        return lambda: {name: db.convert(x, framework) for name, x in db.load(path).items()}
+def write_checkpoint(folder: Path, tensors: dict[str, Any], shards: int = 1) -> Path:
+    """The path of the one file, or else the folder."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    if shards == 1:
+        safetensors.numpy.save_file(tensors, path := folder / "model.safetensors")
+        return path
+    names, weight_map = list(tensors), {}
+    for number in range(shards):
+        shard, part = f"model-{number + 1:05}-of-{shards:05}.safetensors", names[number::shards]
+        safetensors.numpy.save_file({name: tensors[name] for name in part}, folder / shard)
+        weight_map |= dict.fromkeys(part, shard)
+    (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    return folder
 
-    print("Reading, as NumPy arrays")
-    peer = {"safetensors": lambda: safetensors.numpy.load_file(path)}
-    for label, tensors, target in [
-        ("1 x 128 MiB", {"x": floats(8192, 4096)}, LOAD_TARGET),
-        ("encoder", encoder(), LOAD_TARGET),
-        ("1000 x 64 KiB", {str(n): floats(128, 128) for n in range(1000)}, LOAD_TARGET),
-        ("2000 x 1 KiB", {str(n): floats(256) for n in range(2000)}, None),
+
+def by_safetensors(path: Path, to: str, then: Callable[[Any], Any] | None = None) -> object:
+    load_file = LOADERS[to].load_file
+    if path.suffix:
+        tensors = load_file(path)
+    else:
+        tensors = {}
+        for shard in set(json.loads((path / INDEX).read_bytes())["weight_map"].values()):
+            tensors |= load_file(f"{path}/{shard}")
+    if then:
+        tensors = {name: then(x) for name, x in tensors.items()}
+    return jax.block_until_ready(tensors) if to == "jax" else tensors
+
+
+def loading(folder: Path) -> None:
+    for label, tensors, shards in [
+        ("4 x 32 MiB", dict.fromkeys("abcd", floats(4096, 2048)), 1),
+        ("the encoder", encoder(), 1),
+        ("the encoder in 8 shards", encoder(), 8),
+        ("1000 x 64 KiB", dict.fromkeys(map(str, range(1000)), floats(128, 128)), 1),
+        ("2000 x 1 KiB", small_tensors(2000), 1),
+        ("2000 x 1 KiB in 100 shards", small_tensors(2000), 100),
+        ("2000 shapes, up to 8 KiB", {str(n): floats(n) for n in range(2000)}, 1),
+        ("1 x 1 KiB", small_tensors(1), 1),
     ]:
-        db.save(path, tensors)
-        compare(f"read {label}", ours("numpy"), peer, target)
+        print(f"Loading {label}")
+        path = write_checkpoint(folder, tensors, shards)
+        for to, copy in COPIES.items():
+            ours, theirs = partial(db.load, path, to), partial(by_safetensors, path, to)
+            compare(f"{label}, to {to}", ours, {"and a copy": partial(theirs, copy)}, LOAD_TARGET)
+            compare(
+                f"{label}, to {to}, mapped",
+                partial(ours, mmap=True),
+                {"alone": theirs},
+                LOAD_TARGET,
+            )
 
-    def channels_last() -> object:
-        return safetensors.torch.load_file(path)["x"].contiguous(memory_format=torch.channels_last)
-
-    print("Reading into a layout, as PyTorch tensors")
+    print("Loading into a layout or a dtype, for PyTorch")
     db.save(path, {"x": floats(32, 128, 128, 32).transpose(0, 3, 1, 2)})
-    compare(
-        "read channels-last, 64 MiB", ours("torch"), {"safetensors": channels_last}, LOAD_TARGET
-    )
+    ours, theirs = partial(db.load, path, "torch"), partial(by_safetensors, path, "torch")
+    relayout = partial(torch.Tensor.contiguous, memory_format=torch.channels_last)
+    compare("channels-last, 64 MiB", ours, {"safetensors": partial(theirs, relayout)}, LOAD_TARGET)
+    db.save(path, {"x": floats(8192, 4096)})
+    cast = {"safetensors": partial(theirs, torch.Tensor.bfloat16)}
+    compare("128 MiB to bfloat16", partial(ours, dtype="bfloat16"), cast, LOAD_TARGET)
+
+
+def heap_peak(call: Callable[[], object]) -> int:
+    """Of Python's objects, which are all the memory that a mapped checkpoint takes at first."""
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def scaling(folder: Path) -> None:
+    print("At ten times the size, as a multiple of the time and of the memory of Python's objects")
+    for label, count, shards, more_shards in [
+        ("5,000 tensors", 5000, 1, 1),
+        ("200 shards of 10 tensors", 2000, 200, 2000),
+    ]:
+        paths = [
+            write_checkpoint(folder, small_tensors(count), shards),
+            write_checkpoint(folder.with_name("larger"), small_tensors(10 * count), more_shards),
+        ]
+        for mmap in False, True:
+            few, many = (partial(db.load, path, "torch", mmap=mmap) for path in paths)
+            seconds = best_seconds({"few": few, "many": many}, rounds=5)
+            ratios = seconds["many"] / seconds["few"], heap_peak(many) / heap_peak(few)
+            row = f"{label}, mapped" if mmap else label
+            print(
+                f"  {row:48}{seconds['few'] * 1e3:9.3f} ms {ratios[0]:7.2f}x {ratios[1]:7.2f}x"
+                f"{verdict(row, max(ratios), SCALING_TARGET)}"
+            )
 
 
 def out_of_band(x: object) -> object:
@@ -212,7 +307,8 @@ def main() -> None:
         if sys.platform == "linux":
             memory(path)
         mapping(path)
-        loading(path)
+        loading(Path(folder, "model"))
+        scaling(Path(folder, "model"))
     in_memory()
     targets.exit()
 

@@ -120,6 +120,10 @@ def check(content: bytes) -> None:
     entries = safetensors.deserialize(plainly(content))  # type: ignore[no-untyped-call]
     theirs = {bytes(entry["data"]) for _, entry in entries}
     rows = contents({name: db.require(tensor, "C") for name, tensor in tensors.items()})
+    for name, (dtype, layout, stored) in contents(load(PATH, order="C")).items():
+        whole = len(stored) if dtype.bits >= 8 else -1  # a copy clears the spare bits
+        assert layout.is_contiguous
+        assert (dtype, stored[:whole]) == (rows[name][0], rows[name][2][:whole])
     # An entry is row-major, unless it holds raw bytes or is from an earlier release.
     assert all(rows[name][2] in theirs or found[name][2] in theirs for name in tensors)
     if any("\ud800" <= char <= "\udfff" for name in tensors for char in name):

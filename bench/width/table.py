@@ -400,7 +400,11 @@ def _storage() -> Iterator[Row]:
             )
             if line == "tree":
                 saved, peer = f"{tree}; {peer}", f"{library}.load_file(path)"
-                ours = "db.load(path)" if source == "NumPy" else "db.load(path, mmap=True)"
+                ours = (
+                    "db.load(path, 'numpy')"
+                    if source == "NumPy"
+                    else "db.load(path, 'torch', mmap=True)"
+                )
                 yield Row("load", label, saved, ours, (peer,), **sizes)
     saved = "st_numpy.save_file({'a': a}, path, {'epoch': '3'})"
     peer = "safetensors.safe_open(path, 'numpy').metadata()"
