@@ -55,6 +55,9 @@ CALLS = {
     "db.convert(x, grid)": ("Grid", None),  # only a registered adapter could take it
     "db.convert(x, Grid)": ("Grid", None),
     "db.convert(x, name)": ("Any", None),
+    'db.load(name)["w"]': ("Tensor", None),
+    'db.load(name, "torch", dtype="float16")["w"]': ("Tensor", "torch"),
+    'db.load(name, "jax", narrow=True)["w"]': ("Array", "jax"),
     "db.empty(3)": ("Tensor", None),
     'db.empty((2, 3), "int8", like=grid, order="F")': ("Grid", None),
     "copies[0].nbytes": ("int", None),

@@ -83,7 +83,7 @@ def cast_once(rule: Rule, uncast: Requirements, leaf: Any, ties: object) -> Any:
         return reqs.convert_once(leaf, ties)
     # Only an import shows its dtype. That is reused, as a second might compute or copy again.
     tensor = uncast.import_source(leaf)
-    reqs = _requirements(rule, uncast, tensor.dtype)
+    reqs = requirements_for(rule, uncast, tensor.dtype)
     if tensor._flags & _native.TENSOR_PEEKED:  # a capsule, which is still unused
         return reqs.convert_once(leaf, ties)
     if tensor.is_copy:  # as a source it would count as shared memory, and be copied again
@@ -91,7 +91,7 @@ def cast_once(rule: Rule, uncast: Requirements, leaf: Any, ties: object) -> Any:
     return reqs.convert_once(tensor, ties)
 
 
-def _requirements(rule: Rule, uncast: Requirements, dtype: DType) -> Requirements:
+def requirements_for(rule: Rule, uncast: Requirements, dtype: DType) -> Requirements:
     if (reqs := uncast.cache.get(key := ("tree", rule, dtype), uncast)) is not uncast:
         return reqs or uncast
     found = value_type(dtype)
@@ -113,7 +113,7 @@ def _declared_requirements(rule: Rule, uncast: Requirements, leaf: Any) -> Requi
         dtype = DType(declared)
     except (TypeError, ValueError, DTypeError):
         return None
-    reqs = _requirements(rule, uncast, dtype)
+    reqs = requirements_for(rule, uncast, dtype)
     if _may_be_kept(declared):
         known = known_casts(rule, uncast)
         keep(known, (type(declared), declared), None if reqs is uncast else reqs, _MOST_KEPT)
@@ -125,9 +125,9 @@ def _own_requirements(rule: Rule, uncast: Requirements, leaf: object) -> Require
     if _native.dispatch_entry(leaf).source.operations.has_state is None:
         return None
     if (found := unstrided(leaf)) and found.dtype:
-        return _requirements(rule, uncast, found.dtype)
+        return requirements_for(rule, uncast, found.dtype)
     try:
         dtype = LOOKING.import_source(leaf).dtype
     except BridgeError:  # it has no dtype of numbers, as a random key of JAX has none
         return uncast
-    return _requirements(rule, uncast, dtype)
+    return requirements_for(rule, uncast, dtype)

@@ -425,6 +425,9 @@ extern PyTypeObject FinalizerType;
 /* opencl.c */
 extern PyMethodDef opencl_functions[];
 
+/* storage/files.c */
+extern PyMethodDef file_functions[];
+
 /* trees/ */
 int add_trees(PyObject *module);
 

@@ -27,13 +27,13 @@ static int add_types(PyObject *module) {
 }
 
 static int add_functions(PyObject *module) {
-    PyMethodDef *groups[] = {adopt_functions,      cache_functions,        call_functions,
-                             descriptor_functions, export_functions,       geometry_functions,
-                             import_functions,     numpy_functions,        opencl_functions,
-                             pointer_functions,    torch_bytes_functions,  empty_functions,
-                             binding_functions,    torch_reader_functions, view_functions,
-                             list_functions,       part_functions,         copy_functions,
-                             bool_functions,       cast_functions,         setting_functions};
+    PyMethodDef *groups[] = {
+        adopt_functions,   cache_functions,        call_functions,        descriptor_functions,
+        export_functions,  geometry_functions,     import_functions,      numpy_functions,
+        opencl_functions,  pointer_functions,      torch_bytes_functions, empty_functions,
+        binding_functions, torch_reader_functions, view_functions,        list_functions,
+        part_functions,    copy_functions,         bool_functions,        cast_functions,
+        setting_functions, file_functions};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(groups); at++) {
         if (PyModule_AddFunctions(module, groups[at]) < 0) return -1;
     }

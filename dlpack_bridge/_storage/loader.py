@@ -65,7 +65,7 @@ class Loader:
     def _conversion_of(self, dtype: DType) -> _Conversion:
         reqs = self._uncast
         if self._rule is not None:
-            reqs = tree_casts._requirements(self._rule, reqs, dtype)
+            reqs = tree_casts.requirements_for(self._rule, reqs, dtype)
         required = value_type(reqs.dtype_for(dtype))
         # `finish` knows that nobody else has the memory, and `convert` imports it as the user's.
         is_private = reqs.options.copy or (reqs.target and reqs.options.copy is None)
