@@ -144,9 +144,8 @@ def grow(label: str, make: Callable[[int], object]) -> None:
     (time, memory), (long_time, long_memory) = (cost(make(n)) for n in (1, 10))
     growths = long_time / time, long_memory / memory
     verdict = targets.verdict(label, max(growths) <= 10 * MOST_GROWTH)
-    print(
-        f"{time * 1e3:10.2f}{long_time * 1e3:10.2f}{growths[0]:7.1f}{growths[1]:7.1f} {verdict:7} {label}"
-    )
+    times = f"{time * 1e3:10.2f}{long_time * 1e3:10.2f}"
+    print(f"{times}{growths[0]:7.1f}{growths[1]:7.1f} {verdict:7} {label}")
 
 
 def main() -> None:

@@ -119,7 +119,7 @@ class Arrow(Adapter):
         )
 
     def _column_of(self, tensor: Tensor) -> Any:
-        """Nested lists, as every reader of Parquet keeps their shape. pandas flattens a tensor type."""
+        """Nested lists, since pandas flattens Arrow's tensor type when it reads Parquet."""
         pa, shape, values = self.framework, tensor.shape, _native.to_ndarray(tensor).reshape(-1)
         if not shape:
             return pa.Tensor.from_numpy(values.reshape(()))

@@ -39,7 +39,7 @@ def _labelled(x: Any, reading: Reading) -> object:
 
 
 def reader_for(cls: type) -> Reader:
-    """By the nearest base that a library has a reader for. A subclass's own protocol comes first."""
+    """That of its nearest base, unless a subclass has added a protocol for memory."""
     for base in cls.__mro__:
         library = str(base.__module__).partition(".")[0]
         if library == "xarray" and base.__name__ in ("DataArray", "Variable"):

@@ -82,7 +82,7 @@ class Column(ABC):
 
     @abstractmethod
     def open(self, chunk: Any) -> Lists | Extension | Decoded | Struct | Tensor:
-        """What is directly inside a chunk that has no nulls. Raises for a type that is no number."""
+        """What is directly inside a chunk with no nulls. Raises for text, dates and the like."""
 
     def read(self, chunks: Sequence[Any], *, is_one_row: bool = False) -> Tensor:
         """There is at least one chunk. `is_one_row` leaves out the axis of rows."""

@@ -28,7 +28,7 @@ from dlpack_bridge._sources.reading import Reading
 def ragged(noun: str, index: Index, found: str, before: object) -> LayoutError:
     return LayoutError(
         f"the {noun} is ragged: it has {found} at index {index}, and {before} before, so row "
-        f"{index[0]} is the first that differs; pad the rows to one shape, or convert each by itself"
+        f"{index[0]} is the first that differs; pad the rows, or convert each by itself"
     )
 
 
@@ -118,7 +118,8 @@ def joined(
             )
         if part.dtype.lanes > 1:
             raise DTypeError(
-                f"only single numbers are stacked, and an item has {part.dtype}; convert each by itself"
+                f"only single numbers are stacked, and an item has {part.dtype}; "
+                "convert each by itself"
             )
     dtypes = {*map(casting.value_type, {part.dtype for part in unlike})}
     # Each part is cast by itself, since a common dtype in between could lose what both ends hold.

@@ -195,7 +195,7 @@ def test_what_only_looks_like_numbers_in_arrow_is_refused():
     periods = pa.array(pd.period_range("2020", periods=1, freq="D").array)
     categories = pl.Series(["a"], dtype=pl.Categorical)
     for x in Array(pa.array([7]).dictionary_encode()), Array(periods), categories:
-        with pytest.raises(db.DTypeError, match="no dtype for (Arrow|Polars)"):
+        with pytest.raises(db.DTypeError, match=r"no dtype for (Arrow|Polars)"):
             db.convert(x, "numpy")
 
 

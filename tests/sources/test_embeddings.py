@@ -113,7 +113,7 @@ def test_a_row_that_is_flattened_in_another_order_is_put_back():
         assert_gives(x, expected, copy=False)
     assert_gives(chunks, expected[[2, 3, 0, 1]].astype("int8"), dtype="int8")
     assert_gives(
-        pa.table([chunks, column], "a b".split()), np.stack([expected[[2, 3, 0, 1]], expected], 1)
+        pa.table([chunks, column], ["a", "b"]), np.stack([expected[[2, 3, 0, 1]], expected], 1)
     )
     with pytest.raises(db.DTypeError, match=r"at index \(0, 0, 0\) does not fit bool"):
         db.convert(chunks, "numpy", dtype="bool")
@@ -205,7 +205,7 @@ def test_a_tensor_type_with_no_usable_metadata_is_refused(metadata):
     entries |= {} if metadata is None else {"ARROW:extension:metadata": metadata}
     schema = na.c_schema(storage.type).modify(metadata=entries)
     column = na.c_array_from_buffers(schema, 3, [None], children=[na.c_array(storage.values)])
-    with pytest.raises(db.InvalidTensorError, match="gives no shape .* pass the column's storage"):
+    with pytest.raises(db.InvalidTensorError, match=r"gives no shape .* pass the column's storage"):
         db.convert(column, "numpy")
     assert_gives(storage, IMAGES.reshape(3, 4))
 

@@ -82,7 +82,7 @@ EXTREMES = {
 
 @pytest.mark.parametrize("table", TABLES)
 def test_any_two_dtypes_meet_as_in_numpy_whatever_the_length(table):
-    """A short table is copied by its library, whose rules for a common dtype differ from NumPy's."""
+    """A short table is copied by its library, which may choose another common dtype."""
     need("jax")
     for pair in itertools.combinations_with_replacement(EXTREMES, 2):
         columns = {f"c{at}": np.array(EXTREMES[dtype], dtype) for at, dtype in enumerate(pair)}
@@ -167,7 +167,7 @@ def test_only_what_is_needed_is_imported_and_nanoarrow_is_optional():
     printed = run_child("""
         import sys
         def loaded():
-            print([name for name in ("pandas", "polars", "pyarrow", "nanoarrow") if name in sys.modules])
+            print(sorted({"pandas", "polars", "pyarrow", "nanoarrow"} & {*sys.modules}))
         db.convert_tree([db.convert(np.array([1, 2], object), "np")], "np")
         loaded()
         import pyarrow as pa

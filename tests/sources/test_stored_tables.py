@@ -1,6 +1,7 @@
 """Generated tables go through Parquet and Arrow's file format, and every reader must agree."""
 
 import io
+import itertools
 import math
 import random
 import re
@@ -115,11 +116,12 @@ def outcome(x):
     try:
         return db.convert(x, "numpy")
     except db.BridgeError as error:
-        if "has no exact" in str(error):
-            return "inexact"
-        cause = "ragged" if isinstance(error, db.LayoutError) else "null"
-        assert cause in str(error)
-        return cause, int(re.search(r"at index \((\d+),", str(error))[1])
+        kind, words = type(error), str(error)
+    if "has no exact" in words:
+        return "inexact"
+    cause = "ragged" if kind is db.LayoutError else "null"
+    assert cause in words
+    return cause, int(re.search(r"at index \((\d+),", words)[1])
 
 
 def assert_same(found, expected, label):
@@ -149,9 +151,7 @@ def end_to_end(name, column):
     arrays = [column.to_numpy()]
     while arrays[0].dtype == object:
         arrays = [item for each in arrays for item in each]
-    return all(
-        a.ctypes.data + a.nbytes == b.ctypes.data for a, b in zip(arrays, arrays[1:], strict=False)
-    )
+    return all(a.ctypes.data + a.nbytes == b.ctypes.data for a, b in itertools.pairwise(arrays))
 
 
 @pytest.mark.parametrize("seed", range(4))
