@@ -27,6 +27,7 @@ NO_PEER = {
     **dict.fromkeys(("explain", "inspect", "track_copies", "Layout.__eq__"), _ONLY_OURS),
     **dict.fromkeys(("DType.code", "DType.lanes", "DType.padded"), _ONLY_OURS),
     **dict.fromkeys(("Tensor.is_opaque", "Tensor.is_non_overlapping"), _ONLY_OURS),
+    "Spec.__eq__": _ONLY_OURS,
     "Tensor.is_non_overlapping_and_dense": "it is another name for is_dense",
     **dict.fromkeys(("Plan", "Device.type", "Device.id"), _FIELDS),
     **dict.fromkeys(

@@ -68,6 +68,10 @@ def unpacked(length: int, unpack: Any) -> Tensor:
     return defer(_PACKED, (length,), DType("bool"), unpack)
 
 
+def why_copied(parts: Sequence[Tensor]) -> str:
+    return f"the column has {len(parts)} chunks" if parts[1:] else _PACKED
+
+
 class Column(ABC):
     """Reads one column. Its library's subclass opens a chunk, which has a length and slices."""
 
@@ -100,9 +104,7 @@ class Column(ABC):
         for depth, size in enumerate(self._sizes):
             shape, permutation = self._folded(size, self._extensions.get(depth))
             stored, axes = [*stored, *shape], [*axes, *(len(stored) + at for at in permutation)]
-        reason = f"the column has {len(parts)} chunks" if parts[1:] else _PACKED
-        if self._is_decoded:
-            reason = "the column must be decoded"
+        reason = "the column must be decoded" if self._is_decoded else why_copied(parts)
         return joining.joined(
             parts, stored, self.reading, reason, axes, may_share=not self._is_decoded
         )

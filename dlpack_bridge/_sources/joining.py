@@ -113,8 +113,8 @@ def joined(
     for part in unlike:
         if not part._on_host:
             raise DeviceError(
-                f"only host memory is stacked, and an item is on {part.device}; use its framework"
-                "'s own stack"
+                f"only host memory is stacked, and an item is on {part.device}; "
+                "stack them in their own framework"
             )
         if part.dtype.lanes > 1:
             raise DTypeError(

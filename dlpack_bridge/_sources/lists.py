@@ -64,13 +64,18 @@ def is_row(x: Any) -> bool:
     return not is_array and _native.dispatch_entry(x).adapter is None
 
 
-def samples(items: Any) -> Collection[Any]:
+def _one_of_each(items: Any, key: Callable[[Any], object]) -> list[Any]:
+    is_uniform = len(set(map(key, items))) < 2  # which is quicker to find
+    return [*(items[:1] if is_uniform else dict(zip(map(key, items), items, strict=True)).values())]
+
+
+def samples(items: Any) -> list[Any]:
     """One item of each class, and one NumPy array of each dtype."""
-    found: dict[object, Any] = dict(zip(map(type, items), items, strict=True))
-    if np.ndarray in found:
-        arrays = [x for x in items if type(x) is np.ndarray] if len(found) > 1 else items
-        found |= zip(map(attrgetter("dtype"), arrays), arrays, strict=True)
-    return found.values()
+    found = _one_of_each(items, type)
+    if np.ndarray in map(type, found):
+        arrays = [x for x in items if type(x) is np.ndarray] if found[1:] else items
+        found += _one_of_each(arrays, attrgetter("dtype"))
+    return found
 
 
 def _length(x: Any) -> int:

@@ -12,6 +12,7 @@ from dlpack_bridge._loading import load
 from dlpack_bridge._native import Tensor
 from dlpack_bridge._sources import columns, tables
 from dlpack_bridge._sources.columns import Decoded, Extension, Lists, Struct
+from dlpack_bridge._sources.joining import joined
 from dlpack_bridge._sources.reading import Reader, Reading, Unread
 
 _WORDING = columns.Wording(
@@ -31,13 +32,18 @@ def _numbers(array: Any) -> Any:
     return _native.to_ndarray(_native.from_dlpack(array))
 
 
+def _is_flat(chunk: Any) -> bool:
+    lib = sys.modules["pyarrow"].lib
+    return isinstance(chunk, (lib.FloatingPointArray, lib.IntegerArray))
+
+
 class _Column(columns.Column):
     def first_null(self, chunk: Any) -> int | None:
         return int(_numbers(chunk.is_null()).argmax()) if chunk.null_count else None
 
     def open(self, chunk: Any) -> Any:
         pa, kind = sys.modules["pyarrow"], chunk.type
-        if isinstance(chunk, (pa.lib.FloatingPointArray, pa.lib.IntegerArray)):
+        if _is_flat(chunk):
             return self.reading.load(chunk)
         if isinstance(chunk, pa.BooleanArray):
             return columns.unpacked(len(chunk), lambda: np.array(_numbers(chunk)))
@@ -75,19 +81,13 @@ def _chunks(x: Any) -> list[Any]:
     return x.chunks or [sys.modules["pyarrow"].nulls(0, x.type)]
 
 
-def _join_at_once(x: Any, widest: int) -> object:
-    if x.num_chunks < 2 or x.null_count or len(x) > tables.SHORT_CHUNK * x.num_chunks:
-        return None
-    return tables.copy_at_once(
-        frozenset([x.type]),
-        x.iterchunks(),
-        lambda _: np.array(_numbers(x.combine_chunks())),
-        widest,
-    )
-
-
 def read_column(x: Any, reading: Reading, wording: columns.Wording = _WORDING) -> Tensor:
-    return _Column(reading, wording).read(_chunks(x))
+    chunks = _chunks(x)
+    if not _is_flat(chunks[0]) or x.null_count:
+        return _Column(reading, wording).read(chunks)
+    parts = [*map(reading.load, [*filter(len, chunks)] or chunks[:1])]  # there is nothing to walk
+    reason = columns.why_copied(parts)
+    return joined(parts, (len(x),), reading, reason, may_share=True) if parts[1:] else parts[0]
 
 
 def _read_row(x: Any, reading: Reading) -> object:
@@ -140,8 +140,7 @@ def _read_stream(x: Any, reading: Reading) -> object:
 
 
 READERS = {
-    "Array": Reader(read_column, is_column=True),
-    "ChunkedArray": Reader(read_column, _join_at_once, is_column=True),
+    **dict.fromkeys(("Array", "ChunkedArray"), Reader(read_column, is_column=True)),
     **dict.fromkeys(("ListScalar", "FixedShapeTensorScalar"), Reader(_read_row, is_column=True)),
     **dict.fromkeys(("Table", "RecordBatch"), Reader(_read_table, _copy_at_once)),
     "RecordBatchReader": Reader(_read_stream),

@@ -48,13 +48,15 @@ def read(names: Iterable[object], columns: Iterable[object], rows: int, reading:
         located(error, f"column {[*names][len(tensors)]!r}")
         raise
     count, (rows, *cell) = len(tensors), tensors[0].shape if tensors else (rows,)
-    if count == 1 and not is_meta(only := tensors[0]):  # it need not be contiguous
+    may_share = not any(map(is_meta, tensors))
+    if count == 1 and may_share:  # it need not be contiguous
+        only = tensors[0]
         strides = only.strides[0], only.size, *only.strides[1:]
         return view(only, geometry=((rows, 1, *cell), strides))
     parts = [piece for tensor in tensors for piece in pieces_of(tensor)]
     axes = 1, 0, *range(2, 2 + len(cell))
     reason = f"its {count} columns lie apart, or differ in dtype"
-    return joining.joined(parts, (count, rows, *cell), reading, reason, axes, may_share=True)
+    return joining.joined(parts, (count, rows, *cell), reading, reason, axes, may_share=may_share)
 
 
 @functools.lru_cache(maxsize=256)

@@ -148,6 +148,12 @@ def test_numbers_in_any_other_form_are_copied_out(name):
         db.convert(make(), "numpy", copy=False)
 
 
+def test_a_table_of_one_encoded_column_is_a_copy_too():
+    table = pa.table({"a": pa.array([7, 5, 7]).dictionary_encode()})
+    assert_gives(table, np.array([[7], [5], [7]]))
+    assert db.explain(table, "numpy").action == "copy"
+
+
 def test_chunks_and_list_views_that_lie_end_to_end_are_shared():
     whole = db.convert(EMBEDDINGS, pa.Array)
     views = pa.ListViewArray.from_arrays(range(0, 40, 8), [8] * 5, whole.values)
