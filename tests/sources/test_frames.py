@@ -102,6 +102,25 @@ def test_any_two_dtypes_meet_as_in_numpy_whatever_the_length(table):
             np.testing.assert_array_equal(*results, str((pair, keywords)), strict=True)
 
 
+@pytest.mark.parametrize("at", [0, 63, 1024, LONG - 1])
+def test_a_long_column_of_integers_is_refused_only_for_one_that_is_rounded(at):
+    edges = [
+        sign * (2**power + step) for sign in (1, -1) for power in (53, 62) for step in (-1, 0, 1, 2)
+    ]
+    for number in *edges, -(2**63), 2**63 - 1, 2**63, 2**64 - 1:
+        for dtype in "int64", "uint64":
+            if not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
+                continue
+            integers = np.zeros(LONG, dtype)
+            integers[at] = number
+            frame = pd.DataFrame({"a": np.zeros(LONG), "b": integers})
+            if float(number) == number:
+                assert db.convert(frame, "numpy")[at, 1].item() == number
+            else:
+                with pytest.raises(db.DTypeError, match=rf"{number} at index \({at}, 1\)"):
+                    db.convert(frame, "numpy")
+
+
 @pytest.mark.parametrize("table", TABLES)
 @pytest.mark.parametrize("rows", [3, LONG])
 def test_a_table_is_copied_once_and_the_copy_is_private(table, rows):

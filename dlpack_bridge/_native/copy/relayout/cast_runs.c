@@ -46,9 +46,15 @@ NEVER_INLINE int64_t cast_run(const cast_job *job, char *dst, const char *src, i
     const int64_t lead = values_to_align(job, dst, src, count);
     // A straight run is prefetched only if it is too large for the cache. Its destination never is.
     const bool is_straight = has_long_runs(job), is_far = job->is_large && count >= TURN;
-    const bool fetches_src =
-        is_far && is_straight && src_size >= dst_size && footprint_of(job) >= RELAYOUT_STREAM_BYTES;
-    const bool fetches_dst = is_far && !is_straight && dst != NULL && !job->streams;
+    // Where 8-byte values are checked in a pass of their own, each pass leaves the other's memory
+    // idle, so both are prefetched. That starts early, as the run may be one column of a table.
+    const bool alternates = is_straight && dst != NULL && job->rule->check != NO_CHECK &&
+                            job->rule->suspect == 0 && src_size == 8 && dst_size == 8 &&
+                            footprint_of(job) >= RELAYOUT_PREFETCH_BYTES / 4;
+    const bool fetches_src = alternates || (is_far && is_straight && src_size >= dst_size &&
+                                            footprint_of(job) >= RELAYOUT_STREAM_BYTES);
+    const bool fetches_dst =
+        (alternates || (is_far && !is_straight)) && dst != NULL && !job->streams;
     int64_t turn = TURN;
     if (fetches_src) turn = smaller(turn, PREFETCH_DISTANCE / src_size);
     if (fetches_dst || job->streams) turn = smaller(turn, WRITE_BURST / dst_size);
