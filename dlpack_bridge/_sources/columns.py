@@ -158,7 +158,9 @@ class Column(ABC):
                 chunk, depth, per_row = level.items[: count * size], depth + 1, per_row * size
                 self._is_decoded |= level.is_copy
                 if len(chunk) != count * size:
-                    raise InvalidTensorError("an Arrow array has fewer items than its lists need")
+                    raise InvalidTensorError(
+                        "an Arrow array has fewer items than its lists need; build it again"
+                    )
         if isinstance(level, Struct):
             if depth:
                 raise DTypeError("DLPack has no dtype for lists of structs; convert each by itself")

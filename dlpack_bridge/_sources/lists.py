@@ -91,11 +91,15 @@ def _first_item(x: Any) -> tuple[list[int], Any]:
     shape: list[int] = []
     while is_row(x):
         if len(shape) == _native.DLB_MAX_NDIM:
-            raise LayoutError(f"the list is nested more than {len(shape)} deep, or holds itself")
+            raise LayoutError(
+                f"the list is nested more than {len(shape)} deep, or holds itself; flatten it"
+            )
         shape.append(_length(x))
         x = x[0] if shape[-1] else 0
     if (count := math.prod(filter(None, shape))) > 2**32:
-        raise LayoutError(f"a list may have up to 2**32 items, and this one has {count}")
+        raise LayoutError(
+            f"a list may have up to 2**32 items, and this one has {count}; convert it in parts"
+        )
     return shape, x
 
 

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import functools
 
 import numpy as np
 import pytest
@@ -19,6 +20,10 @@ LABELS, RAGGED, HOLE = ["a", "b", "a"], [[1, 2], [3]], [[1, 2], [3, None]]
 
 def each_row(x):
     return np.concatenate([db.convert(row, "numpy") for row in x])
+
+
+def flattened(x):
+    return flattened(x[0]) if isinstance(x, list) else x
 
 
 def damaged():
@@ -98,6 +103,8 @@ CURES = [
     ),
     (lambda: pa.array([[{"a": 1, "b": 2}]]), "convert each by itself", each_row, [[1, 2]]),
     (lambda: {"a": 1}.values(), "list(x)", list, [1]),
+    (lambda: range(2**33), "in parts", lambda x: x[:2], [0, 1]),
+    (lambda: functools.reduce(lambda x, _: [x], range(65), 1), "flatten it", flattened, 1),
     (damaged, "replace_schema_metadata()", lambda x: x.replace_schema_metadata(), [[1]]),
     (lambda: Array(pa.array([1, None])), "fill or drop", lambda x: Array(x.inner.drop_null()), [1]),
     (
@@ -136,3 +143,10 @@ def test_the_cure_works(make, words, cure, expected):
         db.from_dlpack(make())
     assert words in str(refusal.value).partition("; ")[2]
     assert db.convert(cure(make()), "numpy").tolist() == expected
+
+
+def test_tensors_of_vectors_are_converted_each_by_itself():
+    items = [db.empty(2, "float32x4")] * 2
+    with pytest.raises(db.DTypeError, match="convert each by itself"):
+        db.from_dlpack(items)
+    assert [db.from_dlpack(x).shape for x in items] == [(2,), (2,)]

@@ -115,9 +115,8 @@ Tensor *copy_at_once(const DispatchEntry *entry, PyObject *source, Requirements 
     bool is_list = PyList_CheckExact(source) || PyTuple_CheckExact(source), is_mixed;
     bool is_number =
         PyFloat_CheckExact(source) || PyLong_CheckExact(source) || PyBool_Check(source);
-    if (!is_list && !is_number && !PyRange_Check(source) && !is_ndarray(source) &&
-        !entry->copy_at_once)
-        return NULL;
+    bool is_builtin = is_list || is_number || PyRange_Check(source);
+    if (!is_builtin && !is_ndarray(source) && !entry->copy_at_once) return NULL;
     Terms terms = terms_of(reqs);
     if (!terms.widest) return NULL;
     Tensor *copy = NULL;

@@ -206,8 +206,7 @@ static Py_NO_INLINE Tensor *pull_interface(Name name, Hook hook, PyObject *sourc
     return tensor;
 }
 
-/* For a source that Python reads: a frame or a column, or one that speaks no protocol for memory.
- */
+/* Python reads a frame, a column, and a source that speaks no protocol for memory. */
 static Py_NO_INLINE Tensor *pull_stand_in(DispatchEntry *entry, PyObject *source, Import *import) {
     PyObject *args[] = {source, (PyObject *)import->reqs};
     PyObject *stand_in = entry->read ? PyObject_Vectorcall(entry->read, args, 2, NULL)
