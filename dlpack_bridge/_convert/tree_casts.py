@@ -13,6 +13,7 @@ from dlpack_bridge._model.caches import keep
 from dlpack_bridge._model.casting import value_type
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DTypeError, located
+from dlpack_bridge._model.views import pieces_of
 
 # One dtype, for the leaves of its kind, or else the pairs of a mapping.
 Rule: TypeAlias = DType | frozenset[tuple[DType, DType]]
@@ -85,6 +86,8 @@ def cast_once(rule: Rule, uncast: Requirements, leaf: Any, ties: object) -> Any:
     tensor = uncast.import_source(leaf)
     reqs = requirements_for(rule, uncast, tensor.dtype)
     if tensor._flags & _native.TENSOR_PEEKED:  # a capsule, which is still unused
+        return reqs.convert_once(leaf, ties)
+    if reqs is not uncast and pieces_of(tensor)[1:]:  # chunks or rows are cast as they are joined
         return reqs.convert_once(leaf, ties)
     if tensor.is_copy:  # as a source it would count as shared memory, and be copied again
         return execute(tensor, reqs, leaf)

@@ -278,7 +278,11 @@ FOLDERS = {
     "a missing shard": {INDEX: index_of(x=SHARD)},
     "a shard outside": {INDEX: index_of(x=f"../{SHARD}")},
     "a missing tensor": {INDEX: index_of(**{ESCAPE: SHARD}), SHARD: file_of()},
-    "two homes": {INDEX: index_of(x=SHARD, y="b"), SHARD: file_of("x"), "b": file_of("x", "y")},
+    "two homes": {
+        INDEX: index_of(x=SHARD, y="b"),
+        SHARD: file_of("x", "z"),
+        "b": file_of("y", "z"),
+    },
     "a rival": {INDEX: index_of(x="a"), "a": file_of("x"), "model.safetensors": b""},
     "no index": {f"{ESCAPE}-1-of-2.safetensors": b""},
     "two checkpoints": {SHARD: b"", "b.safetensors": b""},

@@ -111,7 +111,7 @@ def test_strings_come_back_themselves():
     assert (turned.flags.f_contiguous, turned.tolist()) == (True, words.tolist())
     assert db.explain(words, "numpy", order="F", copy=False).action == "refuse"
     with pytest.raises(db.DTypeError):
-        db.convert(np.array([None]), "numpy")
+        db.convert(np.array([{}]), "numpy")
 
 
 @pytest.mark.parametrize("shape", [(2, 3), (2, 1)])
