@@ -91,9 +91,13 @@ class OwnerDraft(Draft):
         reasons: Sequence[str] = (),
         caution: str | None = None,
     ) -> None:
-        self.steps.append(Step(name, lambda _, x: operation(x), reasons, caution))
+        self.steps.append(self._adapted(Step(name, lambda _, x: operation(x), reasons, caution)))
         if reasons:
             self.found &= ~_native.MISMATCH_SHARED
+
+    def _adapted(self, step: Step) -> Step:
+        """A subclass may wrap each step."""
+        return step
 
     def start(self) -> None:
         operations = self._operations

@@ -1,9 +1,7 @@
 """The steps for a sparse, ragged or quantized tensor on its way to its own framework."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
-from dlpack_bridge import _native
 from dlpack_bridge._adapters.operations import Unstrided
 from dlpack_bridge._adapters.unstrided import name_of
 from dlpack_bridge._convert import targets
@@ -45,27 +43,19 @@ class UnstridedDraft(OwnerDraft):
     def _cannot_cast(self, dtype: DType, cause: str = "") -> BridgeError:
         return self._refusal(DTypeError, f"cannot be cast to {dtype}{cause}", "dtype")
 
-    def _add(
-        self,
-        name: str,
-        operation: Callable[[Any], Any],
-        reasons: Sequence[str] = (),
-        caution: str | None = None,
-    ) -> None:
-        def run(_: Requirements, x: Any) -> Any:
+    def _adapted(self, step: Step) -> Step:
+        def run(reqs: Requirements, x: Any) -> Any:
             try:
-                result = operation(x)
+                result = step.run(reqs, x)
             except BridgeError:
                 raise
             except _UNSUPPORTED as error:
-                raise self._failure(name, error) from error
-            if reasons and name != "cast":  # the conversion of its values has reported a cast
-                note_copy(self._unstrided.nbytes(result), *reasons)
+                raise self._failure(step.name, error) from error
+            if step.reasons and step.name != "cast":  # converting its values has reported a cast
+                note_copy(self._unstrided.nbytes(result), *step.reasons)
             return result
 
-        self.steps.append(Step(name, run, reasons, caution, reports_itself=True))
-        if reasons:
-            self.found &= ~_native.MISMATCH_SHARED
+        return step._replace(run=run, reports_itself=True)
 
     def _failure(self, step: str, error: Exception) -> BridgeError:
         first_line = str(error).strip().partition("\n")[0]

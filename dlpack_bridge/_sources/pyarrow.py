@@ -20,7 +20,6 @@ _WORDING = columns.Wording(
     "use fill_null or drop_null",
     "make numbers of it with cast, or of labels with dictionary_encode().indices",
 )
-_NAMES = {"halffloat": "float16", "float": "float32", "double": "float64"}
 # The last few schemas, each with its features and their types. Comparing is quicker than reading.
 _schemas: collections.deque[tuple[Any, list[int], frozenset[object]]] = collections.deque(maxlen=8)
 
@@ -105,7 +104,9 @@ def _features(schema: Any) -> tuple[list[int], frozenset[object]]:
         if known.equals(schema, True):
             return features, kinds
     features = tables.features(schema.names, (schema.metadata or {}).get(b"pandas"))
-    kinds = frozenset(_NAMES.get(kind := str(schema.field(at).type), kind) for at in features)
+    # Other types stand as text, since an extension type need not have a hash.
+    types, is_primitive = schema.types, sys.modules["pyarrow"].types.is_primitive
+    kinds = frozenset(types[at] if is_primitive(types[at]) else str(types[at]) for at in features)
     _schemas.appendleft((schema, features, kinds))
     return features, kinds
 
