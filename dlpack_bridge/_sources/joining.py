@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -89,6 +89,20 @@ def _distinct(parts: Sequence[Tensor]) -> Iterable[Tensor]:
     return {id(part): part for part in parts}.values()
 
 
+@lru_cache(maxsize=256)
+def _casts(given: frozenset[DType], asked: DType | None) -> tuple[DType, set[DType], str | None]:
+    """The dtype of a join, the integer dtypes that it must not round, and why it may be refused."""
+    dtypes = {*map(casting.value_type, given)}
+    # Each part is cast by itself, since a common dtype in between could lose what both ends hold.
+    dtype = casting.value_type(asked) if asked else promoted(dtypes)
+    for each in dtypes - {dtype}:
+        casting.check_castable(each, dtype)
+    if not asked and (rounded := {each for each in dtypes if ranges.may_round(each, dtype)}):
+        return dtype, rounded, ranges.caution_of_integers(dtype)
+    may_refuse = any(ranges.may_refuse(each, dtype) for each in dtypes - {dtype})
+    return dtype, set(), ranges.caution(dtype) if may_refuse else None
+
+
 def joined(
     parts: Sequence[Tensor],
     stored: Sequence[int],
@@ -121,13 +135,7 @@ def joined(
                 f"only single numbers are stacked, and an item has {part.dtype}; "
                 "convert each by itself"
             )
-    dtypes = {*map(casting.value_type, {part.dtype for part in unlike})}
-    # Each part is cast by itself, since a common dtype in between could lose what both ends hold.
-    asked = reading.cast_dtype
-    dtype = casting.value_type(asked) if asked else promoted(dtypes)
-    for each in dtypes - {dtype}:
-        casting.check_castable(each, dtype)
-    rounded = set() if asked else {each for each in dtypes if ranges.may_round(each, dtype)}
+    dtype, rounded, caution = _casts(frozenset([part.dtype for part in unlike]), reading.cast_dtype)
 
     def place(start: int, part: Tensor, index: Index) -> Index:
         at = start + sum(map(operator.mul, index, row_major(part.shape)))
@@ -154,11 +162,6 @@ def joined(
         mask = np.concatenate([*map(_mask_of_integers, parts)], axis=None).reshape(stored)
         return mask.transpose(axes) if is_permuted else mask
 
-    caution = None
-    if rounded:
-        caution = ranges.caution_of_integers(dtype)
-    elif any(each != dtype and ranges.may_refuse(each, dtype) for each in dtypes):
-        caution = ranges.caution(dtype)
     is_mixed = not ranges.is_integer(dtype) and any(map(_has_integers, unlike))
     deferred = Deferred(
         reason,

@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -102,12 +103,17 @@ def _read_frame(x: Any, reading: Reading) -> Tensor:
     return _protected(x, tables.read(x.columns, sources, len(x), reading), reading)
 
 
+def _first_chunks(x: Any) -> list[Any]:
+    return [*islice(_column_arrays(x), 2)]
+
+
 def _copy_at_once(x: Any, widest: int) -> object:
     if len(blocks := _blocks(x)) < 2 or len(x) > tables.SHORT_CHUNK:
         return None
     kinds = frozenset([block.dtype for block in blocks])
-    is_plain = all(map(_is_plain, kinds))
-    return tables.copy_at_once(kinds, _column_arrays(x), x.to_numpy, widest) if is_plain else None
+    if not all(map(_is_plain, kinds)):
+        return None
+    return tables.copy_at_once(x, kinds, _first_chunks, type(x).to_numpy, widest)
 
 
 READERS = {

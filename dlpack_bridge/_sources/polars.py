@@ -70,6 +70,11 @@ def _read_frame(x: Any, reading: Reading) -> Tensor:
     )
 
 
+def _first_chunks(x: Any) -> list[Any]:
+    chunks = [chunk for at in range(min(x.width, 2)) for chunk in x.to_series(at).get_chunks()]
+    return [chunk.to_numpy() for chunk in chunks[:2]]
+
+
 def _copy_at_once(x: Any, widest: int) -> object:
     if x.height > tables.SHORT_CHUNK or len(tables.features(x.columns)) < x.width:
         return None
@@ -77,8 +82,7 @@ def _copy_at_once(x: Any, widest: int) -> object:
     if names - _NUMBERS - {"Boolean"} or any(x.null_count().row(0)):
         return None
     kinds = frozenset(name.lower().removesuffix("ean") for name in names)
-    chunks = (chunk.to_numpy() for at in range(x.width) for chunk in x.to_series(at).get_chunks())
-    return tables.copy_at_once(kinds, chunks, lambda _: x.to_numpy(), widest)
+    return tables.copy_at_once(x, kinds, _first_chunks, lambda x, _: x.to_numpy(), widest)
 
 
 READERS = {

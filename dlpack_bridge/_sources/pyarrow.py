@@ -121,14 +121,20 @@ def _read_table(x: Any, reading: Reading) -> object:
     return tables.read(x.schema.names, x.columns, x.num_rows, reading)
 
 
+def _first_chunks(x: Any) -> list[Any]:
+    chunks = _chunks(x.column(0))
+    return chunks + _chunks(x.column(1)) if x.num_columns > 1 else chunks
+
+
+def _to_numpy(x: Any, _: object) -> Any:
+    return x.to_tensor(False, False).to_numpy()
+
+
 def _copy_at_once(x: Any, widest: int) -> object:
     x, kinds = _without_index(x)
     if x.num_rows > tables.SHORT_CHUNK and x.num_rows > tables.SHORT_CHUNK * len(_chunks(x[0])):
         return None
-    chunks = (chunk for at in range(x.num_columns) for chunk in _chunks(x.column(at)))
-    return tables.copy_at_once(
-        kinds, chunks, lambda _: x.to_tensor(False, False).to_numpy(), widest
-    )
+    return tables.copy_at_once(x, kinds, _first_chunks, _to_numpy, widest)
 
 
 def _read_stream(x: Any, reading: Reading) -> object:

@@ -1,7 +1,6 @@
 """Tables as matrices, whichever library holds them."""
 
 import functools
-import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -53,7 +52,7 @@ def read(names: Iterable[object], columns: Iterable[object], rows: int, reading:
         only = tensors[0]
         strides = only.strides[0], only.size, *only.strides[1:]
         return view(only, geometry=((rows, 1, *cell), strides))
-    parts = [piece for tensor in tensors for piece in pieces_of(tensor)]
+    parts = tensors if may_share else [piece for each in tensors for piece in pieces_of(each)]
     axes = 1, 0, *range(2, 2 + len(cell))
     reason = f"its {count} columns lie apart, or differ in dtype"
     return joining.joined(parts, (count, rows, *cell), reading, reason, axes, may_share=may_share)
@@ -70,19 +69,23 @@ def _common(kinds: frozenset[object], widest: int) -> tuple[Any, int]:
 
 
 def copy_at_once(
-    kinds: frozenset[object], chunks: Iterable[object], make: Callable[[Any], Any], widest: int
+    table: Any,
+    kinds: frozenset[object],
+    first_chunks: Callable[[Any], Sequence[object]],
+    make: Callable[[Any, Any], Any],
+    widest: int,
 ) -> Any:
     """The matrix that a library makes of its short table, if `read` would copy the same values.
 
-    `kinds` are the dtypes of the columns, and `chunks` their pieces in turn. `make` is given the
-    common dtype. `widest` is 32 if the result may be narrowed. After None or an error, the importer
-    calls the table's reader.
+    `kinds` are the dtypes of the columns, and `first_chunks` gives at least their first two pieces.
+    `make` is given the common dtype. `widest` is 32 if the result may be narrowed. After None or an
+    error, the importer calls the table's reader.
     """
     dtype, digits = _common(kinds, widest)
     if len(kinds) == 1:
-        first = tuple(map(_native.from_dlpack, itertools.islice(chunks, 2)))
-        if len(first) < 2 or _native.lie_end_to_end(first):
+        chunks, load = first_chunks(table), _native.from_dlpack
+        if len(chunks) < 2 or _native.lie_end_to_end((load(chunks[0]), load(chunks[1]))):
             return None
-    matrix = make(dtype)
+    matrix = make(table, dtype)
     is_exact = not digits or joining.is_below(matrix.real, digits)
     return matrix if matrix.dtype == dtype and is_exact else None
