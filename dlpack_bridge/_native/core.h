@@ -373,14 +373,6 @@ extern PyMethodDef part_functions[];
 Tensor *new_host_tensor(dlb_layout layout, ElementType type);
 /* NULL with no exception: it is no plain list or number. `is_mixed`: integers became floats. */
 Tensor *tensor_from_numbers(PyObject *source, bool *is_mixed);
-/* Fills the memory of a new, dense tensor from its parts in turn. */
-typedef struct {
-    Tensor *whole, *room; /* the caller frees `room`, which describes where the last part went */
-    int64_t start;        /* of the next part, in elements */
-    int may_cast, is_exact;
-} Filler;
-/* 1 if it has copied the part, 0 if that is left to Python, or -1 on error. */
-int fill_next(Filler *filler, const Tensor *part);
 extern PyMethodDef list_functions[];
 
 /* export.c */

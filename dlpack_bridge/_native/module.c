@@ -33,7 +33,7 @@ static int add_functions(PyObject *module) {
         opencl_functions,  pointer_functions,      torch_bytes_functions, empty_functions,
         binding_functions, torch_reader_functions, view_functions,        list_functions,
         part_functions,    copy_functions,         bool_functions,        cast_functions,
-        setting_functions, file_functions};
+        setting_functions, file_functions,         join_functions};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(groups); at++) {
         if (PyModule_AddFunctions(module, groups[at]) < 0) return -1;
     }

@@ -207,3 +207,34 @@ def test_only_what_is_needed_is_imported_and_nanoarrow_is_optional():
         "Array is Arrow data, which needs nanoarrow; run: pip install 'dlpack-bridge[arrow]'",
         "[1.]",
     ]
+
+
+@pytest.fixture(params=[1, 2, 7])
+def _threads(request):
+    db.set_num_threads(request.param)
+    yield
+    db.set_num_threads(None)
+
+
+def wide_columns():
+    """Each is too small for threads of its own, and together they are large enough for seven."""
+    random, dtypes = np.random.default_rng(0), itertools.cycle(["f8", "i8", "f4", "u1", "?"])
+    return {f"c{at}": random.integers(0, 200, 100_003).astype(next(dtypes)) for at in range(41)}
+
+
+@pytest.mark.usefixtures("_threads")
+@pytest.mark.parametrize("make", TABLES)
+def test_threads_share_the_columns(make):
+    columns = wide_columns()
+    expected = np.stack([*columns.values()], axis=1)
+    np.testing.assert_array_equal(db.convert(make(columns), "numpy"), expected, strict=True)
+
+
+@pytest.mark.usefixtures("_threads")
+def test_threads_name_the_first_column_that_does_not_fit():
+    columns = wide_columns()
+    columns["c1"][5] = 2**60  # which float64 holds
+    assert db.convert(pa.table(columns), "numpy")[5, 1] == 2**60
+    columns["c21"][100_002] = columns["c36"][0] = 2**53 + 1
+    with pytest.raises(db.DTypeError, match=r"9007199254740993 at index \(100002, 21\)"):
+        db.convert(pa.table(columns), "numpy")

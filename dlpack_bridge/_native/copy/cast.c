@@ -62,19 +62,23 @@ const dlb_cast_rule *cast_rule(DLDataType from, DLDataType to, bool is_exact) {
     return known;
 }
 
-/* `result` may be NULL, and `strides` then give only the order in which to look for a misfit. */
-static int64_t run(const dlb_cast_rule *rule, char *result, const int64_t *strides,
-                   const Tensor *source) {
+int64_t first_misfit(const dlb_cast_rule *rule, char *result, const int64_t *strides,
+                     const Tensor *source) {
     const DLTensor *view = &source->view;
     const dlb_cast cast = {rule,   view->ndim, view->shape, values_of(view->dtype).parts,
                            result, strides,    view->data,  view->strides};
+    return dlb_run_cast(&cast);
+}
+
+static int64_t run(const dlb_cast_rule *rule, char *result, const int64_t *strides,
+                   const Tensor *source) {
     if (Py_MIN(source->extent.size, RELEASE_GIL_BYTES) * Py_MAX(rule->src_size, rule->dst_size) <
         RELEASE_GIL_BYTES) {
-        return dlb_run_cast(&cast);
+        return first_misfit(rule, result, strides, source);
     }
     int64_t misfit;
     Py_BEGIN_ALLOW_THREADS
-    misfit = dlb_run_cast(&cast);
+    misfit = first_misfit(rule, result, strides, source);
     Py_END_ALLOW_THREADS
     return misfit;
 }

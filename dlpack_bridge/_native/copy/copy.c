@@ -82,21 +82,21 @@ int give_memory(Tensor *tensor, uint64_t align) {
     return 0;
 }
 
-static void copy_whole_bytes(const Tensor *destination, const Tensor *source) {
+void copy_whole_bytes(char *result, const int64_t *strides, const Tensor *source) {
     int64_t itemsize = element_bits(source) / 8, to[DLB_MAX_NDIM], from[DLB_MAX_NDIM];
     for (int32_t axis = 0; axis < source->view.ndim; axis++) {
         bool moves = source->view.shape[axis] > 1;
-        to[axis] = moves ? destination->view.strides[axis] * itemsize : 0;
+        to[axis] = moves ? strides[axis] * itemsize : 0;
         from[axis] = moves ? source->view.strides[axis] * itemsize : 0;
     }
-    dlb_relayout(&(dlb_copy){source->view.ndim, source->view.shape, (size_t)itemsize,
-                             destination->view.data, to, source->view.data, from});
+    dlb_relayout(&(dlb_copy){source->view.ndim, source->view.shape, (size_t)itemsize, result, to,
+                             source->view.data, from});
 }
 
 static void copy_elements(const Tensor *destination, const Tensor *source) {
     int64_t bits = element_bits(source);
     if (bits % 8 == 0 && element_bits(destination) == bits) {
-        copy_whole_bytes(destination, source);
+        copy_whole_bytes(destination->view.data, destination->view.strides, source);
     } else {
         const DLTensor *to = &destination->view, *from = &source->view;
         dlb_relayout_packed(&(dlb_packed_copy){

@@ -28,6 +28,8 @@ enum { DIFFERENT_DEVICE = 1, DIFFERENT_DTYPE, DIFFERENT_SHAPE };
 int find_difference(const Tensor *destination, const Tensor *source); /* 0 if there is none */
 /* 1 if the source had to be copied aside first, else 0, or -1 on error. */
 int overwrite(const Tensor *destination, const Tensor *source);
+/* It checks nothing, and needs no GIL. The result has the source's shape and dtype. */
+void copy_whole_bytes(char *result, const int64_t *strides, const Tensor *source);
 
 /* cast.c */
 struct dlb_cast_rule;
@@ -36,11 +38,25 @@ bool can_cast(DLDataType from, DLDataType to); /* false if they are the same */
  * might round does not fit it. */
 const struct dlb_cast_rule *cast_rule(DLDataType from, DLDataType to, bool is_exact);
 int cast_values(const struct dlb_cast_rule *rule, const Tensor *result, const Tensor *source);
+/* Casts as `dlb_run_cast` does, and needs no GIL. `result` may be NULL, and `strides` then give
+ * only the order in which to look for a misfit. */
+int64_t first_misfit(const struct dlb_cast_rule *rule, char *result, const int64_t *strides,
+                     const Tensor *source);
+
+/* joining.c. Fills the memory of a new, dense tensor from its parts in turn. */
+typedef struct {
+    Tensor *whole;
+    int64_t start; /* of the next part, in elements */
+    int may_cast, is_exact;
+} Filler;
+/* 1 if it has copied the part, 0 if that is left to Python, or -1 on error. It keeps the GIL. */
+int fill_next(Filler *filler, const Tensor *part);
 
 /* bools.c */
 bool has_unclean_bools(const Tensor *tensor);
 void clean_bools(const Tensor *tensor); /* makes each True a 1, in place */
 
-extern PyMethodDef bool_functions[], copy_functions[], cast_functions[], setting_functions[];
+extern PyMethodDef bool_functions[], copy_functions[], cast_functions[], join_functions[],
+    setting_functions[];
 
 #endif

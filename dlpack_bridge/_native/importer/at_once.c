@@ -80,6 +80,11 @@ static Tensor *allocate_stack(const Tensor *part, Py_ssize_t count, Terms terms)
     return new_host_tensor((dlb_layout){view->ndim + 1, shape, NULL}, (ElementType){dtype, false});
 }
 
+static bool is_item_of(const Tensor *stack, const Tensor *part) {
+    const DLTensor item = {.ndim = stack->view.ndim - 1, .shape = stack->view.shape + 1};
+    return same_shape(&item, &part->view);
+}
+
 /* For a list of tensors that are all in host memory, with one shape and, unless the
  * call casts, one dtype. */
 static Tensor *copy_tensors(PyObject *list, Requirements *reqs, Terms terms) {
@@ -89,14 +94,12 @@ static Tensor *copy_tensors(PyObject *list, Requirements *reqs, Terms terms) {
     for (; at < count; at++) {
         Tensor *part = import_item(PyTuple_GET_ITEM(items, at), reqs);
         if (part && at == 0) filler.whole = allocate_stack(part, count, terms);
-        bool is_copied = part && filler.whole &&
-                         (!at || same_shape(&filler.room->view, &part->view)) &&
-                         fill_next(&filler, part) > 0;
+        bool is_copied =
+            part && filler.whole && is_item_of(filler.whole, part) && fill_next(&filler, part) > 0;
         Py_XDECREF(part);
         if (!is_copied) break;
     }
     if (at < count) Py_CLEAR(filler.whole);
-    Py_XDECREF(filler.room);
     Py_XDECREF(items);
     return filler.whole;
 }

@@ -337,6 +337,9 @@ typedef struct {
 } relayout_seams;
 relayout_seams relayout_seams_of(const relayout_plan *plan, relayout_tile tile);
 
+// Starting a thread costs about as much as copying half of this.
+#define BYTES_PER_THREAD ((int64_t)2 << 20)
+
 // threads.c. Calls `work` on ranges that cover [0, count), from as many threads as pay for a copy
 // of `nbytes`, the caller's first.
 typedef void relayout_work(const void *context, int64_t begin, int64_t end);

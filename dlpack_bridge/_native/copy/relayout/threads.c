@@ -18,9 +18,6 @@
 #include <unistd.h>
 #endif
 
-// Starting a thread costs about as much as copying half of this.
-#define BYTES_PER_THREAD ((int64_t)2 << 20)
-
 enum {
     DEFAULT_MAX_THREADS = 8,  // about as many as it takes to saturate memory
     MAX_THREADS = 1024,
