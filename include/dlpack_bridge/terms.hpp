@@ -5,32 +5,52 @@
 #include <complex>
 #include <cstddef>
 #include <type_traits>
+#include <utility>
 
 #include "dlpack_bridge.h"
 
-namespace dlb {
+/* CUDA's headers may come before this one, after it or not at all. Ports to ROCm make these names
+ * aliases of HIP's types, which a declaration would clash with. */
+#if !defined(__HIP__) && !defined(__HIP_PLATFORM_AMD__)
+#define DLB_CUDA_TYPES_
+struct __half;
+struct __nv_bfloat16;
+struct __nv_fp8_e4m3;
+struct __nv_fp8_e5m2;
+#endif
 
-/* Specialise this for a type of your own, such as a half: `value` is its DLDataType, and `name` is
- * what a signature shows. */
+namespace dlb {
+namespace detail {
+
+template <class T>
+inline constexpr bool is_integer = std::is_integral_v<T> && !std::is_same_v<T, bool>;
+
+/* The complex types of std, cuda::std and Thrust. Not all can be declared ahead, so this goes by
+ * their members. */
+template <class T, class Part, class = void>
+inline constexpr bool is_complex_of = false;
+template <class T, class Part>
+inline constexpr bool is_complex_of<
+    T, Part, std::void_t<typename T::value_type, decltype(std::declval<T>().imag())>> =
+    std::is_same_v<typename T::value_type, Part> && sizeof(T) == 2 * sizeof(Part);
+
 template <class T, class = void>
-struct dtype_of;
+struct built_in_dtype {
+    static_assert(!std::is_same_v<T, T>,
+                  "this element type has no dtype; specialise dlb::dtype_of");
+};
 
 #define DLB_DTYPE_(condition, code, text)                          \
     template <class T>                                             \
-    struct dtype_of<T, std::enable_if_t<condition>> {              \
+    struct built_in_dtype<T, std::enable_if_t<condition>> {        \
         static constexpr DLDataType value{code, 8 * sizeof(T), 1}; \
         static constexpr char name[] = text;                       \
     };
-#define DLB_INTEGERS_(bits)                                                                     \
-    DLB_DTYPE_(detail::is_integer<T> &&std::is_signed_v<T> && 8 * sizeof(T) == bits, kDLInt,    \
-               "int" #bits)                                                                     \
-    DLB_DTYPE_(detail::is_integer<T> &&std::is_unsigned_v<T> && 8 * sizeof(T) == bits, kDLUInt, \
+#define DLB_INTEGERS_(bits)                                                                \
+    DLB_DTYPE_((is_integer<T> && std::is_signed_v<T> && 8 * sizeof(T) == bits), kDLInt,    \
+               "int" #bits)                                                                \
+    DLB_DTYPE_((is_integer<T> && std::is_unsigned_v<T> && 8 * sizeof(T) == bits), kDLUInt, \
                "uint" #bits)
-
-namespace detail {
-template <class T>
-inline constexpr bool is_integer = std::is_integral_v<T> && !std::is_same_v<T, bool>;
-}
 
 DLB_INTEGERS_(8)
 DLB_INTEGERS_(16)
@@ -39,10 +59,30 @@ DLB_INTEGERS_(64)
 DLB_DTYPE_((std::is_same_v<T, bool>), kDLBool, "bool")
 DLB_DTYPE_((std::is_same_v<T, float>), kDLFloat, "float32")
 DLB_DTYPE_((std::is_same_v<T, double>), kDLFloat, "float64")
-DLB_DTYPE_((std::is_same_v<T, std::complex<float>>), kDLComplex, "complex64")
-DLB_DTYPE_((std::is_same_v<T, std::complex<double>>), kDLComplex, "complex128")
+DLB_DTYPE_((is_complex_of<T, float>), kDLComplex, "complex64")
+DLB_DTYPE_((is_complex_of<T, double>), kDLComplex, "complex128")
+#ifdef DLB_CUDA_TYPES_
+DLB_DTYPE_((std::is_same_v<T, __half>), kDLFloat, "float16")
+DLB_DTYPE_((std::is_same_v<T, __nv_bfloat16>), kDLBfloat, "bfloat16")
+/* By number, as an older dlpack.h has no names for these two. */
+DLB_DTYPE_((std::is_same_v<T, __nv_fp8_e4m3>), 10, "float8_e4m3fn")
+DLB_DTYPE_((std::is_same_v<T, __nv_fp8_e5m2>), 12, "float8_e5m2")
+#endif
+/* cuFloatComplex and cuDoubleComplex. Other programs may have a float2 of their own. */
+#ifdef __CUDACC__
+DLB_DTYPE_((std::is_same_v<T, float2>), kDLComplex, "complex64")
+DLB_DTYPE_((std::is_same_v<T, double2>), kDLComplex, "complex128")
+#endif
+#undef DLB_CUDA_TYPES_
 #undef DLB_INTEGERS_
 #undef DLB_DTYPE_
+
+}  // namespace detail
+
+/* Specialise this for a type of your own: `value` is its DLDataType, and `name` is what a signature
+ * shows. The built-in types are in a base, so that no specialisation of yours clashes with them. */
+template <class T, class = void>
+struct dtype_of : detail::built_in_dtype<T> {};
 
 template <>
 struct dtype_of<void> {
@@ -134,8 +174,11 @@ template <class T, class... Terms>
 constexpr terms collect() {
     terms all;
     (all.add(Terms{}), ...);
-    if constexpr (!std::is_void_v<T>) { /* a vector type may need more than its lanes do */
-        if (8 * alignof(T) > dtype_of<T>::value.bits) all.add(aligned<alignof(T)>{});
+    if constexpr (!std::is_void_v<T>) {
+        /* A vector type may need more than its lanes do, and a complex one more than its parts. */
+        constexpr DLDataType dtype = dtype_of<T>::value;
+        constexpr std::size_t part_bits = dtype.code == kDLComplex ? dtype.bits / 2 : dtype.bits;
+        if (8 * alignof(T) > part_bits) all.add(aligned<alignof(T)>{});
     }
     return all;
 }
