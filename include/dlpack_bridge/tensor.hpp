@@ -111,8 +111,9 @@ inline void load() {
  * and is never copied. Copies of it share the memory, and may be used and dropped without the GIL.
  */
 template <class T, class... Terms>
-class tensor : public dlb::view<T, Terms...> {
-    using base = dlb::view<T, Terms...>;
+class tensor : public detail::indexed<false, T, Terms...> {
+    using base = detail::indexed<false, T, Terms...>;
+    using view_type = dlb::view<T, Terms...>;
 
     template <class U, class... Others>
     static constexpr bool follows_from =
@@ -176,27 +177,37 @@ class tensor : public dlb::view<T, Terms...> {
         return empty(like.ndim(), like.get()->dl.shape, like);
     }
 
-    explicit operator bool() const {
-        return held_ != nullptr;
+    /* These are for the host. Marked for both sides, they reach the check in get(); nvcc would
+     * only warn of a host function that the device calls through a __host__ __device__ one. */
+    DLB_ANYWHERE_ explicit operator bool() const {
+        return get() != nullptr;
     }
-    int64_t size() const {
-        return held_ ? held_->size : 0;
+    DLB_ANYWHERE_ int64_t size() const {
+        return get() ? held_->size : 0;
     }
-    DLDataType dtype() const {
-        return held_ ? held_->dl.dtype : DLDataType{};
+    DLB_ANYWHERE_ DLDataType dtype() const {
+        return get() ? held_->dl.dtype : DLDataType{};
     }
-    DLDevice device() const {
-        return held_ ? held_->dl.device : DLDevice{};
+    DLB_ANYWHERE_ DLDevice device() const {
+        return get() ? held_->dl.device : DLDevice{};
     }
     /* Its owner's current stream, on which it is ready. Null on the host. */
-    void *stream() const {
-        return held_ ? held_->stream : nullptr;
+    DLB_ANYWHERE_ void *stream() const {
+        return get() ? held_->stream : nullptr;
     }
-    /* Valid for as long as the tensor is. */
-    base view() const {
-        return *this;
+    /* Valid for as long as the tensor is. Throws if it would need more than max_view_ndim axes. */
+    DLB_ANYWHERE_ view_type view() const {
+        if (!get()) return {};
+#ifndef __CUDA_ARCH__
+        if (view_type::has_rank_limit_ && held_->dl.ndim > max_view_ndim) refuse_view();
+#endif
+        return view_type(held_->dl);
     }
-    const dlb_tensor *get() const {
+    DLB_ANYWHERE_ operator view_type() const {
+        return view();
+    }
+    DLB_ANYWHERE_ const dlb_tensor *get() const {
+        base::check_device_use();
         return held_;
     }
 
@@ -204,11 +215,17 @@ class tensor : public dlb::view<T, Terms...> {
     friend struct detail::access;
 
     explicit tensor(const dlb_tensor *stolen) noexcept : held_(stolen) {
-        if (stolen) base::operator=(described{stolen->dl});
+        if (stolen) base::operator=(base(stolen->dl));
     }
-    struct described : base {
-        explicit described(const DLTensor &dl) : base(dl) {}
-    };
+
+    [[noreturn]] void refuse_view() const {
+        dlb_error found;
+        dlb_report_(&found,
+                    "found %d dimensions, needed at most %d for the view of a tensor with no fixed "
+                    "rank; reshape it, or give the kernel's type a dlb::ndim",
+                    held_->dl.ndim, max_view_ndim);
+        throw error(DLB_WRONG_LAYOUT, found);
+    }
 
     static tensor or_throw(const dlb_tensor *stolen) {
         if (!stolen) throw error::fetch();

@@ -6,13 +6,40 @@
 
 #include "terms.hpp"
 
-#if defined(__CUDACC__) || defined(__HIPCC__)
+/* Inlined even without optimisation, so that an error names the caller's line. */
+#if defined(__CUDACC__)
+#define DLB_ANYWHERE_ __host__ __device__ __forceinline__
+#elif defined(__HIPCC__)
 #define DLB_ANYWHERE_ __host__ __device__
 #else
 #define DLB_ANYWHERE_
 #endif
 
+/* Annotations cannot keep memory on its own side: nvcc lets a host template call a __device__
+ * function, and refuses the same call in a __host__ __device__ one. So these three are never
+ * defined. The build fails if code that calls one is generated, and shows its name. */
+#if defined(__CUDA_ARCH__)
+extern "C" __device__ void dlb_device_code_needs_a_view_and_not_the_tensor_();
+extern "C" __device__ void dlb_device_code_cannot_use_a_view_of_host_memory_();
+#elif defined(__CUDACC__)
+#if defined(__has_attribute)
+#if __has_attribute(error)
+__attribute__((error(
+    "the host cannot index CUDA memory. If only the device calls this code, make it __device__, "
+    "or an inline __host__ __device__ function")))
+#endif
+#endif
+void dlb_the_host_cannot_index_cuda_memory_();
+#endif
+
 namespace dlb {
+
+/* The most axes in a view of any rank that may go to a device. Each adds 16 bytes to a launch. */
+inline constexpr int max_view_ndim = 8;
+
+template <class T, class... Terms>
+class tensor;
+
 namespace detail {
 
 /* At a known rank the numbers are at hand, where a compiler can keep them in registers. */
@@ -22,7 +49,7 @@ struct axes {
     int64_t shape[Rank ? Rank : 1] = {}, strides[Rank ? Rank : 1] = {};
 
     axes() = default;
-    explicit axes(const DLTensor &tensor) {
+    DLB_ANYWHERE_ explicit axes(const DLTensor &tensor) {
         for (int axis = 0; axis < Rank; axis++) {
             shape[axis] = tensor.shape[axis];
             strides[axis] = tensor.strides[axis];
@@ -30,40 +57,62 @@ struct axes {
     }
 };
 
-template <>
-struct axes<-1> {
+/* Any rank, for the host alone: the numbers stay where the tensor keeps them. */
+struct borrowed_axes {
     int count = 0;
     const int64_t *shape = nullptr, *strides = nullptr;
 
-    axes() = default;
-    explicit axes(const DLTensor &tensor)
+    borrowed_axes() = default;
+    DLB_ANYWHERE_ explicit borrowed_axes(const DLTensor &tensor)
         : count(tensor.ndim), shape(tensor.shape), strides(tensor.strides) {}
 };
 
-}  // namespace detail
+/* Any rank up to max_view_ndim, by value, since a device cannot read the tensor's own numbers. */
+struct copied_axes {
+    int count = 0;
+    int64_t shape[max_view_ndim] = {}, strides[max_view_ndim] = {};
 
-template <class T, class... Terms>
-class view {
-    static constexpr int rank_ = detail::terms_of<T, Terms...>.rank;
-    static constexpr dlb_order order_ = detail::terms_of<T, Terms...>.order;
+    copied_axes() = default;
+    DLB_ANYWHERE_ explicit copied_axes(const DLTensor &tensor) : count(tensor.ndim) {
+        for (int axis = 0; axis < count; axis++) {
+            shape[axis] = tensor.shape[axis];
+            strides[axis] = tensor.strides[axis];
+        }
+    }
+};
+
+/* What a tensor and its view have in common. */
+template <bool IsView, class T, class... Terms>
+class indexed {
+    static constexpr int rank_ = terms_of<T, Terms...>.rank;
+    static constexpr int device_ = terms_of<T, Terms...>.device;
+    static constexpr dlb_order order_ = terms_of<T, Terms...>.order;
     template <int Axis>
-    static constexpr int64_t extent_ =
-        rank_ < 0 ? DLB_ANY : detail::terms_of<T, Terms...>.extents[Axis];
+    static constexpr int64_t extent_ = rank_ < 0 ? DLB_ANY : terms_of<T, Terms...>.extents[Axis];
 
    public:
-    view() = default;
+    static constexpr bool may_go_to_device_ = IsView && device_ != kDLCPU;
+    static constexpr bool has_rank_limit_ = may_go_to_device_ && rank_ < 0;
+
+    indexed() = default;
+    DLB_ANYWHERE_ explicit indexed(const DLTensor &tensor)
+        : data_(static_cast<T *>(tensor.data)), axes_(tensor) {}
 
     DLB_ANYWHERE_ T *data() const {
+        check_device_use();
         return data_;
     }
     DLB_ANYWHERE_ int ndim() const {
+        check_device_use();
         return axes_.count;
     }
     DLB_ANYWHERE_ int64_t shape(int axis) const {
+        check_device_use();
         return axes_.shape[axis];
     }
     /* In elements. */
     DLB_ANYWHERE_ int64_t stride(int axis) const {
+        check_device_use();
         return axes_.strides[axis];
     }
 
@@ -71,15 +120,38 @@ class view {
     template <class... Indices, class Element = T>
     DLB_ANYWHERE_ Element &operator()(Indices... indices) const {
         static_assert(!std::is_void_v<T>, "a tensor of void has no elements to index");
-        static_assert(rank_ < 0 || sizeof...(Indices) == rank_, "give one index for each axis");
-        return data_[offset(std::make_integer_sequence<int, sizeof...(Indices)>{},
-                            static_cast<int64_t>(indices)...)];
+        static_assert(rank_ < 0 || static_cast<int>(sizeof...(Indices)) == rank_,
+                      "give one index for each axis");
+        if constexpr (device_ == kDLCUDA) check_cuda_indexing();
+        return data()[offset(std::make_integer_sequence<int, sizeof...(Indices)>{},
+                             static_cast<int64_t>(indices)...)];
     }
 
    protected:
-    explicit view(const DLTensor &tensor) : data_(static_cast<T *>(tensor.data)), axes_(tensor) {}
+    DLB_ANYWHERE_ static void check_device_use() {
+#ifdef __CUDA_ARCH__
+        if constexpr (!IsView) {
+            dlb_device_code_needs_a_view_and_not_the_tensor_();
+        } else if constexpr (!may_go_to_device_) {
+            dlb_device_code_cannot_use_a_view_of_host_memory_();
+        }
+#endif
+    }
 
    private:
+    DLB_ANYWHERE_ static void check_cuda_indexing() {
+#ifdef __CUDACC__
+        constexpr bool may_be_device_code = IsView;
+#else
+        constexpr bool may_be_device_code = false;
+#endif
+        static_assert(may_be_device_code || device_ != kDLCUDA,
+                      "the host cannot index CUDA memory, and a kernel indexes a tensor's view()");
+#if defined(__CUDACC__) && !defined(__CUDA_ARCH__)
+        dlb_the_host_cannot_index_cuda_memory_();
+#endif
+    }
+
     /* The stride of one of `Count` axes, as a constant wherever the terms fix it. */
     template <int Axis, int Count>
     DLB_ANYWHERE_ int64_t step() const {
@@ -101,9 +173,45 @@ class view {
         return (int64_t{0} + ... + (indices * step<Axes, sizeof...(Axes)>()));
     }
 
+    using axes_of_any_rank = std::conditional_t<has_rank_limit_, copied_axes, borrowed_axes>;
+
     T *data_ = nullptr;
-    detail::axes<rank_> axes_;
+    std::conditional_t<(rank_ < 0), axes_of_any_rank, axes<rank_>> axes_;
 };
+
+}  // namespace detail
+
+template <class T, class... Terms>
+class view : public detail::indexed<true, T, Terms...> {
+   public:
+    view() = default;
+
+   private:
+    friend class tensor<T, Terms...>;
+
+    DLB_ANYWHERE_ explicit view(const DLTensor &tensor)
+        : detail::indexed<true, T, Terms...>(tensor) {}
+};
+
+#ifdef __NVCC__
+/* The code that nvcc writes to launch a kernel calls this name on each parameter of a class type.
+ * These two overloads win for what must stay on the host, even if the kernel never uses it. */
+template <template <class...> class Class, class... Arguments>
+auto __cudaAddressOf(const Class<Arguments...> &parameter)
+    -> std::enable_if_t<!Class<Arguments...>::may_go_to_device_, decltype(&parameter)> {
+    static_assert(Class<Arguments...>::may_go_to_device_,
+                  "a kernel takes neither a dlb::tensor nor a view of host memory; pass the view() "
+                  "of a tensor that has the term dlb::cuda");
+    return &parameter;
+}
+
+template <template <class...> class Class, class... Arguments>
+auto __cudaAddressOf(Class<Arguments...> &parameter)
+    -> std::enable_if_t<!Class<Arguments...>::may_go_to_device_, decltype(&parameter)> {
+    __cudaAddressOf(std::as_const(parameter));
+    return &parameter;
+}
+#endif
 
 }  // namespace dlb
 
