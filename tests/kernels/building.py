@@ -3,29 +3,38 @@
 import importlib.util
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
 import dlpack_bridge as db
-from tests.support import need, run_child
+from tests.support import missing, need, run_child
 
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
+NVCC_WARNINGS = ["-Werror=all-warnings", f"-Xcompiler={','.join(WARNINGS)}"]
 LIMITED_API = "-DPy_LIMITED_API=0x030B0000"
 
 
-def run(*command):
+def attempt(*command):
     # A sanitizer's runtime is preloaded for Python, not for the compiler.
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment)
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment)
+
+
+def run(*command):
+    done = attempt(*command)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
 def compiler_for(source):
-    """It takes the flags in CFLAGS too, as the package's own build does."""
-    language = ["cc", "-std=c11"] if Path(source).suffix == ".c" else ["c++", "-std=c++17"]
+    """A host compiler takes the flags in CFLAGS too, as the package's own build does."""
     folders = ["-I", db.get_include(), "-isystem", sysconfig.get_path("include")]
+    if Path(source).suffix == ".cu":
+        nvcc = shutil.which("nvcc") or missing("nvcc on the PATH")
+        return [nvcc, "-std=c++17", "-Xcompiler=-fPIC,-fvisibility=hidden", *folders]
+    language = ["cc", "-std=c11"] if Path(source).suffix == ".c" else ["c++", "-std=c++17"]
     flags = shlex.split(os.environ.get("CFLAGS", ""))
     return [*language, "-fPIC", "-fvisibility=hidden", *folders, *flags]
 
