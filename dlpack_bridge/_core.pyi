@@ -99,6 +99,7 @@ MISMATCH_CAST: Final[int]
 MISMATCH_MUTABLE: Final[int]
 MISMATCH_CONTRACT: Final[int]
 MISMATCH_CONTRACT_LAYOUT: Final[int]
+MISMATCH_LENT: Final[int]
 
 @final
 class Tensor:
@@ -261,7 +262,10 @@ class Requirements:
         own_type: type | None,
         uncast: tuple[DType, ...] | None,
         narrows_by_setting: bool,
+        here: Callable[[], requirements.Requirements] | None,
     ) -> Self: ...
+    @property
+    def here(self) -> Callable[[], requirements.Requirements] | None: ...
     @property
     def contract(self) -> Any: ...
     @property
@@ -309,11 +313,16 @@ class Pending:
     @property
     def owner(self) -> Streams: ...
     @property
-    def stream(self) -> int: ...
-    @property
     def is_finished(self) -> bool: ...
-    def order(self, stream: int | None, /) -> None: ...
-    def hold(self, inputs: object, /) -> None: ...
+    @property
+    def is_captured(self) -> bool: ...
+    def is_home(self, stream: int | None, /) -> bool: ...
+    def order(self, stream: int | None, gpu: Gpu | None = None, /) -> None: ...
+    def wait(self) -> None: ...
+
+@final
+class StreamHold:
+    def __new__(cls, gpu: Gpu, stream: int, kept: object, /) -> Self: ...
 
 UNNAMED_IS_LEFT: int
 UNNAMED_IS_LEGACY: int
@@ -330,8 +339,10 @@ class StreamPolicy:
         owner: Streams,
         owners_stream: Callable[[Device], int | None] | None,
         consumers_stream: Callable[[Device], int | None] | None,
+        consumers_keeper: Callable[[Device], object] | None,
         given: int | None,
         orders_exports: bool,
+        exports_finished: bool,
         is_lasting: bool,
         is_delivered: bool,
         unnamed: int,

@@ -39,6 +39,7 @@ from dlpack_bridge._model import (
     dtype,
     errors,
     layout,
+    streams,
     views,
 )
 from dlpack_bridge._model.device import parse_device
@@ -100,9 +101,8 @@ def __dlpack__(
     dl_device: object = None,
     copy: object = None,
 ) -> Requirements:
-    return export.requirements_for_capsule(
-        export.wants_legacy(max_version), dl_device, copy, stream
-    )
+    legacy = export.wants_legacy(max_version)
+    return export.requirements_for_capsule(legacy, dl_device, copy, stream, is_strict=True)
 
 
 def require(

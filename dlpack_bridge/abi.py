@@ -13,6 +13,7 @@ from typing import Any
 
 from dlpack_bridge import _native
 from dlpack_bridge._model.cdef import ffi
+from dlpack_bridge._model.streams import handle_of
 from dlpack_bridge._native import Tensor, dltensor
 from dlpack_bridge.devices._backends import backend_for
 
@@ -45,8 +46,7 @@ def adopt(managed: Any, /, *, stream: object = None) -> Tensor:
         managed = int(ffi.cast("uintptr_t", managed))
     tensor = _native.from_managed(managed)
     backend = backend_for(tensor.device.type)
-    backend.check_stream(stream, tensor.device)
-    return backend.adopt(tensor, stream)
+    return backend.adopt(tensor, backend.checked_stream(handle_of(stream), tensor.device))
 
 
 def _is_managed(ctype: Any) -> bool:

@@ -3,7 +3,7 @@
 import operator
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, Literal
 
 from dlpack_bridge import _native
@@ -14,8 +14,10 @@ from dlpack_bridge._adapters.releases import Release, parse_release
 from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._adapters.third_party import source_for, with_guessed_gradient
+from dlpack_bridge._adapters.worker import Worker
 from dlpack_bridge._adapters.wrap_check import WrapCheck
 from dlpack_bridge._loading import load_framework, once
+from dlpack_bridge._model import device_names
 from dlpack_bridge._model.device import (
     CPU_TYPE,
     CUDA,
@@ -29,8 +31,9 @@ from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
 from dlpack_bridge._model.options import Options
 from dlpack_bridge._model.public import public
-from dlpack_bridge._model.streams import UNKNOWN, Kernels, Streams
+from dlpack_bridge._model.streams import UNKNOWN, Streams
 from dlpack_bridge._native import Tensor
+from dlpack_bridge.devices._backends import backend_for
 
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 FLOATS = ("float16", "float32", "float64")
@@ -225,13 +228,30 @@ class Adapter:
     _unclean_bools: Literal["share", "copy", "refuse"] = "share"
     _alignments: Iterable[tuple[str, int]] = ()  # dtypes that need more than `alignment`
     _sparse_packages: Collection[str] = ()  # other packages whose sparse arrays are its own
-    _orders_exports, _orders_imports = True, False  # as in `Streams`
-    # Makes a flat, row-major copy of one of its tensors. We have no CUDA kernel that would.
-    _flatten_on_gpu: Callable[[Any], object] | None = None
+    _orders_exports, _exports_finished, _orders_imports = True, False, False  # as in `Streams`
 
-    def _on_stream(self, stream: int, device: Device) -> AbstractContextManager[object]:
-        """Makes `stream` the one on which `_flatten_on_gpu` runs."""
-        return nullcontext()
+    @once
+    def _is_for_rocm(self) -> bool:
+        """Such a build says "cuda" for AMD's GPUs."""
+        return False
+
+    @once
+    def _worker(self) -> Worker | None:
+        """Its means to allocate, copy, cast and move device memory."""
+        return None
+
+    def _stream_keeper(self, device: Device) -> object:
+        """As in `Streams`."""
+        return None
+
+    def _device_named(self, name: str) -> object:
+        """What it means by a device's name."""
+        kind, colon, number = device_names.from_string(name).partition(":")
+        return f"rocm{colon}{number}" if kind == "cuda" and self._is_for_rocm else name
+
+    def _current_id(self, device_type: int) -> int:
+        """The device that it means by a name with no number, at this moment."""
+        return backend_for(device_type).current_id()
 
     @once
     def _gpus_seen(self) -> int:
@@ -340,8 +360,8 @@ class Adapter:
     @once
     def _streams_record(self) -> Streams:
         current = self._if_overridden(self.current_stream) or UNKNOWN.current
-        kernels = _kernels_of(self, self._flatten_on_gpu) if self._flatten_on_gpu else None
-        return Streams(current, self._orders_exports, self._orders_imports, kernels=kernels)
+        orders = self._orders_exports, self._exports_finished, self._orders_imports
+        return Streams(current, self._stream_keeper, *orders, adapter=self)
 
     @once
     def _release(self) -> Release:
@@ -379,23 +399,6 @@ def module_name(adapter: Adapter) -> str:
 
 def package_names(adapter: Adapter) -> Collection[str]:
     return adapter.packages or (module_name(adapter).partition(".")[0],)
-
-
-def _kernels_of(adapter: Adapter, flatten: Callable[[Any], object]) -> Kernels:
-    def run(tensor: Tensor, stream: int) -> Tensor:
-        with adapter._on_stream(stream, tensor.device):
-            flat = flatten(adapter._target[1].deliver(tensor))
-            return _native.convert(flat, Tensor, stream=stream, detach=True)
-
-    def can_read(tensor: Tensor) -> bool:
-        target, compiled = adapter._target
-        try:
-            target.check_support(tensor, None)
-        except BridgeError:  # it may be a build for the CPU
-            return False
-        return compiled.takes(tensor)
-
-    return Kernels(adapter.name, can_read, run)
 
 
 def validate(adapter: Adapter) -> None:

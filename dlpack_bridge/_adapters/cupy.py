@@ -13,6 +13,8 @@ from dlpack_bridge._adapters.guards import Guard
 from dlpack_bridge._adapters.operations import Operations
 from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._adapters.target import Target
+from dlpack_bridge._adapters.worker import Worker
+from dlpack_bridge._loading import once
 from dlpack_bridge._model import rounding
 from dlpack_bridge._model.byte_strided import import_byte_strided
 from dlpack_bridge._model.device import CPU_TYPE, CUDA, ROCM, Device, known_device
@@ -51,11 +53,11 @@ class CuPy(Adapter):
 
     def _as_source(self, cls: type) -> Source:
         operations = Operations(
-            cast=lambda x, dtype: x.astype(to_numpy(dtype)),
             nudged=lambda x, source, target: rounding.nudged(
                 x, source, target, self.framework.where
             ),
             extremes=lambda x: self.framework.stack([x.min(), x.max()]),
+            where=self.framework.where,
         )
         return Source(
             operations=operations,
@@ -96,30 +98,71 @@ class CuPy(Adapter):
                 made.fill(False)
         return made.transpose(undoing(order)) if order else made
 
-    def _flatten_on_gpu(self, x: Any) -> Any:
-        return x.flatten()
-
     def current_stream(self, device: Device) -> int | None:
         handle: int = self.framework.cuda.get_current_stream(device.id).ptr
         return handle or (0 if device.type == ROCM else 1)  # DLPack's numbers for the default
 
+    def _stream_keeper(self, device: Device) -> object:
+        stream = self.framework.cuda.get_current_stream(device.id)
+        return stream if type(stream) is self.framework.cuda.Stream else None  # not an external one
+
+    @once
+    def _is_for_rocm(self) -> bool:
+        return bool(self.framework.cuda.runtime.is_hip)
+
+    def _current_id(self, device_type: int) -> int:
+        try:
+            return int(self.framework.cuda.runtime.getDevice())
+        except RuntimeError:  # there is no GPU, which the call will say
+            return 0
+
+    @once
+    def _worker(self) -> Worker:
+        return _Worker(self)
+
+
+class _Worker(Worker):
+    """Its kernels run on the current GPU, wherever their operands are."""
+
+    takes_stream = True
+    has_strides = True
+
+    def plain(self, x: object) -> Any:
+        return x if type(x) is self.framework.ndarray else None
+
+    def take(self, tensor: Tensor) -> Any:
+        with self.framework.cuda.Device(tensor.device.id):
+            return super().take(tensor)
+
     @contextlib.contextmanager
-    def _on_stream(self, stream: int, device: Device) -> Iterator[None]:
-        cuda = self.framework.cuda
-        with cuda.Device(device.id):
-            if stream == self.current_stream(device):
+    def scope(self, device: Device, stream: int | None) -> Iterator[None]:
+        with self.framework.cuda.Device(device.id):
+            if stream in (None, self.adapter.current_stream(device)):
                 yield
                 return
             with self._stream_of(stream):
                 yield
 
-    def _stream_of(self, handle: int) -> Any:
+    def _stream_of(self, handle: Any) -> Any:
         cuda = self.framework.cuda
-        if handle == 1:
+        if handle in (0, 1):  # the default stream of ROCm and of CUDA
             return cuda.Stream.null
         if hasattr(cuda.Stream, "from_external"):
             return cuda.Stream.from_external(_Handle(handle))
         return cuda.ExternalStream(handle)
+
+    def copy(self, x: Any, axes: Sequence[int] | None, dtype: DType | None) -> Any:
+        x = x.transpose(axes) if axes else x
+        return x.astype(to_numpy(dtype), order="C") if dtype else x.copy(order="C")
+
+    def move(self, x: Any, device: Device) -> Any:
+        return x.copy(order="C")
+
+    def upload(self, tensor: Tensor, device: Device) -> Any:
+        return self.framework.asarray(_native.to_ndarray(tensor), order="C", blocking=True)
+
+    def download(self, x: Any) -> object:
+        return x.get()
 
 
 class _Handle:

@@ -1,8 +1,11 @@
 """JAX."""
 
+import contextlib
 import enum
 import sys
 from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,23 +14,35 @@ from dlpack_bridge import _native
 from dlpack_bridge._adapters import jax_sparse
 from dlpack_bridge._adapters.base import FLOAT8_COMMON, STANDARD, Adapter, dtype_set
 from dlpack_bridge._adapters.guards import Guard
+from dlpack_bridge._adapters.jax_worker import JaxWorker
 from dlpack_bridge._adapters.operations import Operations, Relayout, TensorMeta
 from dlpack_bridge._adapters.releases import importable, probe, succeeds
 from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._adapters.target import Fallback, Target
+from dlpack_bridge._adapters.worker import Worker
 from dlpack_bridge._loading import once
 from dlpack_bridge._model import rounding
-from dlpack_bridge._model.device import CPU, CPU_TYPE, CUDA, Device, known_device, parse_device
+from dlpack_bridge._model.device import (
+    CPU,
+    CPU_TYPE,
+    CUDA,
+    EXT_DEV,
+    ROCM,
+    Device,
+    known_device,
+    parse_device,
+)
 from dlpack_bridge._model.dtype import DType, from_numpy, to_numpy
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
 from dlpack_bridge._model.options import Options
 from dlpack_bridge._model.private_names import Name, PrivateNames
 from dlpack_bridge._model.ranges import NARROWER
-from dlpack_bridge._model.views import READ_ONLY, defer, view
+from dlpack_bridge._model.views import READ_ONLY, defer, unexported, view
 from dlpack_bridge._native import Tensor
 
 _SUB_BYTE = dtype_set("float4_e2m1fn", "int4", "uint4", "int2", "uint2", padded=True)
 _FLOAT8 = dtype_set(*FLOAT8_COMMON, "float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz")
+_EXPORTS_FLOAT8_FROM = (0, 10)
 
 # These faults show only in compiled code, and a probe would cost the first call a compilation.
 _RUNS_PERMUTED_FROM = (0, 5, 1)
@@ -66,6 +81,16 @@ def _import_lazily(x: Any) -> Tensor:
 
 def _shards(x: Any) -> list[Any]:
     return [shard.data for shard in x.addressable_shards]
+
+
+def _is_on_host(x: Any) -> bool:
+    return all(device.platform == "cpu" for device in x.devices())
+
+
+def _is_exported_from(devices: Any) -> bool:
+    """Whether an array on these devices has one piece of memory that DLPack describes."""
+    device, *others = devices
+    return not others and device.platform in ("cpu", "gpu")
 
 
 def _assembled(like: Any, shards: list[Any]) -> Any:
@@ -114,7 +139,7 @@ class Jax(Adapter):
     dtypes = (*STANDARD, "bfloat16", *_FLOAT8)
     layouts = "dense"
     ranks = (0, 64)
-    devices = ("cuda", "rocm")
+    devices = ("cuda", "rocm", "tpu")
     _oldest = "0.4.35"
     _unclean_bools = "copy"
     _orders_imports = True
@@ -141,6 +166,7 @@ class Jax(Adapter):
             nudged=self._nudged,
             values=self._values,
             extremes=lambda x: self.framework.numpy.stack([x.min(), x.max()]),
+            where=self.framework.numpy.where,
             relayout=self._relayout,
             describe=self._describe,
             assemble=_assembled,
@@ -181,16 +207,23 @@ class Jax(Adapter):
         dtype, devices = from_numpy(x.dtype), x.devices()
         if len(devices) > 1:
             reason = f"the array is spread over {len(devices)} devices"
+        elif not _is_exported_from(devices):
+            reason = f"jax does not export arrays that are on {next(iter(devices))}"
         elif dtype in self._dlpack_dtypes:
             return x
         else:
             reason = f"jax does not export {dtype}"
-        if any(device.platform != "cpu" for device in devices):
-            raise DeviceError(f"{reason}; fetch it with jax.device_get(array)")
+        parts = _shards(x) if len(devices) > 1 else []
+        if not _is_on_host(x):
+            first = min(devices, key=attrgetter("id"))
+            where, fetch = known_device(first) or Device(EXT_DEV, 0), partial(self._fetched, x)
+            return unexported(reason, x.shape, dtype, where, fetch, lambda: parts)
         if len(devices) == 1 and dtype in _FLOAT8:
             return np.asarray(x)  # a view
-        parts = _shards(x) if len(devices) > 1 else []
         return defer(reason, x.shape, dtype, lambda: np.array(x), parts=lambda: parts)
+
+    def _fetched(self, x: Any, device: Device) -> object:
+        return np.array(x) if device == CPU else self._move(x, device).copy()
 
     def _is_tracer(self, x: Any) -> bool:
         return isinstance(x, self.framework.core.Tracer)
@@ -198,7 +231,7 @@ class Jax(Adapter):
     def _is_plain(self, x: Any) -> bool:
         if self._is_tracer(x) or not isinstance(x.dtype, np.dtype):  # the second is a random key
             return False
-        return not x.weak_type and len(x.devices()) == 1
+        return not x.weak_type and _is_exported_from(x.devices())
 
     def _device_of(self, x: Any) -> object:
         return None if self._is_tracer(x) else x.sharding
@@ -208,7 +241,7 @@ class Jax(Adapter):
         if self._is_tracer(x) or len(devices := x.sharding.device_set) > 1:
             return None
         (device,) = devices
-        return _UNCOMMITTED if not x.committed and device is self._devices[CPU] else device
+        return _UNCOMMITTED if not x.committed and device is self._devices.get(CPU) else device
 
     def _nudged(self, x: Any, source: DType, target: DType) -> Any:
         jax, through = self.framework, DType("float32")
@@ -226,14 +259,15 @@ class Jax(Adapter):
             find = getattr(x, "to_concrete_value", lambda: getattr(x.aval, "val", None))
             x = find()
         is_spread = isinstance(x, self.framework.Array) and len(x.devices()) > 1
-        return np.asarray(x) if is_spread else x
+        return np.asarray(x) if is_spread and _is_on_host(x) else x
 
     def _describe(self, x: Any) -> TensorMeta | None:
         if self._is_tracer(x):
             return TensorMeta(x.shape, x.dtype)
-        if x.is_deleted() or not isinstance(x.dtype, np.dtype) or len(x.devices()) == 1:
+        if x.is_deleted() or not isinstance(x.dtype, np.dtype) or _is_exported_from(x.devices()):
             return None
-        return TensorMeta(x.shape, x.dtype, parts=_shards(x))
+        has_layouts = all(_is_exported_from([device]) for device in x.devices())
+        return TensorMeta(x.shape, x.dtype, parts=_shards(x) if has_layouts else ())
 
     def _relayout(self, x: Any, change: Relayout) -> Any:
         result = change.by_engine()
@@ -247,6 +281,8 @@ class Jax(Adapter):
         return _assembled(x, [result])
 
     def check(self, tensor: Tensor) -> None:
+        if CPU not in self._devices and tensor._on_host:
+            raise DeviceError('JAX_PLATFORMS leaves out the CPU; name a device, such as "cuda"')
         if self._would_narrow(tensor.dtype):
             raise DTypeError(
                 f"jax would narrow {tensor.dtype} while x64 is off; call "
@@ -283,7 +319,9 @@ class Jax(Adapter):
     def _devices(self) -> dict[Any, Any]:
         """JAX's devices, by their DLPack device. Of two that have the same one, the first."""
         jax = self.framework
-        devices = *jax.local_devices(backend="cpu"), *jax.local_devices()
+        devices = jax.local_devices()
+        with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave out the CPU
+            devices = [*jax.local_devices(backend="cpu"), *devices]
         return {known_device(own): own for own in reversed(devices)}
 
     def _own_device(self, device: object) -> Any:
@@ -306,6 +344,7 @@ class Jax(Adapter):
             fallback=Fallback(held, self._put, copied=_SUB_BYTE, host_only=held),
             withholds=self._would_narrow,
             donates=True,
+            drops_early=True,
         )
         if not self._takes_permuted:
             return target._replace(
@@ -351,7 +390,11 @@ class Jax(Adapter):
     @once
     def _dlpack_dtypes(self) -> frozenset[DType]:
         known = frozenset(dtype for dtype in _FLOAT8 if hasattr(self.framework.numpy, str(dtype)))
-        return dtype_set(*STANDARD, "bfloat16") | importable(known, self._import)
+        if CPU in self._devices:
+            known = importable(known, self._import)
+        elif self._release < _EXPORTS_FLOAT8_FROM:  # there is no host memory to probe with
+            known = frozenset()
+        return dtype_set(*STANDARD, "bfloat16") | known
 
     @once
     def _gpus_seen(self) -> int:
@@ -383,7 +426,7 @@ class Jax(Adapter):
 
             given = probe()
             works = direct(given).unsafe_buffer_pointer() == given.data_ptr
-        except (BridgeError, AttributeError, TypeError, RuntimeError):
+        except (BridgeError, AttributeError, KeyError, TypeError, RuntimeError):
             return None
         return direct if works else None
 
@@ -392,8 +435,21 @@ class Jax(Adapter):
         # JAX packs sub-byte values asynchronously, and the source may change once we return.
         return self.framework.device_put(_native.to_ndarray(tensor), cpu).block_until_ready()
 
-    def _flatten_on_gpu(self, x: Any) -> Any:
-        return self.framework.numpy.array(x.reshape(-1), copy=True)
+    @once
+    def _worker(self) -> Worker:
+        return JaxWorker(self)
+
+    @once
+    def _is_for_rocm(self) -> bool:
+        return any(device and device.type == ROCM for device in self._devices)
+
+    def _current_id(self, device_type: int) -> int:
+        """Its default device, or else the first of that type that this process has."""
+        default = known_device(self.framework.config.jax_default_device)
+        if default and default.type == device_type:
+            return default.id
+        known = [device for device in self._devices if device and device.type == device_type]
+        return int(known[-1].id) if known else 0
 
 
 ADAPTER = Jax()

@@ -4,22 +4,24 @@ import ctypes
 import gc
 import sys
 import weakref
+from collections.abc import Sequence
 from operator import methodcaller
 from typing import Any
 
 import numpy as np
 
 from dlpack_bridge import _native
-from dlpack_bridge._adapters.base import Adapter
+from dlpack_bridge._adapters.base import REAL, Adapter
 from dlpack_bridge._adapters.guards import Guard
 from dlpack_bridge._adapters.operations import Operations, Unstrided
 from dlpack_bridge._adapters.releases import importable, succeeds
 from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._adapters.target import Fallback, Target
 from dlpack_bridge._adapters.unstrided import refusal
+from dlpack_bridge._adapters.worker import Worker
 from dlpack_bridge._loading import once
-from dlpack_bridge._model.device import CPU, CPU_TYPE
-from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.device import CPU, CPU_TYPE, Device, type_name
+from dlpack_bridge._model.dtype import DType, to_numpy
 from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
 from dlpack_bridge._model.private_names import Name, PrivateNames
 from dlpack_bridge._model.views import READ_ONLY, view
@@ -195,7 +197,7 @@ class OnnxRuntime(Adapter):
     takes = "capsule"
     _oldest = "1.20"
     _unclean_bools = "refuse"
-    _orders_exports = False
+    _orders_exports, _exports_finished = False, True  # a run waits for its outputs
 
     @once
     def _exports_truly(self) -> bool:
@@ -251,6 +253,10 @@ class OnnxRuntime(Adapter):
     def _gpus_seen(self) -> int:
         return sys.maxsize if self.framework.get_device().startswith("GPU") else 0
 
+    @once
+    def _worker(self) -> Worker:
+        return _Worker(self)
+
     def _fallback(self, tensor: Tensor, stream: object = None) -> Any:
         if tensor.dtype != _BOOL:
             return self._over_array(tensor)
@@ -266,6 +272,26 @@ class OnnxRuntime(Adapter):
         value = make(_native.to_ndarray(as_integers), _NUMBERS[tensor.dtype])
         weakref.finalize(value, _outlast, _Loan(value, tensor)).atexit = False
         return self.framework.OrtValue(value)
+
+
+class _Worker(Worker):
+    """It has no operations outside a session, and so only allocates and transfers."""
+
+    copies = casts = False
+
+    def has(self, dtype: DType) -> bool:
+        return str(dtype) in REAL and super().has(dtype)
+
+    def upload(self, tensor: Tensor, device: Device) -> Any:
+        array, make = _native.to_ndarray(tensor), self.framework.OrtValue.ortvalue_from_numpy
+        return make(array, type_name(device.type), device.id)
+
+    def download(self, x: Any) -> object:
+        return x.numpy()
+
+    def empty(self, shape: Sequence[int], dtype: DType, device: Device) -> Any:
+        make = self.framework.OrtValue.ortvalue_from_shape_and_type
+        return make(list(shape), to_numpy(dtype).type, type_name(device.type), device.id)
 
 
 ADAPTER = OnnxRuntime()

@@ -61,6 +61,7 @@ class Operations(NamedTuple):
     nudged: Callable[[Any, DType, DType], Any] = lambda x, source, target: x
     values: Callable[[Any], object] = lambda x: x  # those that a cast must check; None if traced
     extremes: Callable[[Any], object] | None = None  # a tensor of its least and greatest value
+    where: Callable[[Any, Any, Any], Any] | None = None  # as NumPy's. It goes with `extremes`.
     relayout: Callable[[Any, Relayout], Any] = lambda x, change: change.by_engine()
     # arrange(x, dim_order, dtype=None, copy=False) makes it dense in that order, for any extents.
     # It copies only if it must, or casts, or `copy` is true.

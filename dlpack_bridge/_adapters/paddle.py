@@ -1,6 +1,8 @@
 """Paddle. Its Python layer takes "uint16" to mean bfloat16, so that dtype is refused."""
 
+import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -11,9 +13,10 @@ from dlpack_bridge._adapters.operations import Operations, Relayout, Unstrided
 from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._adapters.unstrided import refusal
+from dlpack_bridge._adapters.worker import Worker
 from dlpack_bridge._loading import once
 from dlpack_bridge._model import rounding
-from dlpack_bridge._model.device import CPU_TYPE, CUDA, Device
+from dlpack_bridge._model.device import CPU_TYPE, CUDA, Device, known_device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DeviceError
 from dlpack_bridge._model.layout import row_major
@@ -91,6 +94,18 @@ def _arrange(x: Any, order: Sequence[int], dtype: DType) -> Any:
     return x.transpose(order).astype(str(dtype)).transpose(undoing(order))
 
 
+def _where(condition: Any, value: float, x: Any) -> Any:
+    paddle = ADAPTER.framework
+    return paddle.where(condition, paddle.full_like(x, value), x)
+
+
+def _extremes(x: Any) -> Any:
+    paddle, x = ADAPTER.framework, x.detach()
+    if x.is_floating_point():  # its reductions need not pass on a NaN
+        x = _where(paddle.isnan(x), math.inf, x)
+    return paddle.stack([x.min(), x.max()])
+
+
 class Paddle(Adapter):
     name = "paddle"
     requirement = "paddlepaddle"
@@ -135,6 +150,8 @@ class Paddle(Adapter):
                 move=self._move,
                 cast=lambda x, dtype: x.astype(str(dtype)),
                 nudged=partial(rounding.nudged, where=self.framework.where, detach=base.detach),
+                extremes=_extremes,
+                where=_where,
                 relayout=self._relayout,
                 arrange=_arrange,
             ),
@@ -153,8 +170,22 @@ class Paddle(Adapter):
         paddle = self.framework
         return int(paddle.device.cuda.device_count()) if paddle.is_compiled_with_cuda() else 0
 
-    def _target_on(self, device: object) -> tuple[Target, Device | None]:
-        return super()._target_on("cuda" if isinstance(device, str) and device == "gpu" else device)
+    def _device_named(self, name: str) -> object:
+        return "cuda" if name == "gpu" else name
+
+    def _current_id(self, device_type: int) -> int:
+        current = known_device(self.framework.device.get_device())
+        return current.id if current and current.type == device_type else 0
+
+    def current_stream(self, device: Device) -> int | None:
+        if device.type != CUDA or device.id >= self._gpus_seen:
+            return None
+        _, handle = self.framework.device.current_stream(f"gpu:{device.id}").__cuda_stream__()
+        return int(handle) or 1
+
+    @once
+    def _worker(self) -> Worker:
+        return _Worker(self)
 
     def _move(self, x: Any, device: Device) -> Any:
         if device.type == CPU_TYPE:
@@ -201,6 +232,29 @@ class Paddle(Adapter):
         }
         base = self.framework.autograd.PyLayer
         return type(base)("Relayout", (base,), methods).apply(x)
+
+
+class _Worker(Worker):
+    host_alignment = 16
+    has_strides = True
+
+    def has(self, dtype: DType) -> bool:
+        return (dtype == "bfloat16" or dtype not in _AS_INTEGERS) and super().has(dtype)
+
+    def plain(self, x: Any) -> Any:
+        return x.detach() if isinstance(x, self.framework.Tensor) else None
+
+    def scope(self, device: Device, stream: int | None) -> AbstractContextManager[object]:
+        paddle = self.framework
+        place = paddle.CUDAPlace(device.id) if device.type == CUDA else paddle.CPUPlace()
+        return paddle.device.device_guard(place)  # type: ignore[no-any-return]
+
+    def copy(self, x: Any, axes: Sequence[int] | None, dtype: DType | None) -> Any:
+        x = self.permuted(x, axes) if axes else x
+        return (x.astype(str(dtype)) if dtype else x.clone()).contiguous()
+
+    def empty(self, shape: Sequence[int], dtype: DType, device: Device) -> Any:
+        return self.framework.zeros(shape, str(dtype))
 
 
 ADAPTER = Paddle()

@@ -62,7 +62,8 @@ class Target(NamedTuple):
     copying_type: type | None = None  # if so, its own tensor type, which is passed on as it is
     # Whether it was seen to copy a tensor like this one, although `copies` is false.
     was_copied: Callable[[Tensor], bool] = lambda tensor: False
-    moves_itself: bool = False  # `wrap` takes host memory to the device that was asked for
+    # It lets go of device memory while its kernels are queued, on a stream that it does not name.
+    drops_early: bool = False
     allocator: Callable[[DType, object], Allocator] | None = None  # its own, for a dtype and device
     frozen_type: type | None = None  # a source of this type that has no mismatch is the result
 

@@ -1,6 +1,8 @@
 """TensorFlow. It imports misaligned memory without complaint, and aborts in the first op."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -15,6 +17,7 @@ from dlpack_bridge._adapters.releases import importable
 from dlpack_bridge._adapters.source import Source, StateCheck
 from dlpack_bridge._adapters.target import Fallback, Target
 from dlpack_bridge._adapters.unstrided import refusal
+from dlpack_bridge._adapters.worker import Worker
 from dlpack_bridge._loading import once
 from dlpack_bridge._model import rounding
 from dlpack_bridge._model.device import CPU_TYPE, CUDA, Device
@@ -64,6 +67,10 @@ def _value_of(x: Any) -> Any:
     return x.read_value() if hasattr(type(x), "read_value") else x
 
 
+def _name_of(device: Device) -> str:
+    return f"{'CPU' if device.type == CPU_TYPE else 'GPU'}:{device.id}"
+
+
 def _quantized(x: Any) -> Unstrided | None:
     if not x.dtype.is_quantized:
         return None
@@ -83,7 +90,7 @@ class TensorFlow(Adapter):
     takes = "capsule"
     _oldest = "2.18"
     _unclean_bools = "copy"
-    _orders_exports = False
+    _orders_exports, _exports_finished = False, True  # an export waits for its stream
 
     def owns(self, cls: type) -> bool:
         tf = self.framework
@@ -121,6 +128,8 @@ class TensorFlow(Adapter):
             nudged=lambda x, source, target: rounding.nudged(
                 _strong(x), source, target, self.framework.where, self.framework.stop_gradient
             ),
+            extremes=self._extremes,
+            where=self._where,
             relayout=self._relayout,
             describe=self._describe,
             check_when_run=self._check_when_run,
@@ -172,12 +181,21 @@ class TensorFlow(Adapter):
         return _strong(x).device if self.framework.executing_eagerly() else None
 
     def _move(self, x: Any, device: Device) -> Any:
-        tf, name = self.framework, f"{'CPU' if device.type == CPU_TYPE else 'GPU'}:{device.id}"
+        tf, name = self.framework, _name_of(device)
         known = [each.name for each in tf.config.list_logical_devices()]
         if device.type not in (CPU_TYPE, CUDA) or f"/device:{name}" not in known:
             raise DeviceError(f"this TensorFlow has no device {device}")
         with tf.device(name):
             return tf.identity(x)
+
+    def _where(self, condition: Any, value: float, x: Any) -> Any:
+        return self.framework.where(condition, self.framework.cast(value, x.dtype), x)
+
+    def _extremes(self, x: Any) -> Any:
+        tf, x = self.framework, _strong(x)
+        if x.dtype.is_floating:  # its reductions need not pass on a NaN
+            x = self._where(tf.math.is_nan(x), math.inf, x)
+        return tf.stack([tf.reduce_min(x), tf.reduce_max(x)])
 
     def _describe(self, x: Any) -> TensorMeta | None:
         if self.framework.executing_eagerly() and x.dtype != "string":
@@ -245,7 +263,15 @@ class TensorFlow(Adapter):
             "through it (assume_no_writes=True shares it anyway)",
             fallback=Fallback(held, self._wrap_array, copied=held, host_only=held),
             frozen_type=Private.EagerTensor or None,
+            drops_early=True,
         )
+
+    def _current_id(self, device_type: int) -> int:
+        return 0
+
+    @once
+    def _worker(self) -> Worker:
+        return _Worker(self)
 
     @once
     def _gpus_seen(self) -> int:
@@ -269,6 +295,37 @@ class TensorFlow(Adapter):
         tf = self.framework
         with tf.init_scope(), tf.device("CPU:0"):
             return tf.constant(_native.to_ndarray(tensor))
+
+
+class _Worker(Worker):
+    host_alignment = TensorFlow.alignment
+    _MOST_AXES = 8  # that it transposes
+
+    def has(self, dtype: DType) -> bool:
+        return dtype != "int32" and super().has(dtype)  # it keeps those in host memory
+
+    def takes(self, tensor: Tensor) -> bool:
+        return tensor.ndim <= self._MOST_AXES and super().takes(tensor)
+
+    @contextlib.contextmanager
+    def scope(self, device: Device, stream: int | None) -> Iterator[None]:
+        with self.framework.init_scope(), self.framework.device(_name_of(device)):
+            yield
+
+    def copy(self, x: Any, axes: Sequence[int] | None, dtype: DType | None) -> Any:
+        tf = self.framework
+        if dtype:
+            x = tf.cast(x, str(dtype))
+        if axes:
+            return tf.transpose(x, axes)
+        return x if dtype else tf.raw_ops.Snapshot(input=x)
+
+    def empty(self, shape: Sequence[int], dtype: DType, device: Device) -> Any:
+        zeros = self.framework.zeros(shape, str(dtype))
+        return zeros if shape else self.copy(zeros, None, None)  # it shares its scalar constants
+
+    def wait(self, x: Any) -> None:
+        self.framework.experimental.dlpack.to_dlpack(x)
 
 
 ADAPTER = TensorFlow()

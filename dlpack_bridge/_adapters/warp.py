@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -11,6 +12,7 @@ from dlpack_bridge._adapters.guards import Gradient, Guard, refuse_gradient
 from dlpack_bridge._adapters.operations import Operations, Relayout
 from dlpack_bridge._adapters.source import Source
 from dlpack_bridge._adapters.target import Target
+from dlpack_bridge._adapters.worker import Worker
 from dlpack_bridge._loading import once
 from dlpack_bridge._model.byte_strided import import_byte_strided
 from dlpack_bridge._model.device import CPU, CUDA, Device
@@ -20,6 +22,7 @@ from dlpack_bridge._model.layout import row_major
 from dlpack_bridge._model.private_names import PrivateNames
 from dlpack_bridge._model.views import view
 from dlpack_bridge._native import Tensor
+from dlpack_bridge.devices._backends import backend_for
 
 _INT32_MAX = 2**31 - 1
 
@@ -76,7 +79,7 @@ class Warp(Adapter):
             usual_device="cpu",
             is_usual=lambda x: x.device is None or x.device.is_cpu,
             device_as_target=attrgetter("device"),
-            exports_eagerly=True,
+            export=self.framework.to_dlpack,  # `__dlpack__()` would make the legacy stream wait
             takes_version=False,
         )
 
@@ -94,15 +97,19 @@ class Warp(Adapter):
 
     def _by_pointer(self, x: Any) -> Tensor:
         dtype, inner_shape, inner_strides = _element_of(x.dtype)
-        return import_byte_strided(
+        device = CPU if x.device.is_cpu else Device(CUDA, x.device.ordinal)
+        tensor = import_byte_strided(
             x.ptr,
             (*x.shape, *inner_shape),
             (*x.strides, *inner_strides),
             dtype,
             owner=x,
             readonly=False,
-            device=CPU if x.device.is_cpu else Device(CUDA, x.device.ordinal),
+            device=device,
         )
+        if device is CPU:
+            return tensor
+        return backend_for(CUDA).adopt(tensor, self.current_stream(device), self._streams_record)
 
     def check(self, tensor: Tensor) -> None:
         low, high = tensor._span
@@ -132,6 +139,17 @@ class Warp(Adapter):
             return None
         return self.framework.get_cuda_device(device.id).stream.cuda_stream or 1
 
+    def _stream_keeper(self, device: Device) -> object:
+        stream = self.framework.get_cuda_device(device.id).stream
+        return stream if stream.owner else None
+
+    def _current_id(self, device_type: int) -> int:
+        return int(self.framework.get_device("cuda").ordinal) if self._gpus_seen else 0
+
+    @once
+    def _worker(self) -> Worker:
+        return _Worker(self)
+
     @once
     def _gpus_seen(self) -> int:
         return int(self.framework.get_cuda_device_count())
@@ -156,6 +174,33 @@ class Warp(Adapter):
                 "warp keeps the components of a vector or matrix together, and the required layout "
                 "does not; pass an array of scalars"
             ) from None
+
+
+class _Worker(Worker):
+    """It always works on its own stream, as dropping a wrapper of another has side effects."""
+
+    casts = False
+    has_strides = True
+
+    def takes(self, tensor: Tensor) -> bool:
+        low, high = tensor._span  # its copies have 32-bit strides, which must not be negative
+        return not low and high <= _INT32_MAX and super().takes(tensor)
+
+    def copy(self, x: Any, axes: Sequence[int] | None, dtype: DType | None) -> Any:
+        return self.framework.clone(x.transpose(axes) if axes else x)
+
+    def move(self, x: Any, device: Device) -> Any:
+        moved = self.framework.clone(x, device=str(device))
+        if x.device.is_cpu != moved.device.is_cpu:  # it does not wait for pinned memory
+            self.wait(x if moved.device.is_cpu else moved)
+        return moved
+
+    def empty(self, shape: Sequence[int], dtype: DType, device: Device) -> Any:
+        own = getattr(self.framework, str(dtype))
+        return self.framework.zeros(tuple(shape), dtype=own, device=str(device))
+
+    def wait(self, x: Any) -> None:
+        self.framework.synchronize_stream(x.device.stream)
 
 
 def _refuse_indexed(x: object) -> object:

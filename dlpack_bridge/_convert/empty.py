@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.target import Allocator
 from dlpack_bridge._convert import targets
+from dlpack_bridge._convert.device_steps import Planner
 from dlpack_bridge._convert.execute import execute
 from dlpack_bridge._convert.plan import plan
 from dlpack_bridge._convert.requirements import LOOKING, Requirements
@@ -17,7 +18,6 @@ from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.layout import Layout, Order, parse_order
 from dlpack_bridge._model.views import meta_tensor
 from dlpack_bridge._native import Tensor
-from dlpack_bridge.devices._backends import backend_for
 
 
 def plan_empty(
@@ -29,15 +29,21 @@ def plan_empty(
     if reqs.options.variant:  # an Arrow array could not be filled
         reqs = targets.changed(reqs, variant=None)
     kind = DType("float32" if dtype is None else dtype)
-    target, where = reqs.target, reqs.options.device
-    if target and kind.lanes == 1 and target.lacks(kind):
+    if reqs.target and kind.lanes == 1 and reqs.target.lacks(kind):
         kind = value_type(kind)
-    allocator = None
-    if target and target.allocator and not target.lacks(kind):
-        allocator = target.allocator(kind, reqs.options.given_device)
-    elif where and not is_host(where.type):
-        allocator = partial(_from_backend, reqs, kind, where)
-    return reqs, meta_tensor((), kind), allocator
+    if reqs.here is None:
+        return reqs, meta_tensor((), kind), _allocator(kind, reqs)
+    on = cache(partial(_allocator, kind))
+    return reqs, meta_tensor((), kind), lambda *layout: on(reqs.now())(*layout)  # type: ignore[misc]
+
+
+def _allocator(dtype: DType, reqs: Requirements) -> Allocator | None:
+    target, where = reqs.target, reqs.options.device
+    if target and target.allocator and not target.lacks(dtype):
+        return target.allocator(dtype, reqs.options.given_device)
+    if where and not is_host(where.type):
+        return partial(_on_device, reqs, dtype, where)
+    return None
 
 
 def _dense_order(order: Order) -> Order:
@@ -45,13 +51,16 @@ def _dense_order(order: Order) -> Order:
     return "C" if parsed == "dense" else parsed  # type: ignore[return-value]
 
 
-def _from_backend(
+def _on_device(
     reqs: Requirements, dtype: DType, device: Device, shape: Sequence[int], strides: Sequence[int]
 ) -> Any:
     """None if the device cannot allocate, so that the memory is moved there from the host."""
     meta = meta_tensor(shape, dtype, strides=strides)
     plan(meta, reqs)  # which refuses what it must before anything is allocated
-    memory = backend_for(device.type).allocate(meta, device, reqs.options)
+    work = Planner(reqs).allocate(meta, device, reqs.options)
+    if work.job and work.job.gives_own_tensor(reqs):
+        return work.job.own_tensor(reqs, meta)
+    memory = work.run(reqs, meta)
     return None if memory is None else execute(memory, reqs)
 
 

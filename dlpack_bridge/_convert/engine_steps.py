@@ -1,4 +1,4 @@
-"""The steps for a tensor that is imported. Our engine and the device backends run them."""
+"""The steps for a tensor that is imported. Our engine runs those on the host."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,8 +6,9 @@ from typing import Any
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.target import Fallback
-from dlpack_bridge._convert import framework_casts
+from dlpack_bridge._convert.device_steps import Planner, Work, run_all
 from dlpack_bridge._convert.draft import Draft, Step, copy_reasons, why_import_copies
+from dlpack_bridge._convert.jobs import Job
 from dlpack_bridge._convert.reasons import why_copied, why_moved, why_target_copies
 from dlpack_bridge._convert.requirements import WRONG_LAYOUT, WRONG_STRIDES, Requirements
 from dlpack_bridge._model import casting, ranges
@@ -16,12 +17,12 @@ from dlpack_bridge._model.dtype import DType, spelled_out
 from dlpack_bridge._model.errors import DeviceError, DTypeError, LayoutError
 from dlpack_bridge._model.host_copy import copy_on_host
 from dlpack_bridge._model.recoding import other_encoding, recode, recode_in_place, recoded_shape
+from dlpack_bridge._model.streams import UNKNOWN
 from dlpack_bridge._model.tracking import note_copy
 from dlpack_bridge._model.views import (
     IS_COPY,
     Deferred,
     integers_of,
-    is_meta,
     materialised,
     meta_tensor,
     view,
@@ -29,25 +30,63 @@ from dlpack_bridge._model.views import (
 from dlpack_bridge._native import Tensor
 from dlpack_bridge._sources import joining
 from dlpack_bridge.devices._backends import backend_for
-from dlpack_bridge.devices._moves import label_for, plan_move
+from dlpack_bridge.devices._moves import label_for
+
+_BYTE = DType("uint8")
 
 
 class EngineDraft(Draft):
-    """`owner` is the object that was imported. On a device, its framework makes any cast."""
+    """`owner` is the object that was imported. Its framework may do the work on a device."""
 
-    __slots__ = ("_destination", "_label", "_move_options", "_owner", "_source", "_target_moves")
+    __slots__ = (
+        "_destination",
+        "_label",
+        "_last_job",
+        "_move_options",
+        "_planner",
+        "_source",
+        "by_frameworks",
+        "starts_with_job",
+    )
 
     def __init__(self, source: Tensor, reqs: Requirements, owner: object) -> None:
         if reqs.options.stream is not None:  # a bad stream is the first thing to report
             backend_for(source.device.type).stream_for(source.device, reqs.options)
-        super().__init__(source, reqs, reqs.find_mismatches(source))
-        self._source, self._owner, self._target_moves = source, owner, False
+        adapter = _native.dispatch_entry(owner).adapter
+        self._planner = Planner(reqs, adapter._streams_record if adapter else UNKNOWN)
+        super().__init__(source, reqs, self._planner.mismatches(source))
+        self._source = source
+        self._last_job: Job | None = None  # that of the last step, if it has one
         self._destination, self._move_options = reqs.options.device, reqs.options
+        self.by_frameworks: bool | None = None  # whether they do all its work on devices, if any
+        self.starts_with_job = False  # the first step takes the keyword `original`
 
     def _add(self, step: Step, result: Tensor) -> None:
         """`result` is a meta tensor of what the step will give, or a view of the same memory."""
         self.steps.append(step)
-        self.tensor, self.found = result, self.reqs.find_mismatches(result)
+        self.tensor, self.found, self._last_job = result, self._planner.mismatches(result), None
+
+    def _add_works(
+        self,
+        name: str,
+        plan: Callable[[Tensor], list[Work]],
+        reasons: list[str],
+        caution: str | None = None,
+    ) -> bool:
+        """False if `plan` finds no way."""
+        if not (works := plan(self.tensor)):
+            return False
+        last = works[-1]
+        if self.layout_is_a_guess:  # who can do it depends on the layout, so it is planned again
+            works = [last._replace(run=partial(_planned_again, plan), job=None, is_exact=False)]
+        self.starts_with_job |= not self.steps and works[0].job is not None
+        for work in works:
+            why = [work.reason] if work.reason else reasons if work.copies else []
+            self._add(Step(name, work.run, why, caution), work.result)
+        self._last_job = works[-1].job
+        self.by_frameworks = self.by_frameworks is not False and last.job is not None
+        self.layout_is_a_guess |= name != "copy" and not works[-1].is_exact
+        return True
 
     def start(self) -> None:
         source, target, device = self._source, self.reqs.target, self._destination
@@ -56,13 +95,25 @@ class EngineDraft(Draft):
         )
         if self.found & _native.MISMATCH_PEEKED:
             self.steps.append(Step("consume", _consume))
-        elif isinstance(deferred := source._context, Deferred):
+        elif isinstance(deferred := source._context, Deferred) and deferred.fetch:
+            self._fetch(deferred)
+        elif isinstance(deferred, Deferred):
             self.steps.append(
                 Step("materialise", _materialise, [deferred.reason], deferred.caution)
             )
             self.layout_is_a_guess = True
         elif reasons := why_import_copies(source):  # the importer has reported that copy
             self.steps.append(Step("keep", lambda _, x: x, reasons, reports_itself=True))
+
+    def _fetch(self, deferred: Deferred) -> None:
+        """Only its owner can read it, and copies it only to a device that the call names."""
+        source, device = self._source, self._destination
+        if device is None and not self.reqs.options.only_reads:
+            deferred.make()  # which raises
+        place = device if device and device.type == source.device.type else CPU
+        step = Step("fetch", partial(_fetch, place), [deferred.reason])
+        self._add(step, meta_tensor(source.shape, source.dtype, place))
+        self.layout_is_a_guess = True
 
     def cast(self, dtype: DType, reason: str) -> None:
         reqs, source, reasons = self.reqs, self.tensor, [reason]
@@ -73,11 +124,8 @@ class EngineDraft(Draft):
         home = backend.device_of_copy(source.device)
         destination = reqs.options.device or home
         if not (source._on_host or is_host(destination.type)):
-            if old.bits >= 8 and framework_casts.can_cast(self._owner, new):
-                step = Step("cast", partial(_cast_by_owner, self._owner, new), reasons, caution)
-                strides = _native.nearest_dense_strides(source)
-                self.layout_is_a_guess = True
-                return self._add(step, meta_tensor(source.shape, new, home, strides))
+            if self._add_works("cast", partial(self._planner.cast, new), reasons, caution):
+                return
             self._move(CPU, f"nothing can cast it on {source.device}")
             if destination == home:
                 self._move_options = backend.for_way_back(source, self._move_options)
@@ -93,13 +141,7 @@ class EngineDraft(Draft):
     def place(self) -> None:
         target, device, encoding = self.reqs.target, self._destination, self._required_encoding()
         if device and device != self.tensor.device:
-            self._target_moves = bool(target and target.moves_itself)
-            if not self._target_moves:
-                self._move(
-                    device, None if self.reqs.options.device else f"it goes back to {device}"
-                )
-            elif not self.tensor._on_host:
-                self._move(CPU, f"it goes to {device} by the host")
+            self._move(device, None if self.reqs.options.device else f"it goes back to {device}")
         if encoding:
             self._recode(encoding)
         if target and self.found & (_native.MISMATCH_OFF_HOST | _native.MISMATCH_DTYPE):
@@ -108,10 +150,13 @@ class EngineDraft(Draft):
             self.found &= ~_native.MISMATCH_MUTABLE  # the target makes that copy itself
 
     def _move(self, device: Device, reason: str | None = None) -> None:
-        move, result, copies = plan_move(self.tensor, device, self._move_options)
-        reasons = [reason or why_moved(self.tensor.device, device)] if copies else []
-        self.layout_is_a_guess |= is_meta(result)
-        self._add(Step("move", lambda _, x: move(x), reasons), result)
+        target, tensor = self.reqs.target, self.tensor
+        if target and not is_host(device.type):  # before it is moved to where the target is not
+            target.check_support(meta_tensor((), _BYTE, device), self.reqs.options.stream)
+        plan = partial(self._planner.move, device, self._move_options)
+        if not self._add_works("move", plan, [reason or why_moved(tensor.device, device)]):
+            self._move(CPU, f"it goes to {device} by the host")
+            self._move(device, reason or why_moved(tensor.device, device))
 
     def _required_encoding(self) -> DType | None:
         """Another encoding of the same sub-byte values, such as packed ones, if one is needed."""
@@ -149,26 +194,34 @@ class EngineDraft(Draft):
 
     def copy(self, reasons: list[str]) -> None:
         reqs, tensor = self.reqs, self.tensor
-        backend, strides = backend_for(tensor.device.type), reqs.copy_strides(tensor)
-        device = backend.device_of_copy(tensor.device)
+        device = backend_for(tensor.device.type).device_of_copy(tensor.device)
+        strides = reqs.copy_strides(tensor)
         result = meta_tensor(tensor.shape, tensor.dtype, device, strides)
         if self.layout_is_a_guess:
-            return self._add(Step("recheck", _recheck, reasons, reports_itself=True), result)
-        # On a device the framework that copies may choose the layout, unless that is the mismatch.
-        required = strides if self.found & WRONG_STRIDES or tensor._on_host else None
-        if reqs.options.copy is not False:  # otherwise that is the refusal to report
-            backend.check_copy(tensor, required, reqs.options)
-        self._add(Step("copy", partial(_copy, required), reasons), result)
+            recheck = partial(_recheck, self._planner)
+            self._add(Step("recheck", recheck, reasons, reports_itself=True), result)
+        elif tensor._on_host or reqs.options.copy is False:  # the second is the refusal to report
+            self._add(Step("copy", partial(_copy_on_host, strides), reasons), result)
+        else:
+            # Whoever copies it may choose the layout, unless that is the mismatch.
+            required = strides if self.found & WRONG_STRIDES else None
+            self._add_works("copy", partial(self._planner.copy, required), reasons)
+            if not (reqs.target and self._last_job):
+                self.steps.append(Step("check", _check_copy))
+                self.tensor, self.found = result, reqs.find_mismatches(result)
 
     def share(self) -> None:
         if self.layout_is_a_guess:
-            self.steps.append(Step("recheck", _recheck))
+            self.steps.append(Step("recheck", partial(_recheck, self._planner)))
 
     def finish(self) -> None:
         reqs, target, tensor = self.reqs, self.reqs.target, self.tensor
         reqs.check(tensor)
         if reqs.options.copy is not False and (target is None or target.is_bare_capsule):
             self._check_kind_of_memory()
+        if self._last_job and self._last_job.gives_own_tensor(reqs):
+            self.steps[-1] = self.steps[-1]._replace(run=self._last_job.own_tensor)
+            return
         if target and self._label and not tensor._on_host:
             self._order(self._label, orders_itself=target.orders_itself)
         fallback, reasons = None, []
@@ -178,9 +231,7 @@ class EngineDraft(Draft):
             and tensor.dtype in target.fallback.dtypes
         ):
             fallback = target.fallback
-        if target and self._target_moves:
-            reasons = [f"{target.name} moves it to {reqs.options.device}"]
-        elif fallback and target and (target.copies or tensor.dtype in fallback.copied):
+        if fallback and target and (target.copies or tensor.dtype in fallback.copied):
             reasons = [why_target_copies(reqs, tensor.dtype)]
         elif target and target.copies:
             reasons = [why_target_copies(reqs)]
@@ -239,27 +290,42 @@ def _narrow_exactly(
     return result
 
 
-def _cast_by_owner(x: object, dtype: DType, reqs: Requirements, tensor: Tensor) -> Tensor:
-    detach = _native.dispatch_entry(x).source.operations.detach
-    result = framework_casts.cast(detach(x) if detach else x, tensor.dtype, dtype)
-    return _materialise(reqs, reqs.import_source(result))
+def _planned_again(
+    plan: Callable[[Tensor], list[Work]], reqs: Requirements, tensor: Tensor
+) -> Tensor:
+    if not (works := plan(tensor)):
+        raise DeviceError(f"no framework can work on {tensor!r}; make it dense first")
+    return run_all(works, reqs, tensor)
 
 
-def _copy(strides: Sequence[int] | None, reqs: Requirements, tensor: Tensor) -> Tensor:
-    backend = backend_for(tensor.device.type)
-    result = backend.copy(tensor, strides, reqs.options, reqs.copy_alignment(tensor))
-    found = reqs.find_mismatches(result)
-    if found & _native.MISMATCH_UNCLEAN_BOOLS:
+def _fetch(device: Device, reqs: Requirements, tensor: Tensor) -> Tensor:
+    deferred: Any = tensor._context
+    fetching = deferred._replace(make=partial(deferred.fetch, device))
+    return _materialise(reqs, _native.with_context(tensor, fetching))
+
+
+def _copy_on_host(strides: Sequence[int], reqs: Requirements, tensor: Tensor) -> Tensor:
+    result = copy_on_host(tensor, strides, align=reqs.copy_alignment(tensor))
+    if reqs.find_mismatches(result) & _native.MISMATCH_UNCLEAN_BOOLS:
         _native.clean_bools(result)
-    if found := found & WRONG_LAYOUT:  # on a device, another library has made the copy
-        raise LayoutError(f"after a copy, {why_copied(found, result, reqs)[0]}")
     return result
 
 
-def _recheck(reqs: Requirements, tensor: Tensor) -> Tensor:
+def _check_copy(reqs: Requirements, copy: Tensor) -> Tensor:
+    """On a device another library has made it, and may have missed a stride or an alignment."""
+    if found := reqs.find_mismatches(copy) & WRONG_LAYOUT:
+        raise LayoutError(f"after a copy, {why_copied(found, copy, reqs)[0]}")
+    return copy
+
+
+def _recheck(planner: Planner, reqs: Requirements, tensor: Tensor) -> Tensor:
     """Copy the result if another library chose a layout that does not meet the requirements."""
-    if reasons := why_copied(reqs.find_mismatches(tensor), tensor, reqs):
-        tensor = _copy(reqs.copy_strides(tensor), reqs, tensor)
+    if reasons := why_copied(planner.mismatches(tensor), tensor, reqs):
+        strides = reqs.copy_strides(tensor)
+        if tensor._on_host:
+            tensor = _copy_on_host(strides, reqs, tensor)
+        else:
+            tensor = _check_copy(reqs, run_all(planner.copy(strides, tensor), reqs, tensor))
         note_copy(tensor.nbytes, *reasons)
     reqs.check(tensor)
     return tensor

@@ -19,8 +19,7 @@ def run(steps: list[Step], source: Any, reqs: Requirements) -> Any:
     for step in steps:
         given, result = result, step.run(reqs, result)
         if step.reasons and not step.reports_itself:
-            is_delivered = type(given) is Tensor and type(result) is not Tensor
-            note_copy(_nbytes(given if is_delivered else result), *step.reasons)
+            note_copy(_nbytes(given if step.name == "deliver" else result), *step.reasons)
     return result
 
 

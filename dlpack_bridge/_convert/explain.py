@@ -66,7 +66,7 @@ def explain(
         narrow=narrow,
         order=order,
         detach=detach,
-    )
+    ).now()
     x = targets.behind_proxy(x)
     try:
         if type(x) is reqs.own_type or same_framework.may_stay(x, reqs):

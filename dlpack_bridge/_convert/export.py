@@ -37,7 +37,7 @@ def _capsule(legacy: bool) -> tuple[Target, _native.Target]:
 
 
 def requirements_for_capsule(
-    legacy: bool, dl_device: object, copy: object, stream: object
+    legacy: bool, dl_device: object, copy: object, stream: object, *, is_strict: bool = False
 ) -> requirements.Requirements:
     where = None
     if dl_device is not None:
@@ -51,7 +51,7 @@ def requirements_for_capsule(
         stream = None if is_host(where.type) else stream
     # A legacy capsule has no flags in which to say either.
     watched = _native.MISMATCH_READ_ONLY | _native.MISMATCH_PADDED if legacy else 0
-    options = requirements.make_options(where, copy, stream, UNKNOWN)
+    options = requirements.make_options(where, copy, stream, UNKNOWN, Options(is_strict=is_strict))
     return requirements.Requirements(options, _capsule(legacy), watched=watched)
 
 

@@ -1,27 +1,20 @@
-"""A cast by the framework that owns a tensor. Its values get the checks that ours would."""
+"""A cast by a framework. Its values get the checks that ours would."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.operations import Operations
 from dlpack_bridge._adapters.source import TRACE
-from dlpack_bridge._convert.requirements import AS_IT_IS, LOOKING, Requirements
+from dlpack_bridge._convert.requirements import LOOKING, ON_HOST
 from dlpack_bridge._model import casting, ranges
-from dlpack_bridge._model.device import CPU
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DTypeError
 from dlpack_bridge._native import Tensor
-
-_ON_HOST = Requirements(AS_IT_IS.options._replace(device=CPU), may_discard=_native.STATE_ALL)
-
-
-def can_cast(x: object, dtype: DType) -> bool:
-    entry = _native.dispatch_entry(x)
-    if entry.adapter is None or entry.source.operations.cast is None:
-        return False
-    return dtype.bits >= 8 and not entry.adapter._target[0].lacks(dtype)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -58,35 +51,63 @@ def check_cast(x: object, source: DType, dtype: DType) -> str | None:
     )
 
 
-def _extremes_fit(values: Any, source: DType, dtype: DType, operations: Operations) -> bool:
-    """If its least and greatest values fit, the rest need not be downloaded."""
-    limits = ranges.limits_of(ranges.part_of(source), ranges.part_of(dtype))
-    if not (limits and operations.extremes) or ranges.is_complex(source):
+def _extremes(values: Any, dtype: DType, operations: Operations) -> Any:
+    assert operations.extremes
+    extremes = ON_HOST.convert(operations.extremes(values))
+    return _native.to_ndarray(extremes).astype(ranges.compared_as(dtype))
+
+
+def _parts_fit(values: Any, source: DType, limits: ranges.Limits, operations: Operations) -> bool:
+    """Whatever fits although it lies outside the bounds is replaced by 1, which every dtype has."""
+    where = operations.where
+    assert where
+    if limits.only_bounds:
+        return bool(np.all(_extremes(where(values == 0, 1.0, values), source, operations) == 1))
+    extremes = _extremes(values, source, operations)
+    if (limits.nan or limits.infinity) and not np.isfinite(extremes).all():
+        if limits.infinity:
+            values = where(abs(values) == math.inf, 1.0, values)
+        if limits.nan:
+            values = where(values != values, 1.0, values)
+        extremes = _extremes(values, source, operations)
+    return limits.surely_hold(*extremes)
+
+
+def _surely_fit(values: Any, source: DType, dtype: DType, operations: Operations) -> bool:
+    """If its least and greatest finite values fit, the rest need not be downloaded."""
+    part = ranges.part_of(source)
+    limits = ranges.limits_of(part, ranges.part_of(dtype))
+    if not (limits and operations.extremes):
         return False
     try:
-        extremes = _ON_HOST.convert(operations.extremes(values))
-    except (RuntimeError, TypeError, ValueError, BufferError):  # it has no kernel for that dtype
+        parts = (values.real, values.imag) if ranges.is_complex(source) else (values,)
+        return all(_parts_fit(each, part, limits, operations) for each in parts)
+    except Exception:  # it has no kernel for that dtype, or there are no values
         return False
-    least, most = _native.to_ndarray(extremes).astype(ranges.compared_as(source))
-    return limits.surely_hold(least, most)
 
 
-def cast(x: Any, source: DType, dtype: DType, order: Sequence[int] | None = None) -> Any:
-    """Cast `x` from `source`, into a dim `order` if one is given. Raises for a misfit."""
+def cast(
+    x: Any,
+    source: DType,
+    dtype: DType,
+    operation: Callable[[Any], Any],
+    imported: Tensor | None = None,
+) -> Any:
+    """Cast `x` from `source` by its framework's `operation`. Raises for a misfit.
+
+    `imported` has the values of `x`, with its axes as the caller knows them.
+    """
     entry = _native.dispatch_entry(x)
     operations = entry.source.operations
-    assert operations.cast
-    seen = _shown(x, operations)
+    seen = _shown(x, operations) if imported is None else (x, imported)
     if seen and _may_refuse(source, dtype):
-        values, imported = seen
-        if imported._on_host or not _extremes_fit(values, source, dtype, operations):
-            casting.check_values(_ON_HOST.convert(values), dtype)
+        values, tensor = seen
+        if tensor._on_host or not _surely_fit(values, source, dtype, operations):
+            casting.check_values(ON_HOST.convert(values if imported is None else tensor), dtype)
     try:
         if seen:
             x = operations.nudged(x, casting.value_type(source), casting.value_type(dtype))
-        if order is not None and operations.arrange:
-            return operations.arrange(x, order, dtype)
-        return operations.cast(x, dtype)
+        return operation(x)
     except (RuntimeError, TypeError, ValueError, AttributeError) as error:
         name, cause = entry.adapter and entry.adapter.name, str(error).partition("\n")[0]
         raise DTypeError(f"{name} cannot cast {source} to {dtype}: {cause}") from error

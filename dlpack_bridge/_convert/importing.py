@@ -146,7 +146,9 @@ def arrived(tensor: Tensor, producer: object, reqs: Requirements) -> Tensor:
     if type(producer) is Capsule:
         return reqs.adopted(tensor)
     if not isinstance(producer, Tensor):
-        tensor = with_context(tensor, Producer(_without_graph(producer)))
+        adapter = dispatch_entry(producer).adapter
+        owner = adapter._streams_record if adapter else UNKNOWN
+        tensor = with_context(tensor, Producer(_without_graph(producer), owner))
     elif options.consumer is None:  # otherwise its delivery orders it
         backend.order(tensor, backend.stream_for(device, options), default=False)
     if device.type == METAL and _needs_host_memory(reqs):

@@ -5,6 +5,7 @@ from typing import Any
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.base import Adapter
 from dlpack_bridge._convert import targets
+from dlpack_bridge._convert.device_steps import Planner
 from dlpack_bridge._convert.requirements import Requirements, make_options
 from dlpack_bridge._model.contract import Contract
 from dlpack_bridge._model.dtype import DType
@@ -15,6 +16,7 @@ from dlpack_bridge._model.streams import UNKNOWN, Streams
 from dlpack_bridge._model.views import meta_tensor
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
+from dlpack_bridge.devices._base import owner_of
 
 _Dims = tuple[int, ...]
 _ORDER_NAMES = {number: name for name, number in NAMED_ORDERS.items()}
@@ -57,12 +59,12 @@ def for_kernel(
     return Requirements(options, contract=contract, watched=watched)
 
 
-def stream_for_kernel(tensor: Tensor, imported: Tensor, owner: Streams) -> int:
-    """The current stream of the owner of `imported`, on which it or its copy is then ready."""
+def stream_for_kernel(tensor: Tensor, imported: Tensor, owner: Streams) -> tuple[int, Tensor]:
+    """The current stream of the owner of `imported`, and it or its copy, which is ready there."""
     backend = backend_for(tensor.device.type)
     stream = backend.stream_of_owner(imported, owner)
     backend.order(tensor, stream)
-    return stream or 0
+    return stream or 0, backend.held_for(tensor, stream)
 
 
 def caller_of(x: object, tensor: Tensor) -> object:
@@ -79,18 +81,22 @@ def empty_for_kernel(meta: Tensor, reqs: Requirements, answer: Requirements, str
     check_non_overlapping((shape, strides), "no fresh memory can have those strides")
     if meta._on_host:
         return _native.allocate(shape, strides, dtype, reqs.copy_alignment(meta))
-    backend = backend_for(meta.device.type)
-    device = backend.device_of_copy(meta.device)
-    meta, target = meta_tensor(shape, dtype, device, strides), answer.target
+    device = backend_for(meta.device.type).device_of_copy(meta.device)
+    meta, target = meta_tensor(shape, dtype, strides=strides), answer.target
     if not meta.is_dense or min(strides, default=0) < 0:
         raise LayoutError(f"fresh memory on {device} is dense, unlike {in_words(meta.layout)}")
     if target and target.allocator and not target.lacks(dtype):
         return target.allocator(dtype, device)(shape, strides)
-    if (memory := backend.allocate(meta, device, Options(stream=stream or None))) is None:
-        raise DeviceError(f"cannot allocate on {device}; have the caller pass the output")
-    return memory
+    try:
+        work = Planner(answer).allocate(meta, device, Options(stream=stream or None))
+    except DeviceError as error:
+        raise DeviceError(
+            f"cannot allocate on {device}; have the caller pass the output"
+        ) from error
+    return work.run(answer, meta)
 
 
 def answer_from_device(tensor: Tensor, stream: int, answer: Requirements) -> Any:
     """The kernel has queued its work by now, and the caller's framework must wait for that."""
-    return answer.convert(backend_for(tensor.device.type).adopt(tensor, stream or None))
+    backend = backend_for(tensor.device.type)
+    return answer.convert(backend.adopt(tensor, stream or None, owner_of(tensor)))

@@ -113,8 +113,16 @@ class OwnerDraft(Draft):
         if target and target.lacks(value_type(dtype)):
             raise target.cannot_represent(dtype)
         caution = framework_casts.check_cast(self._x, old, dtype)
-        order = self._dim_order() if self._operations.arrange else None
-        self._add("cast", lambda x: framework_casts.cast(x, old, dtype, order), [reason], caution)
+        arrange, plain_cast = self._operations.arrange, self._operations.cast
+        order = self._dim_order() if arrange else None
+
+        def cast(x: Any) -> Any:
+            assert plain_cast
+            return (
+                arrange(x, order, dtype) if arrange and order is not None else plain_cast(x, dtype)
+            )
+
+        self._add("cast", lambda x: framework_casts.cast(x, old, dtype, cast), [reason], caution)
         self.layout_is_a_guess = True
         if order is not None:
             self.found &= ~WRONG_LAYOUT
@@ -139,14 +147,24 @@ class OwnerDraft(Draft):
             self._add("copy", self._abstract_copy(), reasons)
         else:
             self._relayout(self._layout_only.copy_strides(tensor), reasons)
-        if reqs.target and reqs.contract and not self._described:  # it may lack the order
-            copy = meta_tensor(tensor.shape, tensor.dtype, strides=reqs.copy_strides(tensor))
+        self._find_order_that_target_lacks()
+
+    def _find_order_that_target_lacks(self) -> None:
+        reqs, described = self.reqs, self._described
+        if reqs.target and reqs.contract and (described is None or described.parts):
+            shape = described.parts[0].shape if described else self.tensor.shape
+            strides = reqs.copy_strides(
+                meta_tensor(shape, self.tensor.dtype) if described else self.tensor
+            )
+            copy = meta_tensor(shape, self.tensor.dtype, strides=strides)
             self.found = reqs.find_mismatches(copy) & _native.MISMATCH_LAYOUT
 
     def share(self) -> None:
         described = self._described
         if self.reqs.contract is None:
             return
+        if described and described.parts:
+            self._find_order_that_target_lacks()
         if self.layout_is_a_guess:
             self._recheck()
         elif described and described.parts:

@@ -57,4 +57,8 @@ def why_copied(found: int, tensor: Tensor, reqs: Requirements) -> list[str]:
             f"the memory can change, and a {name} tensor must not "
             "(assume_no_writes=True promises that it will not)"
         )
+    elif found & _native.MISMATCH_LENT and not reasons:
+        reasons.append(
+            f"{name} lets go of device memory before its kernels have run, so it needs its own"
+        )
     return reasons or [COPY_WAS_ASKED_FOR]

@@ -3,8 +3,9 @@
 import enum
 import sys
 from collections.abc import Callable
+from functools import cache, partial
 from types import MethodType, ModuleType
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -16,13 +17,13 @@ from dlpack_bridge._adapters.target import Target
 from dlpack_bridge._model import device_names
 from dlpack_bridge._model.caches import keep
 from dlpack_bridge._model.contract import Contract
-from dlpack_bridge._model.device import is_host, parse_device
+from dlpack_bridge._model.device import CPU, Device, is_host, known_device, parse_device
 from dlpack_bridge._model.dtype import DType, is_dtype_class
 from dlpack_bridge._model.errors import BridgeError, DeviceError, LayoutError, copy_required
 from dlpack_bridge._model.options import Options
 from dlpack_bridge._model.patterns import completed_strides
 from dlpack_bridge._model.ranges import NARROWER
-from dlpack_bridge._model.streams import Streams
+from dlpack_bridge._model.streams import Streams, handle_of
 from dlpack_bridge._model.views import LINEAR
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._backends import backend_for
@@ -31,7 +32,7 @@ from dlpack_bridge.devices._backends import backend_for
 WRONG_STRIDES = _native.MISMATCH_LAYOUT | _native.MISMATCH_CONTRACT_LAYOUT
 WRONG_LAYOUT = WRONG_STRIDES | _native.MISMATCH_ALIGNMENT
 _UNSHAREABLE = _native.MISMATCH_READ_ONLY | _native.MISMATCH_MUTABLE | _native.MISMATCH_SHARED
-FIXED_BY_COPY = WRONG_LAYOUT | _UNSHAREABLE | _native.MISMATCH_UNCLEAN_BOOLS
+FIXED_BY_COPY = WRONG_LAYOUT | _UNSHAREABLE | _native.MISMATCH_UNCLEAN_BOOLS | _native.MISMATCH_LENT
 NOT_READABLE = _native.MISMATCH_META | _native.MISMATCH_PEEKED | _native.MISMATCH_OFF_HOST
 FAILS_CONTRACT = _native.MISMATCH_CONTRACT | _native.MISMATCH_CONTRACT_LAYOUT
 _NEVER_FIXED = _native.MISMATCH_RANK | _native.MISMATCH_CONTRACT
@@ -65,6 +66,7 @@ class Requirements(_native.Requirements):
         stays_own: bool = False,
         adapter: Adapter | None = None,
         own_type: type | None = None,
+        here: "Here | None" = None,
     ) -> Self:
         target_copies = bool(target[0] and target[0].copies)
         if options.device:
@@ -101,6 +103,7 @@ class Requirements(_native.Requirements):
             own_type=own_type,
             uncast=uncast,
             narrows_by_setting=bool(options.narrow and target[0] and target[0].withholds),
+            here=here,
         )
         reqs.options, reqs.target, reqs.cache = options, target[0], {}
         return reqs
@@ -114,6 +117,10 @@ class Requirements(_native.Requirements):
     def cast_dtype(self) -> DType | None:
         """What the call casts every source to."""
         return self.options.dtype and self.dtype_for(self.options.dtype)
+
+    def now(self) -> "Requirements":
+        """Itself or, if its device has no number, the same for the device that is current."""
+        return self.here() if self.here else self
 
     def remember(self, key: object, plan: object) -> None:
         keep(self.cache, key, plan, _PLANS_KEPT)
@@ -160,6 +167,33 @@ class Requirements(_native.Requirements):
         return copy_required(reasons)
 
 
+Here: TypeAlias = Callable[[], Requirements]
+
+
+def on_named_device(
+    device: object, adapter: Adapter | None, build: Callable[[object, Here | None], Requirements]
+) -> Requirements:
+    """Requirements for the device as the target means it. `build` makes them for one device.
+
+    A name with no number stands for the device that is current at each call.
+    """
+    if adapter and isinstance(device, str):
+        device = adapter._device_named(device)
+    if not (device_names.lacks_number(device) and (named := known_device(device))):
+        return build(device, None)
+    current: Callable[[], int]
+    if not isinstance(device, str):
+        if type(device).__module__ != "torch":  # no other framework's object follows its setting
+            return build(device, None)
+        current = partial(device_names.current_id, device)
+    elif adapter:
+        current = partial(adapter._current_id, named.type)
+    else:
+        current = backend_for(named.type).current_id
+    on = cache(lambda number: build(Device(named.type, number), None))
+    return build(Device(named.type, current()), lambda: on(current()))
+
+
 def check_copy_argument(copy: object) -> bool | None:
     if copy is not None and not isinstance(copy, bool):
         raise TypeError(f"copy must be None, True or False, not {copy!r}")
@@ -175,8 +209,10 @@ def make_options(
 ) -> Options:
     """Check the keywords that every call shares."""
     copy, where = check_copy_argument(copy), None if device is None else parse_device(device)
+    if stream is not None and not others.is_strict:
+        stream = handle_of(stream)
     if where and not is_host(where.type):
-        backend_for(where.type).check_stream(stream, where)
+        backend_for(where.type).checked_stream(stream, where, is_strict=others.is_strict)
     return others._replace(
         device=where,
         copy=copy,
@@ -195,7 +231,12 @@ def for_tensor(
         watched, asserted = _native.MISMATCH_OVERLAP, _native.TENSOR_ASSERTED_NON_OVERLAPPING
     if dense:
         watched, asserted = watched | _native.MISMATCH_NOT_DENSE, LINEAR
-    return Requirements(make_options(device, copy, stream), watched=watched, asserted=asserted)
+
+    def build(device: object, here: Here | None) -> Requirements:
+        options = make_options(device, copy, stream)
+        return Requirements(options, watched=watched, asserted=asserted, here=here)
+
+    return on_named_device(device, None, build)
 
 
 def for_contract(contract: Contract, copy: object, stream: object) -> Requirements:
@@ -217,7 +258,8 @@ def overridden(reqs: Requirements, copy: object, stream: object) -> Requirements
 
 AS_IT_IS = Requirements(make_options(None, None, None))
 # For a caller that only reads the values, and returns nothing that is computed from them.
-READING = Requirements(AS_IT_IS.options, may_discard=GRADIENT | TRACE)
+READING = Requirements(AS_IT_IS.options._replace(only_reads=True), may_discard=GRADIENT | TRACE)
+ON_HOST = Requirements(AS_IT_IS.options._replace(device=CPU), may_discard=_native.STATE_ALL)
 # For one that only asks where the memory is.
 LOOKING = Requirements(AS_IT_IS.options._replace(only_looks=True), may_discard=_native.STATE_ALL)
 

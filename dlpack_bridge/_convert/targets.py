@@ -1,5 +1,6 @@
 """The requirements of `convert`, from its target and its options."""
 
+from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -10,7 +11,13 @@ from dlpack_bridge._adapters import registry
 from dlpack_bridge._adapters.base import Adapter
 from dlpack_bridge._adapters.source import GRADIENT, TRACE, Source
 from dlpack_bridge._adapters.target import Target
-from dlpack_bridge._convert.requirements import LOOKING, Requirements, make_options
+from dlpack_bridge._convert.requirements import (
+    LOOKING,
+    Here,
+    Requirements,
+    make_options,
+    on_named_device,
+)
 from dlpack_bridge._model.casting import value_type
 from dlpack_bridge._model.contract import Contract
 from dlpack_bridge._model.device import CPU, CPU_TYPE, Device
@@ -121,6 +128,8 @@ def _watched_mismatches(target: Target, options: Options) -> int:
         watched |= _native.MISMATCH_READ_ONLY
     if target.immutable and not options.insists_on_sharing:
         watched |= _native.MISMATCH_MUTABLE
+    if target.drops_early and not options.insists_on_sharing:
+        watched |= _native.MISMATCH_LENT
     if target.unclean_bools != "share":
         watched |= _native.MISMATCH_UNCLEAN_BOOLS
     if CPU_TYPE not in target.devices or (target.copies and options.copy is False):
@@ -132,12 +141,27 @@ def for_target(
     adapter: Adapter | None, options: Options, contract: Contract | None = None
 ) -> Requirements:
     """With no adapter, the result is a Tensor."""
-    device, copy, stream = options.given_device, options.copy, options.stream
+    build = partial(_for_target_on, adapter, options, contract)
+    return on_named_device(options.given_device, adapter, build)
+
+
+def _for_target_on(
+    adapter: Adapter | None,
+    options: Options,
+    contract: Contract | None,
+    device: object,
+    here: Here | None,
+) -> Requirements:
+    copy, stream = options.copy, options.stream
+    if here is None:  # otherwise `changed` needs the name, to follow it too
+        options = options._replace(given_device=device)
     may_discard = GRADIENT | TRACE if options.detach else 0
     if adapter is None:
         options = make_options(device, copy, stream, others=options)
         uncast = _uncast_dtypes(None, options)
-        return Requirements(options, contract=contract, uncast=uncast, may_discard=may_discard)
+        return Requirements(
+            options, contract=contract, uncast=uncast, may_discard=may_discard, here=here
+        )
     streams = adapter._streams_record
     target, where = adapter._target_on(streams.device_of(stream) if device is None else device)
     options = make_options(where, copy, stream, streams, others=options)
@@ -156,6 +180,7 @@ def for_target(
         adapter=adapter,
         own_type=target.copying_type if stays else None,
         may_discard=may_discard,
+        here=here,
     )
 
 

@@ -10,7 +10,7 @@ from dlpack_bridge._model import device_names
 from dlpack_bridge._model.public import public
 
 CPU_TYPE, CUDA, CUDA_HOST, OPENCL, METAL, ROCM, ROCM_HOST, CUDA_MANAGED = 1, 2, 3, 4, 8, 10, 11, 13
-ONEAPI = 14
+EXT_DEV, ONEAPI, MAIA = 12, 14, 17
 _MAX_ID = 2**31 - 1
 
 

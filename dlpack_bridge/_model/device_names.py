@@ -1,12 +1,14 @@
 """The frameworks' own devices, as our names for them. No framework is imported here."""
 
 import contextlib
+import copy
 import re
 import sys
 from collections.abc import Callable
 from typing import Any
 
 _TYPES = {"gpu": "cuda", "hip": "rocm", "mps": "metal", "xpu": "oneapi"}
+_BUILT_IN = frozenset(["cpu", "cuda", "rocm", *_TYPES])
 _TENSORFLOW = re.compile(
     r"(?:/job:localhost)?(?:/replica:0)?(?:/task:0)?/?(?:(?:physical_)?device:)?"
     r"(cpu|gpu)(?::([0-9]+))?",
@@ -15,8 +17,14 @@ _TENSORFLOW = re.compile(
 _MOST_CANONICAL = 256
 
 
+def _is_torch_extension(kind: str) -> bool:
+    """Whether it is the name that a back end outside PyTorch has given its devices."""
+    torch = None if kind in _BUILT_IN else sys.modules.get("torch")
+    return bool(torch and kind == torch.device("privateuseone").type)
+
+
 def _named(kind: str, number: object = None) -> str:
-    kind = _TYPES.get(kind, kind)
+    kind = "ext_dev" if _is_torch_extension(kind) else _TYPES.get(kind, kind)
     return kind if number is None else f"{kind}:{number}"
 
 
@@ -92,12 +100,25 @@ def from_object(device: object) -> str | None:
     return read(device) if read and _is_device_type(type(device)) else None
 
 
-def current_id(device: object) -> int:
-    """The id of a device that has no number: 0, or the current GPU for a torch.device."""
+def lacks_number(device: object) -> bool:
+    """Whether it names only a kind of accelerator, as "cuda" and `torch.device("cuda")` do."""
+    name = from_string(device) if isinstance(device, str) else from_object(device)
+    return name is not None and name != "cpu" and ":" not in name
+
+
+def current_id(device: Any) -> int:
+    """The id of a device that has no number: 0, or PyTorch's current one for a torch.device."""
     torch = sys.modules.get("torch")
-    if torch and isinstance(device, torch.device) and device.type == "cuda":
-        return int(torch.cuda.current_device()) if torch.cuda.is_initialized() else 0
-    return 0
+    if not (torch and isinstance(device, torch.device)) or device.type == "cpu":
+        return 0
+    module = getattr(torch, device.type, None)
+    # Asking would start a back end that nobody has used, and whose first device is current.
+    if (
+        not hasattr(module, "current_device")
+        or not getattr(module, "is_initialized", lambda: True)()
+    ):
+        return 0
+    return int(module.current_device())  # type: ignore[union-attr]
 
 
 _canonical: dict[tuple[type, object], object] = {}
@@ -108,10 +129,14 @@ def canonical(device: Any) -> object:
     try:
         return _canonical[type(device), device]
     except KeyError:
-        if _is_device_type(type(device)) and from_object(device) not in ("cuda", "rocm"):
+        if _is_device_type(type(device)):
             if len(_canonical) >= _MOST_CANONICAL:
                 _canonical.clear()
-            return _canonical.setdefault((type(device), device), device)
+            # What the caller's own torch.device("cuda") means may change, so that one must not
+            # count as constant. Calls that take the copy ask for the current device each time.
+            is_shifting = type(device).__module__ == "torch" and device.index is None
+            kept = copy.copy(device) if is_shifting and device.type != "cpu" else device
+            return _canonical.setdefault((type(device), device), kept)
     except TypeError:  # it has no hash
         pass
     return device

@@ -24,6 +24,8 @@ class Options(NamedTuple):
     detach: bool = False
     lends: bool = False  # the result is used only during a call, while the source stays as it is
     only_looks: bool = False  # no source may be computed or used up
+    only_reads: bool = False  # only the values matter, so what cannot be imported is downloaded
+    is_strict: bool = False  # `stream` is taken only as DLPack spells it
 
     @property
     def insists_on_sharing(self) -> bool:

@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from dlpack_bridge import _native
 from dlpack_bridge._model.device import CPU, Device
 from dlpack_bridge._model.dtype import DType, spelled_out
-from dlpack_bridge._model.errors import BridgeError, InvalidTensorError
+from dlpack_bridge._model.errors import BridgeError, DeviceError, InvalidTensorError
 from dlpack_bridge._model.layout import one_word
 from dlpack_bridge._native import Tensor
 
@@ -40,6 +40,12 @@ def view(
         tensor,
         None,
     )
+
+
+def held_by(tensor: Tensor, holder: object) -> Tensor:
+    """The same view with the same context, of memory that `holder` keeps alive."""
+    fields = tensor.data_ptr, tensor.byte_offset, tensor.shape, tensor.strides, tensor.dtype
+    return _native.from_fields(*fields, tensor.device, tensor._flags, holder, tensor._context)
 
 
 def read_only(
@@ -100,6 +106,8 @@ class Deferred(NamedTuple):
     integers: Callable[[], Any] | None = None
     made: Tensor | None = None  # the copy, if reading the source has made it already
     pieces: Sequence[Tensor] = ()  # if it is row-major, and only joins these tensors
+    # For device memory that has no export: has its owner copy it to a device, and gives a source.
+    fetch: Callable[[Device], object] | None = None
 
 
 def defer(
@@ -111,6 +119,22 @@ def defer(
     parts: Callable[[], Iterable[object]] = tuple,
 ) -> Tensor:
     return meta_tensor(shape, dtype, device, context=Deferred(reason, make, parts))
+
+
+def unexported(
+    reason: str,
+    shape: Sequence[int],
+    dtype: DType,
+    device: Device,
+    fetch: Callable[[Device], object],
+    parts: Callable[[], Iterable[object]] = tuple,
+) -> Tensor:
+    """A device tensor that only its owner can read. It is copied only if a device is named."""
+
+    def refuse() -> NoReturn:
+        raise DeviceError(f'{reason}; pass device="cpu" to download it')
+
+    return meta_tensor(shape, dtype, device, context=Deferred(reason, refuse, parts, fetch=fetch))
 
 
 def integers_of(tensor: Tensor) -> Callable[[], Any] | None:

@@ -276,24 +276,27 @@ static Py_NO_INLINE Cached *search(Hook hook, PyObject *const *args, Py_ssize_t 
 }
 
 /* Some values are made anew at each call, and are looked up as a constant that means the same: a
- * set of dtypes as a tuple, and a device object as the first that was equal to it. */
-static PyObject *constant_for(PyObject *keyword, PyObject *value) {
+ * set of dtypes as a tuple, a device object as the first that was equal to it, and a framework's
+ * stream as its handle. `__dlpack__` takes only the handle itself. */
+static PyObject *constant_for(Hook hook, PyObject *keyword, PyObject *value) {
     if (PyAnySet_CheckExact(value) && !PyUnicode_Compare(keyword, names[NAME_dtype])) {
         return PySequence_Tuple(value);
     }
-    if (value == Py_None || PyUnicode_Check(value) ||
-        PyUnicode_Compare(keyword, names[NAME_device])) {
+    bool is_device = !PyUnicode_Compare(keyword, names[NAME_device]);
+    bool is_stream = hook != HOOK_DLPACK && !PyUnicode_Compare(keyword, names[NAME_stream]);
+    if (value == Py_None || PyUnicode_Check(value) || PyLong_Check(value) ||
+        !(is_device || is_stream)) {
         return Py_NewRef(value);
     }
-    PyObject *canonical = find_function(HOOK_CANONICAL_DEVICE);
+    PyObject *canonical = find_function(is_device ? HOOK_CANONICAL_DEVICE : HOOK_STREAM_HANDLE);
     return canonical ? PyObject_CallOneArg(canonical, value) : NULL;
 }
 
 /* The arguments with one such value replaced. NULL with no exception: the call has none. */
-static PyObject *with_a_constant(PyObject *const *args, Py_ssize_t nargs, Py_ssize_t count,
-                                 PyObject *kwnames) {
+static PyObject *with_a_constant(Hook hook, PyObject *const *args, Py_ssize_t nargs,
+                                 Py_ssize_t count, PyObject *kwnames) {
     for (Py_ssize_t at = nargs; at < count; at++) {
-        PyObject *constant = constant_for(PyTuple_GET_ITEM(kwnames, at - nargs), args[at]);
+        PyObject *constant = constant_for(hook, PyTuple_GET_ITEM(kwnames, at - nargs), args[at]);
         if (constant == args[at]) {
             Py_DECREF(constant);
             continue;
@@ -308,7 +311,7 @@ static PyObject *with_a_constant(PyObject *const *args, Py_ssize_t nargs, Py_ssi
 
 static Py_NO_INLINE PyObject *recall_anew(Hook hook, PyObject *const *args, Py_ssize_t nargs,
                                           Py_ssize_t count, PyObject *kwnames) {
-    PyObject *values = with_a_constant(args, nargs, count, kwnames);
+    PyObject *values = with_a_constant(hook, args, nargs, count, kwnames);
     if (!values) return PyErr_Occurred() ? NULL : ask_python(hook, args, nargs, count, kwnames);
     PyObject *answer = recall(hook, PySequence_Fast_ITEMS(values), nargs, kwnames);
     Py_DECREF(values);

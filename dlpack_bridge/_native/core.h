@@ -127,6 +127,7 @@ typedef union {
     X(HOOK_REDUCE, _pickling.reduce)                               \
     X(HOOK_ORDER_FOR_TABLE, export.order_for_table)                \
     X(HOOK_IS_CONSTANT, requirements.is_constant)                  \
+    X(HOOK_STREAM_HANDLE, streams.handle_of)                       \
     X(HOOK_CANONICAL_DEVICE, device_names.canonical)               \
     X(HOOK_LIKE, targets.like)                                     \
     X(HOOK_FROM_DLPACK, from_dlpack)                               \
@@ -270,6 +271,7 @@ typedef struct Orphan {
     void (*drop)(struct Orphan *);
 } Orphan;
 void free_from_any_thread(Orphan *orphan, void (*drop)(Orphan *));
+void free_later(Orphan *orphan, void (*drop)(Orphan *)); /* it never takes the GIL */
 void free_orphans(void);
 typedef struct Export {
     union {

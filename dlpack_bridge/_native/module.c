@@ -13,7 +13,7 @@ static int add_types(PyObject *module) {
     PyTypeObject *types[] = {&TensorType,    &DispatchEntryType, &TargetType,
                              &ContractType,  &RequirementsType,  &SpecBaseType,
                              &FinalizerType, &DescriptorType,    &GpuType,
-                             &PendingType,   &StreamPolicyType};
+                             &PendingType,   &StreamHoldType,    &StreamPolicyType};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(types); at++) {
         if (PyModule_AddType(module, types[at]) < 0) return -1;
     }
@@ -100,6 +100,7 @@ static int add_constants(PyObject *module) {
         CONSTANT(MISMATCH_UNCLEAN_BOOLS),
         CONSTANT(MISMATCH_CONTRACT),
         CONSTANT(MISMATCH_CONTRACT_LAYOUT),
+        CONSTANT(MISMATCH_LENT),
         CONSTANT(MISMATCH_CAST),
 
         CONSTANT(UNNAMED_IS_LEFT),

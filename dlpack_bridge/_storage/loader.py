@@ -49,7 +49,8 @@ class Loader:
             raise TypeError(f"load() got an unexpected keyword argument {unknown!r}")
         dtype = keywords.pop("dtype", None)
         self._rule = None if dtype is None else tree_casts.rule_for(dtype)
-        self._uncast = _native.requirements_of_convert(Tensor if to is None else to, **keywords)
+        to = Tensor if to is None else to
+        self._uncast = _native.requirements_of_convert(to, **keywords).now()
         options, target = self._uncast.options, self._uncast.target
         if options.stream is not None:
             backend_for(CPU.type).stream_for(CPU, options)

@@ -11,8 +11,7 @@ from typing import BinaryIO, Literal
 from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
 from dlpack_bridge._convert.execute import run
 from dlpack_bridge._convert.plan import plan
-from dlpack_bridge._convert.requirements import READING
-from dlpack_bridge._model.device import CPU
+from dlpack_bridge._convert.requirements import ON_HOST, READING
 from dlpack_bridge._model.errors import located
 from dlpack_bridge._model.views import is_meta
 from dlpack_bridge._native import Tensor, import_part
@@ -30,7 +29,6 @@ from dlpack_bridge._storage.format import (
 )
 from dlpack_bridge._storage.recipes import Recipe, exact_recipe, place, plain_recipe, widest
 from dlpack_bridge._storage.tiles import stored_runs
-from dlpack_bridge.devices._moves import plan_move
 
 _WORTH_A_CHECK = 2**30  # a smaller file soon finds out by itself that it does not fit
 _json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
@@ -88,7 +86,7 @@ def _import_all(
             if READING.find_mismatches(tensor):
                 plans[name] = plan(tensor, READING)
             if not tensor._on_host:
-                plan_move(tensor, CPU, READING.options)  # it is moved only when its turn comes
+                plan(tensor, ON_HOST)  # it is moved only when its turn comes
             if plain:
                 plain_recipe(tensor.dtype, tensor.shape, tensor.strides)
         except Exception as error:

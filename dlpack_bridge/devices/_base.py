@@ -6,7 +6,9 @@ from typing import Any, NamedTuple, TypeAlias
 from dlpack_bridge import _native
 from dlpack_bridge._model.device import (
     CPU,
+    CUDA,
     CUDA_HOST,
+    CUDA_MANAGED,
     ROCM,
     ROCM_HOST,
     Device,
@@ -14,7 +16,6 @@ from dlpack_bridge._model.device import (
     is_relabelling,
 )
 from dlpack_bridge._model.errors import DeviceError, StreamError
-from dlpack_bridge._model.host_copy import copy_on_host
 from dlpack_bridge._model.options import Options
 from dlpack_bridge._model.streams import UNKNOWN, Streams
 from dlpack_bridge._model.views import IS_COPY, READ_ONLY, view
@@ -24,6 +25,7 @@ Ordering: TypeAlias = Callable[[Any, Tensor], Tensor]  # a plan's step: (require
 NO_SYNC = -1  # DLPack's stream for "do not synchronise"
 # The reason for the extra copy of a tensor that is not dense, in a move.
 STAGED = "its gaps are closed on the way between host and device"
+_CUDA_TYPES = CUDA, CUDA_HOST, CUDA_MANAGED
 
 
 def check_numbered_stream(stream: object, device: Device, reserved: Sequence[int]) -> None:
@@ -45,9 +47,27 @@ def _is_leaving(device: Device, options: Options) -> bool:
 
 
 class Producer(NamedTuple):
-    """The context of a tensor on a device that only its producer can work on."""
+    """The context of a tensor on a device that we have no driver for."""
 
     source: object
+    owner: Streams
+
+
+class Reader(NamedTuple):
+    """Whoever has queued work that reads a tensor, in order to make a copy on `device`."""
+
+    framework: Streams
+    device: Device
+    stream: int | None  # None if its framework names none
+    is_callers: bool  # the caller named a stream, and so knows when the source may change
+    wait: Callable[[], object] | None = None  # the host waits for the copy
+    order: Callable[[int], object] | None = None  # that stream of `device` waits for it
+
+
+def owner_of(tensor: Tensor) -> Streams:
+    """The framework from whose allocator a device tensor's memory comes."""
+    owner: Streams = getattr(tensor._context, "owner", UNKNOWN)
+    return owner
 
 
 class Backend:
@@ -57,12 +77,22 @@ class Backend:
         if device.type == ROCM:
             check_numbered_stream(stream, device, reserved=(1, 2))
 
+    def checked_stream(self, stream: object, device: Device, *, is_strict: bool = False) -> object:
+        """As DLPack numbers it. Unless `is_strict`, 0 is the default stream on CUDA too."""
+        if not is_strict and type(stream) is int and not stream and device.type in _CUDA_TYPES:
+            stream = 1
+        self.check_stream(stream, device)
+        return stream
+
+    def current_id(self) -> int:
+        """Which of its devices a name with no number stands for, if no framework says so."""
+        return 0
+
     def stream_given(self, device: Device, options: Options) -> object:
         """The checked stream that the caller named for `device`, or None."""
         if options.stream is None or _is_leaving(device, options):
             return None
-        self.check_stream(options.stream, device)
-        return options.stream
+        return self.checked_stream(options.stream, device, is_strict=options.is_strict)
 
     def consumer_on(self, device: Device, options: Options) -> Streams | None:
         """The target framework, if its current stream is to be used since the caller named none."""
@@ -105,12 +135,31 @@ class Backend:
         """The stream on which the tensor can be used without a wait. None is the default one."""
         return owner.current(tensor.device)
 
+    def order_reader(self, tensor: Tensor, framework: Streams, device: Device) -> int | None:
+        """Before a framework copies the tensor to `device`. Gives its stream there."""
+        stream = framework.current(tensor.device)
+        if not framework.orders_imports and (
+            stream is not None or framework is not owner_of(tensor)
+        ):
+            self.order(tensor, stream)
+        return stream
+
+    def outlast(self, tensor: Tensor, reader: Reader) -> None:
+        """Keep the tensor from being changed or reused before the reader's copy has run."""
+        if reader.wait and (reader.is_callers or reader.framework is not owner_of(tensor)):
+            reader.wait()  # with no driver, only the host can order two frameworks
+
+    def refuse_transfer(self, device: Device, framework: Streams) -> None:
+        """Raises if the framework cannot now copy between the host and `device`."""
+
+    def held_for(self, tensor: Tensor, stream: int | None) -> Tensor:
+        """A view whose memory outlives the work that `stream` has when the view is dropped."""
+        return tensor
+
     def device_of_copy(self, device: Device) -> Device:
         return device
 
-    def copy(
-        self, tensor: Tensor, strides: Sequence[int] | None, options: Options, align: int = 0
-    ) -> Tensor:
+    def copy(self, tensor: Tensor, strides: Sequence[int] | None, options: Options) -> Tensor:
         """A private copy on the same device; with no `strides`, in the nearest dense layout."""
         self.check_copy(tensor, strides, options)
         stream = self._explicit(self.stream_for(tensor.device, options), tensor.device)
@@ -177,7 +226,9 @@ class Backend:
         return tensor._context.source
 
     def _ask_producer(self, tensor: Tensor, device: Device, stream: object) -> Tensor:
-        copy = _native.ask_producer(self._producer(tensor), stream, tuple(device), True)
+        # A producer may take any `dl_device` for a move, and refuse one to its own device.
+        moved_to = None if device == tensor.device else tuple(device)
+        copy = _native.ask_producer(self._producer(tensor), stream, moved_to, True)
         if (copy.device, copy.shape, copy.dtype) != (device, tensor.shape, tensor.dtype):
             raise DeviceError(f"asked the producer for a copy on {device}, and got {copy!r}")
         return copy
@@ -201,13 +252,11 @@ class HostBackend(Backend):
     def order(self, tensor: Tensor, stream: object, *, default: bool = True) -> None:
         pass
 
+    def order_reader(self, tensor: Tensor, framework: Streams, device: Device) -> int | None:
+        return None
+
+    def outlast(self, tensor: Tensor, reader: Reader) -> None:
+        """An upload has read its source by the time that it returns."""
+
     def device_of_copy(self, device: Device) -> Device:
         return CPU
-
-    def check_copy(self, tensor: Tensor, strides: Sequence[int] | None, options: Options) -> None:
-        pass
-
-    def copy(
-        self, tensor: Tensor, strides: Sequence[int] | None, options: Options, align: int = 0
-    ) -> Tensor:
-        return copy_on_host(tensor, strides, align=align)

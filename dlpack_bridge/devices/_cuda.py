@@ -1,25 +1,27 @@
-"""CUDA and managed memory."""
+"""CUDA and managed memory: ordering streams, and copying what no framework will."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 
 from dlpack_bridge import _native
-from dlpack_bridge._model.device import CPU, CUDA, Device
-from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.device import CUDA, Device
 from dlpack_bridge._model.errors import DeviceError, LayoutError, StreamError
 from dlpack_bridge._model.host_copy import copy_on_host
 from dlpack_bridge._model.layout import Layout, in_words
 from dlpack_bridge._model.options import Options
-from dlpack_bridge._model.streams import UNKNOWN, Kernels, Streams
-from dlpack_bridge._model.tracking import note_copy
-from dlpack_bridge._model.views import IS_COPY, READ_ONLY, span_of, view
-from dlpack_bridge._native import Pending, StreamPolicy, Tensor
-from dlpack_bridge.devices._base import NO_SYNC, STAGED, Backend, Ordering, check_numbered_stream
+from dlpack_bridge._model.streams import UNKNOWN, Streams
+from dlpack_bridge._model.views import IMMUTABLE, IS_COPY, held_by, span_of, view
+from dlpack_bridge._native import Pending, StreamHold, StreamPolicy, Tensor
+from dlpack_bridge.devices._base import (
+    NO_SYNC,
+    STAGED,
+    Backend,
+    Ordering,
+    Reader,
+    check_numbered_stream,
+)
 from dlpack_bridge.devices._cuda_driver import LEGACY_STREAM, PER_THREAD_STREAM, driver, has_driver
 from dlpack_bridge.devices._cuda_gpu import gpu_for, gpu_if_any
-
-_SAME_SIZE_INTEGERS = {8: "uint8", 16: "int16", 32: "int32"}
 
 
 def pending_of(tensor: Tensor) -> Pending:
@@ -54,6 +56,9 @@ class CudaBackend(Backend):
         if isinstance(stream, int) and PER_THREAD_STREAM < stream < 4096 and has_driver():
             raise StreamError(f"stream {stream} is not valid on {device}: it is no stream's handle")
 
+    def current_id(self) -> int:
+        return driver().current_device() if has_driver() else 0
+
     def stream_policy(
         self,
         device: Device,
@@ -84,8 +89,10 @@ class CudaBackend(Backend):
             owner=owner,
             owners_stream=_current_of(owner),
             consumers_stream=_current_of(self.consumer_on(device, options)),
+            consumers_keeper=(consumer or UNKNOWN).keeper,
             given=given if isinstance(given, int) else None,
             orders_exports=exporter.orders_exports,
+            exports_finished=exporter.exports_finished,
             # A Tensor that outlives the call records its event now, as the stream may not last.
             is_lasting=consumer is None or may_be_kept,
             is_delivered=consumer is not None,
@@ -111,6 +118,57 @@ class CudaBackend(Backend):
         device = tensor.device
         return owner.current(device) or pending_of(tensor).owner.current(device) or LEGACY_STREAM
 
+    def refuse_transfer(self, device: Device, framework: Streams) -> None:
+        # The framework would raise too, but only after it has spoilt the capture.
+        if (gpu := gpu_if_any(device.id)) and (stream := framework.current(device)):
+            gpu.refuse_during_capture(stream, "copy memory")
+
+    def held_for(self, tensor: Tensor, stream: int | None) -> Tensor:
+        gpu, pending = gpu_if_any(tensor.device.id), pending_of(tensor)
+        # A handle is some framework's current stream, and may be destroyed before the drop.
+        if not (gpu and tensor.size) or stream != LEGACY_STREAM or pending.is_home(stream):
+            return tensor
+        return held_by(tensor, StreamHold(gpu, stream, tensor))
+
+    def order_reader(self, tensor: Tensor, framework: Streams, device: Device) -> int | None:
+        pending, stream = pending_of(tensor), framework.current(tensor.device)
+        if stream is None:
+            if not framework.orders_imports:
+                pending.wait()
+            return None
+        pending.order(stream)
+        if device.type == CUDA and device.id != tensor.device.id:  # it may work on either GPU
+            stream = framework.current(device)
+            pending.order(stream, gpu_if_any(device.id))
+        return stream
+
+    def outlast(self, tensor: Tensor, reader: Reader) -> None:
+        gpu, pending, stream = gpu_if_any(tensor.device.id), pending_of(tensor), reader.stream
+        if gpu is None:
+            return
+        own, stays = pending.owner.current(tensor.device), reader.device.id == tensor.device.id
+        if stream is None:
+            if stays and reader.framework is pending.owner:
+                return
+            if not (own and stays and reader.order and reader.framework.orders_exports):
+                assert reader.wait
+                reader.wait()
+                return
+            reader.order(stream := own)
+        readers_gpu = gpu_for(reader.device.id)
+        # The owner reuses the memory only after the work on its stream, if that is still current.
+        if not pending.is_home(own):
+            StreamHold(readers_gpu, stream, tensor)
+        if (stays and stream == own) or (not own and tensor._flags & (IS_COPY | IMMUTABLE)):
+            return
+        copied = Pending(readers_gpu, UNKNOWN, stream)
+        if copied.is_captured:  # nothing has run, and nothing outside the graph can wait
+            return
+        if own:
+            copied.order(own, gpu)
+        elif not reader.is_callers:  # the next write may come on any stream
+            copied.wait()
+
     def _begin_work(self, tensor: Tensor, options: Options) -> int:
         """A stream on which the tensor may now be read. Our copies wait even with `stream=-1`."""
         stream = self.stream_for(tensor.device, options)
@@ -125,26 +183,22 @@ class CudaBackend(Backend):
         if strides is not None and not layout.is_dense:
             raise LayoutError(f"a copy on {tensor.device} is dense, unlike {in_words(layout)}")
         if not tensor.layout.matches(layout.dim_order):
-            _kernels_for(tensor, options)
+            raise DeviceError(
+                f"rearranging {in_words(tensor.layout)} on {tensor.device} takes a framework that "
+                "can read it, and none is loaded; import cupy, which reads every layout"
+            )
 
     def device_of_copy(self, device: Device) -> Device:
         return Device(CUDA, device.id)
 
-    def copy(
-        self, tensor: Tensor, strides: Sequence[int] | None, options: Options, align: int = 0
-    ) -> Tensor:
+    def copy(self, tensor: Tensor, strides: Sequence[int] | None, options: Options) -> Tensor:
         self.check_copy(tensor, strides, options)
-        order = (tensor.layout if strides is None else Layout(tensor.shape, strides)).dim_order
-        stream = self._begin_work(tensor, options)
-        if tensor.layout.matches(order) and not _can_flatten(pending_of(tensor).owner, tensor):
-            copy = _allocate_like(tensor, self.device_of_copy(tensor.device), stream)
-            _transfer("cuMemcpyDtoDAsync_v2", copy, tensor, tensor.device.id, stream)
-            copy = ready_on(copy, stream)
-        else:
-            copy = _relayout(tensor, order, _kernels_for(tensor, options), stream)
-        if not _is_owners_stream(tensor, stream):
-            pending_of(copy).hold(tensor)
-        return copy
+        stream, device = self._begin_work(tensor, options), self.device_of_copy(tensor.device)
+        copy = _allocate_like(tensor, device, stream)
+        _transfer("cuMemcpyDtoDAsync_v2", copy, tensor, device.id, stream)
+        if tensor.size:
+            self.outlast(tensor, Reader(UNKNOWN, device, stream, options.stream is not None))
+        return ready_on(copy, stream)
 
     @contextlib.contextmanager
     def ordered_as(self, device: Device, stream: int, by: int) -> Iterator[None]:
@@ -163,10 +217,6 @@ class CudaBackend(Backend):
         driver()
 
     def download(self, tensor: Tensor, options: Options) -> Tensor:
-        low, high = tensor._span
-        if high - low > 4 * tensor.nbytes and _can_flatten(pending_of(tensor).owner, tensor):
-            tensor = self.copy(tensor, None, options)  # cheaper than moving all the gaps
-            note_copy(tensor.nbytes, STAGED)
         span = span_of(tensor)
         host = _native.allocate(span.shape, (1,), span.dtype, 0)
         stream = self._begin_work(tensor, options)
@@ -197,16 +247,6 @@ class CudaBackend(Backend):
         return finished(copy)
 
 
-def _is_owners_stream(source: Tensor, stream: int) -> bool:
-    """Whether the copy runs on the stream of the source's framework.
-
-    Its allocator then reuses the memory only after the copy, so the source need not be held.
-    """
-    pending = pending_of(source)
-    is_one_stream = pending.stream == stream != PER_THREAD_STREAM
-    return is_one_stream and pending.owner.current(source.device) == stream
-
-
 def _allocate_like(tensor: Tensor, device: Device, stream: int) -> Tensor:
     cuda, gpu = driver(), gpu_for(device.id)
     gpu.before_allocating(stream, "allocate a copy")
@@ -229,48 +269,3 @@ def _transfer(
         cuda.call(function, to.data_ptr, source.data_ptr, source.nbytes, stream)
         if wait:
             cuda.call("cuStreamSynchronize", stream)
-
-
-def _as_words(tensor: Tensor) -> Tensor:
-    """The same bytes as integers that every framework has, with an axis for wide elements."""
-    bits = _native.element_bits(tensor.dtype)
-    word = math.gcd(32, bits, 8 * tensor.data_ptr)
-    if word not in _SAME_SIZE_INTEGERS:
-        raise DeviceError(f"cannot rearrange packed {tensor.dtype} on {tensor.device}")
-    count = bits // word
-    axes = [
-        (n, count * step) for n, step in zip(tensor.shape, tensor.strides, strict=True) if n != 1
-    ]
-    shape, strides = zip(*axes, (count, 1), strict=True)
-    dtype, device = DType(_SAME_SIZE_INTEGERS[word]), Device(CUDA, tensor.device.id)
-    return view(tensor, geometry=(shape, strides), dtype=dtype, device=device, remove=READ_ONLY)
-
-
-def _can_flatten(framework: Streams, tensor: Tensor) -> bool:
-    return (
-        framework.kernels is not None
-        and _native.element_bits(tensor.dtype) % 8 == 0
-        and framework.kernels.can_read(_as_words(tensor))
-    )
-
-
-def _kernels_for(tensor: Tensor, options: Options) -> Kernels:
-    """The kernels of the first framework that can read the layout, starting with its owner."""
-    owner, consumer = pending_of(tensor).owner, options.consumer or UNKNOWN
-    for framework in owner, consumer, *options.loaded_frameworks():
-        if framework.kernels and _can_flatten(framework, tensor):
-            return framework.kernels
-    raise DeviceError(
-        f"rearranging {in_words(tensor.layout)} on {tensor.device} takes a framework that can "
-        "read it, and none is loaded; import cupy, which reads every layout"
-    )
-
-
-def _relayout(tensor: Tensor, order: Sequence[int], kernels: Kernels, stream: int) -> Tensor:
-    shape, strides = tensor.shape, tensor.strides
-    permuted = view(tensor, geometry=([shape[i] for i in order], [strides[i] for i in order]))
-    flat = kernels.flatten(_as_words(permuted), stream)
-    if flat.device == CPU:
-        raise DeviceError(f"{kernels.name} moved the tensor off {tensor.device}")
-    dense = _native.canonical_strides(shape, order)
-    return view(flat, geometry=(shape, dense), dtype=tensor.dtype, add=IS_COPY, remove=READ_ONLY)

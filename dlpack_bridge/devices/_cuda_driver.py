@@ -18,6 +18,7 @@ int cuDeviceGetCount(int *);
 int cuDeviceGet(int *, int);
 int cuDevicePrimaryCtxRetain(uintptr_t *, int);
 int cuCtxGetCurrent(uintptr_t *);
+int cuCtxGetDevice(int *);
 int cuCtxPushCurrent_v2(uintptr_t);
 int cuCtxPopCurrent_v2(uintptr_t *);
 int cuCtxSynchronize(void);
@@ -25,6 +26,8 @@ int cuThreadExchangeStreamCaptureMode(int *);
 int cuStreamCreate(uintptr_t *, unsigned);
 int cuStreamGetCtx(uintptr_t, uintptr_t *);
 int cuStreamIsCapturing(uintptr_t, int *);
+int cuStreamQuery(uintptr_t);
+int cuLaunchHostFunc(uintptr_t, void *, void *);
 int cuStreamSynchronize(uintptr_t);
 int cuStreamWaitEvent(uintptr_t, uintptr_t, unsigned);
 int cuEventCreate(uintptr_t *, unsigned);
@@ -86,6 +89,10 @@ class Driver:
             raise DeviceError(f"no CUDA device {device_id}: the driver sees {count}")
         device = self.get("cuDeviceGet", device_id, kind="int *")
         return self.get("cuDevicePrimaryCtxRetain", device)
+
+    def current_device(self) -> int:
+        """As in the CUDA runtime, that of this thread's context, or else the first."""
+        return self.get("cuCtxGetDevice", kind="int *") if self.get("cuCtxGetCurrent") else 0
 
     @contextlib.contextmanager
     def current(self, device_id: int, stream: int = LEGACY_STREAM) -> Iterator[int]:

@@ -15,11 +15,11 @@ from dlpack_bridge.devices._cuda_driver import LEGACY_STREAM, PER_THREAD_STREAM,
 
 
 class Gpu(_native.Gpu):
-    """The C base class orders streams. It calls `find_context`, `fail` and `saw`."""
+    """The C base class orders streams. It calls `find_context`, `fail`, `saw` and `postpone`."""
 
     def __init__(self, functions: object, *, device_id: int) -> None:
         self._device = Device(CUDA, device_id)
-        self._postponed: collections.deque[_native.Finalizer] = collections.deque()
+        self._postponed: collections.deque[object] = collections.deque()
         # Streams that were capturing when last used. They may be destroyed, so we cannot ask again.
         self._seen_capturing: set[int] = set()
 
@@ -56,17 +56,22 @@ class Gpu(_native.Gpu):
         # `__del__` while other objects of the cycle can still use the memory.
         return _native.Finalizer((), _Held(self, finalizer))
 
+    def postpone(self, hold: _native.StreamHold) -> None:
+        """Keep it until its stream has ended its capture."""
+        self._postponed.append(hold)
+        self.watch(True)
+
     def release(self, finalizers: list[_native.Finalizer]) -> None:
         if self.is_usable():
             self._postponed.append(finalizers.pop())
             self._release_what_is_due()
 
     def _release_what_is_due(self) -> None:
-        # A broken context raises DeviceError. IndexError ends the loop, whichever thread emptied
-        # the queue. Dropping a finalizer is what makes its calls.
+        # A broken context raises DeviceError, and a queue that another thread emptied IndexError.
+        # Dropping a finalizer is what makes its calls. A hold may put itself back.
         with contextlib.suppress(DeviceError, IndexError):
             if self._postponed and not (self._seen_capturing or self._shows_capture()):
-                while True:
+                for _ in range(len(self._postponed)):
                     self._postponed.popleft()
         self.watch(bool(self._postponed or self._seen_capturing))
 

@@ -1,6 +1,7 @@
-"""Moving a tensor to the device that was asked for. Between two devices it goes by the host."""
+"""The moves that no framework makes: a new label, or a backend's own upload or download."""
 
 from collections.abc import Callable, Collection
+from functools import partial
 
 from dlpack_bridge import _native
 from dlpack_bridge._model.device import (
@@ -44,26 +45,23 @@ def label_for(
 def plan_move(
     tensor: Tensor, target: Device, options: Options
 ) -> tuple[Callable[[Tensor], Tensor], Tensor, bool]:
-    """A function that moves it, its result's meta tensor, and whether that is a copy."""
+    """A function that moves it, its result's meta tensor, and whether that is a copy.
+
+    It goes to or from the host, unless it only gets a new label.
+    """
     source = tensor.device
     if is_relabelling(source, target):
         return (lambda tensor: view(tensor, device=target)), view(tensor, device=target), False
-    if not tensor._on_host:
+    if target == CPU:
+        shares, move = False, partial(backend_for(source.type).download, options=options)
         backend_for(source.type).check_download(tensor, options)
-    shares = False
-    if target.type != CPU_TYPE:
-        if is_host(target.type):
-            raise DeviceError(f"cannot move a tensor from {source} to {target}; use cpu")
-        backend_for(target.type).check_upload(target, options)
-        shares = tensor._on_host and backend_for(target.type).shares_host_memory(tensor, options)
-
-    def move(tensor: Tensor) -> Tensor:
-        if not tensor._on_host:
-            tensor = backend_for(source.type).download(tensor, options)
-        if target.type == CPU_TYPE:
-            return tensor if target == CPU else view(tensor, device=target)
-        return backend_for(target.type).upload(tensor, target, options)
-
+    elif is_host(target.type):
+        raise DeviceError(f"cannot move a tensor from {source} to {target}; use cpu")
+    else:
+        backend = backend_for(target.type)
+        backend.check_upload(target, options)
+        shares = backend.shares_host_memory(tensor, options)
+        move = partial(backend.upload, device=target, options=options)
     strides = tensor.strides if shares else _native.nearest_dense_strides(tensor)
     flags = tensor._flags & ~_native.TENSOR_PEEKED if shares else IS_COPY
     return move, meta_tensor(tensor.shape, tensor.dtype, target, strides, flags), not shares

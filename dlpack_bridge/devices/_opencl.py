@@ -113,12 +113,10 @@ class OpenCLBackend(Backend):
         if memory_of(tensor, options.stream) is None:
             super().check_copy(tensor, strides, options)
 
-    def copy(
-        self, tensor: Tensor, strides: Sequence[int] | None, options: Options, align: int = 0
-    ) -> Tensor:
+    def copy(self, tensor: Tensor, strides: Sequence[int] | None, options: Options) -> Tensor:
         memory = memory_of(tensor, options.stream)
         if memory is None:
-            return super().copy(tensor, strides, options, align)
+            return super().copy(tensor, strides, options)
         # pyopencl cannot copy a strided array, so the host rearranges it.
         reason = "OpenCL memory is rearranged on the host"
         host = copy_on_host(self.download(tensor, options), strides, reason=reason)

@@ -7,7 +7,7 @@ from dlpack_bridge._native import MISMATCH_UNCLEAN_BOOLS, Tensor
 
 
 def _reading(copy: bool | None) -> Requirements:
-    options = READING.options._replace(copy=copy)
+    options = READING.options._replace(copy=copy, only_reads=False)
     return Requirements(options, watched=MISMATCH_UNCLEAN_BOOLS, may_discard=READING.may_discard)
 
 

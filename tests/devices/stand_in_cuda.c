@@ -54,6 +54,7 @@ CUresult cuDeviceGetCount(int *count) { GIVES(count, 1); }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { GIVES(device, 0, ordinal); }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice id) { GIVES(out, SOME_HANDLE, id); }
 CUresult cuCtxGetCurrent(CUcontext *context) { GIVES(context, SOME_HANDLE); }
+CUresult cuCtxGetDevice(CUdevice *device) { GIVES(device, 0); }
 CUresult cuCtxPushCurrent(CUcontext context) { DOES((Word)context); }
 CUresult cuCtxPopCurrent(CUcontext *context) { GIVES(context, SOME_HANDLE); }
 CUresult cuCtxSynchronize(void) { DOES(); }
@@ -62,6 +63,11 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) { GIVES(mo
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) { GIVES(stream, SOME_HANDLE, flags); }
 CUresult cuStreamGetCtx(CUstream on, CUcontext *context) { GIVES(context, SOME_HANDLE, (Word)on); }
 CUresult cuStreamIsCapturing(CUstream on, CUstreamCaptureStatus *out) { GIVES(out, 0, (Word)on); }
+CUresult cuStreamQuery(CUstream stream) { DOES((Word)stream); }
+CUresult cuLaunchHostFunc(CUstream on, CUhostFn function, void *argument) {
+    if (!simulate) function(argument);
+    DOES((Word)on, (Word)function, (Word)argument);
+}
 CUresult cuStreamSynchronize(CUstream stream) { DOES((Word)stream); }
 CUresult cuStreamWaitEvent(CUstream on, CUevent event, unsigned flags) {
     DOES((Word)on, (Word)event, flags);

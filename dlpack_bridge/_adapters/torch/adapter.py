@@ -1,7 +1,9 @@
 """PyTorch. Its C exchange table is fast but checks nothing, so guards make the checks."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -15,12 +17,14 @@ from dlpack_bridge._adapters.target import Fallback, Target
 from dlpack_bridge._adapters.third_party import own_table
 from dlpack_bridge._adapters.torch.private import Private
 from dlpack_bridge._adapters.unstrided import refusal
+from dlpack_bridge._adapters.worker import Worker
 from dlpack_bridge._loading import load, once
-from dlpack_bridge._model.device import CPU, METAL, ONEAPI, ROCM, Device, known_device
+from dlpack_bridge._model.device import CPU, METAL, ROCM, Device, known_device
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DTypeError
-from dlpack_bridge._model.views import defer, view
+from dlpack_bridge._model.views import defer, unexported, view
 from dlpack_bridge._native import Tensor
+from dlpack_bridge.devices._base import Producer
 
 _SUB_BYTE = dtype_set("int1", "int2", "int4", "uint1", "uint2", "uint4", padded=True)
 _RECENT = dtype_set(*FLOAT8_COMMON, "float4_e2m1fn_x2")  # not in PyTorch 2.5's DLPack
@@ -36,6 +40,8 @@ class _FreedStorageGuard(Guard):
 
 
 def _storage_is_gone(x: Any) -> bool:
+    if not (x.is_cpu or x.is_cuda):  # other back ends may keep the values elsewhere
+        return False
     return bool(x.numel()) and not x.untyped_storage().data_ptr()
 
 
@@ -49,8 +55,7 @@ def _dtype_of(x: Any) -> DType:
 def _deferred(
     x: Any, reason: str, make: Callable[[], object], parts: Callable[[], Any] = tuple
 ) -> Tensor:
-    device = CPU if x.is_cpu else Device(*map(int, x.__dlpack_device__()))
-    return defer(reason, x.shape, _dtype_of(x), make, device, parts)
+    return defer(reason, x.shape, _dtype_of(x), make, ADAPTER._devices.device_of(x), parts)
 
 
 def _resolved(x: Any) -> Tensor:
@@ -115,6 +120,11 @@ class PyTorch(Adapter):
         self.framework  # noqa: B018
         return load("dlpack_bridge._adapters.torch.operations")
 
+    @once
+    def _devices(self) -> Any:
+        self.framework  # noqa: B018
+        return load("dlpack_bridge._adapters.torch.devices")
+
     def gradient(self, cls: Any) -> Gradient:
         base, plainly = self.framework.Tensor, self._asking(cls)
         detach = plainly(base.detach) if self._is_read_only(cls) else base.detach
@@ -155,6 +165,10 @@ class PyTorch(Adapter):
             guards.append(
                 Guard(of_export(tracing.untraced(_has_unused_strides)), _with_own_strides)
             )
+        is_elsewhere = plainly(self._devices.is_on_other_device)
+        if self._devices.MISEXPORTS_MPS:
+            guards.append(Guard(plainly(base.is_mps), self._on_other_device))
+        guards.append(Guard(is_elsewhere, self._on_other_device, when="failure"))
         return [replace(guard, remedy=tracing.untraced(guard.remedy)) for guard in guards]
 
     def _as_source(self, cls: Any) -> Source:
@@ -299,6 +313,8 @@ class PyTorch(Adapter):
             return None
         if tracing.only_wraps(x):
             return f"{type(x).__name__} only wraps other tensors; pass the one that has the data"
+        if self._devices.is_on_other_device(x):
+            return None
         return _NO_STORAGE if tracing.hides_storage(x) or _storage_is_gone(x) else None
 
     def _as_target(self, target: Target) -> Target:
@@ -317,17 +333,30 @@ class PyTorch(Adapter):
         )
 
     def _target_on(self, device: object) -> tuple[Target, Device | None]:
-        """PyTorch itself moves data to the devices that we have no driver for."""
         target, where = self._target[0], known_device(device)
-        is_own = isinstance(device, self.framework.device) or (
-            isinstance(device, str) and device == "meta"
-        )
-        if not (where.type in (METAL, ONEAPI, ROCM) if where else is_own):
-            return super()._target_on(device)
-        target = target.wrapping(lambda wrap, x: self._operations.moved(wrap(x), where or device))
+        if where is None and isinstance(device, self.framework.device):  # DLPack has no such device
+            target = target.wrapping(lambda wrap, x: self._devices.moved(wrap(x), device))
+            return target._replace(copies=True), CPU
         if where and where.type == METAL:
-            target = target._replace(dtypes=target.dtypes - dtype_set("float64", "complex128"))
-        return target._replace(moves_itself=bool(where), copies=not where), where or CPU
+            return target._replace(dtypes=target.dtypes - dtype_set("float64", "complex128")), where
+        return super()._target_on(device)
+
+    @once
+    def _is_for_rocm(self) -> bool:
+        return bool(self.framework.version.hip)
+
+    def _device_named(self, name: str) -> object:
+        if known_device(name) is None:
+            with contextlib.suppress(RuntimeError):
+                return self.framework.device(name)
+        return super()._device_named(name)
+
+    def _current_id(self, device_type: int) -> int:
+        return self._devices.current_id(device_type)  # type: ignore[no-any-return]
+
+    @once
+    def _worker(self) -> Worker:
+        return self._devices.TorchWorker(self)  # type: ignore[no-any-return]
 
     @once
     def _gpus_seen(self) -> int:
@@ -349,14 +378,27 @@ class PyTorch(Adapter):
             handle = self.framework.cuda.current_stream(device.id).cuda_stream
         return handle or (0 if device.type == ROCM else 1)  # DLPack's numbers for the default
 
-    def _on_stream(self, stream: int, device: Device) -> Any:
-        cuda = self.framework.cuda
-        if stream == 1:
-            return cuda.stream(cuda.default_stream(device.id))
-        return cuda.stream(cuda.ExternalStream(stream, device.id))
+    def _stream_keeper(self, device: Device) -> object:
+        """The streams of its pool are never destroyed. An external one has its handle as its id."""
+        handle = self.current_stream(device)
+        if handle not in self._pooled_streams:
+            if self.framework.cuda.current_stream(device.id).stream_id == handle:
+                return None
+            self._pooled_streams.add(handle)
+        return True
 
-    def _flatten_on_gpu(self, x: Any) -> Any:
-        return x.clone(memory_format=self.framework.contiguous_format).view(-1)
+    @once
+    def _pooled_streams(self) -> set[int | None]:
+        return set()
+
+    def _on_other_device(self, x: Any) -> Tensor:
+        """PyTorch 2.13 exports a tensor of another back end, but cannot say where it is."""
+        devices = self._devices
+        if (tensor := devices.exported(x)) is not None:
+            return _native.with_context(tensor, Producer(x.detach(), self._streams_record))
+        reason = f"torch does not export tensors that are on {x.device}"
+        device, plain = devices.device_of(x), x.detach()
+        return unexported(reason, x.shape, _dtype_of(x), device, partial(devices.moved, plain))
 
 
 ADAPTER = PyTorch()

@@ -7,6 +7,14 @@ from typing import Any
 
 from dlpack_bridge._adapters.operations import Operations, Relayout, TensorMeta
 from dlpack_bridge._adapters.target import Allocator
+from dlpack_bridge._adapters.torch.devices import (
+    PLACING_ERRORS,
+    device_of,
+    exported,
+    is_on_other_device,
+    moved,
+    own_device,
+)
 from dlpack_bridge._adapters.torch.layouts import unstrided
 from dlpack_bridge._adapters.torch.tracing import (
     is_abstract,
@@ -16,19 +24,19 @@ from dlpack_bridge._adapters.torch.tracing import (
     unhooked,
     unwrapped,
 )
+from dlpack_bridge._adapters.worker import failure
 from dlpack_bridge._model import rounding
-from dlpack_bridge._model.device import CPU_TYPE, CUDA, METAL, ONEAPI, ROCM, known_device
 from dlpack_bridge._model.dtype import DType
-from dlpack_bridge._model.errors import DeviceError
 from dlpack_bridge._model.patterns import undoing
 
 torch: Any = sys.modules["torch"]
 _TYPICAL_EXTENT = 64
-_DEVICE_TYPES = {CUDA: "cuda", ROCM: "cuda", METAL: "mps", ONEAPI: "xpu"}
 
 
 def _has_state(x: Any) -> bool:
-    return bool(x.requires_grad or unstrided(x) or is_recorded(x) or is_abstract(x))
+    if x.requires_grad or is_on_other_device(x):  # its back end may keep more than DLPack carries
+        return True
+    return bool(unstrided(x) or is_recorded(x) or is_abstract(x))
 
 
 def _hint(symbol: Any) -> Any:
@@ -43,7 +51,11 @@ def _guess(symbol: Any) -> int:
 
 
 def _describe(x: Any) -> TensorMeta | None:
-    if x.layout is not torch.strided or x.is_nested or not is_abstract(x):
+    if x.layout is not torch.strided or x.is_nested:
+        return None
+    if not is_abstract(x):
+        if is_on_other_device(x) and exported(x) is None:
+            return TensorMeta(x.shape, x.dtype, str(device_of(x)), (), x.stride(), _hint)
         return None
     device = str(x.device) if x.is_cpu or (x.is_cuda and not torch.version.hip) else None
     has_hints = all(isinstance(n, int) or _hint(n) is not None for n in (*x.shape, *x.stride()))
@@ -103,46 +115,19 @@ def _relayout(x: Any, change: Relayout) -> Any:
             return x if change.is_view else change.by_engine()
         if change.is_view:
             return _like(x, x.as_strided(x.shape, change.strides))
-        if x.requires_grad or is_recorded(x) or not change.by_engine:
+        if x.requires_grad or is_recorded(x) or not (x.is_cpu and change.by_engine):
             return _like(x, _empty(x, change).copy_(x))
         return _like(x, change.by_engine())
 
 
-def _own_device(device: object) -> Any:
-    if (where := known_device(device)) is None:
-        return device or "cpu"
-    if where.type != CPU_TYPE and where.type not in _DEVICE_TYPES:
-        raise DeviceError(f"torch cannot put a tensor on {where}")
-    return "cpu" if where.type == CPU_TYPE else f"{_DEVICE_TYPES[where.type]}:{where.id}"
-
-
-_PLACING_ERRORS = RuntimeError, AssertionError, ImportError
-
-
-def _cannot_place(error: Exception, device: object) -> Exception:
-    cause = str(error).partition("\n")[0]
-    if "allocate" in cause:
-        return MemoryError(cause)
-    return DeviceError(f"torch cannot put this tensor on {device}: {cause}")
-
-
-def moved(x: Any, device: object) -> Any:
-    try:
-        return x.to(_own_device(device))
-    except _PLACING_ERRORS as error:
-        raise _cannot_place(error, device) from error
-
-
 def allocator(kind: DType, device: object) -> Allocator:
-    dtype, own, make = getattr(torch, str(kind)), _own_device(device), torch.empty_strided
-    if own == "cpu":
-        own = torch.device(own)  # which it need not parse each time
+    dtype, own, make = getattr(torch, str(kind)), own_device(device), torch.empty_strided
 
     def allocate(shape: Sequence[int], strides: Sequence[int]) -> Any:
         try:
             result = make(shape, strides, dtype=dtype, device=own)
-        except _PLACING_ERRORS as error:
-            raise _cannot_place(error, device) from error
+        except PLACING_ERRORS as error:
+            raise failure("torch", device, error) from error
         return result.zero_() if dtype is torch.bool else result  # not every byte is a bool
 
     return allocate
@@ -173,6 +158,7 @@ OPERATIONS = Operations(
     nudged=_nudged,
     values=_values,
     extremes=lambda x: torch.stack(torch.aminmax(x.detach())),
+    where=torch.where,
     relayout=_relayout,
     describe=_describe,
     arrange=_arrange,

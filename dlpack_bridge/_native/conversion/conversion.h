@@ -69,6 +69,8 @@ enum {
     MISMATCH_ALIGNMENT = 1 << 26,
     MISMATCH_CONTRACT = 1 << 27,        /* it fails the contract, and so would a copy */
     MISMATCH_CONTRACT_LAYOUT = 1 << 28, /* only its strides or its alignment fail the contract */
+    MISMATCH_LENT = 1
+        << 29, /* it is device memory, which its allocator reuses once it is dropped */
 };
 
 typedef struct {
@@ -85,6 +87,7 @@ typedef struct {
     int forbids_copy, has_stream, narrows_by_setting, target_copies, ties;
     PyObject *adapter;  /* the target's, or NULL */
     PyObject *own_type; /* a source of this type is the result */
+    PyObject *here;     /* gives the requirements for the device that is current now, or NULL */
     uint8_t uncast[DTYPE_SLOTS];
 } Requirements;
 

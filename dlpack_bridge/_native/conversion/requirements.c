@@ -15,16 +15,16 @@ static PyObject *reqs_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
                                "replayed",   "asserted",  "may_discard",   "forbids_copy",
                                "has_stream", "stays_own", "target_copies", "ties",
                                "adapter",    "own_type",  "uncast",        "narrows_by_setting",
-                               NULL};
+                               "here",       NULL};
     PyObject *target, *contract, *uncast;
     Requirements *reqs = new_record(type, args, kwargs);
     if (!reqs) return NULL;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "OOO&IIIipppppO&O&Op", keywords, &target, &contract, convert_device,
+            args, kwargs, "OOO&IIIipppppO&O&OpO&", keywords, &target, &contract, convert_device,
             &reqs->device, &reqs->watched, &reqs->replayed, &reqs->asserted, &reqs->may_discard,
             &reqs->forbids_copy, &reqs->has_stream, &reqs->stays_own, &reqs->target_copies,
             &reqs->ties, convert_optional, &reqs->adapter, convert_optional, &reqs->own_type,
-            &uncast, &reqs->narrows_by_setting) ||
+            &uncast, &reqs->narrows_by_setting, convert_optional, &reqs->here) ||
         add_for_dtypes(uncast, 1, reqs->uncast) < 0 ||
         !convert_part(target, &TargetType, &reqs->target) ||
         !convert_part(contract, &ContractType, &reqs->contract)) {
@@ -56,7 +56,7 @@ unsigned find_mismatches(const Requirements *reqs, const Tensor *tensor) {
     if (!(tensor->flags & (TENSOR_IS_COPY | TENSOR_IMMUTABLE)) && tensor->extent.size) {
         found |= MISMATCH_MUTABLE;
     }
-    if (!is_on_host(tensor)) found |= MISMATCH_OFF_HOST;
+    if (!is_on_host(tensor)) found |= MISMATCH_OFF_HOST | (tensor->extent.size ? MISMATCH_LENT : 0);
     if (memcmp(&tensor->view.device, &reqs->device, sizeof(DLDevice))) found |= MISMATCH_ELSEWHERE;
     if (reqs->watched &
         (MISMATCH_ALWAYS | MISMATCH_SHARED | MISMATCH_NOT_DENSE | MISMATCH_OVERLAP)) {
@@ -200,6 +200,7 @@ static PyMemberDef members[] = {
     {"contract", T_OBJECT, offsetof(Requirements, contract), READONLY, NULL},
     {"may_discard", T_INT, offsetof(Requirements, may_discard), READONLY, NULL},
     {"adapter", T_OBJECT, offsetof(Requirements, adapter), READONLY, NULL},
+    {"here", T_OBJECT, offsetof(Requirements, here), READONLY, NULL},
     {"own_type", T_OBJECT, offsetof(Requirements, own_type), READONLY, NULL},
     {NULL, 0, 0, 0, NULL},
 };

@@ -33,7 +33,16 @@ static Py_NO_INLINE PyObject *convert_inner(Requirements *reqs, DispatchEntry *e
     return result;
 }
 
+/* For a device with no number, such as "cuda". */
+static Py_NO_INLINE PyObject *convert_here(Requirements *reqs, PyObject *source, Ties *tied) {
+    Requirements *here = expect_type(PyObject_CallNoArgs(reqs->here), &RequirementsType);
+    PyObject *result = here ? convert_among(here, source, tied) : NULL;
+    Py_XDECREF(here);
+    return result;
+}
+
 static inline PyObject *convert_among(Requirements *reqs, PyObject *source, Ties *tied) {
+    if (reqs->here) return convert_here(reqs, source, tied);
     if ((PyObject *)Py_TYPE(source) == reqs->own_type) return Py_NewRef(source);
     DispatchEntry *entry = dispatch_entry(source);
     if (!entry) return NULL;

@@ -19,11 +19,15 @@ typedef struct {
 } Event;
 /* The event stays empty if the stream is capturing: in a graph it would mean nothing outside. */
 int record_event(Gpu *gpu, Handle stream, Event *event);
-/* If `is_complete` is given, it also asks that of the event. */
-int wait_on_stream(Gpu *gpu, Handle stream, Handle event, bool *is_complete);
+int wait_on_stream(Gpu *gpu, Handle stream, Handle event);
 int wait_on_host(Gpu *gpu, Handle event);
 /* `stream` is the one that is about to use the device's results. */
 int wait_for_device(Gpu *gpu, Handle stream);
+/* Has the driver call `function` once the stream's present work has run. With `may_be_idle` it
+ * first asks whether there is any. Gives one of these outcomes, or -1. */
+enum { CALL_QUEUED, STREAM_IDLE, STREAM_CAPTURING };
+int call_after_work(Gpu *gpu, Handle stream, bool may_be_idle, void (*function)(void *),
+                    void *argument);
 void release_event(Gpu *gpu, Event event);
 bool may_call_driver(const Gpu *gpu);                 /* false at shutdown, and in a forked child */
 int convert_gpu(PyObject *optional, void *gpu);       /* for "O&" */
@@ -33,9 +37,17 @@ int convert_stream(PyObject *optional, void *stream); /* for "O&" */
 typedef struct Pending Pending;
 /* With no `gpu` nothing is pending. Unless it is `lasting`, it is used within the present call
  * only, and may never need an event. */
-Pending *new_pending(Gpu *gpu, PyObject *owner, Handle ready_on, bool lasting);
+Pending *new_pending(Gpu *gpu, PyObject *owner, Handle ready_on, bool is_home, bool lasting);
+/* Whether the tensor's allocator reuses its memory only after the work on this stream. */
+bool is_home_stream(const Pending *pending, Handle stream);
 int order_stream(Pending *pending, Handle stream);
 int order_host(Pending *pending);
+
+/* cuda_hold.c: a view whose memory outlives the work that `stream` has when the view is dropped.
+ * Steals `tensor`. The stream must live as long as `keeper`. If that is NULL and `current` is not,
+ * the stream is taken to be alive only while `current(device)` names it. */
+Tensor *held_for_stream(Tensor *tensor, Gpu *gpu, Handle stream, PyObject *keeper,
+                        PyObject *current, PyObject *device);
 
 /* cuda_stream_policy.c: how one kind of call orders its tensors. */
 /* Who waits if nobody names a stream: nobody yet, the legacy stream, or the host. */
@@ -54,6 +66,6 @@ Tensor *receive(const StreamPolicy *policy, Tensor *tensor, PyObject *asked);
 Tensor *receive_unordered(const StreamPolicy *policy, Tensor *tensor);
 Tensor *receive_our_own(const StreamPolicy *policy, Tensor *tensor);
 
-extern PyTypeObject GpuType, PendingType, StreamPolicyType;
+extern PyTypeObject GpuType, PendingType, StreamHoldType, StreamPolicyType;
 
 #endif

@@ -1,23 +1,25 @@
 /* Gpu(functions): the driver calls that order one device's streams, and its pool of events.
- * devices/_cuda_gpu.py derives from it, and has the three methods that are called here. */
+ * devices/_cuda_gpu.py derives from it, and has the methods that are called from C. */
 #include "cuda.h"
 
 enum { INVALID_CONTEXT = 201, INVALID_HANDLE = 400, NOT_READY = 600, CAPTURE_IMPLICIT = 906 };
 enum { EVENT_DISABLE_TIMING = 2, CAPTURE_MODE_RELAXED = 2 };
 
-#define FUNCTIONS(X)                                 \
-    X(cuCtxGetCurrent, (Handle *))                   \
-    X(cuCtxPushCurrent_v2, (Handle))                 \
-    X(cuCtxPopCurrent_v2, (Handle *))                \
-    X(cuCtxSynchronize, (void))                      \
-    X(cuThreadExchangeStreamCaptureMode, (int *))    \
-    X(cuStreamGetCtx, (Handle, Handle *))            \
-    X(cuStreamIsCapturing, (Handle, int *))          \
-    X(cuStreamWaitEvent, (Handle, Handle, unsigned)) \
-    X(cuEventCreate, (Handle *, unsigned))           \
-    X(cuEventRecord, (Handle, Handle))               \
-    X(cuEventQuery, (Handle))                        \
-    X(cuEventSynchronize, (Handle))                  \
+#define FUNCTIONS(X)                                        \
+    X(cuCtxGetCurrent, (Handle *))                          \
+    X(cuCtxPushCurrent_v2, (Handle))                        \
+    X(cuCtxPopCurrent_v2, (Handle *))                       \
+    X(cuCtxSynchronize, (void))                             \
+    X(cuThreadExchangeStreamCaptureMode, (int *))           \
+    X(cuStreamGetCtx, (Handle, Handle *))                   \
+    X(cuStreamIsCapturing, (Handle, int *))                 \
+    X(cuStreamQuery, (Handle))                              \
+    X(cuLaunchHostFunc, (Handle, void (*)(void *), void *)) \
+    X(cuStreamWaitEvent, (Handle, Handle, unsigned))        \
+    X(cuEventCreate, (Handle *, unsigned))                  \
+    X(cuEventRecord, (Handle, Handle))                      \
+    X(cuEventQuery, (Handle))                               \
+    X(cuEventSynchronize, (Handle))                         \
     X(cuEventDestroy_v2, (Handle))
 
 #define POOL_SIZE 1024
@@ -67,9 +69,10 @@ typedef struct {
     Gpu *gpu;
     Handle stream;
     Event event;
-    bool asks_event;
+    bool may_be_idle;
+    void (*function)(void *), *argument;
     Handle context; /* the stream's, once that is current */
-    bool was_asked, is_capturing, is_complete;
+    bool was_asked, is_capturing, is_complete, is_queued;
     int status; /* of the first call that failed, */
     const char *failed;
 } Job;
@@ -145,16 +148,16 @@ static bool is_outside_capture(Job *job) {
     return job->was_asked && !job->is_capturing;
 }
 
-/* In any other mode, this would spoil a capture on another stream. */
-static void look_at_event(Job *job, bool waits) {
-    Gpu *gpu = job->gpu;
+/* Asks about an event or a stream, or waits for it. In any other mode, that would spoil a capture
+ * on another stream. */
+static void look_at(Job *job, const char *name, int (*look)(Handle), Handle handle) {
     int mode = CAPTURE_MODE_RELAXED;
     if (!CALL(job, cuThreadExchangeStreamCaptureMode, (&mode))) return;
-    int status = (waits ? gpu->cuEventSynchronize : gpu->cuEventQuery)(job->event.handle);
-    job->is_complete = status != NOT_READY &&
-                       succeeded(job, waits ? "cuEventSynchronize" : "cuEventQuery", status);
+    int status = look(handle);
+    job->is_complete = status != NOT_READY && succeeded(job, name, status);
     CALL(job, cuThreadExchangeStreamCaptureMode, (&mode));
 }
+#define LOOK(job, name, handle) look_at(job, #name, job->gpu->name, handle)
 
 /* An event must share its stream's context. Only the primary one is sure to outlive the pool. */
 static void record(Job *job) {
@@ -182,13 +185,12 @@ int record_event(Gpu *gpu, Handle stream, Event *event) {
 
 static void queue_wait(Job *job) {
     if (is_outside_capture(job)) CALL(job, cuStreamWaitEvent, (job->stream, job->event.handle, 0));
-    if (!job->status && (job->is_capturing || job->asks_event)) look_at_event(job, false);
+    if (!job->status && job->is_capturing) LOOK(job, cuEventQuery, job->event.handle);
 }
 
-int wait_on_stream(Gpu *gpu, Handle stream, Handle event, bool *is_complete) {
-    Job job = {.gpu = gpu, .stream = stream, .event = {.handle = event}, .asks_event = is_complete};
+int wait_on_stream(Gpu *gpu, Handle stream, Handle event) {
+    Job job = {.gpu = gpu, .stream = stream, .event = {.handle = event}};
     if (run(&job, queue_wait) < 0) return -1;
-    if (is_complete) *is_complete = job.is_complete;
     if (!job.is_capturing || job.is_complete) return 0;
     raise_error(HOOK_DEVICE_ERROR,
                 "stream %p is capturing a CUDA graph, which cannot wait for work outside it; "
@@ -198,7 +200,7 @@ int wait_on_stream(Gpu *gpu, Handle stream, Handle event, bool *is_complete) {
 }
 
 static void await_event(Job *job) {
-    look_at_event(job, true);
+    LOOK(job, cuEventSynchronize, job->event.handle);
 }
 
 int wait_on_host(Gpu *gpu, Handle event) {
@@ -219,6 +221,26 @@ int wait_for_device(Gpu *gpu, Handle stream) {
                 "CUDA graph",
                 (void *)stream);
     return -1;
+}
+
+/* In a capture the call would become a node of the graph, and be made at each replay. */
+static void queue_call(Job *job) {
+    if (!is_outside_capture(job)) return;
+    if (job->may_be_idle) LOOK(job, cuStreamQuery, job->stream);
+    if (job->status || job->is_complete) return;
+    job->is_queued = CALL(job, cuLaunchHostFunc, (job->stream, job->function, job->argument));
+}
+
+int call_after_work(Gpu *gpu, Handle stream, bool may_be_idle, void (*function)(void *),
+                    void *argument) {
+    Job job = {.gpu = gpu,
+               .stream = stream,
+               .may_be_idle = may_be_idle,
+               .function = function,
+               .argument = argument};
+    int result = run_quietly(&job, queue_call);
+    if (job.is_queued) return CALL_QUEUED;
+    return result < 0 ? -1 : job.is_capturing ? STREAM_CAPTURING : STREAM_IDLE;
 }
 
 int convert_gpu(PyObject *optional, void *gpu) {

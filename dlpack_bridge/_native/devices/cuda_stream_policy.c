@@ -6,21 +6,34 @@ struct StreamPolicy {
     Record record;
     Gpu *gpu; /* or NULL, with no driver */
     PyObject *device, *exporter, *owner;
-    PyObject *owners_stream, *consumers_stream; /* functions of the device, or NULL */
+    PyObject *owners_stream, *consumers_stream,
+        *consumers_keeper; /* functions of the device, or NULL */
     Handle given;
-    int orders_exports, is_lasting, is_delivered, unnamed;
+    int orders_exports, exports_finished, is_lasting, is_delivered, unnamed;
 };
 
 static PyObject *policy_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    static char *keywords[] = {"gpu",           "device",           "exporter", "owner",
-                               "owners_stream", "consumers_stream", "given",    "orders_exports",
-                               "is_lasting",    "is_delivered",     "unnamed",  NULL};
+    static char *keywords[] = {"gpu",
+                               "device",
+                               "exporter",
+                               "owner",
+                               "owners_stream",
+                               "consumers_stream",
+                               "consumers_keeper",
+                               "given",
+                               "orders_exports",
+                               "exports_finished",
+                               "is_lasting",
+                               "is_delivered",
+                               "unnamed",
+                               NULL};
     StreamPolicy *policy = new_record(type, args, kwargs);
     if (policy && !PyArg_ParseTupleAndKeywords(
-                      args, kwargs, "O&OOOO&O&O&pppi", keywords, convert_gpu, &policy->gpu,
+                      args, kwargs, "O&OOOO&O&O&O&ppppi", keywords, convert_gpu, &policy->gpu,
                       &policy->device, &policy->exporter, &policy->owner, convert_optional,
                       &policy->owners_stream, convert_optional, &policy->consumers_stream,
-                      convert_stream, &policy->given, &policy->orders_exports, &policy->is_lasting,
+                      convert_optional, &policy->consumers_keeper, convert_stream, &policy->given,
+                      &policy->orders_exports, &policy->exports_finished, &policy->is_lasting,
                       &policy->is_delivered, &policy->unnamed)) {
         Py_CLEAR(policy);
     }
@@ -80,14 +93,11 @@ static bool has_pending(const Tensor *tensor) {
     return tensor->context && Py_IS_TYPE(tensor->context, &PendingType);
 }
 
-static Pending *pending_for(const StreamPolicy *policy, const Tensor *tensor, Handle ready_on) {
-    Gpu *gpu = tensor->extent.size ? policy->gpu : NULL;
-    return new_pending(gpu, policy->owner, ready_on, policy->is_lasting);
-}
-
-/* Steals `tensor`, which someone else may have seen. */
-static Tensor *with_pending(const StreamPolicy *policy, Tensor *tensor, Handle ready_on) {
-    Pending *pending = pending_for(policy, tensor, ready_on);
+/* Steals `tensor`, which someone else may have seen. `is_home` is as in `is_home_stream`. */
+static Tensor *with_pending(const StreamPolicy *policy, Tensor *tensor, Handle ready_on,
+                            bool is_home) {
+    Gpu *gpu = tensor->extent.size && !policy->exports_finished ? policy->gpu : NULL;
+    Pending *pending = new_pending(gpu, policy->owner, ready_on, is_home, policy->is_lasting);
     if (pending && (Py_REFCNT(tensor) > 1 || tensor->weak_references)) {
         Py_SETREF(tensor, view_of(tensor));
     }
@@ -110,14 +120,19 @@ static Tensor *ordered(const StreamPolicy *policy, Tensor *tensor, Handle ready_
     return tensor;
 }
 
-static Tensor *receive_on(const StreamPolicy *policy, Tensor *tensor, Handle ready_on) {
-    return ordered(policy, with_pending(policy, tensor, ready_on), ready_on);
+static Tensor *receive_on(const StreamPolicy *policy, Tensor *tensor, Handle ready_on,
+                          bool is_home) {
+    return ordered(policy, with_pending(policy, tensor, ready_on, is_home), ready_on);
 }
 
 Tensor *receive(const StreamPolicy *policy, Tensor *tensor, PyObject *asked) {
-    Handle stream = 0;
+    Handle stream = 0, own;
     if (PyLong_Check(asked)) convert_stream(asked, &stream);
-    return receive_on(policy, tensor, stream);
+    if (ask_for_stream(policy, policy->owners_stream, &own) < 0) {
+        Py_DECREF(tensor);
+        return NULL;
+    }
+    return receive_on(policy, tensor, stream, stream == own);
 }
 
 /* For an export that was given no stream. It is ready on its owner's current stream. */
@@ -129,19 +144,38 @@ Tensor *receive_unordered(const StreamPolicy *policy, Tensor *tensor) {
         Py_DECREF(tensor);
         return NULL;
     }
-    return receive_on(policy, tensor, policy->given == NO_SYNC ? 0 : own);
+    return receive_on(policy, tensor, policy->given == NO_SYNC ? 0 : own, true);
 }
 
 Tensor *receive_our_own(const StreamPolicy *policy, Tensor *tensor) {
-    return has_pending(tensor) ? ordered(policy, tensor, 0) : receive_on(policy, tensor, 0);
+    return has_pending(tensor) ? ordered(policy, tensor, 0) : receive_on(policy, tensor, 0, false);
 }
 
-static int order_consumer(const StreamPolicy *policy, Pending *pending) {
-    Handle stream;
-    if (find_consumers_stream(policy, &stream) < 0) return -1;
-    if (!stream && policy->unnamed == UNNAMED_IS_HOST) return order_host(pending);
-    if (!stream && policy->unnamed == UNNAMED_IS_LEGACY) stream = LEGACY_STREAM;
-    return stream && stream != NO_SYNC ? order_stream(pending, stream) : 0;
+/* Steals `tensor`. The consumer will drop it while its kernels are still queued on `stream`. A
+ * handle that the caller named may be destroyed by then, so there the caller must keep it. */
+static Py_NO_INLINE Tensor *outlasting_consumer(const StreamPolicy *policy, Tensor *tensor,
+                                                Handle stream) {
+    if (stream <= PER_THREAD_STREAM)
+        return held_for_stream(tensor, policy->gpu, stream, NULL, NULL, NULL);
+    if (policy->given) return tensor;
+    PyObject *keeper = PyObject_CallOneArg(policy->consumers_keeper, policy->device);
+    if (!keeper) {
+        Py_DECREF(tensor);
+        return NULL;
+    }
+    tensor = held_for_stream(tensor, policy->gpu, stream, keeper == Py_None ? NULL : keeper,
+                             policy->consumers_stream, policy->device);
+    Py_DECREF(keeper);
+    return tensor;
+}
+
+/* The stream that now waits for the tensor, or 0 if none does. */
+static int order_consumer(const StreamPolicy *policy, Pending *pending, Handle *stream) {
+    if (find_consumers_stream(policy, stream) < 0) return -1;
+    if (!*stream && policy->unnamed == UNNAMED_IS_HOST) return order_host(pending);
+    if (!*stream && policy->unnamed == UNNAMED_IS_LEGACY) *stream = LEGACY_STREAM;
+    if (*stream == NO_SYNC) *stream = 0;
+    return *stream ? order_stream(pending, *stream) : 0;
 }
 
 /* order_consumer(reqs, tensor), as a step of a plan: the consumer waits for the tensor. */
@@ -149,10 +183,15 @@ static PyObject *policy_order_consumer(PyObject *self, PyObject *const *args, Py
     if (nargs != 2 || !Py_IS_TYPE(args[1], &TensorType)) {
         return PyErr_Format(PyExc_TypeError, "order_consumer needs requirements and a Tensor");
     }
+    const StreamPolicy *policy = (StreamPolicy *)self;
+    Handle stream;
     Tensor *tensor = (Tensor *)Py_NewRef(args[1]);
-    if (!has_pending(tensor)) tensor = with_pending((StreamPolicy *)self, tensor, 0);
-    if (tensor && order_consumer((StreamPolicy *)self, (Pending *)tensor->context) < 0)
-        Py_CLEAR(tensor);
+    if (!has_pending(tensor)) tensor = with_pending(policy, tensor, 0, false);
+    if (tensor && order_consumer(policy, (Pending *)tensor->context, &stream) < 0) Py_CLEAR(tensor);
+    if (tensor && stream && policy->gpu && tensor->extent.size &&
+        !is_home_stream((Pending *)tensor->context, stream)) {
+        tensor = outlasting_consumer(policy, tensor, stream);
+    }
     return (PyObject *)tensor;
 }
 

@@ -42,11 +42,16 @@ Held *inspect_argument(PyObject *source, Requirements *reqs, dlb_verdict_ *verdi
     return NULL;
 }
 
+/* Python gives the stream, and a view whose memory outlives the kernel's work on it. */
 static Py_NO_INLINE int find_stream(Held *held, Tensor *imported) {
-    PyObject *stream =
-        call_hook(HOOK_STREAM_FOR_KERNEL, "(OOO)", held->tensor, imported, held->entry->streams);
-    if (stream) held->visible.stream = PyLong_AsVoidPtr(stream);
-    Py_XDECREF(stream);
+    PyObject *stream, *view,
+        *pair = call_hook(HOOK_STREAM_FOR_KERNEL, "(OOO)", held->tensor, imported,
+                          held->entry->streams);
+    if (pair && PyArg_ParseTuple(pair, "OO!", &stream, &TensorType, &view)) {
+        held->visible.stream = PyLong_AsVoidPtr(stream);
+        Py_SETREF(held->tensor, (Tensor *)Py_NewRef(view));
+    }
+    Py_XDECREF(pair);
     return PyErr_Occurred() ? -1 : 0;
 }
 

@@ -170,22 +170,31 @@ static int free_orphans_when_asked(void *Py_UNUSED(nothing)) {
     return 0;
 }
 
-void free_from_any_thread(Orphan *orphan, void (*drop)(Orphan *)) {
-    if (Py_IsFinalizing() || !Py_IsInitialized()) return; /* leak: Python may be half gone */
-    PyThreadState *ours = PyGILState_GetThisThreadState();
-    if (ours) {
-        bool detached = ours != PyThreadState_GetUnchecked();
-        if (detached) PyEval_RestoreThread(ours);
-        drop(orphan);
-        if (detached) PyEval_SaveThread();
-        return;
-    }
+/* Python may be half gone, so what is let go of now is leaked. */
+static bool is_too_late(void) {
+    return Py_IsFinalizing() || !Py_IsInitialized();
+}
+
+void free_later(Orphan *orphan, void (*drop)(Orphan *)) {
+    if (is_too_late()) return;
     Orphan *previous = atomic_load(&orphans);
     orphan->drop = drop;
     do {
         orphan->next = previous;
     } while (!atomic_compare_exchange_weak(&orphans, &previous, orphan));
     if (!previous) Py_AddPendingCall(free_orphans_when_asked, NULL);
+}
+
+void free_from_any_thread(Orphan *orphan, void (*drop)(Orphan *)) {
+    PyThreadState *ours = is_too_late() ? NULL : PyGILState_GetThisThreadState();
+    if (!ours) {
+        free_later(orphan, drop);
+        return;
+    }
+    bool detached = ours != PyThreadState_GetUnchecked();
+    if (detached) PyEval_RestoreThread(ours);
+    drop(orphan);
+    if (detached) PyEval_SaveThread();
 }
 
 static void free_orphaned_export(Orphan *orphan) {

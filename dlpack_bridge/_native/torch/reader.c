@@ -13,6 +13,7 @@ typedef int32_t (*Shim)(Handle tensor, void *answer); /* 0 on success */
 
 #define SCALAR_TYPES 64
 #define TORCH_CPU 0
+#define TORCH_CUDA 1
 
 /* Written once, before any dispatch entry to a PyTorch tensor exists. */
 static struct {
@@ -127,10 +128,15 @@ static PyObject *is_misexported(PyObject *otherwise, PyObject *x) {
     return is_described ? truth(false) : ask_in_python(otherwise, x);
 }
 
-/* A tensor that has memory has no state but its gradient, unless something is recording. */
+static bool is_on_cpu_or_cuda(Handle handle) {
+    int32_t type;
+    return !torch.device_type(handle, &type) && (type == TORCH_CPU || type == TORCH_CUDA);
+}
+
+/* A tensor that has memory there has no state but its gradient, unless something is recording. */
 static PyObject *has_state(PyObject *otherwise, PyObject *x) {
     Handle handle = handle_of(x);
-    if (!plain_storage_of(handle)) return ask_in_python(otherwise, x);
+    if (!plain_storage_of(handle) || !is_on_cpu_or_cuda(handle)) return ask_in_python(otherwise, x);
     if (torch.requires_grad(*handle)) return truth(true);
     DispatchEntry *entry = dispatch_entry(x);
     int is_tracing = entry ? may_be_tracing(entry) : -1;
