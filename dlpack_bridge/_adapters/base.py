@@ -228,6 +228,7 @@ class Adapter:
     _unclean_bools: Literal["share", "copy", "refuse"] = "share"
     _alignments: Iterable[tuple[str, int]] = ()  # dtypes that need more than `alignment`
     _sparse_packages: Collection[str] = ()  # other packages whose sparse arrays are its own
+    _drops_early = False  # as in `Target`
     _orders_exports, _exports_finished, _orders_imports = True, False, False  # as in `Streams`
 
     @once
@@ -341,6 +342,7 @@ class Adapter:
             orders_itself=self.takes == "tensor",
             immutable=self.immutable and not self.wrap_copies,
             unclean_bools=self._unclean_bools,
+            drops_early=self._drops_early,
             check=self._if_overridden(self.check),
             check_support=self._check_support,
             copies=self.wrap_copies,

@@ -142,6 +142,7 @@ class Jax(Adapter):
     devices = ("cuda", "rocm", "tpu")
     _oldest = "0.4.35"
     _unclean_bools = "copy"
+    _drops_early = True
     _orders_imports = True
 
     def owns(self, cls: type) -> bool:
@@ -344,7 +345,6 @@ class Jax(Adapter):
             fallback=Fallback(held, self._put, copied=_SUB_BYTE, host_only=held),
             withholds=self._would_narrow,
             donates=True,
-            drops_early=True,
         )
         if not self._takes_permuted:
             return target._replace(

@@ -25,8 +25,8 @@ class JaxWorker(Worker):
     def scope(self, device: Device, stream: int | None) -> Iterator[None]:
         """Nothing is narrowed in it, and nothing becomes part of a trace that is under way."""
         jax = self.framework
-        enable_x64 = getattr(jax, "enable_x64", None) or load("jax.experimental").enable_x64
-        with enable_x64(True), jax.ensure_compile_time_eval():
+        settings = jax if hasattr(jax, "enable_x64") else load("jax.experimental")  # before 0.8
+        with settings.enable_x64(True), jax.ensure_compile_time_eval():
             yield
 
     def copy(self, x: Any, axes: Sequence[int] | None, dtype: DType | None) -> Any:

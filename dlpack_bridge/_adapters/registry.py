@@ -74,7 +74,7 @@ def register(adapter: Adapter | type[Adapter]) -> None:
     [0, 1, 2]
     """
     instance = _instantiate(adapter)
-    for derived in "_target", "_wrap_check":  # its attributes may have changed since
+    for derived in "_target", "_worker", "_wrap_check":  # its attributes may have changed since
         vars(instance).pop(derived, None)
     _registered[instance.name] = instance
     _native.forget()

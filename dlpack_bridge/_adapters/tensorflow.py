@@ -90,6 +90,7 @@ class TensorFlow(Adapter):
     takes = "capsule"
     _oldest = "2.18"
     _unclean_bools = "copy"
+    _drops_early = True
     _orders_exports, _exports_finished = False, True  # an export waits for its stream
 
     def owns(self, cls: type) -> bool:
@@ -263,7 +264,6 @@ class TensorFlow(Adapter):
             "through it (assume_no_writes=True shares it anyway)",
             fallback=Fallback(held, self._wrap_array, copied=held, host_only=held),
             frozen_type=Private.EagerTensor or None,
-            drops_early=True,
         )
 
     def _current_id(self, device_type: int) -> int:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from dlpack_bridge import _native
+from dlpack_bridge._adapters.base import GPUS
 from dlpack_bridge._adapters.worker import Worker
 from dlpack_bridge._convert import framework_casts
 from dlpack_bridge._convert.jobs import Form, Job, forms_of
@@ -94,6 +95,7 @@ class Planner(NamedTuple):
 
     def _choose(
         self,
+        tensor: Tensor,
         frameworks: Iterable[Streams | None],
         by_worker: Callable[[Worker], list[Work]],
         by_backend: Callable[[], list[Work]],
@@ -104,7 +106,9 @@ class Planner(NamedTuple):
         try:
             return first(frameworks) or by_backend()
         except DeviceError:
-            if works := first(self.reqs.options.loaded_frameworks()):
+            # On other devices an address may mean something only to the library that made it.
+            is_anyones = tensor._on_host or tensor.device.type in GPUS
+            if is_anyones and (works := first(self.reqs.options.loaded_frameworks())):
                 return works
             raise
 
@@ -131,7 +135,7 @@ class Planner(NamedTuple):
         if strides is not None and not layout.is_dense:
             return by_backend()
         by_worker = partial(_copy_by, tensor, layout.dim_order)
-        (work,) = self._choose(self._frameworks(tensor), by_worker, by_backend)
+        (work,) = self._choose(tensor, self._frameworks(tensor), by_worker, by_backend)
         if work.job and self.mismatches(work.result) & _native.MISMATCH_LENT:
             reason = f"{work.job.worker.name} first copies it, as the target cannot read it"
             return [work._replace(reason=reason), *self._copy_by_target(work.result)]
@@ -163,14 +167,16 @@ class Planner(NamedTuple):
         if is_relabelling(tensor.device, device):
             return by_backend()
         if device == CPU:  # host memory has no stream and no pool, so the owner comes first
-            return self._choose(frameworks[::-1], partial(_leave, tensor, CPU), by_backend)
+            return self._choose(tensor, frameworks[::-1], partial(_leave, tensor, CPU), by_backend)
         if device.type == CPU_TYPE:  # JAX numbers several devices in the one host memory
             return []
         if is_host(device.type):
             return by_backend()
         if tensor._on_host:
-            return self._choose(frameworks, partial(self._upload, tensor, device), by_backend)
-        return self._choose(frameworks, partial(_leave, tensor, device), list)
+            return self._choose(
+                tensor, frameworks, partial(self._upload, tensor, device), by_backend
+            )
+        return self._choose(tensor, frameworks, partial(_leave, tensor, device), list)
 
     def _upload(self, tensor: Tensor, device: Device, worker: Worker) -> list[Work]:
         """Our engine first gives it the required layout, if it lacks that."""
@@ -203,7 +209,7 @@ class Planner(NamedTuple):
             backend.check_upload(device, options)
             return [Work(lambda _, meta: backend.allocate(meta, device, options), meta)]
 
-        return self._choose([self.reqs.options.consumer], by_worker, by_backend)[0]
+        return self._choose(meta, [self.reqs.options.consumer], by_worker, by_backend)[0]
 
 
 def run_all(works: Iterable[Work], reqs: Requirements, tensor: Tensor) -> Tensor:

@@ -179,7 +179,8 @@ def on_named_device(
     """
     if adapter and isinstance(device, str):
         device = adapter._device_named(device)
-    if not (device_names.lacks_number(device) and (named := known_device(device))):
+    named = known_device(device) if device_names.lacks_number(device) else None
+    if named is None or is_host(named.type):
         return build(device, None)
     current: Callable[[], int]
     if not isinstance(device, str):

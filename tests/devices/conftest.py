@@ -35,17 +35,20 @@ def unchecked_cuda(library, monkeypatch):
         simulator.create_stream(A), simulator.create_stream(B)
         yield simulator
         gc.collect()
+        simulator.finish()
 
 
 @pytest.fixture
 def cuda(unchecked_cuda):
     yield (simulator := unchecked_cuda)
     gc.collect()
+    simulator.finish()
     assert simulator.findings == []
     assert (simulator.allocations, simulator.registrations, simulator.context_depth) == ({}, {}, 0)
 
 
 @pytest.fixture
-def no_driver():
+def no_driver(monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {})
     with using("libno_such_cuda.so"):
         yield

@@ -151,7 +151,7 @@ class ShardedByJax(Source):
         from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
         mesh = Mesh(np.reshape(jax.devices(), (2, 2)), ("x", "y"))
-        axes = {"split": ["x", "y"], "split-and-replicated": [None, "y"], "empty": ["x"]}
+        axes = {"split": ["x", "y"], "split-and-replicated": [None, "y"]}
         sharding = NamedSharding(mesh, PartitionSpec(*axes.get(layout, [])))
         return jax.device_put(self.values.copy(), sharding)
 

@@ -17,6 +17,7 @@ PRIMARY, FOREIGN = 0xC00, 0xF00  # the first device's context, and one that is n
 MAPPED = 1 << 48  # a device's address for host memory need not be the host's
 _WORDS = ctypes.POINTER(ctypes.c_uint64)
 _SIMULATE = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, _WORDS, ctypes.c_int, _WORDS)
+_HOST_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 class Refusal(Exception):
@@ -108,16 +109,19 @@ class Simulator:
         """Its work goes on, and its handle may be used again for another."""
         del self._streams[handle]
 
-    def stream(self, handle):
-        """As a framework on the first device would find it."""
-        return self._find(handle, PRIMARY)
+    def stream(self, handle, device=0):
+        """As a framework on that device would find it."""
+        return handle if isinstance(handle, Stream) else self._find(handle, PRIMARY + device)
+
+    def has_stream(self, handle):
+        return handle in self._streams
 
     def launch(self, stream, what, reads=(), writes=(), run=None):
         """Queue a kernel. In a capture it goes to the graph, and so does nothing."""
-        stream = stream if isinstance(stream, Stream) else self.stream(stream)
+        stream = self.stream(stream)
         if not stream.capture:
             spans = ([*map(on_host, group)] for group in (reads, writes))
-            stream.after = self.timeline.queue(self._next_after(stream), what, *spans, run)
+            stream.after = self.timeline.queue(self.next_after(stream), what, *spans, run)
 
     def join(self, waiting, awaited):
         """A framework's own event between two streams."""
@@ -127,8 +131,9 @@ class Simulator:
     def finish(self, *streams):
         """The host waits for these streams, or for all."""
         for stream in streams or self._all_streams:
-            stream = stream if isinstance(stream, Stream) else self.stream(stream)
-            self.timeline.wait_for(stream.after)
+            self.timeline.wait_for(self.stream(stream).after)
+        if not streams and self.timeline.has_callbacks:  # one may have let go of another's hold
+            self.finish()
 
     def begin_capture(self, handle, mode="GLOBAL"):
         mode = self.value(f"CU_STREAM_CAPTURE_MODE_{mode}")
@@ -182,7 +187,7 @@ class Simulator:
             and stream.is_legacy != other.is_legacy
         ]
 
-    def _next_after(self, stream):
+    def next_after(self, stream):
         after = stream.after
         for other in self._in_step_with(stream):
             after |= other.after
@@ -234,6 +239,9 @@ class Simulator:
     def cuCtxGetCurrent(self):
         return self._thread.contexts and self._thread.contexts[-1]
 
+    def cuCtxGetDevice(self):
+        return self._context() - PRIMARY
+
     def cuCtxPushCurrent(self, context):
         _need(context, "INVALID_CONTEXT")
         self._thread.contexts.append(context)
@@ -268,11 +276,22 @@ class Simulator:
         _need(not self._is_blocked(stream), "STREAM_CAPTURE_IMPLICIT")  # which spoils nothing
         return self.value(f"CU_STREAM_CAPTURE_STATUS_{'ACTIVE' if stream.capture else 'NONE'}")
 
+    def cuStreamQuery(self, handle):
+        stream = self._outside_capture(handle, "asking about a stream")
+        self._potentially_unsafe("asking about a stream")
+        _need(self.timeline.has_finished(stream.after), "NOT_READY")
+
+    def cuLaunchHostFunc(self, handle, function, argument):
+        stream = self._outside_capture(handle, "a host function")
+        self._log.append(f"call back {handle:x}")
+        self.launch(stream, "a host function")
+        self.timeline.when_finished(stream.after, lambda: _HOST_FUNCTION(function)(argument))
+
     def cuStreamSynchronize(self, handle):
         stream = self._outside_capture(handle, "waiting for a stream")
         self._potentially_unsafe("waiting for a stream")
         self._log.append(f"sync {handle:x}")
-        self.timeline.wait_for(self._next_after(stream))
+        self.timeline.wait_for(self.next_after(stream))
 
     def cuStreamWaitEvent(self, handle, event, flags):
         _need(not flags, "INVALID_VALUE")

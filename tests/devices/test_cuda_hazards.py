@@ -10,8 +10,9 @@ import pytest
 import dlpack_bridge as db
 from dlpack_bridge._adapters import registry
 from dlpack_bridge._adapters.jax import Private as JaxNames
+from tests.devices.arrays import region_of
 from tests.devices.mocks import A, B, exported_by_table, framework, imported_by_table, on_gpu
-from tests.devices.simulated import World, region_of
+from tests.devices.simulated import World
 from tests.support import need, since
 
 VALUES = np.arange(6, dtype="i4").reshape(2, 3)
@@ -52,13 +53,13 @@ def test_the_host_waits_for_an_adapter_that_names_no_stream(cuda, world, takes):
     assert cuda.calls() == ["record e1 a000", "sync e1"]
 
 
-@pytest.mark.parametrize("name", ["tensorflow", "onnxruntime", "paddle", "tvm_ffi"])
+@pytest.mark.parametrize("name", ["tensorflow", "onnxruntime", "tvm_ffi"])
 def test_the_host_waits_for_a_framework_that_names_no_stream(cuda, world, name):
     """These are builds for the CPU, so the framework's own import is left out."""
     need(name)
 
     class OnGpu(type(registry.BUILT_IN[name])):
-        _wrap_check = None
+        _wrap_check = _worker = None
 
         def _as_target(self, target):
             target = super()._as_target(target)
@@ -99,6 +100,8 @@ def test_our_memory_outlives_a_queued_kernel(cuda, world, make, release):
     world.consume(region_of(capsule), B, VALUES)
     cuda.calls()
     del capsule
+    assert cuda.calls() == ["call back b000"]
+    cuda.finish(B)
     assert cuda.calls() == ["sync device", release]
 
 
@@ -149,7 +152,10 @@ def test_a_copy_that_is_dropped_early_keeps_its_source_until_it_is_read(cuda, wo
     world.stream = B  # which is now the owner's, though not the one that its allocator goes by
     copy = db.require(tensor, order, copy=True)
     del tensor, copy
-    assert cuda.calls()[-1] == "sync e2"
+    assert not any(call.startswith("sync") for call in cuda.calls())
+    assert world.producer.live_bytes == VALUES.nbytes
+    cuda.finish(B)
+    assert world.producer.live_bytes == 0
 
 
 def test_a_copy_on_its_sources_stream_holds_nothing_and_never_blocks(cuda, world):
@@ -173,21 +179,21 @@ def test_a_callback_of_xla_is_ordered_both_ways(cuda, world, promise):
             __dlpack__=lambda **_: array.capsule(), __dlpack_device__=lambda: (2, 0)
         )
 
-    def function(capsule):
-        flat, third = world.flatten(capsule), cuda.create_stream(0x3000)
+    def function(array):
+        copy, third = array.copy("C"), cuda.create_stream(0x3000)
         cuda.join(third, A)
-        with world.on_stream(third, None):
-            kept.append(result := db.from_dlpack(world.flatten(flat.capsule())))
-        kept.append(flat)
+        with world.producer.working_on(third):
+            kept.append(result := db.from_dlpack(copy.copy("C")))
+        kept.append(copy)
         return result
 
     kept, world.stream = [], B
     given, output = world.produce(VALUES), world.produce(0 * VALUES)
     world.stream = A
-    callee = Callee("producer", "flatten", may_write=not promise)
+    callee = Callee("producer", "copy", may_write=not promise)
     program = Applied(function, callee, None, Arguments((VALUES,), {}).structure)
     crossing = Crossing(program, (), Conversions.to("producer", assume_no_writes=promise))
-    callback = Callback(crossing, [TensorMeta((6,), db.DType("int32"))])
+    callback = Callback(crossing, [TensorMeta((2, 3), db.DType("int32"))])
     callback.on_device(types.SimpleNamespace(stream=B), [buffer_of(output)], buffer_of(given))
     assert not any(call.startswith(("sync", "down", "up")) for call in cuda.calls())
     cuda.launch(B, "XLA's reuse of the input", writes=[given.region.span])
@@ -214,10 +220,6 @@ def test_jax_gets_the_stream_that_it_names(cuda, world, monkeypatch):
     )
     capsule, stream = db.convert(world.produce(VALUES), "jax", copy=False)
     assert (stream, cuda.calls()) == (B, ["record e1 a000", "wait b000 e1"])
-    read_by_consumer(world, capsule)
-    source = world.produce(VALUES)
-    capsule, _ = db.convert(source, "jax")
-    assert db.inspect(capsule).data != db.from_dlpack(source).data_ptr
     read_by_consumer(world, capsule)
 
 

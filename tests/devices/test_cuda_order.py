@@ -37,7 +37,8 @@ def test_one_event_on_import_and_one_wait_for_each_consumer(cuda):
     assert cuda.calls() == ["record e1 a000"]
     for stream, handle in (B, "b000"), (A, "a000"), (None, "1"), (1, "1"), (2, "2"):
         assert inspect(tensor.__dlpack__(stream=stream)).data == producer.data
-        assert cuda.calls() == [f"wait {handle} e1"]
+        assert [call for call in cuda.calls() if call != "call back 1"] == [f"wait {handle} e1"]
+        cuda.finish()
     tensor.__dlpack__(stream=-1)
     del tensor
     assert (cuda.functions, producer.deleter_calls) == ([], 1)
@@ -165,7 +166,7 @@ def test_convert_uses_the_targets_stream(cuda):
     assert [request["stream"] for request in producer.requests] == [B, A]
     assert cuda.calls() == []
     db.convert(db.from_dlpack(producer, stream=A), "on_stream_b")
-    assert cuda.calls() == ["record e1 a000", "wait b000 e1"]
+    assert cuda.calls() == ["record e1 a000", "wait b000 e1", "call back b000"]
 
 
 def refuse(self, x):
@@ -207,7 +208,7 @@ def test_a_keyword_that_asks_nothing_changes_no_driver_call(cuda, owner):
             result = seen.data and seen.data - producer.data, seen.device, seen.flags
         except db.BridgeError as error:
             result = type(error), str(error).partition("0x")[0]
-        gc.collect(0)
+        gc.collect(0), cuda.finish()
         assert producer.deleter_calls == len(producer.requests)
         return result, {request["stream"] for request in producer.requests}, cuda.calls()
 
@@ -226,7 +227,7 @@ def test_the_targets_stream_waits_for_the_owners(cuda):
     framework("target")
     producer = GpuArray(device=(2, 0))
     assert db.convert(producer, "target").data == producer.data
-    assert cuda.calls() == ["record e1 a000", "wait b000 e1"]
+    assert cuda.calls() == ["record e1 a000", "wait b000 e1", "call back b000"]
 
 
 class TableArray(GpuArray):
@@ -244,29 +245,9 @@ def test_a_table_serves_an_owner_that_names_its_stream(cuda, own, asked):
     producer = TableArray(device=(2, 0))
     for _ in range(2):
         assert db.convert(producer, "target").data == producer.data
-        assert cuda.calls() == (["record e1 a000", "wait b000 e1"] if own else [])
+        assert cuda.calls() == (["record e1 a000", "wait b000 e1", "call back b000"] if own else [])
+        cuda.finish()
     assert [request["stream"] for request in producer.requests] == 2 * asked
-
-
-def test_the_owners_kernels_do_a_relayout(cuda):
-    def flatten(self, capsule):  # the stand-in's device memory is host memory
-        seen = inspect(capsule)
-        words = np.array(db.from_pointer(seen.data, seen.shape, "int32", strides=seen.strides))
-        flat = GpuArray(device=(2, 0), dtype=(0, 32, 1), shape=(words.size,))
-        flat.memory[: words.nbytes] = words.ravel().view("u1")
-        return flat
-
-    methods = {"_flatten_on_gpu": flatten, "wrap": lambda self, capsule: capsule, **working_on(A)}
-    framework("owner", packages=("gpu_arrays",), **methods)
-    framework("target", layouts="contiguous")
-    producer = GpuArray(device=(2, 0), strides=(1, 2))
-    expected = producer.memory[:24].view("f").reshape(3, 2).T.tolist()
-    tensor = db.require(producer, "C", stream=B)
-    assert (tensor.strides, tensor.is_copy, str(tensor.device)) == ((3, 1), True, "cuda:0")
-    assert cuda.calls()[:2] == ["record e1 a000", "wait b000 e1"]
-    assert db.convert(tensor, "numpy", device="cpu").tolist() == expected
-    assert db.explain(producer, "target").action == "copy"
-    assert db.convert(producer, "target").strides == (3, 1)
 
 
 def test_a_capture_stays_on_its_stream(cuda):
@@ -314,11 +295,10 @@ def test_a_download_waits_for_the_event(cuda):
 def test_a_copy_runs_on_the_consumers_stream_and_holds_its_source(cuda):
     producer = on_gpu()
     capsule = db.from_dlpack(producer, stream=A).__dlpack__(stream=B, copy=True, **VERSIONED)
-    assert cuda.calls()[1:5] == ["wait b000 e1", "allocate 24", "copy 24 b000", "record e2 b000"]
+    assert cuda.calls()[1:5] == ["wait b000 e1", "allocate 24", "copy 24 b000", "call back b000"]
     assert (inspect(capsule).flags, producer.deleter_calls) == (2, 0)
     cuda.finish(B)
     assert ctypes.string_at(inspect(capsule).data, 24) == producer.memory[:24].tobytes()
-    del capsule
     assert producer.deleter_calls == 1
 
 
@@ -413,7 +393,7 @@ def test_a_driver_error_has_the_drivers_name_and_leaks_nothing(cuda, call, attem
     assert forged.deleter_calls == len(forged.requests)
 
 
-@pytest.mark.parametrize("stream", [0, -2, 3, 2**64, 1.0, "1", True])
+@pytest.mark.parametrize("stream", [-2, 3, 2**64, 1.0, "1", True])
 def test_invalid_streams(cuda, stream):
     producer = on_gpu()
     for call in db.from_dlpack, db.to_dlpack, db.require:

@@ -3,18 +3,22 @@
 import contextlib
 import dataclasses
 import random
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import dlpack_bridge as db
+from tests.devices import frameworks
+from tests.devices.arrays import Region, region_of
 from tests.devices.mocks import A, B, exported_by_table, imported_by_table
-from tests.devices.simulated import Array, Quiet, Region, World, region_of
+from tests.devices.simulated import World
 from tests.devices.simulator import LEGACY, PER_THREAD
 
 BLOCKING, CAPTURING = 0xB10C, 0xCA00
 STREAMS = [A, B, BLOCKING, LEGACY, PER_THREAD]
+VIEWS = [lambda x: x, lambda x: x.T, lambda x: x[:, ::2], lambda x: x[1:]]
 SEEDS, STEPS = range(12), 250
 
 
@@ -32,20 +36,39 @@ class Machine:
         self.cuda, self.random, self.other_thread = cuda, random.Random(seed), other_thread
         self.world = World(cuda, A, B)
         self.items, self.in_use = [], []
+        self.torch, self.cupy, self.jax = self.frameworks = [
+            make(cuda) for make in (frameworks.torch, frameworks.cupy, frameworks.jax)
+        ]
+        self.results, self.copied = (
+            [],
+            [],
+        )  # of hand-offs, and the memory that they were copied from
         cuda.create_stream(BLOCKING, is_blocking=True), cuda.create_stream(CAPTURING)
 
     def run(self):
         rules = [getattr(self, name) for name in dir(self) if name.startswith("rule_")]
         for _ in range(STEPS):
             self.world.stream, self.world.theirs = self.pick(*STREAMS), self.pick(*STREAMS)
+            self.torch.streams[0] = self.pick(LEGACY, *frameworks.TORCH_POOL)
+            streams = self.cupy.module.Stream
+            self.cupy.use(self.pick(self.cupy.current, streams.null, streams()))
             rule = self.pick(*rules) if self.items else self.rule_import
             self.other_thread.submit(rule).result() if self.pick(0, 0, 1) else rule()
+            if not self.random.randrange(20):
+                self.synchronise()
             if self.cuda.findings:
                 break
-        self.items.clear()
+        self.items.clear(), self.results.clear()
         self.cuda.finish()
         self.in_use.clear()
-        return self.cuda.findings + self.world.wrong_values
+        wrong = [values for each in (self.world, *self.frameworks) for values in each.wrong_values]
+        return self.cuda.findings + wrong
+
+    def synchronise(self):
+        self.cuda.finish()
+        if any(block() for block in self.copied):
+            self.cuda.findings.append("a source is still held although its copy has run")
+        self.copied.clear()
 
     def pick(self, *choices):
         return self.random.choice(choices)
@@ -55,12 +78,53 @@ class Machine:
 
     def fresh_array(self):
         values = self.fresh_values()
-        return self.world.produce(values, self.pick(Array, Quiet)), values
+        return self.world.produce(values, self.pick(None, self.world.Quiet)), values
 
     def consume(self, holder, stream, item, region=None):
         self.world.consume(region or region_of(holder), stream, item.values)
         if not item.is_ours:  # DLPack has the consumer keep it until its work has ended
             self.in_use.append((holder, self.cuda.stream(stream).after))
+
+    def hand_over(self, source, target, **keywords):
+        """The program uses the result at once, and then changes or drops whatever it may."""
+        values, gpu = self.fresh_values(), self.pick(0, 0, 0, 1)
+        array = source.produce(values, gpu)
+        if source is not self.jax:
+            change = self.pick(*VIEWS)
+            array, values = array.view(change), change(values)
+        is_copy = db.explain(array, target.name, **keywords).action == "copy"
+        result = db.convert(array, target.name, **keywords)
+        target.consume(result, values)
+        if is_copy:
+            self.copied.append(weakref.ref(array.base))
+        if is_copy and source is not self.jax:
+            source.write(array, -1)
+        if self.pick(0, 1):
+            self.results.append(result)
+
+    def rule_hand_over(self):
+        self.hand_over(*self.random.sample(self.frameworks, 2))
+
+    def rule_hand_over_with_keywords(self):
+        choices = {
+            "copy": [True],
+            "order": "CF",
+            "dtype": ["int16"],
+            "device": ["cuda:0", "cuda:1"],
+        }
+        names = self.random.sample(sorted(choices), self.pick(1, 1, 2))
+        keywords = {name: self.pick(*choices[name]) for name in names}
+        source, target = self.random.sample(self.frameworks, 2)
+        self.hand_over(source, target, **keywords)
+
+    def rule_transfer(self):
+        framework, values = self.pick(*self.frameworks), self.fresh_values()
+        change = self.pick(*VIEWS)
+        uploaded = db.convert(change(values), framework.name, device=self.pick("cuda", "cuda:1"))
+        framework.consume(uploaded, change(values))
+        found = db.convert(framework.produce(values), "numpy", device="cpu")
+        if not np.array_equal(found, values):
+            framework.wrong_values.append(found.tolist())
 
     def rule_import(self):
         array, values = self.fresh_array()
@@ -143,6 +207,7 @@ class Machine:
     def rule_drop(self):
         for _ in range(min(len(self.items), self.pick(1, 2, 6))):
             self.items.pop(self.random.randrange(len(self.items)))
+        del self.results[: self.pick(1, 4)]
         self.in_use = [pair for pair in self.in_use if not self.cuda.timeline.has_finished(pair[1])]
 
     def rule_replace_a_stream(self):
@@ -171,8 +236,20 @@ def test_no_program_has_a_race(cuda, seed):
 
 
 @pytest.mark.parametrize(
-    "wait", ["cuStreamWaitEvent", "cuEventSynchronize", "cuStreamSynchronize", "cuCtxSynchronize"]
+    "wait",
+    [
+        "cuStreamWaitEvent",
+        "cuEventSynchronize",
+        "cuStreamSynchronize",
+        "cuCtxSynchronize",
+        "cuStreamQuery",
+    ],
 )
 def test_a_driver_that_ignores_one_kind_of_wait_shows_a_race(unchecked_cuda, wait):
     unchecked_cuda.ignored = wait
     assert "is not ordered after" in str(findings(unchecked_cuda, 0))
+
+
+def test_a_driver_that_never_calls_back_shows_a_source_that_is_held(unchecked_cuda):
+    unchecked_cuda.ignored = "cuLaunchHostFunc"
+    assert "a source is still held" in str(findings(unchecked_cuda, 0))

@@ -68,3 +68,17 @@ def test_copies_are_asked_of_the_producer():
         db.from_dlpack(deaf, copy=True)
     with pytest.raises(db.DeviceError, match="only its producer"):
         db.from_dlpack(deaf.capsule(), device="cpu")
+
+
+def test_a_copy_on_the_same_device_names_no_device():
+    """PyTorch takes any `dl_device` on XPU for a move, and cannot find the device without memory."""
+
+    class OnXpu(Forged):
+        def __dlpack__(self, *, dl_device=None, copy=None, **keywords):
+            if dl_device:
+                raise RuntimeError("Can't get ATen device for XPU without XPU data")
+            return (Forged(device=(14, 0)) if copy else self).capsule()
+
+    producer = OnXpu(device=(14, 0))
+    copy = db.from_dlpack(producer, copy=True)
+    assert (copy.device, copy.is_copy, copy.data_ptr != producer.data) == ((14, 0), True, True)

@@ -23,6 +23,7 @@ class Timeline:
         self.findings = []
         self.finished = 0  # all that the host has waited for
         self._count, self._queued, self._accesses, self._freed = 0, {}, [], []
+        self._callbacks = []
 
     def queue(self, after, what, reads=(), writes=(), run=None):
         """Returns the new operation, with all that is before it."""
@@ -61,6 +62,18 @@ class Timeline:
             if (run := self._queued.pop(operation)) and not self.findings:  # it may be gone
                 run()
         self._accesses = [each for each in self._accesses if not each.operation & self.finished]
+        waiting, self._callbacks = self._callbacks, []
+        due = [call for operations, call in waiting if self.has_finished(operations)]
+        self._callbacks += [pair for pair in waiting if not self.has_finished(pair[0])]
+        for call in due:  # last, as what they let go of may queue more work
+            call()
+
+    def when_finished(self, operations, call):
+        self._callbacks.append((operations, call))
+
+    @property
+    def has_callbacks(self):
+        return bool(self._callbacks)
 
     def has_finished(self, operations):
         return not operations & ~self.finished

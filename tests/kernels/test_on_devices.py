@@ -33,7 +33,7 @@ def test_the_stream_waits_for_a_tensor_and_for_a_capsule(door, cuda):
     tensor = db.from_dlpack(on_gpu(), stream=B)
     cuda.calls()
     assert door.describe(tensor)[2] == LEGACY_STREAM
-    assert cuda.calls() == ["wait 1 e1"]
+    assert cuda.calls() == ["wait 1 e1", "call back 1"]
     assert door.describe(on_gpu().__dlpack__())[2] == LEGACY_STREAM
     assert cuda.calls() == ["sync device"]
 
@@ -71,7 +71,8 @@ def test_a_later_consumer_waits_for_the_kernel(door, cuda):
     result = door.empty_like(on_gpu(shape=(2, 3)))
     assert (type(result), result.shape, result.device) == (db.Tensor, (2, 3), (CUDA, 0))
     result.__dlpack__(stream=B)
-    assert cuda.calls() == ["allocate 24", "record e1 1", "wait b000 e1"]
+    calls = [call for call in cuda.calls() if call != "call back 1"]  # which releases the input
+    assert calls == ["allocate 24", "record e1 1", "wait b000 e1"]
 
 
 def test_a_device_that_we_cannot_drive_passes_through(door):

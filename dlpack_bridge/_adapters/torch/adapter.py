@@ -19,9 +19,9 @@ from dlpack_bridge._adapters.torch.private import Private
 from dlpack_bridge._adapters.unstrided import refusal
 from dlpack_bridge._adapters.worker import Worker
 from dlpack_bridge._loading import load, once
-from dlpack_bridge._model.device import CPU, METAL, ROCM, Device, known_device
+from dlpack_bridge._model.device import CPU, CUDA, CUDA_MANAGED, METAL, ROCM, Device, known_device
 from dlpack_bridge._model.dtype import DType
-from dlpack_bridge._model.errors import BridgeError, DTypeError
+from dlpack_bridge._model.errors import BridgeError, DeviceError, DTypeError
 from dlpack_bridge._model.views import defer, unexported, view
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._base import Producer
@@ -340,6 +340,12 @@ class PyTorch(Adapter):
         if where and where.type == METAL:
             return target._replace(dtypes=target.dtypes - dtype_set("float64", "complex128")), where
         return super()._target_on(device)
+
+    def _check_support(self, tensor: Tensor, stream: object) -> None:
+        super()._check_support(tensor, stream)
+        kind = CUDA if tensor.device.type == CUDA_MANAGED else tensor.device.type
+        if not (tensor._on_host or self._devices.has_back_end(kind)):
+            raise DeviceError(f"this torch cannot put a tensor on {tensor.device}")
 
     @once
     def _is_for_rocm(self) -> bool:

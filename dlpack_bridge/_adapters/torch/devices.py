@@ -78,6 +78,17 @@ def current_id(device_type: int) -> int:
     return device_names.current_id(torch.device(name)) if name else 0
 
 
+def has_back_end(device_type: int) -> bool:
+    """Whether this build has devices of that type. GPUs must be counted as well."""
+    if device_type == _GPU:
+        return True
+    if (name := _NAMES.get(device_type)) is None:
+        return False
+    # An extension's module may be set at any time, under the name that it has chosen.
+    module = getattr(torch, torch.device(name).type, None)
+    return module is not None and bool(getattr(module, "is_available", lambda: True)())
+
+
 def moved(x: Any, device: object) -> Any:
     try:
         return x.to(own_device(device))
@@ -95,9 +106,6 @@ class TorchWorker(Worker):
 
     def permuted(self, x: Any, axes: Sequence[int]) -> Any:
         return x.permute(axes)
-
-    def takes(self, tensor: Tensor) -> bool:
-        return tensor.device.type in _NAMES and super().takes(tensor)
 
     def plain(self, x: Any) -> Any:
         return x.detach() if type(x) in _PLAIN_TYPES else None
