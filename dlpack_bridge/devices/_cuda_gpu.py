@@ -11,11 +11,12 @@ import functools
 from dlpack_bridge import _native
 from dlpack_bridge._model.device import CUDA, Device
 from dlpack_bridge._model.errors import DeviceError
+from dlpack_bridge._model.streams import Streams
 from dlpack_bridge.devices._cuda_driver import LEGACY_STREAM, PER_THREAD_STREAM, driver, has_driver
 
 
 class Gpu(_native.Gpu):
-    """The C base class orders streams. It calls `find_context`, `fail`, `saw` and `postpone`."""
+    """The C base class orders streams. It calls the first five methods."""
 
     def __init__(self, functions: object, *, device_id: int) -> None:
         self._device = Device(CUDA, device_id)
@@ -37,6 +38,14 @@ class Gpu(_native.Gpu):
             self._seen_capturing.add(stream)
         self._release_what_is_due()
 
+    def stream_of(self, framework: Streams) -> int | None:
+        return framework.current(self._device)
+
+    def postpone(self, hold: _native.StreamHold) -> None:
+        """Keep it until its stream has ended its capture."""
+        self._postponed.append(hold)
+        self.watch(True)
+
     def refuse_during_capture(self, stream: int, what: str) -> None:
         self.saw(stream, is_capturing := self.is_capturing(stream))
         if is_capturing:
@@ -55,11 +64,6 @@ class Gpu(_native.Gpu):
         # The wrapper hides `_Held` from the garbage collector. In a cycle, that would run its
         # `__del__` while other objects of the cycle can still use the memory.
         return _native.Finalizer((), _Held(self, finalizer))
-
-    def postpone(self, hold: _native.StreamHold) -> None:
-        """Keep it until its stream has ended its capture."""
-        self._postponed.append(hold)
-        self.watch(True)
 
     def release(self, finalizers: list[_native.Finalizer]) -> None:
         if self.is_usable():

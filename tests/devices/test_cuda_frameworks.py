@@ -79,6 +79,22 @@ def test_the_source_may_be_written_straight_after_its_copy(cuda, on, source, tar
     assert only_orders(cuda)
 
 
+@pytest.mark.parametrize("to", ["cupy", "jax", "silent", "interface", "capsule"])
+def test_a_tensor_is_ordered_after_what_its_owner_wrote_since_the_import(cuda, on, to):
+    framework("silent", current_stream=lambda _, device: None, wrap=lambda _, x: x, alignment=4)
+    array = on["torch"].produce(0 * VALUES)
+    tensor = db.from_dlpack(array)
+    on["torch"].write(array, VALUES)
+    if to in on:
+        on[to].consume(db.convert(tensor, to), VALUES)
+    elif to == "interface":
+        on["torch"].check(array.region, VALUES, tensor.__cuda_array_interface__["stream"])
+    else:
+        db.convert(tensor, to) if to == "silent" else tensor.__dlpack__(stream=B)
+        on["torch"].check(array.region, VALUES, B)
+    cuda.finish()
+
+
 def test_the_host_waits_for_the_copy_of_a_source_that_may_change_on_any_stream(cuda, on):
     array = on["cupy"].produce(VALUES)
     unknown = types.SimpleNamespace(

@@ -67,7 +67,7 @@ def test_the_host_waits_for_a_framework_that_names_no_stream(cuda, world, name):
 
     db.register(OnGpu)
     taken = db.convert(array := world.produce(VALUES), name)
-    assert cuda.calls() == ["record e1 a000", "sync e1"]
+    assert cuda.calls()[:2] == ["record e1 a000", "sync e1"]
     world.consume(array.region, B, VALUES), cuda.finish(B)
     del taken
 

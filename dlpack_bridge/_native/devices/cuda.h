@@ -20,6 +20,7 @@ typedef struct {
 /* The event stays empty if the stream is capturing: in a graph it would mean nothing outside. */
 int record_event(Gpu *gpu, Handle stream, Event *event);
 int wait_on_stream(Gpu *gpu, Handle stream, Handle event);
+int wait_unless_capturing(Gpu *gpu, Handle stream, Handle event);
 int wait_on_host(Gpu *gpu, Handle event);
 /* `stream` is the one that is about to use the device's results. */
 int wait_for_device(Gpu *gpu, Handle stream);
@@ -40,6 +41,8 @@ typedef struct Pending Pending;
 Pending *new_pending(Gpu *gpu, PyObject *owner, Handle ready_on, bool is_home, bool lasting);
 /* Whether the tensor's allocator reuses its memory only after the work on this stream. */
 bool is_home_stream(const Pending *pending, Handle stream);
+/* From now on, whoever waits for it also waits for the current stream of its owner. */
+void follow_later_writes(Pending *pending);
 int order_stream(Pending *pending, Handle stream);
 int order_host(Pending *pending);
 

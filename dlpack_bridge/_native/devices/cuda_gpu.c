@@ -183,8 +183,17 @@ int record_event(Gpu *gpu, Handle stream, Event *event) {
     return result;
 }
 
-static void queue_wait(Job *job) {
+static void queue_wait_outside_capture(Job *job) {
     if (is_outside_capture(job)) CALL(job, cuStreamWaitEvent, (job->stream, job->event.handle, 0));
+}
+
+int wait_unless_capturing(Gpu *gpu, Handle stream, Handle event) {
+    Job job = {.gpu = gpu, .stream = stream, .event = {.handle = event}};
+    return run(&job, queue_wait_outside_capture);
+}
+
+static void queue_wait(Job *job) {
+    queue_wait_outside_capture(job);
     if (!job->status && job->is_capturing) LOOK(job, cuEventQuery, job->event.handle);
 }
 

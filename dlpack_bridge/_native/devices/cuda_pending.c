@@ -11,10 +11,12 @@ typedef enum {
 
 struct Pending {
     PyObject_HEAD
-    Gpu *gpu;        /* or NULL */
-    PyObject *owner; /* the Streams of the framework whose memory it is */
-    Handle stream;   /* it may have been destroyed, once the call that named it has returned */
-    bool is_home;    /* that stream is the one on which its owner works */
+    Gpu *gpu;          /* or NULL */
+    PyObject *owner;   /* the Streams of the framework whose memory it is */
+    Handle stream;     /* it may have been destroyed, once the call that named it has returned */
+    bool is_home;      /* that stream is the one on which its owner works */
+    bool may_be_stale; /* it outlives its import, and its owner may name the stream of a later write
+                        */
     unsigned long thread;
     _Atomic State state;
     _Atomic Handle event;
@@ -43,6 +45,7 @@ Pending *new_pending(Gpu *gpu, PyObject *owner, Handle ready_on, bool is_home, b
     pending->owner = Py_NewRef(owner);
     pending->stream = state == ON_STREAM ? ready_on : 0;
     pending->is_home = is_home;
+    pending->may_be_stale = false;
     pending->thread = ready_on == PER_THREAD_STREAM ? PyThread_get_thread_ident() : 0;
     atomic_init(&pending->state, state);
     atomic_init(&pending->event, 0);
@@ -80,10 +83,31 @@ static int find_event(Pending *pending, Handle stream) {
     return -1;
 }
 
-/* Each GPU has its own default streams, under the same handles. */
+void follow_later_writes(Pending *pending) {
+    pending->may_be_stale = pending->gpu != NULL;
+}
+
+/* Each GPU has its own default streams, under the same handles. With no stream, the host waits. */
+static int order_after_later_writes(Gpu *gpu, Pending *pending, Handle stream) {
+    Handle own = 0;
+    PyObject *answer =
+        PyObject_CallMethod((PyObject *)pending->gpu, "stream_of", "(O)", pending->owner);
+    bool failed = !answer || (PyLong_Check(answer) && !convert_stream(answer, &own));
+    Py_XDECREF(answer);
+    if (failed || !own || (own == stream && gpu == pending->gpu)) return -failed;
+    Event event;
+    if (record_event(pending->gpu, own, &event) < 0) return -1;
+    if (!event.handle) return 0; /* captured work has not run */
+    int result = stream ? wait_unless_capturing(gpu, stream, event.handle)
+                        : wait_on_host(pending->gpu, event.handle);
+    release_event(pending->gpu, event);
+    return result;
+}
+
 static int order_stream_of(Gpu *gpu, Pending *pending, Handle stream) {
     int found = find_event(pending, gpu == pending->gpu ? stream : 0);
-    return found <= 0 ? found : wait_on_stream(gpu, stream, pending->event);
+    if (found < 0 || (found && wait_on_stream(gpu, stream, pending->event) < 0)) return -1;
+    return pending->may_be_stale ? order_after_later_writes(gpu, pending, stream) : 0;
 }
 
 int order_stream(Pending *pending, Handle stream) {
@@ -92,10 +116,9 @@ int order_stream(Pending *pending, Handle stream) {
 
 int order_host(Pending *pending) {
     int found = find_event(pending, 0);
-    if (found <= 0) return found;
-    if (wait_on_host(pending->gpu, pending->event) < 0) return -1;
-    pending->state = FINISHED;
-    return 0;
+    if (found < 0 || (found && wait_on_host(pending->gpu, pending->event) < 0)) return -1;
+    if (found) pending->state = FINISHED;
+    return pending->may_be_stale ? order_after_later_writes(pending->gpu, pending, 0) : 0;
 }
 
 static void pending_dealloc(PyObject *self) {
@@ -114,7 +137,9 @@ static PyObject *pending_new(PyTypeObject *Py_UNUSED(type), PyObject *args,
     if (!PyArg_ParseTuple(args, "O&OO&", convert_gpu, &gpu, &owner, convert_stream, &stream)) {
         return NULL;
     }
-    return (PyObject *)new_pending(gpu, owner, stream, true, true);
+    Pending *pending = new_pending(gpu, owner, stream, true, true);
+    if (pending) follow_later_writes(pending);
+    return (PyObject *)pending;
 }
 
 /* order(stream, gpu=None): the stream is one of `gpu`, or by default of the tensor's own. */
@@ -140,7 +165,8 @@ static PyObject *pending_is_home(PyObject *self, PyObject *object) {
 }
 
 static PyObject *get_is_finished(PyObject *self, void *Py_UNUSED(closure)) {
-    return PyBool_FromLong(((Pending *)self)->state == FINISHED);
+    const Pending *pending = (Pending *)self;
+    return PyBool_FromLong(pending->state == FINISHED && !pending->may_be_stale);
 }
 
 static PyObject *get_is_captured(PyObject *self, void *Py_UNUSED(closure)) {

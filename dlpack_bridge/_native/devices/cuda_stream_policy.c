@@ -122,7 +122,11 @@ static Tensor *ordered(const StreamPolicy *policy, Tensor *tensor, Handle ready_
 
 static Tensor *receive_on(const StreamPolicy *policy, Tensor *tensor, Handle ready_on,
                           bool is_home) {
-    return ordered(policy, with_pending(policy, tensor, ready_on, is_home), ready_on);
+    tensor = ordered(policy, with_pending(policy, tensor, ready_on, is_home), ready_on);
+    if (tensor && !policy->is_delivered && policy->owners_stream) {
+        follow_later_writes((Pending *)tensor->context);
+    }
+    return tensor;
 }
 
 Tensor *receive(const StreamPolicy *policy, Tensor *tensor, PyObject *asked) {
