@@ -58,8 +58,7 @@ def _work(
 ) -> Work:
     """Its result lies in `order`. By default it has the source's device and dtype."""
     result = _result(source, order, device or _home_of(source), worker, dtype)
-    place = _home_of(source) if result._on_host else result.device
-    job = Job(worker, form, operation, place, result, tuple(order))
+    job = Job(worker, form, operation, source, result, order)
     # What a framework allocates on the host may be misaligned for the target.
     return Work(job.imported, result, job, is_exact=not result._on_host)
 

@@ -11,13 +11,15 @@ from dlpack_bridge._native import Tensor
 
 
 class Step(NamedTuple):
-    """`run` is given the result of the step before: a `Tensor`, or a framework's own tensor."""
+    """`run` is given the requirements and the last result: a `Tensor`, or a framework's tensor."""
 
     name: str
-    run: Callable[[Requirements, Any], Any]
+    run: Callable[..., Any]
     reasons: Sequence[str] = ()  # why it copies
     caution: str | None = None  # how the values may still cause a refusal
     reports_itself: bool = False  # it learns only as it runs what to tell `track_copies`
+    nbytes: int | None = None  # of its copy, if that is not to be read from the result
+    takes_original: bool = False  # `run` is also given the object that was imported
 
 
 def copy_reasons(steps: list[Step]) -> list[str]:

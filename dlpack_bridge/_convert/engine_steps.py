@@ -46,7 +46,6 @@ class EngineDraft(Draft):
         "_planner",
         "_source",
         "by_frameworks",
-        "starts_with_job",
     )
 
     def __init__(self, source: Tensor, reqs: Requirements, owner: object) -> None:
@@ -59,7 +58,6 @@ class EngineDraft(Draft):
         self._last_job: Job | None = None  # that of the last step, if it has one
         self._destination, self._move_options = reqs.options.device, reqs.options
         self.by_frameworks: bool | None = None  # whether they do all its work on devices, if any
-        self.starts_with_job = False  # the first step takes the keyword `original`
 
     def _add(self, step: Step, result: Tensor) -> None:
         """`result` is a meta tensor of what the step will give, or a view of the same memory."""
@@ -79,10 +77,11 @@ class EngineDraft(Draft):
         last = works[-1]
         if self.layout_is_a_guess:  # who can do it depends on the layout, so it is planned again
             works = [last._replace(run=partial(_planned_again, plan), job=None, is_exact=False)]
-        self.starts_with_job |= not self.steps and works[0].job is not None
         for work in works:
             why = [work.reason] if work.reason else reasons if work.copies else []
-            self._add(Step(name, work.run, why, caution), work.result)
+            is_first_job = work.job is not None and not self.steps
+            step = Step(name, work.run, why, caution, False, work.result.nbytes, is_first_job)
+            self._add(step, work.result)
         self._last_job = works[-1].job
         self.by_frameworks = self.by_frameworks is not False and last.job is not None
         self.layout_is_a_guess |= name != "copy" and not works[-1].is_exact
@@ -235,7 +234,9 @@ class EngineDraft(Draft):
             reasons = [why_target_copies(reqs, tensor.dtype)]
         elif target and target.copies:
             reasons = [why_target_copies(reqs)]
-        self.steps.append(Step("deliver", partial(_deliver, fallback), reasons))
+        self.steps.append(
+            Step("deliver", partial(_deliver, fallback), reasons, nbytes=tensor.nbytes)
+        )
 
     def _check_kind_of_memory(self) -> None:
         """A copy of pinned or managed memory is of the plain kind, which a Tensor would show."""

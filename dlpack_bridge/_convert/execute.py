@@ -14,12 +14,12 @@ from dlpack_bridge._model.views import IS_COPY, Deferred, materialised, view
 from dlpack_bridge._native import MISMATCH_META, Tensor
 
 
-def run(steps: list[Step], source: Any, reqs: Requirements) -> Any:
+def run(steps: list[Step], source: Any, reqs: Requirements, original: object = None) -> Any:
     result = source
     for step in steps:
-        given, result = result, step.run(reqs, result)
+        result = step.run(reqs, result, original) if step.takes_original else step.run(reqs, result)
         if step.reasons and not step.reports_itself:
-            note_copy(_nbytes(given if step.name == "deliver" else result), *step.reasons)
+            note_copy(_nbytes(result) if step.nbytes is None else step.nbytes, *step.reasons)
     return result
 
 
@@ -37,7 +37,7 @@ def execute(source: Tensor, reqs: Requirements, owner: object = None) -> Any:
         and (made := _made_without_plan(source, deferred, reqs)) is not None
     ):
         return reqs.finish(made)
-    return run(plan(source, reqs, owner), source, reqs)
+    return run(plan(source, reqs, owner), source, reqs, owner)
 
 
 def _made_without_plan(source: Tensor, deferred: Deferred, reqs: Requirements) -> Tensor | None:

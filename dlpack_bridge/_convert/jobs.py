@@ -5,7 +5,6 @@ which they lie, and its result is seen with them in the order that was required.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from dlpack_bridge import _native
@@ -31,14 +30,15 @@ class Form(NamedTuple):
     strides: tuple[int, ...]
     dtype: DType
     is_direct: bool  # it has its own dtype. Otherwise each element is some integers.
+    device: Device
+    is_as_it_is: bool = False
 
     def of(self, tensor: Tensor) -> Tensor:
-        device = tensor.device
-        if device.type == CUDA_MANAGED:
-            device = Device(CUDA, device.id)
-        elif self.is_direct and self.strides == tensor.strides and self.shape == tensor.shape:
+        if self.is_as_it_is:
             return tensor
-        return view(tensor, geometry=(self.shape, self.strides), dtype=self.dtype, device=device)
+        return view(
+            tensor, geometry=(self.shape, self.strides), dtype=self.dtype, device=self.device
+        )
 
     def axes_for(self, order: Sequence[int]) -> list[int] | None:
         """The axes of this form that lie in a tensor's `order`. None if they do already."""
@@ -56,60 +56,79 @@ def forms_of(tensor: Tensor, order: Sequence[int]) -> Iterator[Form]:
     order = tuple(order) if is_in_order else tensor.layout.dim_order
     shape = tuple(tensor.shape[axis] for axis in order)
     strides = tuple(tensor.strides[axis] for axis in order)
-    yield Form(order, shape, strides, tensor.dtype, True)
+    device = Device(CUDA, tensor.device.id) if tensor.device.type == CUDA_MANAGED else tensor.device
+    is_same = (shape, strides, device) == (tensor.shape, tensor.strides, tensor.device)
+    yield Form(order, shape, strides, tensor.dtype, True, device, is_same)
     bits = _native.element_bits(tensor.dtype)
     for word in _WORDS:
         if bits % word.bits == 0:
             count = bits // word.bits
             steps = tuple(count * stride for stride in strides)
-            yield Form(order, (*shape, count), (*steps, 1), word, False)
+            yield Form(order, (*shape, count), (*steps, 1), word, False, device)
     if is_in_order:  # packed values, and more axes than the framework has
-        yield Form(order, (tensor.nbytes,), (1,), _WORDS[-1], False)
+        yield Form(order, (tensor.nbytes,), (1,), _WORDS[-1], False, device)
 
 
-class Job(NamedTuple):
-    """`operation` gets the worker's view of the source, or a host Tensor, and then the source."""
+class Job:
+    """`operation` gets the worker's view of the source, or a host Tensor, and then the source.
 
-    worker: Worker
-    form: Form
-    operation: Callable[[Any, Tensor], Any]
-    place: Device  # the device that it works on. Of two, that of the result.
-    result: Tensor  # a meta tensor
-    order: tuple[int, ...]  # the axes of `result` that those of the worker's tensor stand for
+    `source` and `result` describe them, and the worker's tensor has the axes of `result` in
+    `order`. A job runs for any source that is described alike.
+    """
+
+    def __init__(
+        self,
+        worker: Worker,
+        form: Form,
+        operation: Callable[[Any, Tensor], Any],
+        source: Tensor,
+        result: Tensor,
+        order: Sequence[int],
+    ) -> None:
+        self.worker, self._form, self._operation, self._result = worker, form, operation, result
+        self._order, self._streams = order, worker.streams
+        self._backend = backend_for(source.device.type)
+        self._is_row_major = _is_unchanged(order)
+        self._is_from_host, self._is_to_host = source._on_host, result._on_host
+        self._is_empty = not (result.size or result._on_host)  # it may have no address to take
+        # The device that it works on. Of two, that of the result.
+        self._place = (
+            self._backend.device_of_copy(source.device) if result._on_host else result.device
+        )
+        self._place_backend = backend_for(self._place.type)
+        self._takes_original = form.is_direct and worker.has_strides
+        self._axes_of_original = None if _is_unchanged(form.order) else form.order
 
     def gives_own_tensor(self, reqs: Requirements) -> bool:
         """Whether `own_tensor` is the result of a call whose last step this is."""
         worker = self.worker
-        if worker.adapter is not reqs.adapter or self.result._on_host or not self.form.is_direct:
+        if worker.adapter is not reqs.adapter or self._is_to_host or not self._form.is_direct:
             return False
         is_on_stream = worker.takes_stream or reqs.options.stream is None
         return is_on_stream and (self._is_row_major or worker.has_strides)
 
-    @property
-    def _is_row_major(self) -> bool:
-        return self.order == tuple(range(len(self.order)))
-
     def own_tensor(self, reqs: Requirements, source: Tensor, original: object = None) -> Any:
         """`original` is the caller's object, if `source` is its import."""
         made = self._run(reqs, source, original, None)
-        if self._is_row_major:
-            return made
-        return self.worker.permuted(made, undoing(self.order))
+        return made if self._is_row_major else self.worker.permuted(made, undoing(self._order))
 
     def imported(self, reqs: Requirements, source: Tensor, original: object = None) -> Tensor:
         made: Tensor = self._run(reqs, source, original, READING.convert)
-        result, is_direct = self.result, self.form.is_direct
-        is_placed = made._on_host if result._on_host else made.device.type == result.device.type
+        result, name = self._result, self.worker.name
+        is_placed = made._on_host if self._is_to_host else made.device.type == self._place.type
         if not (is_placed and made._is_row_major and made.nbytes == result.nbytes):
-            raise DeviceError(f"{self.worker.name} was to make {result!r}, and made {made!r}")
-        if is_direct and made.dtype != result.dtype:
-            raise DeviceError(f"{self.worker.name} turned {result.dtype} into {made.dtype}")
-        geometry, private = (result.shape, result.strides), READ_ONLY | IMMUTABLE
-        made = view(made, geometry=geometry, dtype=result.dtype, add=IS_COPY, remove=private)
-        if reqs.options.stream is not None and not made._on_host:
-            backend = backend_for(made.device.type)
-            backend.order(made, backend.stream_given(made.device, reqs.options), default=False)
+            raise DeviceError(f"{name} was to make {result!r}, and made {made!r}")
+        if self._form.is_direct and made.dtype is not result.dtype:
+            raise DeviceError(f"{name} turned {result.dtype} into {made.dtype}")
+        geometry, shared = (result.shape, result.strides), READ_ONLY | IMMUTABLE
+        made = view(made, geometry=geometry, dtype=result.dtype, add=IS_COPY, remove=shared)
+        if reqs.options.stream is not None and not self._is_to_host:
+            self._place_backend.order(made, self._stream_given(reqs), default=False)
         return made
+
+    def _stream_given(self, reqs: Requirements) -> int | None:
+        stream = self._place_backend.stream_given(self._place, reqs.options)
+        return stream if isinstance(stream, int) and stream != NO_SYNC else None
 
     def _run(
         self,
@@ -119,51 +138,44 @@ class Job(NamedTuple):
         load: Callable[[Any], Tensor] | None,
     ) -> Any:
         """`load` imports the result while the stream that has made it is still current."""
-        worker, result, place = self.worker, self.result, self.place
-        is_from_host, is_to_host = source._on_host, result._on_host
-        backend, given = backend_for(source.device.type), None
-        if reqs.options.stream is not None and worker.takes_stream:
-            named = backend_for(place.type).stream_given(place, reqs.options)
-            given = named if isinstance(named, int) and named != NO_SYNC else None
+        worker, place, streams = self.worker, self._place, self._streams
+        is_callers = reqs.options.stream is not None
+        given = self._stream_given(reqs) if is_callers and worker.takes_stream else None
         try:
             with worker.scope(place, given):
-                if not result.size and not is_to_host:  # it may have no address to take
+                if self._is_empty:
                     return load(self._empty()) if load else self._empty()
-                if is_to_host or (is_from_host and not is_meta(source)):
-                    backend_for(place.type).refuse_transfer(place, worker.streams)
-                stream = backend.order_reader(source, worker.streams, place)
-                made = self.operation(self._shown(source, original), source)
+                if self._is_to_host or (self._is_from_host and not is_meta(source)):
+                    self._place_backend.refuse_transfer(place, streams)
+                if self._is_from_host:
+                    made = self._operation(self._form.of(source), source)
+                else:
+                    stream = self._backend.order_reader(source, streams, place)
+                    made = self._operation(self._taken(source, original), source)
                 loaded = load(made) if load else made
-            if not (is_from_host or is_to_host):  # a transfer has ended by now
-                is_callers = reqs.options.stream is not None
-                wait, order = partial(worker.wait, made), partial(_order_after, made)
-                backend.outlast(
-                    source, Reader(worker.streams, place, stream, is_callers, wait, order)
-                )
+            if not (self._is_from_host or self._is_to_host):  # a transfer has ended by now
+                reader = Reader(streams, place, stream, is_callers, made, worker.wait)
+                self._backend.outlast(source, reader)
         except (BridgeError, MemoryError):
             raise
         except Exception as error:  # frameworks fail with errors of every type
-            raise failure(worker.name, result.device, error) from error
+            raise failure(worker.name, self._result.device, error) from error
         return loaded
 
     def _empty(self) -> Any:
-        result = self.result
-        if not self.form.is_direct:
-            return self.worker.empty((0,), self.form.dtype, result.device)
-        shape = [result.shape[axis] for axis in self.order]
+        result = self._result
+        if not self._form.is_direct:
+            return self.worker.empty((0,), self._form.dtype, result.device)
+        shape = [result.shape[axis] for axis in self._order]
         return self.worker.empty(shape, result.dtype, result.device)
 
-    def _shown(self, source: Tensor, original: object) -> Any:
-        worker, form = self.worker, self.form
-        if source._on_host:
-            return form.of(source)
-        # Its own tensor is quicker, and a back end may keep more with it than DLPack carries.
-        if form.is_direct and worker.has_strides and (own := worker.plain(original)) is not None:
-            return (
-                own if form.order == tuple(range(source.ndim)) else worker.permuted(own, form.order)
-            )
-        return worker.take(form.of(source))
+    def _taken(self, source: Tensor, original: object) -> Any:
+        """Its own tensor is quicker, and a back end may keep more with it than DLPack carries."""
+        worker, axes = self.worker, self._axes_of_original
+        if self._takes_original and (own := worker.plain(original)) is not None:
+            return own if axes is None else worker.permuted(own, axes)
+        return worker.take(self._form.of(source))
 
 
-def _order_after(made: object, stream: int) -> None:
-    _native.ask_producer(made, stream, None, None)
+def _is_unchanged(order: Sequence[int]) -> bool:
+    return list(order) == sorted(order)

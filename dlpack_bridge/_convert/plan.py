@@ -5,8 +5,6 @@ tensor of what that step will give, so that every check sees what will be delive
 our engine's if the tensor is imported, and its own framework's if it stays there.
 """
 
-from functools import partial
-
 from dlpack_bridge import _native
 from dlpack_bridge._convert.draft import Draft, Step, copy_reasons
 from dlpack_bridge._convert.engine_steps import EngineDraft
@@ -20,8 +18,6 @@ from dlpack_bridge._model.patterns import completed_strides
 from dlpack_bridge._model.views import Deferred, is_meta
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices._base import owner_of
-
-_ALIGNMENT = 64  # the most that a framework needs of a tensor that it works on
 
 
 def complete(draft: Draft) -> list[Step]:
@@ -106,21 +102,13 @@ def plan(source: Tensor, reqs: Requirements, owner: object = None) -> list[Step]
 
 def _plan_with_devices(source: Tensor, reqs: Requirements, owner: object) -> list[Step]:
     """A plan whose work is all done by frameworks is kept, for tensors that are described alike."""
-    dtype, flags = source.dtype, source._flags
-    found, placed = reqs.find_mismatches(source), (source.device, source.data_ptr % _ALIGNMENT)
     owners = _native.dispatch_entry(owner).adapter, owner_of(source).adapter
-    key = found, dtype, reqs.dtype_for(dtype), source.shape, source.strides, flags, placed, owners
-    kept: tuple[list[Step], Tensor, bool] | None = reqs.cache.get(key)
+    key = reqs.key_of(source), owners, reqs.options.narrow and reqs.dtype_for(source.dtype)
+    kept: tuple[list[Step], Tensor] | None = reqs.cache.get(key)
     if kept:
-        steps, result, starts_with_job = kept
-        reqs.check(result)
-    else:
-        steps = complete(draft := EngineDraft(source, reqs, owner))
-        starts_with_job = draft.starts_with_job
-        is_alike = not found & (_native.MISMATCH_META | _native.MISMATCH_PEEKED)
-        if draft.by_frameworks and is_alike and is_meta(draft.tensor):
-            reqs.remember(key, (steps, draft.tensor, starts_with_job))
-    if not starts_with_job:
-        return steps
-    name, run, *rest = steps[0]
-    return [Step(name, partial(run, original=owner), *rest), *steps[1:]]  # type: ignore[arg-type, call-arg]
+        reqs.check(kept[1])
+        return kept[0]
+    steps = complete(draft := EngineDraft(source, reqs, owner))
+    if draft.by_frameworks and is_meta(draft.tensor) and not is_meta(source):
+        reqs.remember(key, (steps, draft.tensor))
+    return steps

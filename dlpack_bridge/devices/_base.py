@@ -60,8 +60,8 @@ class Reader(NamedTuple):
     device: Device
     stream: int | None  # None if its framework names none
     is_callers: bool  # the caller named a stream, and so knows when the source may change
-    wait: Callable[[], object] | None = None  # the host waits for the copy
-    order: Callable[[int], object] | None = None  # that stream of `device` waits for it
+    copy: object = None  # the framework's tensor
+    wait: Callable[[Any], None] | None = None  # given that, it makes the host wait for it
 
 
 def owner_of(tensor: Tensor) -> Streams:
@@ -147,7 +147,7 @@ class Backend:
     def outlast(self, tensor: Tensor, reader: Reader) -> None:
         """Keep the tensor from being changed or reused before the reader's copy has run."""
         if reader.wait and (reader.is_callers or reader.framework is not owner_of(tensor)):
-            reader.wait()  # with no driver, only the host can order two frameworks
+            reader.wait(reader.copy)  # with no driver, only the host can order two frameworks
 
     def refuse_transfer(self, device: Device, framework: Streams) -> None:
         """Raises if the framework cannot now copy between the host and `device`."""
@@ -251,12 +251,6 @@ class HostBackend(Backend):
 
     def order(self, tensor: Tensor, stream: object, *, default: bool = True) -> None:
         pass
-
-    def order_reader(self, tensor: Tensor, framework: Streams, device: Device) -> int | None:
-        return None
-
-    def outlast(self, tensor: Tensor, reader: Reader) -> None:
-        """An upload has read its source by the time that it returns."""
 
     def device_of_copy(self, device: Device) -> Device:
         return CPU

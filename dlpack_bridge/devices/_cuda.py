@@ -150,12 +150,12 @@ class CudaBackend(Backend):
         if stream is None:
             if stays and reader.framework is pending.owner:
                 return
-            if not (own and stays and reader.order and reader.framework.orders_exports):
+            if not (own and stays and reader.framework.orders_exports):
                 assert reader.wait
-                reader.wait()
+                reader.wait(reader.copy)
                 return
-            reader.order(stream := own)
-        readers_gpu = gpu_for(reader.device.id)
+            _native.ask_producer(reader.copy, stream := own, None, None)  # that stream then waits
+        readers_gpu = gpu if stays else gpu_for(reader.device.id)
         # The owner reuses the memory only after the work on its stream, if that is still current.
         if not pending.is_home(own):
             StreamHold(readers_gpu, stream, tensor)

@@ -47,7 +47,8 @@ class Gpu(_native.Gpu):
         self.watch(True)
 
     def refuse_during_capture(self, stream: int, what: str) -> None:
-        self.saw(stream, is_capturing := self.is_capturing(stream))
+        if (is_capturing := self.is_capturing(stream)) or self._postponed or self._seen_capturing:
+            self.saw(stream, is_capturing)
         if is_capturing:
             raise DeviceError(f"cannot {what} while stream {stream:#x} is capturing a CUDA graph")
 

@@ -71,7 +71,7 @@ def test_copies_are_asked_of_the_producer():
 
 
 def test_a_copy_on_the_same_device_names_no_device():
-    """PyTorch takes any `dl_device` on XPU for a move, and cannot find the device without memory."""
+    """PyTorch takes any `dl_device` on XPU for a move, and then cannot find the device."""
 
     class OnXpu(Forged):
         def __dlpack__(self, *, dl_device=None, copy=None, **keywords):

@@ -175,6 +175,30 @@ static PyObject *reqs_find_mismatches(PyObject *self, PyObject *object) {
     return PyLong_FromUnsignedLong(find_mismatches((Requirements *)self, (Tensor *)object));
 }
 
+/* No framework that works on a tensor needs it to be aligned to more. */
+#define MOST_ALIGNMENT 64
+
+/* All that a plan for the tensor can depend on, apart from who owns it, as bytes. */
+static PyObject *reqs_key_of(PyObject *self, PyObject *object) {
+    if (!Py_IS_TYPE(object, &TensorType)) return PyErr_Format(PyExc_TypeError, "expected a Tensor");
+    const Tensor *tensor = (Tensor *)object;
+    const DLTensor *view = &tensor->view;
+    if (check_for_use((Requirements *)self, tensor) < 0) return NULL;
+    enum { FIELDS = 7 };
+    int64_t words[FIELDS + 2 * DLB_MAX_NDIM] = {
+        find_mismatches((Requirements *)self, tensor),
+        tensor->flags,
+        view->dtype.code << 24 | view->dtype.bits << 16 | view->dtype.lanes,
+        view->device.device_type,
+        view->device.device_id,
+        (int64_t)((uintptr_t)view->data % MOST_ALIGNMENT),
+        (int64_t)(view->byte_offset % MOST_ALIGNMENT),
+    };
+    memcpy(words + FIELDS, tensor->dims, 2 * (size_t)view->ndim * sizeof *words);
+    return PyBytes_FromStringAndSize((char *)words,
+                                     (FIELDS + 2 * view->ndim) * (Py_ssize_t)sizeof *words);
+}
+
 /* finish(tensor, source=None): the result, from an import that Python has made. */
 static PyObject *reqs_finish(PyObject *self, PyObject *args) {
     PyObject *tensor, *source = Py_None;
@@ -188,6 +212,7 @@ static PyMethodDef methods[] = {
     {"finish", reqs_finish, METH_VARARGS, NULL},
     {"import_source", reqs_import, METH_O, NULL},
     {"find_mismatches", reqs_find_mismatches, METH_O, NULL},
+    {"key_of", reqs_key_of, METH_O, NULL},
     {"copy_strides", reqs_copy_strides, METH_O, NULL},
     {"copy_alignment", reqs_copy_alignment, METH_O, NULL},
     {"fit", reqs_fit, METH_O, NULL},
