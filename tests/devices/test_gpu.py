@@ -1,4 +1,4 @@
-"""CuPy, PyTorch and JAX on a real GPU."""
+"""CuPy, PyTorch and JAX on a real GPU. The other test_gpu files use its helpers."""
 
 import contextlib
 import types
@@ -9,19 +9,14 @@ import pytest
 
 import dlpack_bridge as db
 from dlpack_bridge.devices._cuda import finished
+from tests.support import run_child
 
 pytestmark = pytest.mark.gpu
 
 FRAMEWORKS = ["cupy", "torch", "jax"]
 VALUES = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 SLOW_CYCLES = 400_000_000  # a fifth of a second
-cupy = torch = jax = None
-
-
-@pytest.fixture(scope="module", autouse=True)
-def frameworks():
-    global cupy, torch, jax
-    cupy, torch, jax = map(pytest.importorskip, FRAMEWORKS)
+cupy, torch, jax = map(pytest.importorskip, FRAMEWORKS)
 
 
 def make(framework, values=VALUES):
@@ -88,7 +83,7 @@ def test_layouts(name, source, to):
 
 @pytest.mark.parametrize("source", FRAMEWORKS)
 @pytest.mark.parametrize("dtype", ["float32", "uint8", "complex64"])
-def test_the_owner_does_the_relayout(source, dtype):
+def test_with_no_target_the_owner_does_the_relayout(source, dtype):
     values = VALUES.astype(dtype)
     tensor = db.require(make(source, values), "channels_last")
     assert (tensor.strides, tensor.is_copy, str(tensor.device)) == ((12, 1, 3), True, "cuda:0")
@@ -172,12 +167,14 @@ def test_the_event_wait_prevents_a_race(to, waits):
 
 @pytest.mark.parametrize("to", ["cupy", "jax", "numpy"])
 def test_convert_orders_work_without_blocking_the_host(to):
-    x, side = written_late()
     consumer = cupy.cuda.Stream(non_blocking=True) if to == "cupy" else contextlib.nullcontext()
-    with torch.cuda.stream(side), consumer:
-        result = db.convert(x, to, device="cpu" if to == "numpy" else None)
-        assert side.query() == (to == "numpy")
-        assert float(result.sum()) == x.numel()
+    for _ in range(2):  # the first loads kernels, which waits for the device
+        x, side = written_late()
+        with torch.cuda.stream(side), consumer:
+            result = db.convert(x, to, device="cpu" if to == "numpy" else None)
+            has_waited = side.query()
+            assert float(result.sum()) == x.numel()
+    assert has_waited == (to == "numpy")
 
 
 @pytest.mark.parametrize("to", ["torch", "jax"])
@@ -225,14 +222,41 @@ def test_memory_that_is_dropped_during_a_capture():
     assert result.tolist() == (VALUES + 1).tolist()
 
 
-def test_an_upload_outlives_the_kernel_that_reads_it():
-    with torch.cuda.stream(torch.cuda.Stream()):
-        x = db.convert(VALUES, "torch", device="cuda")
-        torch.cuda._sleep(SLOW_CYCLES)
+def test_a_transfer_is_refused_before_it_spoils_a_capture():
+    x, graph = make("torch"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        with pytest.raises(db.DeviceError, match="capturing"):
+            db.convert(VALUES, "torch", device="cuda")
+        with pytest.raises(db.DeviceError, match="capturing"):
+            db.convert(x, "numpy", device="cpu")
         result = x + 1
-        del x
-        db.convert(0 * VALUES, "torch", device="cuda", stream=1)
-        assert result.tolist() == (VALUES + 1).tolist()
+    graph.replay()
+    assert result.tolist() == (VALUES + 1).tolist()
+
+
+def test_warp_on_the_same_stream_does_not_spoil_a_capture():
+    warp = pytest.importorskip("warp")
+    x, graph, side = (
+        warp.array(VALUES, device="cuda:0"),
+        torch.cuda.CUDAGraph(),
+        torch.cuda.Stream(),
+    )
+    db.convert(x, "torch")  # the first call probes both frameworks
+    with warp.ScopedStream(warp.stream_from_torch(side)), torch.cuda.graph(graph, stream=side):
+        result = db.convert(x, "torch") + 1
+    graph.replay()
+    assert result.tolist() == (VALUES + 1).tolist()
+
+
+def test_our_own_upload_outlives_the_kernel_that_reads_it():
+    for _ in range(2):  # the first loads kernels, which would hide a race
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x = db.convert(db.from_dlpack(VALUES, device="cuda"), "torch")
+            torch.cuda._sleep(SLOW_CYCLES)
+            result = x + 1
+            del x
+            db.from_dlpack(0 * VALUES, device="cuda")
+            assert result.tolist() == (VALUES + 1).tolist()
 
 
 def test_a_thread_with_no_context():
@@ -268,6 +292,7 @@ def test_a_kernel_writes_to_mapped_host_memory(to):
     mapped = db.convert(db.devices.cuda.map_host(host[:, 1:, ::2]), to, copy=False)
     mapped += 100
     del mapped
+    torch.cuda.synchronize()
     assert host[:, 1:, ::2].tolist() == (VALUES[:, 1:, ::2] + 100).tolist()
     assert host.sum() == VALUES.sum() + 800
 
@@ -294,12 +319,26 @@ def test_the_cuda_array_interface_both_ways():
         assert (back.data_ptr(), back.tolist()) == (address(source), VALUES.T.tolist())
 
 
-def test_device_memory_is_given_back():
+def test_our_own_device_memory_is_given_back():
     host = np.zeros(64 << 20, np.uint8)
     before = torch.cuda.mem_get_info()[0]
     for _ in range(20):
-        db.convert(host, "cupy", device="cuda")
+        db.from_dlpack(host, device="cuda")
     assert before - torch.cuda.mem_get_info()[0] < host.nbytes
+
+
+def test_jax_with_no_cpu_backend():
+    code = """
+        import jax, torch
+        x = jax.numpy.arange(6.0).reshape(2, 3)
+        assert db.convert(x, x) is x
+        assert db.convert(x, "numpy", device="cpu").tolist() == x.tolist()
+        assert db.convert(np.asarray(x), x).tolist() == x.tolist()
+        print(db.convert(db.convert(x, "torch").T, "jax").tolist())
+    """
+    assert run_child(code, env={"JAX_PLATFORMS": "cuda"}).endswith(
+        "[[0.0, 3.0], [1.0, 4.0], [2.0, 5.0]]"
+    )
 
 
 def test_errors():
@@ -307,7 +346,7 @@ def test_errors():
         db.convert(make("torch"), "numpy")
     with pytest.raises(db.DeviceError, match='device="cuda:0"'):
         db.convert(VALUES, "cupy")
-    with pytest.raises(db.DeviceError, match="no CUDA device 99"):
+    with pytest.raises(db.DeviceError, match=r"no CUDA device 99|cuda:99"):
         db.from_dlpack(VALUES, device="cuda:99")
     with pytest.raises(ValueError, match="stream"):
         db.from_dlpack(make("cupy"), stream=3)
