@@ -310,20 +310,20 @@ class Gpu:
 
 @final
 class Pending:
-    def __new__(cls, gpu: Gpu | None, owner: Streams, stream: int | None, /) -> Self: ...
+    def __new__(
+        cls, gpu: Gpu | None, owner: Streams, stream: int | None, outlives_all: bool = False, /
+    ) -> Self: ...
     @property
     def owner(self) -> Streams: ...
     @property
     def is_finished(self) -> bool: ...
-    @property
-    def is_captured(self) -> bool: ...
     def is_home(self, stream: int | None, /) -> bool: ...
     def order(self, stream: int | None, gpu: Gpu | None = None, /) -> None: ...
     def wait(self) -> None: ...
 
 @final
 class StreamHold:
-    def __new__(cls, gpu: Gpu, stream: int, kept: object, /) -> Self: ...
+    def __new__(cls, gpu: Gpu, stream: int, tensor: Tensor, /) -> Self: ...
 
 UNNAMED_IS_LEFT: int
 UNNAMED_IS_LEGACY: int
@@ -340,7 +340,8 @@ class StreamPolicy:
         owner: Streams,
         owners_stream: Callable[[Device], int | None] | None,
         consumers_stream: Callable[[Device], int | None] | None,
-        consumers_keeper: Callable[[Device], object] | None,
+        users_stream: Callable[[Device], int | None] | None,
+        users_keeper: Callable[[Device], object],
         given: int | None,
         orders_exports: bool,
         exports_finished: bool,

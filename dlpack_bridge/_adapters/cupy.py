@@ -110,11 +110,15 @@ class CuPy(Adapter):
     def _is_for_rocm(self) -> bool:
         return bool(self.framework.cuda.runtime.is_hip)
 
-    def _current_id(self, device_type: int) -> int:
+    @once
+    def _gpus_seen(self) -> int:
         try:
-            return int(self.framework.cuda.runtime.getDevice())
-        except RuntimeError:  # there is no GPU, which the call will say
+            return int(self.framework.cuda.runtime.getDeviceCount())
+        except RuntimeError:  # there is no driver, or no GPU
             return 0
+
+    def _current_id(self, device_type: int) -> int:
+        return int(self.framework.cuda.runtime.getDevice()) if self._gpus_seen else 0
 
     @once
     def _worker(self) -> Worker:
@@ -136,12 +140,18 @@ class _Worker(Worker):
 
     @contextlib.contextmanager
     def scope(self, device: Device, stream: int | None) -> Iterator[None]:
-        with self.framework.cuda.Device(device.id):
+        cuda = self.framework.cuda
+        with cuda.Device(device.id):
             if stream in (None, self.adapter.current_stream(device)):
                 yield
                 return
-            with self._stream_of(stream):
+            # Leaving a `with` block would forget a stream that the program had set by `use`.
+            earlier = cuda.get_current_stream(device.id)
+            self._stream_of(stream).use()
+            try:
                 yield
+            finally:
+                earlier.use()
 
     def _stream_of(self, handle: Any) -> Any:
         cuda = self.framework.cuda

@@ -26,7 +26,7 @@ class JaxWorker(Worker):
         """Nothing is narrowed in it, and nothing becomes part of a trace that is under way."""
         jax = self.framework
         settings = jax if hasattr(jax, "enable_x64") else load("jax.experimental")  # before 0.8
-        with settings.enable_x64(True), jax.ensure_compile_time_eval():
+        with settings.enable_x64(True), jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
             yield
 
     def copy(self, x: Any, axes: Sequence[int] | None, dtype: DType | None) -> Any:

@@ -16,12 +16,19 @@ AS_IT_WORKS: AbstractContextManager[object] = nullcontext()
 _OUT_OF_MEMORY = "allocate", "out of memory", "resource_exhausted", "oom when"
 
 
+def _cause_of(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return any(words in _cause_of(error).lower() for words in _OUT_OF_MEMORY)
+
+
 def failure(name: str, device: object, error: Exception) -> Exception:
     """What to raise for a framework's own error on a device."""
-    cause = str(error).strip().partition("\n")[0]
-    if any(words in cause.lower() for words in _OUT_OF_MEMORY):
-        return MemoryError(cause)
-    return DeviceError(f"{name} cannot put this tensor on {device}: {cause}")
+    if is_out_of_memory(error):
+        return MemoryError(_cause_of(error))
+    return DeviceError(f"{name} cannot put this tensor on {device}: {_cause_of(error)}")
 
 
 class Worker:

@@ -10,6 +10,7 @@ import numpy as np
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.operations import Operations
 from dlpack_bridge._adapters.source import TRACE
+from dlpack_bridge._adapters.worker import is_out_of_memory
 from dlpack_bridge._convert.requirements import LOOKING, ON_HOST
 from dlpack_bridge._model import casting, ranges
 from dlpack_bridge._model.dtype import DType
@@ -109,5 +110,7 @@ def cast(
             x = operations.nudged(x, casting.value_type(source), casting.value_type(dtype))
         return operation(x)
     except (RuntimeError, TypeError, ValueError, AttributeError) as error:
+        if is_out_of_memory(error):
+            raise
         name, cause = entry.adapter and entry.adapter.name, str(error).partition("\n")[0]
         raise DTypeError(f"{name} cannot cast {source} to {dtype}: {cause}") from error

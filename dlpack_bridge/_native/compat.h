@@ -7,16 +7,6 @@
 #include <stdbool.h>
 #include <structmember.h>
 
-#ifdef _WIN32
-#include <process.h>
-#else
-#include <unistd.h>
-#endif
-
-static inline long process_id(void) {
-    return (long)getpid();
-}
-
 #if defined(_MSC_VER)
 #define DLB_THREAD_LOCAL __declspec(thread)
 #else

@@ -212,7 +212,7 @@ extern PyMethodDef cache_functions[];
 #define NAMES(X)                                                                             \
     X(address) X(byte_offset) X(copy) X(cpu) X(destination) X(device) X(dl_device) X(dtype)  \
     X(like) X(max_version) X(nbytes) X(order) X(owner) X(readonly) X(shape) X(source)        \
-    X(stream) X(strides) X(to) X(C) X(cache) X(fix) X(start) X(step) X(stop)                 \
+    X(stream) X(stream_of) X(strides) X(to) X(C) X(cache) X(fix) X(start) X(step) X(stop)    \
     X(__array_interface__) X(__cuda_array_interface__) X(__dlpack__) X(__dlpack_device__)
 // clang-format on
 #define NAME_ENUMERATOR(name) NAME_##name,
@@ -413,6 +413,7 @@ PyObject *new_api_capsule(void);
 
 /* finalizer.c */
 /* Not at shutdown, nor in a forked child of the `process` that loaded it. */
+long process_id(void); /* it differs from that of each ancestor */
 bool may_call_driver_of(long process);
 extern PyTypeObject FinalizerType;
 

@@ -21,7 +21,10 @@ from dlpack_bridge.devices._base import (
     check_numbered_stream,
 )
 from dlpack_bridge.devices._cuda_driver import LEGACY_STREAM, PER_THREAD_STREAM, driver, has_driver
-from dlpack_bridge.devices._cuda_gpu import gpu_for, gpu_if_any
+from dlpack_bridge.devices._cuda_gpu import current_if_any, gpu_for, gpu_if_any
+
+# The owner of what we have allocated or mapped. Its release waits for the whole device.
+OURS = Streams()
 
 
 def pending_of(tensor: Tensor) -> Pending:
@@ -32,7 +35,7 @@ def pending_of(tensor: Tensor) -> Pending:
 
 def _pending(tensor: Tensor, stream: object, owner: Streams) -> Pending:
     gpu = gpu_if_any(tensor.device.id) if tensor.size else None
-    return Pending(gpu, owner, stream if isinstance(stream, int) else None)
+    return Pending(gpu, owner, stream if isinstance(stream, int) else None, owner is OURS)
 
 
 def ready_on(tensor: Tensor, stream: object, owner: Streams = UNKNOWN) -> Tensor:
@@ -42,11 +45,15 @@ def ready_on(tensor: Tensor, stream: object, owner: Streams = UNKNOWN) -> Tensor
 
 def finished(tensor: Tensor, owner: Streams = UNKNOWN) -> Tensor:
     """Note that no work on the tensor is pending."""
-    return _native.with_context(tensor, Pending(None, owner, None))
+    return _native.with_context(tensor, Pending(None, owner, None, owner is OURS))
 
 
 def _current_of(framework: Streams | None) -> Callable[[Device], int | None] | None:
     return None if framework is None or framework.current is UNKNOWN.current else framework.current
+
+
+def _working_on(stream: int, device: Device, frameworks: list[Streams]) -> Streams | None:
+    return next((each for each in frameworks if current_if_any(each, device) == stream), None)
 
 
 class CudaBackend(Backend):
@@ -82,6 +89,9 @@ class CudaBackend(Backend):
             unnamed = _native.UNNAMED_IS_LEFT
         else:
             unnamed = _native.UNNAMED_IS_HOST
+        user = consumer or UNKNOWN
+        if consumer and isinstance(given, int) and given > PER_THREAD_STREAM:
+            user = _working_on(given, device, [consumer, *options.loaded_frameworks()]) or user
         return StreamPolicy(
             gpu=gpu_if_any(device.id),
             device=device,
@@ -89,7 +99,8 @@ class CudaBackend(Backend):
             owner=owner,
             owners_stream=_current_of(owner),
             consumers_stream=_current_of(self.consumer_on(device, options)),
-            consumers_keeper=(consumer or UNKNOWN).keeper,
+            users_stream=_current_of(user),
+            users_keeper=user.keeper,
             given=given if isinstance(given, int) else None,
             orders_exports=exporter.orders_exports,
             exports_finished=exporter.exports_finished,
@@ -156,18 +167,19 @@ class CudaBackend(Backend):
                 return
             _native.ask_producer(reader.copy, stream := own, None, None)  # that stream then waits
         readers_gpu = gpu if stays else gpu_for(reader.device.id)
-        # The owner reuses the memory only after the work on its stream, if that is still current.
-        if not pending.is_home(own):
-            StreamHold(readers_gpu, stream, tensor)
-        if (stays and stream == own) or (not own and tensor._flags & (IS_COPY | IMMUTABLE)):
+        is_home = pending.is_home(own)  # the owner reuses the memory only after its own work
+        is_ordered = stays and stream == own if own else tensor._flags & (IS_COPY | IMMUTABLE)
+        # A captured copy has not run. As for any captured kernel, the program keeps its source.
+        if (is_home and is_ordered) or readers_gpu.is_capturing(stream):
             return
-        copied = Pending(readers_gpu, UNKNOWN, stream)
-        if copied.is_captured:  # nothing has run, and nothing outside the graph can wait
+        if not is_home:
+            StreamHold(readers_gpu, stream, tensor)
+        if is_ordered:
             return
         if own:
-            copied.order(own, gpu)
+            Pending(readers_gpu, UNKNOWN, stream).order(own, gpu)
         elif not reader.is_callers:  # the next write may come on any stream
-            copied.wait()
+            Pending(readers_gpu, UNKNOWN, stream).wait()
 
     def _begin_work(self, tensor: Tensor, options: Options) -> int:
         """A stream on which the tensor may now be read. Our copies wait even with `stream=-1`."""
@@ -198,7 +210,7 @@ class CudaBackend(Backend):
         _transfer("cuMemcpyDtoDAsync_v2", copy, tensor, device.id, stream)
         if tensor.size:
             self.outlast(tensor, Reader(UNKNOWN, device, stream, options.stream is not None))
-        return ready_on(copy, stream)
+        return ready_on(copy, stream, OURS)
 
     @contextlib.contextmanager
     def ordered_as(self, device: Device, stream: int, by: int) -> Iterator[None]:
@@ -235,7 +247,9 @@ class CudaBackend(Backend):
         return stream if isinstance(stream, int) and stream != NO_SYNC else LEGACY_STREAM
 
     def allocate(self, meta: Tensor, device: Device, options: Options) -> Tensor | None:
-        return finished(_allocate_like(meta, device, self._stream_of_arrival(device, options)))
+        return finished(
+            _allocate_like(meta, device, self._stream_of_arrival(device, options)), OURS
+        )
 
     def upload(self, tensor: Tensor, device: Device, options: Options) -> Tensor:
         stream = self._stream_of_arrival(device, options)
@@ -244,7 +258,7 @@ class CudaBackend(Backend):
         copy = _allocate_like(tensor, device, stream)
         # Waiting frees the caller to change or drop the source, pinned or not.
         _transfer("cuMemcpyHtoDAsync_v2", copy, tensor, device.id, stream, wait=True)
-        return finished(copy)
+        return finished(copy, OURS)
 
 
 def _allocate_like(tensor: Tensor, device: Device, stream: int) -> Tensor:

@@ -92,7 +92,8 @@ class Driver:
 
     def current_device(self) -> int:
         """As in the CUDA runtime, that of this thread's context, or else the first."""
-        return self.get("cuCtxGetDevice", kind="int *") if self.get("cuCtxGetCurrent") else 0
+        number = self._ffi.new("int *")
+        return 0 if self._library.cuCtxGetDevice(number) else int(number[0])
 
     @contextlib.contextmanager
     def current(self, device_id: int, stream: int = LEGACY_STREAM) -> Iterator[int]:

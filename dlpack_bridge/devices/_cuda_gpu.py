@@ -20,7 +20,8 @@ class Gpu(_native.Gpu):
 
     def __init__(self, functions: object, *, device_id: int) -> None:
         self._device = Device(CUDA, device_id)
-        self._postponed: collections.deque[object] = collections.deque()
+        self._postponed: collections.deque[_native.Finalizer] = collections.deque()
+        self._holds: collections.deque[_native.StreamHold] = collections.deque()
         # Streams that were capturing when last used. They may be destroyed, so we cannot ask again.
         self._seen_capturing: set[int] = set()
 
@@ -43,11 +44,11 @@ class Gpu(_native.Gpu):
 
     def postpone(self, hold: _native.StreamHold) -> None:
         """Keep it until its stream has ended its capture."""
-        self._postponed.append(hold)
+        self._holds.append(hold)
         self.watch(True)
 
     def refuse_during_capture(self, stream: int, what: str) -> None:
-        if (is_capturing := self.is_capturing(stream)) or self._postponed or self._seen_capturing:
+        if (is_capturing := self.is_capturing(stream)) or self._is_waiting():
             self.saw(stream, is_capturing)
         if is_capturing:
             raise DeviceError(f"cannot {what} while stream {stream:#x} is capturing a CUDA graph")
@@ -73,24 +74,34 @@ class Gpu(_native.Gpu):
 
     def _release_what_is_due(self) -> None:
         # A broken context raises DeviceError, and a queue that another thread emptied IndexError.
-        # Dropping a finalizer is what makes its calls. A hold may put itself back.
+        # Dropping a finalizer is what makes its calls.
         with contextlib.suppress(DeviceError, IndexError):
+            for _ in range(len(self._holds)):
+                self._holds.popleft()  # it puts itself back if its stream is still capturing
             if self._postponed and not (self._seen_capturing or self._shows_capture()):
-                for _ in range(len(self._postponed)):
+                while True:
                     self._postponed.popleft()
-        self.watch(bool(self._postponed or self._seen_capturing))
+        self.watch(self._is_waiting())
+
+    def _is_waiting(self) -> bool:
+        return bool(self._holds or self._postponed or self._seen_capturing)
 
     def _shows_capture(self) -> bool:
         return any(map(self.is_capturing, self._live_streams()))
 
     def _live_streams(self) -> set[int]:
         """The streams that surely exist: the default ones, and each framework's current one."""
-        streams = {LEGACY_STREAM, PER_THREAD_STREAM}
-        options = _native.requirements_of_convert(_native.Tensor).options
-        for framework in options.loaded_frameworks():
-            with contextlib.suppress(Exception):  # it may not work on this device
-                streams.add(framework.current(self._device) or LEGACY_STREAM)
-        return {stream for stream in streams if isinstance(stream, int) and stream > 0}
+        frameworks = _native.requirements_of_convert(_native.Tensor).options.loaded_frameworks()
+        streams = {current_if_any(framework, self._device) for framework in frameworks}
+        named = {stream for stream in streams if isinstance(stream, int) and stream > 0}
+        return {LEGACY_STREAM, PER_THREAD_STREAM, *named}
+
+
+def current_if_any(framework: Streams, device: Device) -> int | None:
+    try:
+        return framework.current(device)
+    except Exception:  # it may not work on this device
+        return None
 
 
 class _Held:

@@ -9,7 +9,7 @@ from dlpack_bridge._model.errors import BridgeError, DeviceError, located
 from dlpack_bridge._model.views import READ_ONLY
 from dlpack_bridge._native import Tensor
 from dlpack_bridge.devices import _cuda_driver as cuda_driver
-from dlpack_bridge.devices._cuda import finished
+from dlpack_bridge.devices._cuda import OURS, finished
 from dlpack_bridge.devices._cuda_gpu import Gpu, gpu_for
 
 __all__ = ["map_host"]
@@ -93,8 +93,5 @@ def map_host(x: object, /, *, device: object = "cuda:0") -> Tensor:
             address = cuda.get("cuMemHostGetDevicePointer_v2", host.data_ptr, 0)
             owner = gpu.held(keep=kept)
     flags = READ_ONLY if host.readonly else 0
-    return finished(
-        _native.from_fields(
-            address, 0, host.shape, host.strides, host.dtype, where, flags, owner, None
-        )
-    )
+    fields = address, 0, host.shape, host.strides, host.dtype, where, flags
+    return finished(_native.from_fields(*fields, owner, None), OURS)

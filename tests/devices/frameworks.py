@@ -132,12 +132,8 @@ class _CuPy(Framework):
                 self.is_own = handle is None
                 self.ptr = cuda.create_stream(next(cupy._handles)) if self.is_own else handle
 
-            def __enter__(self):
-                self._earlier = cupy.current
+            def use(self):
                 cupy.use(self)
-
-            def __exit__(self, *error):
-                cupy.use(vars(self).pop("_earlier"))
 
             def __del__(self):
                 if self.is_own:
@@ -158,7 +154,9 @@ class _CuPy(Framework):
             ExternalStream=type("ExternalStream", (Stream,), {}),
             Device=device,
             get_current_stream=lambda number: Stream.null if number else self.current,
-            runtime=types.SimpleNamespace(is_hip=False, getDevice=lambda: self.gpu),
+            runtime=types.SimpleNamespace(
+                is_hip=False, getDevice=lambda: self.gpu, getDeviceCount=lambda: 2
+            ),
         )
 
     def use(self, stream):

@@ -129,6 +129,54 @@ def test_shared_memory_outlives_the_consumers_kernels(cuda, on, source, target, 
     assert not block()
 
 
+@pytest.mark.parametrize("through_dlpack", [False, True])
+def test_it_does_so_too_on_a_named_stream_that_is_a_frameworks_current_one(on, through_dlpack):
+    array, stream = on["cupy"].produce(VALUES), TORCH_POOL[0]
+    if through_dlpack:
+        capsule = db.from_dlpack(array).__dlpack__(stream=stream, max_version=(1, 3))
+        shared = on["torch"].from_dlpack(capsule)
+    else:
+        shared = db.convert(array, "torch", stream=stream)
+    on["torch"].consume(shared, VALUES)
+
+
+def test_the_host_waits_once_a_gibibyte_is_held(cuda, on):
+    size, waits = 400 << 20, []
+    for at in range(6):
+        cuda.launch(TORCH_POOL[0], "a slow kernel")
+        claimed = db.from_pointer(2**40 + at * size, (size,), "uint8", device="cuda")
+        db.convert(db.from_dlpack(db.to_dlpack(claimed, stream=-1), stream=A), "torch")
+        waits.append("sync 71000" in cuda.calls())
+    assert waits == [False, False, False, True, False, False]
+
+
+def test_a_captured_copy_leaves_nothing_on_its_stream(cuda, on):
+    tensor = db.from_dlpack(on["jax"].produce(VALUES))
+    cuda.finish(), cuda.begin_capture(handle := on["cupy"].streams[0])
+    db.convert(tensor, "cupy")
+    cuda.end_capture(handle), on["cupy"].use(on["cupy"].module.Stream.null)
+    del tensor
+    db.from_dlpack(on_gpu(), stream=A)
+    assert (cuda.has_stream(handle), on["jax"].live_bytes) == (False, 0)
+
+
+def test_a_copy_on_a_named_stream_leaves_cupys_current_one(on):
+    current = on["cupy"].current
+    copy = db.convert(on["torch"].produce(VALUES), "cupy", copy=True, stream=B)
+    assert (copy.base.handle, on["cupy"].current) == (B, current)
+
+
+def test_running_out_of_memory_is_a_memory_error(on, monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    array = on["torch"].produce(VALUES)
+    monkeypatch.setattr(on["torch"], "empty", fail)
+    for source, keywords in (array, {"dtype": "int64"}), (VALUES, {"device": "cuda"}):
+        with pytest.raises(MemoryError, match=r"2\.00 GiB"):
+            db.convert(source, "torch", **keywords)
+
+
 def test_shared_memory_goes_at_once_if_the_consumer_is_idle(cuda, on):
     shared = db.convert(on["cupy"].produce(VALUES), "torch")
     cuda.finish(), cuda.calls()
@@ -140,6 +188,8 @@ def test_a_drop_on_a_capturing_stream_is_put_off(cuda, on):
     shared = db.convert(on["cupy"].produce(VALUES), "torch")
     on["torch"].consume(shared, VALUES)
     cuda.begin_capture(TORCH_POOL[0])
+    on["torch"].streams[0] = LEGACY
+    db.from_dlpack(on_gpu(), stream=TORCH_POOL[0])
     del shared
     db.from_dlpack(on_gpu(), stream=A)
     cuda.end_capture(TORCH_POOL[0])

@@ -100,8 +100,6 @@ def test_our_memory_outlives_a_queued_kernel(cuda, world, make, release):
     world.consume(region_of(capsule), B, VALUES)
     cuda.calls()
     del capsule
-    assert cuda.calls() == ["call back b000"]
-    cuda.finish(B)
     assert cuda.calls() == ["sync device", release]
 
 

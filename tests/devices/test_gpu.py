@@ -292,7 +292,6 @@ def test_a_kernel_writes_to_mapped_host_memory(to):
     mapped = db.convert(db.devices.cuda.map_host(host[:, 1:, ::2]), to, copy=False)
     mapped += 100
     del mapped
-    torch.cuda.synchronize()
     assert host[:, 1:, ::2].tolist() == (VALUES[:, 1:, ::2] + 100).tolist()
     assert host.sum() == VALUES.sum() + 800
 

@@ -95,7 +95,7 @@ def test_an_older_release_is_tried_and_only_a_failure_names_the_bound():
 def test_what_each_cupy_is_given_and_asked(version, is_versioned, has_bfloat16):
     """CuPy needs a GPU, so a stand-in takes its place."""
     adapter = cupy.CuPy()
-    adapter.framework = types.SimpleNamespace(__version__=version, from_dlpack=inspect)
+    adapter.framework = types.SimpleNamespace(__version__=version, from_dlpack=inspect, where=None)
     target = adapter._target[1]
     assert (target.deliver(db.from_dlpack(np.ones(2))).version is not None) == is_versioned
     assert adapter._as_source(object).takes_version == is_versioned
@@ -105,8 +105,8 @@ def test_what_each_cupy_is_given_and_asked(version, is_versioned, has_bfloat16):
 def test_cupy_13_takes_a_stream_by_its_handle():
     adapter = cupy.CuPy()
     cuda = types.SimpleNamespace(Stream=types.SimpleNamespace(null="null"), ExternalStream=hex)
-    adapter.framework = types.SimpleNamespace(cuda=cuda)
-    assert [*map(adapter._stream_of, (1, 0xA000))] == ["null", "0xa000"]
+    adapter.framework = types.SimpleNamespace(cuda=cuda, __version__="13.0.0")
+    assert [*map(adapter._worker._stream_of, (1, 0xA000))] == ["null", "0xa000"]
 
 
 def test_cupy_allocates_in_the_order_and_on_the_device_that_are_asked_for():

@@ -141,6 +141,15 @@ def _nudged(x: Any, source: DType, target: DType) -> Any:
     return rounding.nudged(x, source, target, torch.where, lambda x: x.detach())
 
 
+def _extremes(x: Any) -> Any:
+    x = x.detach()
+    if x.is_floating_point() and x.element_size() == 1:  # it has no reductions for these
+        x = x.float()
+    elif x.dtype in (torch.uint16, torch.uint32):
+        x = x.long()
+    return torch.stack(torch.aminmax(x))
+
+
 def _values(x: Any) -> Any:
     while is_transformed(x):
         x = unwrapped(x)
@@ -157,7 +166,7 @@ OPERATIONS = Operations(
     cast=_cast,
     nudged=_nudged,
     values=_values,
-    extremes=lambda x: torch.stack(torch.aminmax(x.detach())),
+    extremes=_extremes,
     where=torch.where,
     relayout=_relayout,
     describe=_describe,

@@ -29,6 +29,8 @@ int wait_for_device(Gpu *gpu, Handle stream);
 enum { CALL_QUEUED, STREAM_IDLE, STREAM_CAPTURING };
 int call_after_work(Gpu *gpu, Handle stream, bool may_be_idle, void (*function)(void *),
                     void *argument);
+/* The host waits for the stream. Gives one of the last two outcomes, or -1. */
+int wait_for_stream(Gpu *gpu, Handle stream);
 void release_event(Gpu *gpu, Event event);
 bool may_call_driver(const Gpu *gpu);                 /* false at shutdown, and in a forked child */
 int convert_gpu(PyObject *optional, void *gpu);       /* for "O&" */

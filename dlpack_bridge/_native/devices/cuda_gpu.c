@@ -13,6 +13,7 @@ enum { EVENT_DISABLE_TIMING = 2, CAPTURE_MODE_RELAXED = 2 };
     X(cuThreadExchangeStreamCaptureMode, (int *))           \
     X(cuStreamGetCtx, (Handle, Handle *))                   \
     X(cuStreamIsCapturing, (Handle, int *))                 \
+    X(cuStreamSynchronize, (Handle))                        \
     X(cuStreamQuery, (Handle))                              \
     X(cuLaunchHostFunc, (Handle, void (*)(void *), void *)) \
     X(cuStreamWaitEvent, (Handle, Handle, unsigned))        \
@@ -250,6 +251,16 @@ int call_after_work(Gpu *gpu, Handle stream, bool may_be_idle, void (*function)(
     int result = run_quietly(&job, queue_call);
     if (job.is_queued) return CALL_QUEUED;
     return result < 0 ? -1 : job.is_capturing ? STREAM_CAPTURING : STREAM_IDLE;
+}
+
+static void await_stream(Job *job) {
+    if (is_outside_capture(job)) LOOK(job, cuStreamSynchronize, job->stream);
+}
+
+int wait_for_stream(Gpu *gpu, Handle stream) {
+    Job job = {.gpu = gpu, .stream = stream};
+    if (run_quietly(&job, await_stream) < 0) return -1;
+    return job.is_capturing ? STREAM_CAPTURING : STREAM_IDLE;
 }
 
 int convert_gpu(PyObject *optional, void *gpu) {

@@ -1,4 +1,5 @@
-/* Pending(gpu, owner, stream): the work that still writes a CUDA tensor, and waiting for it. */
+/* Pending(gpu, owner, stream, outlives_all): the work that still writes a CUDA tensor, and waiting
+ * for it. */
 #include "cuda.h"
 
 typedef enum {
@@ -17,6 +18,7 @@ struct Pending {
     bool is_home;      /* that stream is the one on which its owner works */
     bool may_be_stale; /* it outlives its import, and its owner may name the stream of a later write
                         */
+    bool outlives_all; /* its release waits for the whole device */
     unsigned long thread;
     _Atomic State state;
     _Atomic Handle event;
@@ -45,7 +47,7 @@ Pending *new_pending(Gpu *gpu, PyObject *owner, Handle ready_on, bool is_home, b
     pending->owner = Py_NewRef(owner);
     pending->stream = state == ON_STREAM ? ready_on : 0;
     pending->is_home = is_home;
-    pending->may_be_stale = false;
+    pending->may_be_stale = pending->outlives_all = false;
     pending->thread = ready_on == PER_THREAD_STREAM ? PyThread_get_thread_ident() : 0;
     atomic_init(&pending->state, state);
     atomic_init(&pending->event, 0);
@@ -60,7 +62,7 @@ static bool is_its_stream(const Pending *pending, Handle stream) {
 }
 
 bool is_home_stream(const Pending *pending, Handle stream) {
-    return pending->is_home && is_its_stream(pending, stream);
+    return pending->outlives_all || (stream && pending->is_home && is_its_stream(pending, stream));
 }
 
 /* 1 if there is an event to wait for, 0 if no more waiting is needed, or -1 on error. */
@@ -91,7 +93,7 @@ void follow_later_writes(Pending *pending) {
 static int order_after_later_writes(Gpu *gpu, Pending *pending, Handle stream) {
     Handle own = 0;
     PyObject *answer =
-        PyObject_CallMethod((PyObject *)pending->gpu, "stream_of", "(O)", pending->owner);
+        PyObject_CallMethodOneArg((PyObject *)pending->gpu, names[NAME_stream_of], pending->owner);
     bool failed = !answer || (PyLong_Check(answer) && !convert_stream(answer, &own));
     Py_XDECREF(answer);
     if (failed || !own || (own == stream && gpu == pending->gpu)) return -failed;
@@ -134,11 +136,15 @@ static PyObject *pending_new(PyTypeObject *Py_UNUSED(type), PyObject *args,
     Gpu *gpu;
     PyObject *owner;
     Handle stream;
-    if (!PyArg_ParseTuple(args, "O&OO&", convert_gpu, &gpu, &owner, convert_stream, &stream)) {
+    int outlives_all = false;
+    if (!PyArg_ParseTuple(args, "O&OO&|p", convert_gpu, &gpu, &owner, convert_stream, &stream,
+                          &outlives_all)) {
         return NULL;
     }
     Pending *pending = new_pending(gpu, owner, stream, true, true);
-    if (pending) follow_later_writes(pending);
+    if (!pending) return NULL;
+    pending->outlives_all = outlives_all;
+    follow_later_writes(pending);
     return (PyObject *)pending;
 }
 
@@ -161,16 +167,12 @@ static PyObject *pending_wait(PyObject *self, PyObject *Py_UNUSED(nothing)) {
 static PyObject *pending_is_home(PyObject *self, PyObject *object) {
     Handle stream;
     if (!convert_stream(object, &stream)) return NULL;
-    return PyBool_FromLong(stream && is_home_stream((Pending *)self, stream));
+    return PyBool_FromLong(is_home_stream((Pending *)self, stream));
 }
 
 static PyObject *get_is_finished(PyObject *self, void *Py_UNUSED(closure)) {
     const Pending *pending = (Pending *)self;
     return PyBool_FromLong(pending->state == FINISHED && !pending->may_be_stale);
-}
-
-static PyObject *get_is_captured(PyObject *self, void *Py_UNUSED(closure)) {
-    return PyBool_FromLong(((Pending *)self)->state == CAPTURED);
 }
 
 static PyMethodDef methods[] = {
@@ -187,7 +189,6 @@ static PyMemberDef members[] = {
 
 static PyGetSetDef attributes[] = {
     {"is_finished", get_is_finished, NULL, NULL, NULL},
-    {"is_captured", get_is_captured, NULL, NULL, NULL},
     {NULL, NULL, NULL, NULL, NULL},
 };
 

@@ -6,8 +6,8 @@ struct StreamPolicy {
     Record record;
     Gpu *gpu; /* or NULL, with no driver */
     PyObject *device, *exporter, *owner;
-    PyObject *owners_stream, *consumers_stream,
-        *consumers_keeper; /* functions of the device, or NULL */
+    /* Functions of the device, or NULL. The user is whoever works on the consumer's stream. */
+    PyObject *owners_stream, *consumers_stream, *users_stream, *users_keeper;
     Handle given;
     int orders_exports, exports_finished, is_lasting, is_delivered, unnamed;
 };
@@ -19,7 +19,8 @@ static PyObject *policy_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
                                "owner",
                                "owners_stream",
                                "consumers_stream",
-                               "consumers_keeper",
+                               "users_stream",
+                               "users_keeper",
                                "given",
                                "orders_exports",
                                "exports_finished",
@@ -28,13 +29,14 @@ static PyObject *policy_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
                                "unnamed",
                                NULL};
     StreamPolicy *policy = new_record(type, args, kwargs);
-    if (policy && !PyArg_ParseTupleAndKeywords(
-                      args, kwargs, "O&OOOO&O&O&O&ppppi", keywords, convert_gpu, &policy->gpu,
-                      &policy->device, &policy->exporter, &policy->owner, convert_optional,
-                      &policy->owners_stream, convert_optional, &policy->consumers_stream,
-                      convert_optional, &policy->consumers_keeper, convert_stream, &policy->given,
-                      &policy->orders_exports, &policy->exports_finished, &policy->is_lasting,
-                      &policy->is_delivered, &policy->unnamed)) {
+    if (policy &&
+        !PyArg_ParseTupleAndKeywords(
+            args, kwargs, "O&OOOO&O&O&OO&ppppi", keywords, convert_gpu, &policy->gpu,
+            &policy->device, &policy->exporter, &policy->owner, convert_optional,
+            &policy->owners_stream, convert_optional, &policy->consumers_stream, convert_optional,
+            &policy->users_stream, &policy->users_keeper, convert_stream, &policy->given,
+            &policy->orders_exports, &policy->exports_finished, &policy->is_lasting,
+            &policy->is_delivered, &policy->unnamed)) {
         Py_CLEAR(policy);
     }
     return (PyObject *)policy;
@@ -156,19 +158,23 @@ Tensor *receive_our_own(const StreamPolicy *policy, Tensor *tensor) {
 }
 
 /* Steals `tensor`. The consumer will drop it while its kernels are still queued on `stream`. A
- * handle that the caller named may be destroyed by then, so there the caller must keep it. */
+ * handle that is no framework's current stream may be gone by then, so there the caller keeps it.
+ */
 static Py_NO_INLINE Tensor *outlasting_consumer(const StreamPolicy *policy, Tensor *tensor,
                                                 Handle stream) {
-    if (stream <= PER_THREAD_STREAM)
+    if (stream <= PER_THREAD_STREAM) {
         return held_for_stream(tensor, policy->gpu, stream, NULL, NULL, NULL);
-    if (policy->given) return tensor;
-    PyObject *keeper = PyObject_CallOneArg(policy->consumers_keeper, policy->device);
+    }
+    Handle current = stream;
+    bool failed = policy->given && ask_for_stream(policy, policy->users_stream, &current) < 0;
+    if (!failed && current != stream) return tensor;
+    PyObject *keeper = failed ? NULL : PyObject_CallOneArg(policy->users_keeper, policy->device);
     if (!keeper) {
         Py_DECREF(tensor);
         return NULL;
     }
     tensor = held_for_stream(tensor, policy->gpu, stream, keeper == Py_None ? NULL : keeper,
-                             policy->consumers_stream, policy->device);
+                             policy->users_stream, policy->device);
     Py_DECREF(keeper);
     return tensor;
 }

@@ -2,7 +2,32 @@
  * lets go of `keep`. Driver resources are freed this way, without the GIL or cffi. */
 #include "../core.h"
 
+#ifndef _WIN32
+#include <pthread.h>
+#endif
+
 #define CALL_LIMIT 4
+
+/* A child may not use its parent's driver. Forks are counted, as `getpid` is a system call. */
+static long fork_count;
+
+#ifndef _WIN32
+static void count_fork(void) {
+    fork_count++;
+}
+
+static void start_counting(void) {
+    pthread_atfork(NULL, NULL, count_fork);
+}
+#endif
+
+long process_id(void) {
+#ifndef _WIN32
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, start_counting);
+#endif
+    return fork_count;
+}
 
 typedef struct {
     PyObject_HEAD
