@@ -250,9 +250,9 @@ class Adapter:
         kind, colon, number = device_names.from_string(name).partition(":")
         return f"rocm{colon}{number}" if kind == "cuda" and self._is_for_rocm else name
 
-    def _current_id(self, device_type: int) -> int:
-        """The device that it means by a name with no number, at this moment."""
-        return backend_for(device_type).current_id()
+    def _current_device(self, device_type: int) -> Callable[[], int]:
+        """Gives the device that it then means by a name with no number. Each call asks that."""
+        return backend_for(device_type).current_device()
 
     @once
     def _gpus_seen(self) -> int:

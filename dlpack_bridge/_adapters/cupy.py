@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -117,8 +117,8 @@ class CuPy(Adapter):
         except RuntimeError:  # there is no driver, or no GPU
             return 0
 
-    def _current_id(self, device_type: int) -> int:
-        return int(self.framework.cuda.runtime.getDevice()) if self._gpus_seen else 0
+    def _current_device(self, device_type: int) -> Callable[[], int]:
+        return self.framework.cuda.runtime.getDevice if self._gpus_seen else lambda: 0
 
     @once
     def _worker(self) -> Worker:

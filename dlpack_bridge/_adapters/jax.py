@@ -443,13 +443,16 @@ class Jax(Adapter):
     def _is_for_rocm(self) -> bool:
         return any(device and device.type == ROCM for device in self._devices)
 
-    def _current_id(self, device_type: int) -> int:
+    def _current_device(self, device_type: int) -> Callable[[], int]:
         """Its default device, or else the first of that type that this process has."""
-        default = known_device(self.framework.config.jax_default_device)
-        if default and default.type == device_type:
-            return default.id
         known = [device for device in self._devices if device and device.type == device_type]
-        return int(known[-1].id) if known else 0
+        config, first = self.framework.config, int(known[-1].id) if known else 0
+
+        def current() -> int:
+            default = config.jax_default_device and known_device(config.jax_default_device)
+            return default.id if default and default.type == device_type else first
+
+        return current
 
 
 ADAPTER = Jax()

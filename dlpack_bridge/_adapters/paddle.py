@@ -173,9 +173,12 @@ class Paddle(Adapter):
     def _device_named(self, name: str) -> object:
         return "cuda" if name == "gpu" else name
 
-    def _current_id(self, device_type: int) -> int:
-        current = known_device(self.framework.device.get_device())
-        return current.id if current and current.type == device_type else 0
+    def _current_device(self, device_type: int) -> Callable[[], int]:
+        def current() -> int:
+            device = known_device(self.framework.device.get_device())
+            return device.id if device and device.type == device_type else 0
+
+        return current
 
     def current_stream(self, device: Device) -> int | None:
         if device.type != CUDA or device.id >= self._gpus_seen:

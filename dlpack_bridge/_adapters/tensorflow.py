@@ -266,8 +266,8 @@ class TensorFlow(Adapter):
             frozen_type=Private.EagerTensor or None,
         )
 
-    def _current_id(self, device_type: int) -> int:
-        return 0
+    def _current_device(self, device_type: int) -> Callable[[], int]:
+        return lambda: 0
 
     @once
     def _worker(self) -> Worker:

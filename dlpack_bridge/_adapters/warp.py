@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -143,8 +143,8 @@ class Warp(Adapter):
         stream = self.framework.get_cuda_device(device.id).stream
         return stream if stream.owner else None
 
-    def _current_id(self, device_type: int) -> int:
-        return int(self.framework.get_device("cuda").ordinal) if self._gpus_seen else 0
+    def _current_device(self, device_type: int) -> Callable[[], int]:
+        return lambda: self.framework.get_device("cuda").ordinal if self._gpus_seen else 0
 
     @once
     def _worker(self) -> Worker:

@@ -188,9 +188,9 @@ def on_named_device(
             return build(device, None)
         current = partial(device_names.current_id, device)
     elif adapter:
-        current = partial(adapter._current_id, named.type)
+        current = adapter._current_device(named.type)
     else:
-        current = backend_for(named.type).current_id
+        current = backend_for(named.type).current_device()
     on = cache(lambda number: build(Device(named.type, number), None))
     return build(Device(named.type, current()), lambda: on(current()))
 

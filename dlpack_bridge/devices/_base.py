@@ -84,9 +84,9 @@ class Backend:
         self.check_stream(stream, device)
         return stream
 
-    def current_id(self) -> int:
-        """Which of its devices a name with no number stands for, if no framework says so."""
-        return 0
+    def current_device(self) -> Callable[[], int]:
+        """Gives the device that a name with no number stands for, if no framework says so."""
+        return lambda: 0
 
     def stream_given(self, device: Device, options: Options) -> object:
         """The checked stream that the caller named for `device`, or None."""

@@ -63,8 +63,8 @@ class CudaBackend(Backend):
         if isinstance(stream, int) and PER_THREAD_STREAM < stream < 4096 and has_driver():
             raise StreamError(f"stream {stream} is not valid on {device}: it is no stream's handle")
 
-    def current_id(self) -> int:
-        return driver().current_device() if has_driver() else 0
+    def current_device(self) -> Callable[[], int]:
+        return gpu_for(0).threads_device if has_driver() else super().current_device()
 
     def stream_policy(
         self,

@@ -90,11 +90,6 @@ class Driver:
         device = self.get("cuDeviceGet", device_id, kind="int *")
         return self.get("cuDevicePrimaryCtxRetain", device)
 
-    def current_device(self) -> int:
-        """As in the CUDA runtime, that of this thread's context, or else the first."""
-        number = self._ffi.new("int *")
-        return 0 if self._library.cuCtxGetDevice(number) else int(number[0])
-
     @contextlib.contextmanager
     def current(self, device_id: int, stream: int = LEGACY_STREAM) -> Iterator[int]:
         """Make the stream's context current."""

@@ -75,8 +75,8 @@ def register_mock(framework, like, wrap):
         def _as_source(self, cls):
             return Source(operations=operations)
 
-        def _current_id(self, device_type):
-            return framework.gpu
+        def _current_device(self, device_type):
+            return lambda: framework.gpu
 
     own = {name: getattr(real, name) for name in _DECLARED}
     own |= {"framework": framework, "wrap": lambda _, given: wrap(given)}

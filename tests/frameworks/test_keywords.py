@@ -181,14 +181,18 @@ def test_torch_itself_moves_to_the_devices_that_only_it_knows():
     assert db.convert(meta, meta) is meta
     assert db.explain(VALUES, meta, copy=False).action == "refuse"
     assert db.convert(torch.ones(1, requires_grad=True), meta).grad_fn is not None
-    plan = db.explain(VALUES, "torch", device="mps", narrow=True)
-    assert plan.reasons[:2] == (
-        "torch lacks float64, so it is narrowed to float32",
-        "torch moves it to metal:0",
-    )
+
+
+def test_a_plan_for_mps_narrows_float64_or_refuses(monkeypatch):
     if not torch.backends.mps.is_available():
+        assert db.explain([1.0], "torch", device="mps").action == "refuse"
         with pytest.raises(db.DeviceError, match="metal:0"):
             db.convert([1.0], "torch", device="mps")
+    monkeypatch.setattr(torch.mps, "is_available", lambda: True, raising=False)
+    assert db.explain(VALUES, "torch", device="mps", narrow=True).reasons[:2] == (
+        "torch lacks float64, so it is narrowed to float32",
+        "the tensor is on cpu, and metal:0 was asked for",
+    )
 
 
 def test_where_a_jax_result_lies():

@@ -357,8 +357,8 @@ class PyTorch(Adapter):
                 return self.framework.device(name)
         return super()._device_named(name)
 
-    def _current_id(self, device_type: int) -> int:
-        return self._devices.current_id(device_type)  # type: ignore[no-any-return]
+    def _current_device(self, device_type: int) -> Callable[[], int]:
+        return self._devices.current_device(device_type)  # type: ignore[no-any-return]
 
     @once
     def _worker(self) -> Worker:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -71,11 +71,12 @@ def own_device(device: object) -> Any:
     return (device or _HOST) if where is None else _numbered(where)
 
 
-def current_id(device_type: int) -> int:
-    if device_type == _GPU:  # the commonest, and asked at each call
-        return int(torch.cuda.current_device()) if torch.cuda.is_initialized() else 0
-    name = _NAMES.get(device_type)
-    return device_names.current_id(torch.device(name)) if name else 0
+def current_device(device_type: int) -> Callable[[], int]:
+    if device_type == _GPU:  # the commonest
+        cuda = torch.cuda
+        return lambda: cuda.current_device() if cuda.is_initialized() else 0
+    name = _NAMES.get(device_type, "cpu")
+    return functools.partial(device_names.current_id, torch.device(name))
 
 
 def has_back_end(device_type: int) -> bool:

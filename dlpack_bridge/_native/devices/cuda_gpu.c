@@ -7,6 +7,7 @@ enum { EVENT_DISABLE_TIMING = 2, CAPTURE_MODE_RELAXED = 2 };
 
 #define FUNCTIONS(X)                                        \
     X(cuCtxGetCurrent, (Handle *))                          \
+    X(cuCtxGetDevice, (int *))                              \
     X(cuCtxPushCurrent_v2, (Handle))                        \
     X(cuCtxPopCurrent_v2, (Handle *))                       \
     X(cuCtxSynchronize, (void))                             \
@@ -307,6 +308,12 @@ static PyObject *gpu_is_usable(PyObject *self, PyObject *Py_UNUSED(nothing)) {
     return PyBool_FromLong(may_call_driver((Gpu *)self));
 }
 
+/* As in the CUDA runtime, that of this thread's context, or else the first. Any Gpu can say. */
+static PyObject *gpu_threads_device(PyObject *self, PyObject *Py_UNUSED(nothing)) {
+    int number;
+    return PyLong_FromLong(((Gpu *)self)->cuCtxGetDevice(&number) ? 0 : number);
+}
+
 static PyObject *gpu_watch(PyObject *self, PyObject *flag) {
     ((Gpu *)self)->is_watched = flag == Py_True;
     Py_RETURN_NONE;
@@ -315,6 +322,7 @@ static PyObject *gpu_watch(PyObject *self, PyObject *flag) {
 static PyMethodDef methods[] = {
     {"is_capturing", gpu_is_capturing, METH_O, NULL},
     {"is_usable", gpu_is_usable, METH_NOARGS, NULL},
+    {"threads_device", gpu_threads_device, METH_NOARGS, NULL},
     {"watch", gpu_watch, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
