@@ -1,6 +1,7 @@
 """Single hazards, each as the shortest program that meets it in the simulator."""
 
 import gc
+import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -154,6 +155,21 @@ def test_a_copy_that_is_dropped_early_keeps_its_source_until_it_is_read(cuda, wo
     assert world.producer.live_bytes == VALUES.nbytes
     cuda.finish(B)
     assert world.producer.live_bytes == 0
+
+
+def test_held_sources_do_not_pile_up_while_the_main_thread_is_blocked(cuda, world):
+    """Only the main thread runs Python's pending calls."""
+
+    def bytes_left_after_copies():
+        capsules = [world.produce(VALUES).__dlpack__(stream=A) for _ in range(50)]
+        time.sleep(0.05)  # by when the main thread is blocked
+        while capsules:
+            db.from_dlpack(db.from_dlpack(capsules.pop(), stream=A), copy=True, stream=B)
+            cuda.finish()
+        return world.producer.live_bytes
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(bytes_left_after_copies).result() <= VALUES.nbytes
 
 
 def test_a_copy_on_its_sources_stream_holds_nothing_and_never_blocks(cuda, world):

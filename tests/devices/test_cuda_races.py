@@ -39,10 +39,8 @@ class Machine:
         self.torch, self.cupy, self.jax = self.frameworks = [
             make(cuda) for make in (frameworks.torch, frameworks.cupy, frameworks.jax)
         ]
-        self.results, self.copied = (
-            [],
-            [],
-        )  # of hand-offs, and the memory that they were copied from
+        self.results = []  # of hand-offs
+        self.copied = []  # the memory that they were copied from
         cuda.create_stream(BLOCKING, is_blocking=True), cuda.create_stream(CAPTURING)
 
     def run(self):
@@ -65,7 +63,10 @@ class Machine:
         return self.cuda.findings + wrong
 
     def synchronise(self):
-        self.cuda.finish()
+        # With no GIL, what one thread made and another dropped is freed when the first next runs.
+        for _ in range(4):
+            self.cuda.finish()
+            self.other_thread.submit(int).result()
         if any(block() for block in self.copied):
             self.cuda.findings.append("a source is still held although its copy has run")
         self.copied.clear()

@@ -127,6 +127,7 @@ static PyObject *hold_new(PyTypeObject *Py_UNUSED(type), PyObject *args,
                           &kept)) {
         return NULL;
     }
+    free_orphans(); /* the main thread may be blocked, and no export need follow */
     return (PyObject *)new_hold(gpu, stream, kept);
 }
 

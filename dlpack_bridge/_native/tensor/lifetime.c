@@ -153,8 +153,8 @@ void free_export(Export *export) {
 }
 
 /* What threads that Python does not know have let go of. Such a thread must not wait for the GIL,
- * whose holder may be waiting for it, so the main thread, the next export or the next kernel call
- * frees them. */
+ * whose holder may be waiting for it, so the main thread frees them, or the next export, kernel
+ * call or StreamHold. */
 static _Atomic(Orphan *) orphans;
 
 void free_orphans(void) {
