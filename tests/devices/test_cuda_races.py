@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import random
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ import dlpack_bridge as db
 from tests.devices import frameworks
 from tests.devices.arrays import Region, region_of
 from tests.devices.mocks import A, B, exported_by_table, imported_by_table
+from tests.devices.other_thread import OtherThread
 from tests.devices.simulated import World
 from tests.devices.simulator import LEGACY, PER_THREAD
 
@@ -51,7 +51,7 @@ class Machine:
             streams = self.cupy.module.Stream
             self.cupy.use(self.pick(self.cupy.current, streams.null, streams()))
             rule = self.pick(*rules) if self.items else self.rule_import
-            self.other_thread.submit(rule).result() if self.pick(0, 0, 1) else rule()
+            self.other_thread.run(rule) if self.pick(0, 0, 1) else rule()
             if not self.random.randrange(20):
                 self.synchronise()
             if self.cuda.findings:
@@ -63,10 +63,9 @@ class Machine:
         return self.cuda.findings + wrong
 
     def synchronise(self):
-        # With no GIL, what one thread made and another dropped is freed when the first next runs.
-        for _ in range(4):
+        for _ in range(3):  # what is freed may be held again, for another stream
             self.cuda.finish()
-            self.other_thread.submit(int).result()
+            self.other_thread.settle()
         if any(block() for block in self.copied):
             self.cuda.findings.append("a source is still held although its copy has run")
         self.copied.clear()
@@ -226,7 +225,7 @@ class Machine:
 
 
 def findings(cuda, seed):
-    with ThreadPoolExecutor(1) as other_thread:
+    with OtherThread() as other_thread:
         return Machine(cuda, seed, other_thread).run()
 
 
