@@ -58,6 +58,8 @@ class Private(PrivateNames):
     old_from_capsule = Name("jax._src.lib:xla_extension.dlpack_managed_tensor_to_buffer")  # 0.4.35
     skip_checks = "_skip_checks"  # a keyword of the array's constructor
     jit_info = "_jit_info"  # an attribute of a jitted function
+    host_callbacks = "host_callbacks"  # a list in the context of a module that is being lowered
+    buffer_sorter = "_buffer_callback_lowering.<locals>.wrapped_callback"  # one of its items
 
 
 def _plainly_strided(tensor: Tensor) -> Tensor:

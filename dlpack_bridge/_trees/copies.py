@@ -88,6 +88,15 @@ def fill(new: Any, state: dict[Any, Any], original: Any) -> Any:
     return new
 
 
+def overwrite(x: Any, state: dict[Any, Any]) -> None:
+    """Makes `state` all the items and attributes of `x`."""
+    for name in attributes_of(x):  # cached values go too
+        object.__delattr__(x, name)
+    if hasattr(base := base_of(x), "clear"):
+        base.clear(x)
+    fill(x, state, x)
+
+
 def _made(original: Any, state: dict[Any, Any]) -> Any:
     base = base_of(original)
     if base is MappingProxyType:

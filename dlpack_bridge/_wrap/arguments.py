@@ -1,6 +1,7 @@
 """One call's arguments, sorted into the caller's tensors, constants and a structure."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -8,12 +9,25 @@ import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.unstrided import unstrided
+from dlpack_bridge._loading import load
 from dlpack_bridge._trees import TreeDef, is_tensor
 from dlpack_bridge._trees.leaves import NUMBERS
 
 
 def is_number(x: object) -> bool:
     return type(x) in NUMBERS
+
+
+@functools.cache
+def caller_named(name: str) -> Any:
+    """The module that serves a framework's gradients and transforms, if there is one."""
+    return load(f"{__package__}.{name}_caller") if name in ("torch", "jax") else None
+
+
+def _is_followed(x: Any, adapter: Any) -> bool:
+    """Whether it has a gradient or is a tracer."""
+    caller = adapter and caller_named(adapter.name)
+    return bool(caller and caller.is_followed(x))
 
 
 def _is_incidental(x: Any, adapter: Any) -> bool:
@@ -39,6 +53,9 @@ class Structure:
         kwargs = self.treedef.unflatten_all(leaves)
         return [kwargs.pop(key) for key in [*kwargs] if type(key) is int], kwargs
 
+    def is_flat(self) -> bool:
+        return self.treedef is None and self.places == tuple(range(len(self.places)))
+
     def path_to(self, place: int) -> str:
         """Such as `argument 'state'['x']`."""
         leaf = self.places.index(place)
@@ -60,18 +77,22 @@ class Arguments:
 
     `is_traced` says which positions and keywords a jitted function takes as data. The Python
     numbers in those are constants too, so that a new value needs no new compilation.
+
+    `key` is the data of a JAX key. If JAX is the caller it is the last tensor, and `has_key`.
     """
+
+    written: tuple[int, ...] = ()  # the tensors that the function is declared to write
 
     def __init__(
         self,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         is_traced: Callable[[int | str], bool] | None = None,
+        key: Any = None,
     ) -> None:
         self.given = args, kwargs
         self.tensors: list[Any] = []
         self.constants: list[Any] = []
-        self.adapter: Any = None  # the caller's
         leaves: Sequence[Any] = args
         treedef = None
         if kwargs or not all(map(is_tensor, args)):
@@ -79,7 +100,12 @@ class Arguments:
             leaves = (
                 _flatten_for_jit(treedef, trees, is_traced) if is_traced else treedef.add(trees)
             )
+        self.adapter = _callers_adapter(leaves if key is None else [*leaves, key])
         self.structure = Structure(treedef, self._sort(leaves))
+        self.has_key = key is not None and _native.dispatch_entry(key).adapter is self.adapter
+        self.key = None if self.has_key else key
+        if self.has_key:
+            self.tensors.append(key)
 
     def _sort(self, leaves: Sequence[Any]) -> tuple[int, ...]:
         tensors, constants, places = self.tensors, self.constants, []
@@ -92,16 +118,23 @@ class Arguments:
                 place = tied[id(leaf)]
             else:
                 adapter = _native.dispatch_entry(leaf).adapter
-                if not tensors and not _is_incidental(leaf, adapter):
-                    self.adapter, place = adapter, 0
-                elif tensors and adapter is self.adapter:
-                    place = len(tensors)
-                else:
-                    place = ~len(constants)
-                (constants if place < 0 else tensors).append(leaf)
-                tied[id(leaf)] = place
+                is_callers = adapter is self.adapter and (
+                    bool(tensors) or not _is_incidental(leaf, adapter)
+                )
+                tied[id(leaf)] = place = len(tensors) if is_callers else ~len(constants)
+                (tensors if is_callers else constants).append(leaf)
             places.append(place)
         return tuple(places)
+
+
+def _callers_adapter(leaves: Sequence[Any]) -> Any:
+    """That of the first tensor that is followed, or else of the first that is not incidental."""
+    tensors = [(x, _native.dispatch_entry(x).adapter) for x in leaves if type(x) not in NUMBERS]
+    if any(adapter is not tensors[0][1] for _, adapter in tensors):
+        for x, adapter in tensors:
+            if _is_followed(x, adapter):
+                return adapter
+    return next((adapter for x, adapter in tensors if not _is_incidental(x, adapter)), None)
 
 
 def _flatten_for_jit(

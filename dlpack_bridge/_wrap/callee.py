@@ -1,47 +1,67 @@
 """What a framework can do with a function that is written for it, beyond calling it."""
 
+import zlib
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, Protocol, TypeAlias
+
+import numpy as np
 
 from dlpack_bridge._adapters.operations import TensorMeta
-from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.dtype import DType, to_numpy
 from dlpack_bridge._model.errors import BridgeError
+from dlpack_bridge._native import convert
 
 Tensors: TypeAlias = Sequence[Any]
 Indices: TypeAlias = tuple[int, ...]
 Flat: TypeAlias = Callable[[Tensors], list[Any]]
-# From the cotangents of some outputs to the gradients, in the framework's own complex convention.
-Pull: TypeAlias = Callable[[Indices, Tensors], list[Any]]
 
 HOW_TO_DECLARE = "pass returns=, a function from the arguments to examples of the results"
 
 
 def meta_of(x: Any) -> TensorMeta:
-    return TensorMeta(tuple(map(int, x.shape)), DType(x.dtype))
+    """An extent may be a symbol of PyTorch, which `int` would fix to its present value."""
+    shape = [n if type(n).__name__ == "SymInt" else int(n) for n in x.shape]
+    return TensorMeta(tuple(shape), DType(x.dtype))
+
+
+def checksum(array: Any) -> int:
+    """Of the values of a NumPy array."""
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
+class Linear(Protocol):
+    """The derivative of one run, with respect to some primals. `given` names some results."""
+
+    def pull(self, given: Indices, cotangents: Tensors, /) -> list[Any]:
+        """The gradients of those primals, in the framework's own convention for complex ones."""
+
+    def push(self, given: Indices, tangents: Tensors, /) -> list[Any]:
+        """The tangents of those results."""
+
+
+class Guard(Protocol):
+    """Watches one run of a function."""
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any: ...
+
+    def digest_of(self, results: Tensors) -> int:
+        """Also checks them. Two runs that compute their results alike have one digest."""
 
 
 class Callee:
     """A framework that can only call the function. PyTorch and JAX each have a subclass."""
 
     has_gradients = False
-    xp: Any = None  # its namespace
-    state_size = 0  # the bytes that say where its global random generators stand
 
     def __init__(self, name: str, label: str, *, may_write: bool) -> None:
-        """`may_write` is whether the function may change its inputs."""
+        """`may_write` is false under `assume_no_writes`, and if its tensors are immutable."""
         self.name, self.label, self.may_write = name, label, may_write
 
     def no_gradient(self) -> BridgeError:
         return BridgeError(
             f"{self.label}() is written for {self.name}, and gradients cross only between torch "
-            "and jax. If none is meant, detach its inputs or stop their gradient"
-        )
-
-    def no_forward_mode(self) -> BridgeError:
-        return BridgeError(
-            f"{self.label}() has no gradient in forward mode; use reverse mode, as in "
-            "jacrev(jacrev(f)) for a Hessian"
+            "and jax. Give wrap its gradient as vjp=, or, if none is meant, detach its inputs or "
+            "stop their gradient"
         )
 
     def cannot_trace(self, cause: str) -> BridgeError:
@@ -50,50 +70,80 @@ class Callee:
             f"{HOW_TO_DECLARE}"
         )
 
-    def trace(self, function: Flat, given: Sequence[TensorMeta]) -> list[TensorMeta]:
-        """Call it on tensors without values."""
+    def not_repeatable(self) -> BridgeError:
+        return BridgeError(
+            f"{self.label}() computed something else when it was run again: it draws random "
+            "numbers from a generator of its own, or something that it uses has changed. Pass the "
+            "random numbers or that state as arguments"
+        )
+
+    def trace(self, applied: Any, constants: Tensors, given: Sequence[TensorMeta]) -> Any:
+        """The shapes of the results of an `Applied`, from a run on tensors without values."""
         raise self.cannot_trace(f"{self.name} code cannot be traced")
 
-    def linearise(
-        self, function: Flat, primals: Tensors, wrt: Indices, *, is_derivative: bool
-    ) -> tuple[list[Any], Pull]:
-        """Call it, and keep what its gradient with respect to the primals `wrt` needs."""
-        raise self.no_gradient()
+    def guard(self, constants: Tensors, key: Any, checks: bool, digests: bool) -> Guard | None:
+        """For a run that `checks` its purity, or whose random numbers come from the `key`."""
+        return None
 
-    def record(self, function: Flat, tensors: Tensors) -> list[Any]:
-        """Call it, and append the state from which it drew random numbers."""
+    def digested(
+        self, applied: Any, constants: Tensors, tensors: Tensors, wrt: Indices
+    ) -> tuple[list[Any], int]:
+        """The results of an `Applied`, and a digest that a run for the gradient must give too."""
         raise NotImplementedError
 
-    def replaying(self, state: Any) -> AbstractContextManager[object]:
-        return nullcontext()
+    def linearise(
+        self, program: Any, constants: Tensors, primals: Tensors, wrt: Indices
+    ) -> tuple[list[Any], Linear]:
+        """Call a program, and keep what its derivative with respect to the primals `wrt` needs."""
+        raise self.no_gradient()
+
+    def check_same(self, first: Linear, second: Linear) -> None:
+        """Raises unless two runs on the same primals have the same derivative."""
+        raise NotImplementedError
 
     def conjugate(self, x: Any) -> Any:
         raise NotImplementedError
-
-    def comparable(self, found: Any, expected: Any) -> tuple[Any, Any] | None:
-        """Both in one dtype that has arithmetic. None if they are equal, or have no values yet."""
-        raise NotImplementedError
-
-    def agree(self, found: Tensors, expected: Tensors) -> bool:
-        """Whether two runs gave the same results, but for the order of their sums."""
-        return all(self._is_close(*pair) for pair in zip(found, expected, strict=True))
-
-    def _is_close(self, found: Any, expected: Any) -> bool:
-        if (pair := self.comparable(found, expected)) is None:
-            return True
-        is_exact = any(kind in str(expected.dtype) for kind in ("int", "bool"))
-        if is_exact or pair[0].shape != pair[1].shape:
-            return False
-        xp = self.xp
-        epsilon = float(xp.finfo(expected.dtype).eps)
-        largest = float(xp.max(xp.nan_to_num(xp.abs(pair[1]), posinf=0.0)))
-        allowed = min(256 * epsilon, epsilon**0.5) * largest
-        return bool(xp.all(xp.isclose(*pair, rtol=0.0, atol=allowed, equal_nan=True)))
 
     def traced_arguments(self, function: object) -> Callable[[int | str], bool] | None:
         """For a compiled function, which of its positions and keywords are data."""
         return None
 
     def compiled(self, program: Any, key: object, constants: Tensors, given: Any) -> Any:
-        """A program that does the same more quickly, or else `program`."""
+        """A program that does the same more quickly, or else `program`. It is kept by any `key`."""
         return program
+
+    # A loop over a batch uses the rest. These work for any framework, by way of NumPy.
+
+    def copy(self, x: Any) -> Any:
+        return x.copy("K") if type(x) is np.ndarray else convert(x, x, copy=True)
+
+    def rows(self, x: Any) -> Sequence[Any]:
+        array = x if type(x) is np.ndarray else convert(x, "numpy", device="cpu")
+        rows = [array[at, ...] for at in range(len(array))]
+        return rows if array is x else [convert(row, x) for row in rows]
+
+    def kept(self, result: Any) -> Any:
+        """A result, safe from the function's next run."""
+        return convert(result, "numpy", device="cpu", copy=True)
+
+    def stack(self, results: Tensors) -> Any:
+        return np.stack(results)
+
+    def empty(self, meta: TensorMeta) -> Any:
+        assert meta.shape is not None
+        return np.empty(meta.shape, to_numpy(DType(meta.dtype)))
+
+    def broadcast(self, result: Any, shape: Sequence[int]) -> Any:
+        return np.broadcast_to(self.kept(result), shape)
+
+
+class NoGradient:
+    """The `Linear` of a function whose framework has no gradients."""
+
+    def __init__(self, callee: Callee) -> None:
+        self._callee = callee
+
+    def pull(self, given: Indices, operands: Tensors, /) -> NoReturn:
+        raise self._callee.no_gradient()
+
+    push = pull

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from dlpack_bridge import _native
@@ -14,8 +15,9 @@ from dlpack_bridge._convert.requirements import Requirements
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError, DTypeError, LayoutError, located
 from dlpack_bridge._model.views import READ_ONLY, view
-from dlpack_bridge._wrap.callee import Indices, Pull, Tensors
-from dlpack_bridge._wrap.programs import Program, SavedPullback
+from dlpack_bridge._wrap.arguments import is_number
+from dlpack_bridge._wrap.callee import Indices, Linear, Tensors
+from dlpack_bridge._wrap.programs import Direction, Program, Saved
 
 Where: TypeAlias = Callable[[int, bool], str]  # names the argument or the result of an index
 _WORTH_SHARING = 2**14  # elements. For fewer, a copy is quicker than the test for overlap.
@@ -36,6 +38,15 @@ class Conversions(NamedTuple):
         plain, detaching = (targets.changed(reqs, lends=True) for reqs in each[:2])
         return cls(plain, detaching, *each[2:])
 
+    @property
+    def may_write(self) -> bool:
+        target = self.plain.target
+        return not (self.plain.options.assume_no_writes or (target and target.immutable))
+
+    def for_immutable_caller(self) -> "Conversions":
+        """A function that writes its arguments would fail on a read-only view of one."""
+        return self._replace(detaching=self.private) if self.may_write else self
+
     def for_input(
         self, x: object, *, copies: bool = False, is_callers: bool = False
     ) -> Requirements | None:
@@ -44,11 +55,39 @@ class Conversions(NamedTuple):
         None for one of the callee's own. It is not converted, so it may be sparse or a subclass.
         """
         entry, plain = _native.dispatch_entry(x), self.plain
-        if copies and not (entry.adapter and entry.adapter.immutable):
+        is_immutable = bool(entry.adapter and entry.adapter.immutable)
+        if copies and not is_immutable:
             return self.private
         if entry.adapter and entry.adapter is plain.adapter and plain.options.device is None:
             return None
+        if is_immutable and self.may_write:
+            return self.private
         return self.detaching if is_callers and entry.source.operations.bar_gradient else plain
+
+
+class WeakConstants(Sequence[Any]):
+    """The constants of a compiled graph, which is never freed, and so must not keep them alive."""
+
+    def __init__(self, originals: Tensors, convert: Callable[[Tensors], Tensors]) -> None:
+        self._references = [x if is_number(x) else weakref.ref(x) for x in originals]
+        self._convert = convert
+
+    def originals(self) -> list[Any]:
+        return [x if is_number(x) else x() for x in self._references]
+
+    def on_loss(self, callback: Callable[[], object]) -> None:
+        for x in self.originals():
+            if not is_number(x):
+                weakref.finalize(x, callback).atexit = False
+
+    def __len__(self) -> int:
+        return len(self._references)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._convert(self.originals()))
+
+    def __getitem__(self, index: Any) -> Any:
+        return [*self][index]
 
 
 @dataclasses.dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
@@ -62,13 +101,34 @@ class Crossing:
     constants: Tensors
     conversions: Conversions
     where: Where | None = None
+    vjp: Any = None  # the gradient that `wrap` was given
+    # The rest is for the graphs of PyTorch.
+    is_staged: bool = False  # it is in one, even if that runs on real tensors
+    written: Indices = ()
+    key: str = ""
+    shapes: dict[object, Any] = dataclasses.field(default_factory=dict)
+    needs: Any = None  # the token of the operator that it is a derivative of
 
     def __repr__(self) -> str:
         """It has no address in it, as `torch.jit.trace` compares the reprs of two runs."""
         return self.program.callee.label
 
     def of(self, program: Program, where: Where | None = None) -> "Crossing":
-        return Crossing(program, self.constants, self.conversions, where)
+        constants = self.constants if program.root else ()
+        return Crossing(program, constants, self.conversions, where, is_staged=self.is_staged)
+
+    def recorded(self, wrt: Indices) -> "Crossing":
+        """Itself, or one whose results end with a digest, for a gradient that runs it again."""
+        if (program := self.program.recorded(wrt)) is self.program:
+            return self
+        return self.of(program, self.where)
+
+    def converted_constants(self, constants: Tensors, *, copies: bool = False) -> list[Any]:
+        found = [*constants]
+        for at, x in enumerate(constants):
+            if not is_number(x) and (reqs := self.conversions.for_input(x, copies=copies)):
+                (found[at],) = self.converted([x], reqs, start=~at)
+        return found
 
     def locate(self, error: Exception, index: int, *, is_result: bool = False) -> None:
         where = self.where(index, is_result) if self.where else "gradient"
@@ -96,8 +156,7 @@ class Crossing:
 
     def protected(self, x: Any) -> Any:
         """A tensor that the function must not change. A read-only one is shared or copied."""
-        adapter = self.conversions.plain.adapter
-        if not self.program.callee.may_write or (adapter and adapter.immutable):
+        if not self.program.callee.may_write:
             return x
         try:
             return view(_native.convert(x, _native.Tensor, detach=True), add=READ_ONLY)
@@ -113,7 +172,7 @@ class Crossing:
     def __call__(self, tensors: Tensors, to: object, **keywords: object) -> list[Any]:
         """The caller looks after the gradient. `keywords` say how the results are converted."""
         inputs = self.converted(tensors, self.conversions.detaching)
-        return self.returned(self.program(self.constants, inputs), inputs, to, **keywords)
+        return self.returned(self.program([*self.constants], inputs), inputs, to, **keywords)
 
     def returned(
         self, results: Tensors, inputs: Tensors, to: object, **keywords: object
@@ -130,14 +189,13 @@ class Crossing:
     def linearise(self, tensors: Tensors, wrt: Indices, to: object, **keywords: object) -> Any:
         """The results, and a `Run`."""
         inputs = self.converted(tensors, self.conversions.detaching)
-        results, pull = self.program.linearise(self.constants, inputs, wrt)
-        run = Run(self, pull, [inputs[at] for at in wrt], () if self.program.is_pure else results)
-        return self.returned(results, inputs, to, **keywords), run
+        results, linear = self.program.linearise([*self.constants], inputs, wrt)
+        return self.returned(results, inputs, to, **keywords), Run(self, linear, inputs, wrt)
 
     def infer(self, given: Sequence[TensorMeta], to: str) -> list[TensorMeta]:
         """What it will return to the framework `to`."""
         found = self.in_dtypes_of(self.conversions.plain, given)
-        found = self.program.infer(self.constants, found)
+        found = self.program.infer([*self.constants], found)
         return self.in_dtypes_of(self.for_results(to), found, is_result=True)
 
     def in_dtypes_of(
@@ -168,10 +226,20 @@ class Run(NamedTuple):
     """What one call has kept for its gradient, in the callee's tensors."""
 
     crossing: Crossing
-    pull: Pull
-    primals: Tensors  # those that have a gradient
-    first_results: Tensors  # the results, which a second run must give again. Empty if it is pure.
+    linear: Linear
+    inputs: Tensors
+    wrt: Indices
 
-    def pullback(self, given: Indices) -> Crossing:
-        saved = SavedPullback(self.crossing.program, self.pull, self.primals, given)
-        return Crossing(saved, (), self.crossing.conversions)
+    def saved(self, direction: Direction) -> Saved:
+        primals = [self.inputs[at] for at in self.wrt]
+        return Saved(self.crossing.program, self.linear, primals, direction)
+
+    def derivative(self, direction: Direction) -> Crossing:
+        return self.crossing.of(self.saved(direction))
+
+    def check_repeatable(self) -> None:
+        """Raises unless another run has the same derivative, as one for the second order must."""
+        program = self.crossing.program
+        if not program.is_pure:
+            _, again = program.linearise([*self.crossing.constants], self.inputs, self.wrt)
+            program.callee.check_same(self.linear, again)

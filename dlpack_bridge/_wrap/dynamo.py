@@ -13,6 +13,7 @@ import collections
 import functools
 import sys
 import types
+import weakref
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from typing import Any
@@ -25,7 +26,9 @@ from dlpack_bridge._contracts.compiling import Decision, in_graph, meet_in_graph
 from dlpack_bridge._trees import is_container, is_tensor, tensors_in
 from dlpack_bridge._trees.nodes import slots_of
 from dlpack_bridge._wrap import torch_caller
+from dlpack_bridge._wrap.arguments import Arguments, is_number
 from dlpack_bridge._wrap.call import BY_KEY
+from dlpack_bridge._wrap.crossing import WeakConstants
 
 torch: Any = sys.modules["torch"]
 _TENSORS = (torch.Tensor, np.ndarray)  # Dynamo holds a NumPy array as a tensor
@@ -46,8 +49,16 @@ _objects = types.ModuleType("objects")
 @torch.compiler.assume_constant_result
 def _name_of(obj: object, identity: int = 0) -> str:
     """Passing `id(obj)` as `identity` makes the compiler compile again for another object."""
-    setattr(_objects, name := f"at_{id(obj)}", obj)
+    name = f"at_{id(obj)}"
+    if _is_immutable_tensor(obj):  # a loop may pass a new one at each step
+        obj = weakref.ref(obj, lambda _: vars(_objects).pop(name, None))
+    setattr(_objects, name, obj)
     return name
+
+
+def _is_immutable_tensor(x: object) -> bool:
+    adapter = is_tensor(x) and _native.dispatch_entry(x).adapter
+    return bool(adapter and adapter.immutable)
 
 
 def _named(name: str) -> Any:
@@ -202,7 +213,44 @@ def _from_input(x: Any) -> Any:
     for symbol, number in (torch.SymInt, int), (torch.SymFloat, float), (torch.SymBool, bool):
         if isinstance(x, symbol):
             return number(x)
-    return _named(x[0]) if isinstance(x, tuple) else x
+    if not isinstance(x, tuple):
+        return x
+    found = _named(x[0])
+    return found() if isinstance(found, weakref.ref) and _is_immutable_tensor(found()) else found
+
+
+def _without_constants(wrapped: Any, treedef: Any, leaves: list[Any], arguments: Any) -> None:
+    """Gives `arguments` a structure that holds no JAX array, as a class of the user's would."""
+    stand_ins = {id(x): np.float32(0) for x in leaves if _is_immutable_tensor(x)}
+    args, kwargs = _unpack(treedef, (stand_ins.get(id(x), x) for x in leaves))
+    arguments.structure = Arguments(args, kwargs, wrapped.traced_arguments).structure
+
+
+def _examples_from(returns: Any, structure: Any, device: Any) -> Any:
+    def examples(constants: Any, given: Any) -> Any:
+        tensors = [
+            torch.zeros((), dtype=getattr(torch, str(dtype)), device=device).expand(shape)
+            for shape, dtype, *_ in given
+        ]
+        args, kwargs = structure.unflatten(tensors, constants)
+        return returns(*args, **kwargs)
+
+    return examples
+
+
+def _staged(wrapped: Any, arguments: Any) -> tuple[Any, Any]:
+    """The crossing and the `Applied` of a node."""
+    returns, tensors = wrapped.options.returns, arguments.tensors
+    is_dynamic = bool(returns) and any(type(n) is not int for x in tensors for n in x.shape)
+    with Private.outside_modes():
+        wrapped.callee  # noqa: B018 - it may make tensors as it loads, and those must be real
+    crossing, applied = wrapped.crossing(arguments, torch_caller, is_dynamic=is_dynamic)
+    crossing.is_staged = applied.is_traced = True
+    if is_dynamic:
+        applied.examples = _examples_from(returns, applied.structure, tensors[0].device)
+    if not all(map(is_number, arguments.constants)):
+        crossing.constants = WeakConstants(arguments.constants, crossing.converted_constants)
+    return crossing, applied
 
 
 def _decide_to_call(key: str, treedef: Any, inputs: Any) -> Decision:
@@ -211,15 +259,14 @@ def _decide_to_call(key: str, treedef: Any, inputs: Any) -> Decision:
     args, kwargs = _unpack(treedef, iter(leaves))
     _check_packed((args, kwargs), tensors_in((args, kwargs)))
     for x in filter(is_tensor, leaves):
-        adapter = _native.dispatch_entry(x).adapter
-        if not (torch.is_tensor(x) or (adapter and adapter.immutable)):
+        if not (torch.is_tensor(x) or _is_immutable_tensor(x)):
             raise TypeError(f"a graph would not see a change to a {type(x).__name__}")
     arguments = wrapped.arguments_of(args, kwargs)
     if not (arguments.tensors and torch.is_tensor(arguments.tensors[0])):
-        raise TypeError("the first tensor is not PyTorch's")
-    with Private.outside_modes():
-        wrapped.callee  # noqa: B018 - it may make tensors as it loads, and those must be real
-    crossing, applied = wrapped.crossing(arguments, torch_caller)
+        raise TypeError("the caller is not PyTorch, as the first tensor is not its own")
+    if any(map(_is_immutable_tensor, leaves)):
+        _without_constants(wrapped, treedef, leaves, arguments)
+    crossing, applied = _staged(wrapped, arguments)
     positions = {id(x): at for at, x in enumerate(leaves)}
     used = [positions[id(x)] for x in arguments.tensors]
 
@@ -282,8 +329,8 @@ def _meet_inputs(inputs: Any, values: list[Any], keywords: tuple[str, ...]) -> s
 @torch.compiler.assume_constant_result
 def _reason_to_stay_outside(key: str) -> str | None:
     wrapped = BY_KEY[key]
-    if wrapped.name == "torch" and wrapped._keywords["device"] is not None:
-        return "a PyTorch function that is wrapped with device= is not traced"
+    if wrapped.name == "torch" and (wrapped.options.device is not None or wrapped.options.vjp):
+        return "a PyTorch function that is wrapped with device= or vjp= is not traced"
     if not wrapped.knows_shapes:
         return f"outside_the_graph_for_want_of_returns: give wrap returns= for {wrapped.label}()"
     return None

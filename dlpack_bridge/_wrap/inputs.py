@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from dlpack_bridge import _native
-from dlpack_bridge._contracts.binding import Binding, check_specs
+from dlpack_bridge._contracts.binding import Argument, Binding, check_specs
+from dlpack_bridge._contracts.conform import conform
 from dlpack_bridge._contracts.signatures import signatures_of
 from dlpack_bridge._contracts.spec import Spec
 from dlpack_bridge._convert.requirements import Requirements
@@ -23,18 +24,30 @@ class Inputs(Binding):
 
     def prepare_writes(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], sharing: Requirements
-    ) -> None:
-        """Refuses any of the caller's tensors that would not see the function's writes."""
+    ) -> list[Any]:
+        """The caller's tensors that are written. Refuses any that would not see the writes."""
+        written = []
+
+        def prepare(argument: Argument, x: Any) -> None:
+            if argument.spec._contract.writable:
+                _prepare_write(x, argument.spec, sharing)
+                written.append(x)
+
         self.check_exclusive(args, kwargs)
-        self.visit(lambda argument, x: _prepare_write(x, argument.spec, sharing), args, kwargs)
+        self.visit(prepare, args, kwargs)
+        return written
 
 
 def _prepare_write(x: Any, spec: Spec, sharing: Requirements) -> None:
     entry = _native.dispatch_entry(x)
-    if not spec._contract.writable or entry.adapter is sharing.adapter:
+    if entry.adapter is sharing.adapter:
         return
     source = entry.source
-    if source.rebind or source.operations.describe(x):
+    meta = source.operations.describe(x)
+    if meta and meta.strides is not None and not (sharing.target and sharing.target.immutable):
+        conform(x, spec, {})  # a graph of PyTorch copies the new values into it
+        return
+    if source.rebind or meta:
         raise ReadOnlyError(
             "it is to be written, which a tensor that is traced or computed lazily cannot be; "
             "have the function return its result"

@@ -4,14 +4,19 @@ XLA only lends its buffers. The function gets copies of them, unless it has prom
 change nor to keep its inputs.
 """
 
+import atexit
+import functools
 import gc
 import importlib.util
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from types import MethodType
 from typing import Any
 
+import numpy as np
+
 from dlpack_bridge import _native
+from dlpack_bridge._adapters.jax import Private
 from dlpack_bridge._adapters.operations import TensorMeta
 from dlpack_bridge._loading import load
 from dlpack_bridge._model.device import CPU, Device
@@ -20,7 +25,7 @@ from dlpack_bridge._model.errors import warn
 from dlpack_bridge._model.ranges import NARROWER
 from dlpack_bridge._model.streams import UNKNOWN
 from dlpack_bridge._native import Tensor
-from dlpack_bridge._wrap.callee import Tensors
+from dlpack_bridge._wrap.callee import Tensors, meta_of
 from dlpack_bridge._wrap.crossing import Crossing
 from dlpack_bridge._wrap.jax_callee import struct_of
 from dlpack_bridge.devices._base import NO_SYNC
@@ -28,15 +33,30 @@ from dlpack_bridge.devices._cuda import CudaBackend
 from dlpack_bridge.devices._cuda_driver import LEGACY_STREAM
 
 jax: Any = sys.modules["jax"]
+mlir = load("jax.interpreters.mlir")
 _CUDA = CudaBackend()
 _MODULE = "jax.experimental.buffer_callback"  # JAX 0.4.35 lacks it
 _buffer_callback = load(_MODULE).buffer_callback if importlib.util.find_spec(_MODULE) else None
 
 
+@functools.cache
+def _wait_at_exit() -> None:
+    """A callback that runs while Python shuts down would abort the process."""
+
+    @atexit.register
+    def wait() -> None:
+        # Each device runs its callbacks in order, and `jax.effects_barrier` waits for none of them.
+        last = jax.jit(lambda x: jax.pure_callback(np.array, x, x))
+        for device in jax.local_devices():
+            with jax.transfer_guard("allow"):
+                last(jax.device_put(np.float32(0), device)).block_until_ready()
+
+
 class Callback:
     def __init__(self, crossing: Crossing, expected: Sequence[TensorMeta]) -> None:
+        _wait_at_exit()
         self._crossing, self._expected = crossing, expected
-        self._is_watched = not crossing.program.callee.may_write
+        self._is_watched = crossing.conversions.plain.options.assume_no_writes
         self._for_inputs = (
             crossing.conversions.plain if self._is_watched else crossing.conversions.private
         )
@@ -82,8 +102,13 @@ class Callback:
             )
         return answer
 
-    def on_host(self, context: Any, outputs: Tensors, *buffers: Any) -> None:
-        self._watched(self._fill, [*map(_native.from_dlpack, buffers)], outputs)
+    def on_host(self, context: Any, *buffers: Any) -> None:
+        """XLA's buffers are those of the inputs, and then those of the results."""
+        start = len(buffers) - len(self._expected)
+        if self._is_watched:
+            self._watched(self._fill, [*map(_native.from_dlpack, buffers[:start])], buffers[start:])
+        else:
+            self._fill(buffers[:start], buffers[start:])
 
     def _fill(self, lent: Tensors, outputs: Tensors) -> None:
         for at, result in enumerate(self._results(lent)):
@@ -91,8 +116,10 @@ class Callback:
             on_host = tensor if tensor._on_host else _native.from_dlpack(tensor, device=CPU)
             _native.copyto(outputs[at], on_host)
 
-    def on_device(self, context: Any, outputs: Tensors, *buffers: Any) -> None:
+    def on_device(self, context: Any, *given: Any) -> None:
         """Its buffers are ready on XLA's stream, and the function works on its framework's."""
+        start = len(given) - len(self._expected)
+        buffers, outputs = given[:start], given[start:]
         device = Device(*outputs[0].__dlpack_device__())
         own = self._streams.current(device) or LEGACY_STREAM
         with _CUDA.ordered_as(device, context.stream or LEGACY_STREAM, by=own):
@@ -120,19 +147,25 @@ class Callback:
         ]
 
 
-def through_the_host(crossing: Crossing, expected: Sequence[TensorMeta], tensors: Tensors) -> Any:
-    callback = Callback(crossing, expected).as_arrays
-    return jax.pure_callback(callback, [*map(struct_of, expected)], *tensors)
+def lowering(method: Callable[..., None] | None) -> Callable[..., Any]:
+    """A rule that calls this method of `Callback` on XLA's own buffers, or else on arrays."""
 
+    def rule(context: Any, *operands: Any, crossing: Crossing) -> Any:
+        crossing.program.refuse_if_undefined()
+        expected = [*map(meta_of, context.avals_out)]
+        callback, structs = Callback(crossing, expected), [*map(struct_of, expected)]
+        # XLA packs the narrower dtypes.
+        is_packed = any(DType(x.dtype).bits < 8 for x in (*expected, *context.avals_in))
+        if method is None or _buffer_callback is None or is_packed:
+            staged = functools.partial(jax.pure_callback, callback.as_arrays, structs)
+            return mlir.lower_fun(staged, multiple_results=True)(context, *operands)
+        flat = MethodType(method, callback)
+        staged = _buffer_callback(lambda run, outputs, *given: flat(run, *given, *outputs), structs)
+        results = mlir.lower_fun(staged, multiple_results=True)(context, *operands)
+        # JAX's own layer only sorts the buffers into trees, which takes as long as a small call.
+        registered = getattr(context.module_context, Private.host_callbacks, None)
+        if registered and getattr(registered[-1], "__qualname__", "") == Private.buffer_sorter:
+            registered[-1] = flat
+        return results
 
-def in_place(
-    method: Callable[..., None],
-    crossing: Crossing,
-    expected: Sequence[TensorMeta],
-    tensors: Tensors,
-) -> Any:
-    dtypes = [DType(x.dtype) for x in (*expected, *tensors)]
-    if _buffer_callback is None or any(dtype.bits < 8 for dtype in dtypes):  # XLA packs those
-        return through_the_host(crossing, expected, tensors)
-    callback = partial(method, Callback(crossing, expected))
-    return _buffer_callback(callback, [*map(struct_of, expected)])(*tensors)
+    return rule

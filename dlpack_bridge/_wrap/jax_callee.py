@@ -1,15 +1,19 @@
 """JAX as the callee. Loaded once JAX is."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from dlpack_bridge import _native
 from dlpack_bridge._adapters.jax import Private
 from dlpack_bridge._adapters.operations import TensorMeta
+from dlpack_bridge._model.caches import keep
 from dlpack_bridge._model.dtype import DType, to_numpy
-from dlpack_bridge._wrap.callee import Callee, Flat, Indices, Pull, Tensors, meta_of
-from dlpack_bridge._wrap.programs import Program, Pullback
+from dlpack_bridge._wrap.callee import Callee, Flat, Indices, Linear, Tensors, meta_of
+from dlpack_bridge._wrap.jax_digest import calls_back, digest_of, digest_of_values
+from dlpack_bridge._wrap.programs import Direction, Program, Rerun
 
 jax: Any = sys.modules["jax"]
 jnp = jax.numpy
@@ -56,49 +60,79 @@ def _transposed(linear: Any, like: Tensors, given: Indices, cotangents: Tensors)
     return [*jax.linear_transpose(of_those_given, *like)(seeds)]
 
 
-def _calls_back(jaxpr: Any) -> bool:
-    for equation in jaxpr.eqns:
-        inner = [x for value in equation.params.values() for x in jax.tree.leaves(value)]
-        inner = [getattr(x, "jaxpr", x) for x in inner]
-        if "callback" in equation.primitive.name or any(
-            _calls_back(x) for x in inner if hasattr(x, "eqns")
-        ):
-            return True
-    return False
+class _JaxLinear(NamedTuple):
+    function: Any  # from the tangents of the primals to those of the results, by index
+    primals: Tensors
+
+    def pull(self, given: Indices, cotangents: Tensors, /) -> list[Any]:
+        return _transposed(self.function, self.primals, given, cotangents)
+
+    def push(self, given: Indices, tangents: Tensors, /) -> list[Any]:
+        found = self.function(*tangents)
+        return [found[at] for at in given]
+
+    def digest(self) -> int:
+        return digest_of(jax.make_jaxpr(lambda x: self.function(*x))(self.primals))
+
+
+def _concrete(x: Any) -> Any:
+    """The values of a tensor that only derivatives follow."""
+    return _native.dispatch_entry(x).source.operations.values(x)
+
+
+def _for_tracing(applied: Any, constants: Tensors) -> Flat:
+    """Only what depends on the inputs is traced, so a table that it caches holds no tracer."""
+
+    def function(tensors: Tensors) -> Any:
+        with jax.ensure_compile_time_eval():
+            return applied(constants, tensors)
+
+    return function
 
 
 class JaxCallee(Callee):
     has_gradients = True
-    xp = jnp
 
     def __init__(self, name: str, label: str, *, may_write: bool) -> None:
         super().__init__(name, label, may_write=may_write)
         self._compiled: dict[object, Compiled | None] = {}
 
-    def trace(self, function: Flat, given: Sequence[TensorMeta]) -> list[TensorMeta]:
+    def trace(self, applied: Any, constants: Tensors, given: Sequence[TensorMeta]) -> Any:
         try:
-            return [*map(meta_of, jax.eval_shape(lambda x: function(x), [*map(struct_of, given)]))]
+            found = jax.eval_shape(_for_tracing(applied, constants), [*map(struct_of, given)])
         except _NEEDS_VALUES as error:
             raise self.cannot_trace("it needs the values of its arrays") from error
+        return [*map(meta_of, found)]
+
+    def digested(
+        self, applied: Any, constants: Tensors, tensors: Tensors, wrt: Indices
+    ) -> tuple[list[Any], int]:
+        """The trace that is digested is also the one that runs."""
+        with contextlib.suppress(*_NEEDS_VALUES):
+            traced = jax.make_jaxpr(_for_tracing(applied, constants))(tensors)
+            if not calls_back(traced):
+                return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *tensors), digest_of(traced)
+        # Its operators do not show all that it does, which leaves only the bits of its results.
+        results = applied(constants, [*map(_concrete, tensors)])
+        digest = hash(tuple(map(digest_of_values, results)))
+        is_followed = any(isinstance(x, jax.core.Tracer) for x in tensors)
+        return applied(constants, tensors) if is_followed else results, digest
 
     def linearise(
-        self, function: Flat, primals: Tensors, wrt: Indices, *, is_derivative: bool
-    ) -> tuple[list[Any], Pull]:
-        results, linear = _linearised(function, primals, wrt)
-        like = [primals[at] for at in wrt]
-        return results, lambda given, cotangents: _transposed(linear, like, given, cotangents)
+        self, program: Program, constants: Tensors, primals: Tensors, wrt: Indices
+    ) -> tuple[list[Any], Linear]:
+        results, linear = _linearised(partial(program, constants), primals, wrt)
+        return results, _JaxLinear(linear, [primals[at] for at in wrt])
+
+    def check_same(self, first: Any, second: Any) -> None:
+        if first.digest() != second.digest():
+            raise self.not_repeatable()
 
     def conjugate(self, x: Any) -> Any:
         return x.conj() if x.dtype.kind == "c" else x
 
-    def comparable(self, found: Any, expected: Any) -> tuple[Any, Any] | None:
-        if isinstance(found, jax.core.Tracer):  # the derivative that is being traced is checked
-            return None
-        found = jnp.asarray(found, expected.dtype)
-        if jnp.array_equal(found, expected):
-            return None
-        is_narrow = expected.dtype.itemsize < 4
-        return (found.astype("f"), expected.astype("f")) if is_narrow else (found, expected)
+    def broadcast(self, result: Any, shape: Sequence[int]) -> Any:
+        return jnp.broadcast_to(result, shape)
 
     def traced_arguments(self, function: object) -> Callable[[int | str], bool] | None:
         if not isinstance(function, _JITTED):
@@ -110,18 +144,22 @@ class JaxCallee(Callee):
         return lambda key: key not in static and not from_the_end
 
     def compiled(self, program: Any, key: object, constants: Tensors, given: Any) -> Any:
+        def make() -> Compiled | None:
+            jaxpr = jax.make_jaxpr(lambda *x: program(*x))(constants, [*map(struct_of, given())])
+            is_pure = not jaxpr.effects and not calls_back(jaxpr)
+            return Compiled(program, program) if is_pure else None
+
         if jax.config.jax_disable_jit:
             return program
         try:
-            found = self._compiled[key]
-        except TypeError:  # an argument has no hash
-            return program
+            found = make() if key is None else self._compiled[key]
+        except TypeError:
+            if key is None:
+                raise
+            return program  # an argument has no hash
         except KeyError:
-            if len(self._compiled) >= _PROGRAMS_KEPT:
-                self._compiled.clear()
-            jaxpr = jax.make_jaxpr(lambda *x: program(*x))(constants, [*map(struct_of, given())])
-            is_pure = not jaxpr.effects and not _calls_back(jaxpr.jaxpr)
-            found = self._compiled[key] = Compiled(program, self) if is_pure else None
+            found = make()
+            keep(self._compiled, key, found, _PROGRAMS_KEPT)
         return found or program
 
 
@@ -130,8 +168,8 @@ class Compiled(Program):
 
     is_pure = is_fresh = True
 
-    def __init__(self, inner: Callable[..., list[Any]], callee: Callee) -> None:
-        self.inner, self.callee = inner, callee
+    def __init__(self, inner: Callable[..., list[Any]], root: Any) -> None:
+        self._inner, self.root, self.callee = inner, root, root.callee
         self._run = jax.jit(lambda constants, tensors: inner(constants, tensors))
         self._derived: dict[object, Any] = {}
 
@@ -142,23 +180,26 @@ class Compiled(Program):
         return self._run(constants, tensors)  # type: ignore[no-any-return]
 
     def infer(self, constants: Tensors, given: Sequence[TensorMeta]) -> list[TensorMeta]:
-        return self.callee.trace(lambda tensors: self._run(constants, tensors), given)
+        if self.root.declared is not None and isinstance(self._inner, Program):
+            return self._inner.infer(constants, given)
+        fixed = [each._replace(shape=tuple(map(int, each.shape or ()))) for each in given]
+        return [*map(meta_of, jax.eval_shape(self._run, constants, [*map(struct_of, fixed)]))]
 
     def linearise(
         self, constants: Tensors, primals: Tensors, wrt: Indices
-    ) -> tuple[list[Any], Pull]:
+    ) -> tuple[list[Any], Linear]:
         if isinstance(primals[0], jax.core.Tracer):
             return super().linearise(constants, primals, wrt)
         passes: _Passes = self._once(wrt, lambda: _Passes(self, wrt))
         return passes.forward(constants, primals)
 
-    def pullback(self, count: int, wrt: Indices, given: Indices) -> Program:
-        key = count, wrt, given
-        return self._once(key, lambda: Compiled(Pullback(self, *key), self.callee))  # type: ignore[no-any-return]
+    def derivative(self, count: int, wrt: Indices, direction: Direction) -> Program:
+        key = count, wrt, direction
+        return self._once(key, lambda: Compiled(Rerun(self, *key), self.root))  # type: ignore[no-any-return]
 
     def batched(self, axes: tuple[int | None, ...]) -> Program:
         def make() -> Compiled:
-            return Compiled(jax.vmap(self._run, (None, [*axes])), self.callee)
+            return Compiled(jax.vmap(self._run, (None, [*axes])), self.root)
 
         return self._once(("batched", axes), make)  # type: ignore[no-any-return]
 
@@ -207,7 +248,16 @@ class _Passes:
 
         self._forward, self._backward = jax.jit(forward), jax.jit(backward, static_argnums=(0, 1))
 
-    def forward(self, constants: Tensors, primals: Tensors) -> tuple[list[Any], Pull]:
+    def forward(self, constants: Tensors, primals: Tensors) -> tuple[list[Any], Any]:
         results, linear_map, residuals = self._forward(constants, primals)
-        kept = linear_map, constants, primals, residuals
-        return results, lambda given, seeds: self._backward(given, *kept, seeds)
+        return results, _Residuals(self._backward, (linear_map, constants, primals, residuals))
+
+
+class _Residuals(NamedTuple):
+    """Only autograd's backward pass uses a run that was kept, so it needs no `push`."""
+
+    backward: Any
+    kept: tuple[Any, ...]
+
+    def pull(self, given: Indices, cotangents: Tensors, /) -> Any:
+        return self.backward(given, *self.kept, cotangents)

@@ -1,31 +1,41 @@
 """JAX as the caller: a primitive that calls at once or becomes a callback. Loaded once JAX is.
 
-`jax.custom_vjp` would hide the call from its rule for `jax.checkpoint`, hence the second primitive.
+Its derivatives and batches are the same primitive, with other programs.
 """
 
-import dataclasses
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
+
+import numpy as np
 
 from dlpack_bridge._loading import load
-from dlpack_bridge._wrap.callee import Indices, Tensors, meta_of
-from dlpack_bridge._wrap.crossing import Crossing, Run
-from dlpack_bridge._wrap.jax_callbacks import Callback, in_place, through_the_host
+from dlpack_bridge._wrap.batches import Looped, vectorised
+from dlpack_bridge._wrap.callee import NoGradient, Tensors, meta_of
+from dlpack_bridge._wrap.crossing import Crossing
+from dlpack_bridge._wrap.jax_callbacks import Callback, lowering
 from dlpack_bridge._wrap.jax_callee import is_inexact, struct_of
-from dlpack_bridge._wrap.programs import Recorded
+from dlpack_bridge._wrap.jax_vjp import with_vjp
+from dlpack_bridge._wrap.programs import Derivative, Direction, Saved
+
+__all__ = ["call", "follows", "is_followed", "key_data", "records_gradient", "with_vjp"]
 
 jax: Any = sys.modules["jax"]
 ad, batching, mlir, partial_eval = (
     load(f"jax.interpreters.{name}") for name in ("ad", "batching", "mlir", "partial_eval")
 )
 _Shaped = jax.core.ShapedArray
+is_recording = None  # only binding a primitive finds that out, so every call does
+
+
+def is_followed(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer)
 
 
 def records_gradient(tensors: Tensors) -> bool:
     """True of any tracer, since one does not say whether it is for a gradient."""
-    return any(isinstance(x, jax.core.Tracer) for x in tensors)
+    return any(map(is_followed, tensors))
 
 
 def _is_staging() -> bool:
@@ -35,6 +45,17 @@ def _is_staging() -> bool:
 def follows(tensors: Tensors) -> bool:
     """Whether a transform follows them. `jit` stages a call even if no argument is a tracer."""
     return records_gradient(tensors) or _is_staging()
+
+
+def key_data(key: Any) -> Any:
+    """As signed integers, which every framework has."""
+    try:
+        data = jax.random.key_data(key)
+    except TypeError as error:
+        raise TypeError(f"with_key takes a JAX key, such as jax.random.key(0): {error}") from None
+    if data.ndim != 1:
+        raise ValueError(f"with_key takes one key, not {data.shape[:-1]}; map over them with vmap")
+    return jax.lax.bitcast_convert_type(data, np.int32)
 
 
 def _varying(shaped: Any) -> frozenset[Any]:
@@ -63,6 +84,12 @@ def _varying_alike(tensors: Tensors) -> Tensors:
 
 def call(crossing: Crossing, tensors: Tensors) -> Any:
     crossing.refuse_unstrided(tensors)
+    if crossing.vjp and records_gradient(tensors):
+        return with_vjp(crossing.vjp, partial(_bind, crossing), _varying_alike(tensors))
+    return _bind(crossing, tensors)
+
+
+def _bind(crossing: Crossing, tensors: Tensors) -> Any:
     given = _varying_alike(tensors) if records_gradient(tensors) else tensors
     return _call.bind(*given, crossing=crossing)
 
@@ -86,33 +113,23 @@ def _shapes(*given: Any, crossing: Crossing) -> list[Any]:
     return [_shaped(each.shape, each.dtype, given[0]) for each in structs]
 
 
-def _lowering(stage: Callable[..., Any]) -> Callable[..., Any]:
-    def rule(context: Any, *operands: Any, crossing: Crossing) -> Any:
-        function = partial(stage, crossing, [*map(meta_of, context.avals_out)])
-        return mlir.lower_fun(lambda *x: function(x), multiple_results=True)(context, *operands)
-
-    return rule
-
-
 def _batched(tensors: Tensors, axes: Tensors, *, crossing: Crossing) -> tuple[Tensors, Tensors]:
-    """One call for each element, since nothing can vectorise the function."""
-    jnp = jax.numpy
-    mapped = {at: jnp.moveaxis(tensors[at], a, 0) for at, a in enumerate(axes) if a is not None}
-
-    def one(rows: dict[int, Any]) -> Any:
-        return call(crossing, [rows.get(at, x) for at, x in enumerate(tensors)])
-
-    size = next(iter(mapped.values())).shape[0]
-    if not size or _is_staging():
-        results = jax.lax.map(one, mapped)
-    else:  # a loop of JAX's own would be compiled anew for each call
-        rows = [one({at: x[i] for at, x in mapped.items()}) for i in range(size)]
-        results = [jnp.stack(column) for column in zip(*rows, strict=True)]
+    jnp, program = jax.numpy, crossing.program
+    mapped = frozenset(at for at, axis in enumerate(axes) if axis is not None)
+    moved = [
+        jnp.moveaxis(x, axes[at], 0) if at in mapped else jnp.asarray(x)
+        for at, x in enumerate(tensors)
+    ]
+    whole, moved = vectorised(program, crossing.constants, moved, mapped, jnp) or (
+        Looped(program, mapped, moved[min(mapped)].shape[:1]),
+        moved,
+    )
+    results = _bind(crossing.of(whole, crossing.where), moved)
     return results, [0] * len(results)
 
 
 def _never_rematerialised(saveable: object, unknown: Any, present: Any, equation: Any) -> Any:
-    """`jax.checkpoint` would call it again, and a second call may draw other random numbers."""
+    """`jax.checkpoint` would call it again, and only a PyTorch function is known to be pure."""
     count = len(equation.outvars)
     if not any(unknown):
         return equation, None, [False] * count, [False] * count, []
@@ -121,93 +138,83 @@ def _never_rematerialised(saveable: object, unknown: Any, present: Any, equation
     return None, equation, [True] * count, [True] * count, residuals
 
 
-@dataclasses.dataclass(eq=False, repr=False)
-class _Derivative:
-    """A linear map that can only be transposed. It takes what was saved, and then the tangents."""
-
-    crossing: Crossing
-    count: int  # of the primals
-    wrt: Indices
-    inexact: dict[int, Any]  # the shapes of the results that have a tangent, by index
-    run: Run | None
-
-    def __call__(self, saved: Tensors, seeds: dict[int, Any]) -> Any:
-        """The transposed map. Being callable also keeps JAX's caches from holding the run."""
-        crossing, given = self.crossing, tuple(seeds)
-        if not crossing.program.callee.has_gradients:
-            raise crossing.program.callee.no_gradient()
-        if self.run:
-            pullback = self.run.pullback(given)
-        else:
-            pullback = crossing.of(crossing.program.pullback(self.count, self.wrt, given))
-        return call(pullback, [*saved, *seeds.values()])
-
-
 def _with_tangents(primals: Tensors, tangents: Tensors, *, crossing: Crossing) -> Any:
     wrt = tuple(
         at
         for at, x in enumerate(tangents)
         if type(x) is not ad.Zero and getattr(x, "dtype", None) != jax.dtypes.float0
     )
-    program, run, saved = crossing.program, None, []
+    program, point = crossing.program, []
+    derive: Callable[[Direction], Any]
     if not (wrt and program.callee.has_gradients):
-        results = call(crossing, primals)
+        results = _bind(crossing, primals)
+        derive = partial(Saved, program, NoGradient(program.callee), ())
     elif follows(primals):
-        first_results = call(crossing.of(Recorded(program), crossing.where), primals)
-        results, saved = first_results[:-1], [*primals, *jax.lax.stop_gradient(first_results)]
+        recorded = crossing.recorded(wrt)
+        found = _bind(recorded, primals)
+        results = found if recorded is crossing else found[:-1]
+        point = [*primals, *(found[-1:] if recorded.program.has_digest else ())]
+        derive = partial(recorded.program.derivative, len(primals), wrt)
     else:
         arrays = _arrays(primals)
         results, run = crossing.linearise(arrays, wrt, arrays[0], copy=True)
-    inexact = {
-        at: _shaped(x.shape, x.dtype, x.aval) for at, x in enumerate(results) if is_inexact(x)
-    }
-    found = {at: ad.Zero(shape) for at, shape in inexact.items()}
-    if wrt and inexact:
-        derivative = _Derivative(crossing, len(primals), wrt, inexact, run)
-        moved = _linear.bind(*saved, *(tangents[at] for at in wrt), derivative=derivative)
-        found = dict(zip(inexact, moved, strict=True))
-    none = [ad.Zero(_shaped(x.shape, jax.dtypes.float0, x.aval)) for x in results]
-    return results, [found.get(at, zero) for at, zero in enumerate(none)]
+        derive = run.saved
+    given = tuple(at for at, x in enumerate(results) if is_inexact(x))
+    moved = {}
+    if wrt and given:
+        pushforward = derive(Direction(True, given))
+        pushforward.outputs = [meta_of(results[at]) for at in given]
+        pushed = _bind(crossing.of(pushforward), [*point, *(tangents[at] for at in wrt)])
+        moved = dict(zip(given, pushed, strict=True))
+    return results, [moved[at] if at in moved else _zero(x) for at, x in enumerate(results)]
 
 
-def _transposed(cotangents: Tensors, *operands: Any, derivative: _Derivative) -> list[Any]:
-    pairs = zip(derivative.inexact, cotangents, strict=True)
-    seeds = {at: x for at, x in pairs if type(x) is not ad.Zero}
+def _zero(x: Any) -> Any:
+    return ad.Zero(_shaped(x.shape, x.dtype if is_inexact(x) else jax.dtypes.float0, x.aval))
+
+
+def _transposed(cotangents: Tensors, *operands: Any, crossing: Crossing) -> list[Any]:
+    program: Any = crossing.program
+    program.refuse_if_undefined()
+    unknown = tuple(at for at, x in enumerate(operands) if ad.is_undefined_primal(x))
+    seeds = {at: x for at, x in enumerate(cotangents) if type(x) is not ad.Zero}
     if not seeds:
         return [None] * len(operands)
-    saved, tangents = operands[: -len(derivative.wrt)], operands[-len(derivative.wrt) :]
-    gradients = zip(derivative(saved, seeds), tangents, strict=True)
-    return [None] * len(saved) + [x if ad.is_undefined_primal(t) else None for x, t in gradients]
+    if isinstance(program, Derivative) and program.direction.is_forward:
+        given = tuple(program.direction.given[at] for at in seeds)
+        pullback = program.turned(Direction(False, given))
+        point, linear = operands[: program.count], operands[program.count :]
+        pullback.outputs = [meta_of(getattr(x, "aval", x)) for x in linear]
+        found = [None] * len(point) + _bind(crossing.of(pullback), [*point, *seeds.values()])
+        return [x if at in unknown else None for at, x in enumerate(found)]
+
+    # The transpose of any other linear map is its gradient, at any point.
+    def function(*linear: Any) -> list[Any]:
+        given = dict(enumerate(operands)) | dict(zip(unknown, linear, strict=True))
+        results = _bind(crossing, [*given.values()])
+        return [results[at] for at in seeds]
+
+    zeros = [ad.instantiate_zeros(ad.Zero(operands[at].aval)) for at in unknown]
+    gradients = dict(zip(unknown, jax.vjp(function, *zeros)[1]([*seeds.values()]), strict=True))
+    return [*map(gradients.get, range(len(operands)))]
 
 
-def _refuse_forward_mode(*arguments: Any, derivative: _Derivative) -> NoReturn:
-    raise derivative.crossing.program.callee.no_forward_mode()
-
-
-def _primitive(name: str, run: Any, shapes: Any, lowering: Any) -> Any:
+def _primitive(name: str, run: Any, shapes: Any, lower: Any) -> Any:
     primitive = load("jax.extend.core").Primitive(f"dlpack_bridge_{name}")
     primitive.multiple_results = True
     primitive.def_impl(run)
     primitive.def_abstract_eval(shapes)
-    mlir.register_lowering(primitive, lowering)
+    mlir.register_lowering(primitive, lower)
     return primitive
 
 
-_call = _primitive("callback", _run, _shapes, _lowering(through_the_host))
+_call = _primitive("callback", _run, _shapes, lowering(None))
 for _platform, _method in ("cpu", Callback.on_host), ("cuda", Callback.on_device):
-    mlir.register_lowering(_call, _lowering(partial(in_place, _method)), _platform)
+    mlir.register_lowering(_call, lowering(_method), _platform)
 ad.primitive_jvps[_call] = _with_tangents
+ad.primitive_transposes[_call] = _transposed
 batching.primitive_batchers[_call] = _batched
 partial_eval.partial_eval_jaxpr_custom_rules[_call] = _never_rematerialised
-
-_linear = _primitive(
-    "derivative",
-    _refuse_forward_mode,
-    lambda *operands, derivative: [*derivative.inexact.values()],
-    _refuse_forward_mode,
-)
-ad.primitive_transposes[_linear] = _transposed
-ad.primitive_jvps[_linear] = batching.primitive_batchers[_linear] = _refuse_forward_mode
 
 # Binding this gives a result only while JAX is staging, as under jit. No public call tells that.
 _probe = _primitive(

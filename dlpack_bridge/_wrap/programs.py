@@ -4,211 +4,173 @@ A derivative is a program like any other, so it has its own, to any order.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dlpack_bridge._adapters.operations import TensorMeta
 from dlpack_bridge._model.dtype import DType
-from dlpack_bridge._model.errors import BridgeError, located
 from dlpack_bridge._native import convert
-from dlpack_bridge._trees import TreeDef, flatten, is_tensor
-from dlpack_bridge._trees.pairs import StructureError, flatten_up_to
-from dlpack_bridge._wrap.arguments import Structure, is_number
-from dlpack_bridge._wrap.callee import Callee, Indices, Pull, Tensors, meta_of
-from dlpack_bridge._wrap.inputs import Inputs
+from dlpack_bridge._wrap.callee import Callee, Indices, Linear, Tensors, meta_of
 
-_ONE_TENSOR = flatten(np.empty(0), "result")[1]  # the usual result, which needs no walk
-_MOST_UNSHARED = 10_000  # containers
+_DIGEST = TensorMeta((2,), DType("int32"))  # of the inputs' shapes, and of what was computed
+_LOW_BITS = 2**31 - 1
 
 
 class Program:
     """`constants` are the tensors of other frameworks than the caller's, and have no gradient."""
 
     callee: Callee
-    is_derivative = True
+    root: Any = None  # the `Applied` that it runs, if it runs one
     is_pure = False  # it is compiled, and depends on its arguments alone
     is_fresh = False  # each result is new memory, or else one of the inputs
+    has_digest = False  # its last result is one
+    first_tangent: int | None = None  # in a derivative, where the function's own inputs end
+    # The function's inputs that it differentiates. None if it cannot take leading axes.
+    differentiated: frozenset[int] | None = None
 
     def __call__(self, constants: Tensors, tensors: Tensors) -> list[Any]:
         raise NotImplementedError
 
     def infer(self, constants: Tensors, given: Sequence[TensorMeta]) -> list[TensorMeta]:
         raise NotImplementedError
+
+    def mark_traced(self) -> None:
+        """From now on the function may run any number of times, or later."""
+        if self.root:
+            self.root.is_traced = True
+
+    def refuse_if_undefined(self) -> None:
+        """For a derivative that is going to be used."""
+        if self.first_tangent is not None and not self.callee.has_gradients:
+            raise self.callee.no_gradient()
+
+    def recorded(self, wrt: Indices) -> "Program":
+        """The same, for a gradient that runs it again. It may add a digest to the results."""
+        return self
 
     def linearise(
         self, constants: Tensors, primals: Tensors, wrt: Indices
-    ) -> tuple[list[Any], Pull]:
-        function = partial(self, constants)
-        return self.callee.linearise(function, primals, wrt, is_derivative=self.is_derivative)
+    ) -> tuple[list[Any], Linear]:
+        return self.callee.linearise(self, constants, primals, wrt)
 
-    def pullback(self, count: int, wrt: Indices, given: Indices) -> "Program":
-        return Pullback(self, count, wrt, given)
+    def derivative(self, count: int, wrt: Indices, direction: "Direction") -> "Program":
+        """It takes `count` primals, any digest of the first run, and the tangents or cotangents."""
+        return Rerun(self, count, wrt, direction)
 
     def batched(self, axes: tuple[int | None, ...]) -> "Program":
-        """Only a pure program has one. Any other is called once for each element."""
+        """Only a pure program has one."""
         raise NotImplementedError
 
 
-def _has_shape_and_dtype(x: object) -> bool:
-    return hasattr(x, "shape") and hasattr(x, "dtype")
+class Recorded(Program):
+    """The function, with a digest of how it computed its results as one more result."""
+
+    has_digest = True
+
+    def __init__(self, applied: Any, wrt: Indices) -> None:
+        self.root, self.callee, self._wrt = applied, applied.callee, wrt
+        self.differentiated = frozenset(wrt)
+        self.mark_traced()
+
+    def __call__(self, constants: Tensors, tensors: Tensors) -> list[Any]:
+        shapes = hash(tuple([tuple(x.shape) for x in tensors]))
+        results, digest = self.callee.digested(self.root, constants, tensors, self._wrt)
+        return [*results, np.array([shapes & _LOW_BITS, digest & _LOW_BITS], np.int32)]
+
+    def infer(self, constants: Tensors, given: Sequence[TensorMeta]) -> list[TensorMeta]:
+        return [*self.root.infer(constants, given), _DIGEST]
 
 
-class Applied(Program):
-    """The function itself, on arguments of one structure. Its first run sets that of `results`."""
+def _conflict(first: Any, second: Any) -> bool:
+    """A run on a whole batch cannot be compared with one on an element, so only alike ones are."""
+    first, second = (convert(x, "numpy", device="cpu") for x in (first, second))
+    differs = first != second
+    return bool((differs[..., 1] & ~differs[..., 0]).any())
 
-    is_derivative = False
+
+class Direction(NamedTuple):
+    """Which of a function's derivatives is meant."""
+
+    is_forward: bool
+    given: Indices  # the results whose tangents it gives, or whose cotangents it takes
+
+    def apply(self, callee: Callee, linear: Linear, operands: Tensors) -> list[Any]:
+        if self.is_forward:
+            return linear.push(self.given, operands)
+        # In the caller's convention: a gradient of PyTorch is the conjugate of that of JAX.
+        conjugate = callee.conjugate
+        return [*map(conjugate, linear.pull(self.given, [*map(conjugate, operands)]))]
+
+
+class Derivative(Program):
+    """It takes `count` tensors that fix a run, and is linear in the rest."""
+
+    count: int
+    direction: Direction
+    outputs: Sequence[TensorMeta] | None = None  # spares a trace, if the caller knows them
+
+    def linear_at(self, constants: Tensors, point: Tensors) -> Linear:
+        raise NotImplementedError
+
+    def turned(self, direction: Direction) -> "Derivative":
+        """Another derivative of the same run."""
+        raise NotImplementedError
+
+    def at(self, constants: Tensors, point: Tensors) -> Callable[[Tensors], list[Any]]:
+        linear = self.linear_at(constants, point)
+        return lambda operands: self.direction.apply(self.callee, linear, operands)
+
+    def __call__(self, constants: Tensors, tensors: Tensors) -> list[Any]:
+        return self.at(constants, tensors[: self.count])(tensors[self.count :])
+
+
+class Rerun(Derivative):
+    """A derivative for which the program runs again. It must compute what it first did."""
+
+    def __init__(self, inner: Program, count: int, wrt: Indices, direction: Direction) -> None:
+        self._inner, self.callee, self.root = inner, inner.callee, inner.root
+        self._primal_count, self._wrt, self.direction = count, wrt, direction
+        self.count = count + inner.has_digest
+        self.first_tangent = first = count if inner.first_tangent is None else inner.first_tangent
+        if inner.differentiated is not None:
+            self.differentiated = inner.differentiated | {at for at in wrt if at < first}
+
+    def linear_at(self, constants: Tensors, point: Tensors) -> Linear:
+        primals = point[: self._primal_count]
+        results, linear = self._inner.linearise(constants, primals, self._wrt)
+        if self._inner.has_digest and _conflict(point[-1], results[-1]):
+            raise self.callee.not_repeatable()
+        return linear
+
+    def turned(self, direction: Direction) -> Derivative:
+        return Rerun(self._inner, self._primal_count, self._wrt, direction)
+
+    def infer(self, constants: Tensors, given: Sequence[TensorMeta]) -> list[TensorMeta]:
+        if self.outputs is not None:
+            return [*self.outputs]
+        if not self.direction.is_forward:
+            return [given[at] for at in self._wrt]
+        results = self._inner.infer(constants, given[: self._primal_count])
+        return [results[at] for at in self.direction.given]
+
+
+class Saved(Derivative):
+    """A derivative from what the run itself has kept. `primals` are those that it follows."""
+
+    count = first_tangent = 0
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        callee: Callee,
-        inputs: Inputs | None,
-        structure: Structure,
+        self, inner: Program, linear: Linear, primals: Tensors, direction: Direction
     ) -> None:
-        self._function, self.callee, self._inputs = function, callee, inputs
-        self.structure = structure
-        self.results: TreeDef | None = None
-        self.declared: list[TensorMeta] | None = None
-
-    def declare(self, examples: object) -> None:
-        """Take the results to be like these.
-
-        An example such as `[(x, x)] * 3` stands for three pairs. Only one that is too large to
-        write out in that way says that the results share their containers too.
-        """
-        for unshares in False, True:
-            self.results = TreeDef(lambda key: "result")
-            leaves = self.results.add(
-                {0: examples}, _has_shape_and_dtype, renews=True, unshares=unshares
-            )
-            if not self.results.branch_count < self.results.unshared_size() <= _MOST_UNSHARED:
-                break
-        self.declared = [*map(meta_of, leaves)]
-
-    def unflatten(self, results: Tensors) -> Any:
-        """What the function returns, with these tensors in it."""
-        assert self.results
-        return results[0] if self.results is _ONE_TENSOR else self.results.unflatten(results)
-
-    def whole_result(self, constants: Tensors, tensors: Tensors) -> Any:
-        args, kwargs = self.structure.unflatten(tensors, constants)
-        if self._inputs:
-            args = self._inputs.meet(args, kwargs)
-        try:
-            return self._function(*args, **kwargs)
-        except (TypeError, AttributeError) as error:  # as from a function of another framework
-            error.add_note(
-                f"wrap was told that this function is written for {self.callee.name}, "
-                "and passed it that framework's tensors"
-            )
-            raise
-
-    def __call__(self, constants: Tensors, tensors: Tensors) -> list[Any]:
-        result = self.whole_result(constants, tensors)
-        if (self.results is None or self.results is _ONE_TENSOR) and is_tensor(result):
-            self.results = _ONE_TENSOR
-            return [result]
-        if self.results is None:
-            found, self.results = flatten(result, "result", renews=True)
-            return found
-        try:
-            found = flatten_up_to(self.results, result)
-        except StructureError as error:
-            before = "what returns= gave" if self.declared is not None else "its first run"
-            raise BridgeError(
-                f"the result of {self.callee.label}() differs from {before}: {error}. Under a "
-                "transform, only the values of its tensors may vary"
-            ) from None
-        for at, each in enumerate(self.declared or ()):
-            if is_number(found[at]):
-                found[at] = self._as_array(found[at], each.dtype)
-        return found
-
-    def _as_array(self, number: Any, dtype: object) -> Any:
-        try:
-            return convert(number, "numpy", dtype=dtype)
-        except BridgeError as error:
-            located(error, f"{self.callee.label}() result")
-            raise
-
-    def infer(self, constants: Tensors, given: Sequence[TensorMeta]) -> list[TensorMeta]:
-        if self.declared is not None:
-            return self.declared
-        return self.callee.trace(partial(self, constants), given)
-
-    def refuse_number(self) -> None:
-        """A Python number has no gradient, and as the whole result would pass for a constant."""
-        if self.results and any(type(x) in (float, complex) for x in self.results.others()):
-            raise BridgeError(
-                f"{self.callee.label}() returned a Python number, which cannot carry the gradient "
-                "that is being recorded; return a tensor, or detach its inputs"
-            )
-
-
-class Recorded(Program):
-    """It also returns the state of the random generators, so that a run can be repeated."""
-
-    def __init__(self, inner: Program) -> None:
-        self._inner, self.callee = inner, inner.callee
-        self.is_derivative = inner.is_derivative
-
-    def __call__(self, constants: Tensors, tensors: Tensors) -> list[Any]:
-        return self.callee.record(partial(self._inner, constants), tensors)
-
-    def infer(self, constants: Tensors, given: Sequence[TensorMeta]) -> list[TensorMeta]:
-        state = TensorMeta((self.callee.state_size,), DType("uint8"))
-        return [*self._inner.infer(constants, given), state]
-
-
-def _pulled(callee: Callee, pull: Pull, given: Indices, cotangents: Tensors) -> list[Any]:
-    """In the caller's convention: a gradient of PyTorch is the conjugate of that of JAX."""
-    conjugate = callee.conjugate
-    return [*map(conjugate, pull(given, [*map(conjugate, cotangents)]))]
-
-
-class Pullback(Program):
-    """The gradients of the primals `wrt`, by running the function again.
-
-    It takes `count` primals, the results of the first run (none if the function is pure), and the
-    cotangents of the results `given`. The second run must agree with the first.
-    """
-
-    def __init__(self, inner: Program, count: int, wrt: Indices, given: Indices) -> None:
-        self._inner, self.callee = inner, inner.callee
-        self._count, self._wrt, self._given = count, wrt, given
-
-    def __call__(self, constants: Tensors, tensors: Tensors) -> list[Any]:
-        callee, end = self.callee, len(tensors) - len(self._given)
-        primals, first_results = tensors[: self._count], [*tensors[self._count : end]]
-        state = first_results.pop() if callee.state_size else None
-        with callee.replaying(state):
-            results, pull = self._inner.linearise(constants, primals, self._wrt)
-        if first_results and not callee.agree(results, first_results):
-            with callee.replaying(state):  # a run for a gradient may use other kernels
-                results = self._inner(constants, primals)
-            if not callee.agree(results, first_results):
-                raise BridgeError(
-                    f"{callee.label}() gave other results when it was run again for its gradient: "
-                    "it draws random numbers from a generator of its own, or something that it "
-                    "uses has changed. Pass the random numbers or that state as arguments"
-                )
-        return _pulled(callee, pull, self._given, tensors[end:])
-
-    def infer(self, constants: Tensors, given: Sequence[TensorMeta]) -> list[TensorMeta]:
-        return [given[at] for at in self._wrt]
-
-
-class SavedPullback(Program):
-    """The same gradients from the cotangents alone, by what the run itself has kept."""
-
-    def __init__(self, inner: Program, pull: Pull, primals: Tensors, given: Indices) -> None:
         self.callee, self.is_fresh = inner.callee, inner.is_fresh
-        self._pull, self._primals, self._given = pull, primals, given
+        self._linear, self._primals, self.direction = linear, primals, direction
 
-    def __call__(self, constants: Tensors, tensors: Tensors) -> list[Any]:
-        return _pulled(self.callee, self._pull, self._given, tensors)
+    def linear_at(self, constants: Tensors, point: Tensors) -> Linear:
+        return self._linear
+
+    def turned(self, direction: Direction) -> Derivative:
+        return Saved(self, self._linear, self._primals, direction)
 
     def infer(self, constants: Tensors, given: Sequence[TensorMeta]) -> list[TensorMeta]:
-        return [*map(meta_of, self._primals)]
+        return [*(map(meta_of, self._primals) if self.outputs is None else self.outputs)]

@@ -1,7 +1,6 @@
-"""PyTorch as the caller: autograd, `torch.func`, and an operator for traces. Loaded once it is."""
+"""PyTorch as the caller: autograd in both modes, and `torch.func`. Loaded once PyTorch is."""
 
 import functools
-import os
 import sys
 from typing import Any
 
@@ -10,13 +9,21 @@ from dlpack_bridge._adapters.torch.private import Private
 from dlpack_bridge._adapters.torch.tracing import (
     fx_mode,
     is_abstract,
+    is_dual,
     is_jit_tracing,
+    is_transformed,
     may_be_dual,
     untraced,
 )
-from dlpack_bridge._model.errors import BridgeError
-from dlpack_bridge._wrap.callee import Tensors, meta_of
+from dlpack_bridge._model.errors import ReadOnlyError
+from dlpack_bridge._wrap import torch_operator
+from dlpack_bridge._wrap.batches import vectorised
+from dlpack_bridge._wrap.callee import Indices, Tensors
 from dlpack_bridge._wrap.crossing import Crossing
+from dlpack_bridge._wrap.programs import Direction
+from dlpack_bridge._wrap.torch_vjp import is_inexact, nested_forward_mode, with_vjp
+
+__all__ = ["call", "follows", "is_followed", "is_recording", "records_gradient", "with_vjp"]
 
 torch: Any = sys.modules["torch"]
 _is_transforming = Private.is_transforming or (lambda: Private.current_transform() is not None)
@@ -33,6 +40,16 @@ def _is_traced(tensors: Tensors) -> bool:
     return any(map(is_abstract, tensors)) or fx_mode() is not None
 
 
+def is_recording() -> bool:
+    """Whether a trace would record even a call on its constants."""
+    return bool(is_jit_tracing() or fx_mode())
+
+
+def is_followed(x: Any) -> bool:
+    """Whether it has a gradient or is under a transform, and so shows who the caller is."""
+    return bool(x.requires_grad or is_transformed(x) or is_dual(x))
+
+
 def records_gradient(tensors: Tensors) -> bool:
     return _needs_gradient(tensors) or may_be_dual(tensors)
 
@@ -42,79 +59,126 @@ def follows(tensors: Tensors) -> bool:
     return records_gradient(tensors) or _is_transforming() or _is_traced(tensors)
 
 
+def _only_maps() -> bool:
+    """Whether every transform that is under way is a `vmap`."""
+    stack = Private.transforms
+    return bool(stack) and all(each.key().name == "Vmap" for each in stack())
+
+
 def call(crossing: Crossing, tensors: Tensors) -> Tensors:
+    if crossing.written and any(is_followed(tensors[at]) for at in crossing.written):
+        raise ReadOnlyError(
+            f"{crossing.program.callee.label}() is to write a tensor that has a gradient or is "
+            "under a transform; have the function return its result"
+        )
+    if crossing.vjp and (records_gradient(tensors) or _is_transforming()):
+        return with_vjp(crossing.vjp, functools.partial(_call, crossing, protects=True), tensors)
+    return _call(crossing, tensors)
+
+
+def _call(crossing: Crossing, tensors: Tensors, *, protects: bool = False) -> Tensors:
+    function: Any = _Differentiated
     if _is_transforming():
-        return _Transformed.apply(crossing, *tensors)  # type: ignore[no-any-return]
-    if records_gradient(tensors) or is_jit_tracing():
-        return _Differentiated.apply(crossing, *tensors)  # type: ignore[no-any-return]
-    return _run(crossing, tensors)
+        function, reruns = _Transformed, records_gradient(tensors) or not _only_maps()
+    elif records_gradient(tensors):
+        reruns = not _runs_once(crossing, tensors)
+    elif is_jit_tracing():
+        reruns = False
+    else:
+        return _run(crossing, tensors, protects=protects)
+    if not reruns or crossing.vjp:
+        return function.apply(crossing, *tensors)  # type: ignore[no-any-return]
+    recorded = crossing.recorded(tuple([at for at, x in enumerate(tensors) if is_inexact(x)]))
+    results: Tensors = function.apply(recorded, *tensors)
+    return results if recorded is crossing else results[:-1]
+
+
+def _runs_once(crossing: Crossing, tensors: Tensors) -> bool:
+    """Whether the call can keep what its gradient needs."""
+    return not (crossing.is_staged or may_be_dual(tensors) or _is_traced(tensors))
 
 
 def _run(crossing: Crossing, tensors: Tensors, *, protects: bool = False) -> Tensors:
-    if _is_traced(tensors):
-        crossing.refuse_unstrided(tensors)
-        return torch.ops.dlpack_bridge.call(_key_of(crossing), [*tensors])  # type: ignore[no-any-return]
+    if crossing.is_staged or _is_traced(tensors):
+        return torch_operator.call(crossing, tensors)[0]
     given = (
         [crossing.protected(x) if x.requires_grad else x for x in tensors] if protects else tensors
     )
     return crossing(given, tensors[0])
 
 
-def _wrt(context: Any) -> tuple[int, ...]:
+def _wrt(context: Any) -> Indices:
     return tuple([at for at, needed in enumerate(context.needs_input_grad[1:]) if needed])
 
 
 def _remember(context: Any, crossing: Crossing, tensors: Tensors, results: Tensors) -> None:
-    """Saves what the backward pass needs to run the function again."""
-    program = crossing.program
-    is_checked = program.callee.has_gradients and not program.is_pure
-    context.crossing, context.run = crossing, None
+    """Saves what a derivative needs to run the function again."""
+    saved = *tensors, *(results[-1:] if crossing.program.has_digest else ())
+    context.crossing, context.run, context.token = crossing, None, None
     context.set_materialize_grads(False)
-    context.save_for_backward(*tensors, *(results if is_checked else ()))
+    context.save_for_backward(*saved)
+    if may_be_dual(tensors):
+        context.save_for_forward(*saved)
+        context.inexact = [*map(is_inexact, results)]
+
+
+def _derivative(context: Any, count: int, wrt: Indices, direction: Direction) -> Crossing:
+    crossing: Crossing = context.crossing
+    derivative = crossing.of(crossing.program.derivative(count, wrt, direction))
+    derivative.needs = context.token
+    return derivative
 
 
 @hidden_from_dynamo
 def _backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
     saved = context.saved_tensors  # which raises if one was changed in place
-    crossing, run, wrt = context.crossing, context.run, _wrt(context)
+    run, wrt = context.run, _wrt(context)
     gradients = [None] * len(context.needs_input_grad)
     given = tuple([at for at, x in enumerate(cotangents) if x is not None])
     if not given:
         return tuple(gradients)
-    tensors = [cotangents[at] for at in given]
+    tensors, direction = [cotangents[at] for at in given], Direction(False, given)
     if run and not torch.is_grad_enabled():
-        pullback = run.pullback(given)
+        pullback = run.derivative(direction)
     else:  # the gradient may be differentiated, and so must be a function of the primals
-        count = len(gradients) - 1
-        first_results = [x.detach() for x in saved[count:]]
         if run:
-            first_results = crossing.converted(run.first_results, crossing.for_results(saved[0]))
-        pullback = crossing.of(crossing.program.pullback(count, wrt, given))
-        tensors = [*saved[:count], *first_results, *tensors]
+            run.check_repeatable()
+        pullback = _derivative(context, len(gradients) - 1, wrt, direction)
+        tensors = [*saved, *tensors]
     if run and not _keeps_graph():
         context.run = None
-    for at, gradient in zip(wrt, call(pullback, [*map(_unwrap_if_dead, tensors)]), strict=True):
+    for at, gradient in zip(wrt, _call(pullback, [*map(_unwrap_if_dead, tensors)]), strict=True):
         gradients[at + 1] = gradient
     return tuple(gradients)
 
 
-def _refuse_forward_mode(context: Any, *tangents: Any) -> None:
-    raise context.crossing.program.callee.no_forward_mode()
+@hidden_from_dynamo
+def _jvp(context: Any, _crossing: None, *tangents: Any) -> tuple[Any, ...]:
+    wrt = tuple([at for at, x in enumerate(tangents) if is_inexact(x)])
+    given = tuple([at for at, has_tangent in enumerate(context.inexact) if has_tangent])
+    found: dict[int, Any] = {}
+    if wrt and given:
+        pushforward = _derivative(context, len(tangents), wrt, Direction(True, given))
+        mode, saved = nested_forward_mode(context)
+        with mode:
+            pushed = _call(pushforward, [*saved, *(tangents[at] for at in wrt)])
+        found = dict(zip(given, pushed, strict=True))
+    return tuple(map(found.get, range(len(context.inexact))))
 
 
 @untraced  # `torch.jit.trace` has recorded the call as a whole, and must not record its parts
 def _forward(call: tuple[Any, Crossing, Tensors]) -> tuple[Any, ...]:
     context, crossing, tensors = call
-    wrt, program = _wrt(context), crossing.program
-    has_gradient = wrt and program.callee.has_gradients and not _is_traced(tensors)
-    # A derivative is checked against the forward pass only if it is run plainly.
-    if has_gradient and (program.is_pure or not program.is_derivative):
+    wrt, program, run, token = _wrt(context), crossing.program, None, None
+    has_gradient = wrt and program.callee.has_gradients and not crossing.vjp
+    if has_gradient and not program.has_digest and _runs_once(crossing, tensors):
         results, run = crossing.linearise(tensors, wrt, tensors[0])
-        _remember(context, crossing, tensors, ())
-        context.run = run
+    elif crossing.is_staged:
+        results, token = torch_operator.call(crossing, tensors)
     else:
-        results = _run(crossing, tensors, protects=not has_gradient)
-        _remember(context, crossing, tensors, results)
+        results = _run(crossing, tensors, protects=True)
+    _remember(context, crossing, tensors, results)
+    context.run, context.token = run, token
     return tuple(results)
 
 
@@ -126,13 +190,13 @@ class _Differentiated(torch.autograd.Function):  # type: ignore[misc]
         return _forward((context, crossing, tensors))
 
     backward = staticmethod(_backward)
-    jvp = staticmethod(_refuse_forward_mode)
+    jvp = staticmethod(_jvp)
 
 
 class _Transformed(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(crossing: Crossing, *tensors: Any) -> tuple[Any, ...]:
-        if _is_traced(tensors):
+        if crossing.is_staged or _is_traced(tensors):
             return tuple(_run(crossing, tensors))
         # Which of them a transform follows does not show here.
         return tuple(crossing([*map(crossing.protected, tensors)], tensors[0]))
@@ -142,78 +206,29 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
         _remember(context, inputs[0], inputs[1:], results)
 
     backward = staticmethod(_backward)
-    jvp = staticmethod(_refuse_forward_mode)
+    jvp = staticmethod(_jvp)
 
     @staticmethod
     def vmap(info: Any, axes: tuple[Any, ...], crossing: Crossing, *tensors: Any) -> Any:
-        pairs = [*zip(tensors, axes[1:], strict=True)]
-        if crossing.program.is_pure:
-            results = call(crossing.of(crossing.program.batched(axes[1:])), tensors)
-        elif info.batch_size:
-            columns = [[x] * info.batch_size if a is None else x.unbind(a) for x, a in pairs]
-            rows = [call(crossing, row) for row in zip(*columns, strict=True)]
-            results = [torch.stack(column) for column in zip(*rows, strict=True)]
-        else:
-            row = [x if axis is None else x.sum(axis, dtype=x.dtype) for x, axis in pairs]
-            results = [x.expand(0, *x.shape) for x in call(crossing, row)]
+        results = _over_batch(crossing, tensors, axes[1:], info.batch_size)
         return tuple(results), (0,) * len(results)
 
 
-# A graph names its function by a key, which means nothing in another process.
-_staged: dict[str, Crossing] = {}  # nothing says when the last graph that names one has gone
-_shapes: dict[object, Any] = {}
+def _over_batch(crossing: Crossing, tensors: Tensors, axes: Any, size: int) -> Tensors:
+    program = crossing.program
+    program.mark_traced()
+    if program.is_pure:
+        return _call(crossing.of(program.batched(axes), crossing.where), tensors)
+    mapped = frozenset(at for at, axis in enumerate(axes) if axis is not None)
+    moved = [x.movedim(axes[at], 0) if at in mapped else x for at, x in enumerate(tensors)]
+    if whole := vectorised(program, crossing.constants, moved, mapped, torch):
+        return _call(crossing.of(whole[0], crossing.where), whole[1])
+    if not size:
+        row = [x.sum(0, dtype=x.dtype) if at in mapped else x for at, x in enumerate(moved)]
+        return [x.expand(0, *x.shape) for x in _call(crossing, row)]
+    columns = [x.unbind() if at in mapped else [x] * size for at, x in enumerate(moved)]
+    rows = [_call(crossing, row) for row in zip(*columns, strict=True)]
+    return [torch.stack(column) for column in zip(*rows, strict=True)]
 
 
-@functools.cache
-def _key_of(crossing: Crossing) -> str:
-    key = f"{crossing.program.callee.label}-{os.urandom(12).hex()}"
-    _staged[key] = crossing
-    return key
-
-
-def _staged_as(key: str) -> Crossing:
-    if key not in _staged:
-        raise BridgeError(
-            f"this graph calls {key.partition('-')[0]}(), a Python function that was wrapped in "
-            "another process; trace it again here"
-        )
-    return _staged[key]
-
-
-def _expected(key: str, tensors: Tensors) -> Any:
-    signature = key, *((*map(int, x.shape), x.dtype) for x in tensors)
-    if signature not in _shapes:
-        with Private.outside_modes():
-            _shapes[signature] = _staged_as(key).infer([*map(meta_of, tensors)], "torch")
-    return _shapes[signature]
-
-
-def _on_fakes(key: str, tensors: Tensors) -> list[Any]:
-    return [
-        tensors[0].new_empty(shape, dtype=getattr(torch, str(dtype)))
-        for shape, dtype, *_ in _expected(key, tensors)
-    ]
-
-
-def _on_memory(key: str, tensors: Tensors) -> list[Any]:
-    """An operator must not change or return its inputs, and must match `_on_fakes` in layout."""
-    crossing, expected = _staged_as(key), _expected(key, tensors)
-    results = crossing([*map(crossing.protected, tensors)], tensors[0], copy=True, order="C")
-    for at, x in enumerate(results):
-        crossing.check(at, meta_of(x), expected[at])
-    return results
-
-
-def _under_autograd(key: str, tensors: Tensors) -> list[Any]:
-    """An exported graph calls the operator directly, so it needs a gradient of its own."""
-    if _needs_gradient(tensors):
-        return [*_Differentiated.apply(_staged_as(key), *tensors)]
-    with Private.below_autograd():
-        return torch.ops.dlpack_bridge.call(key, tensors)  # type: ignore[no-any-return]
-
-
-_library = torch.library.Library("dlpack_bridge", "FRAGMENT")
-_library.define("call(str key, Tensor[] tensors) -> Tensor[]")
-_library.impl("call", _on_memory, "CompositeExplicitAutograd")
-_library.impl("call", _under_autograd, "Autograd")
-torch.library.register_fake("dlpack_bridge::call", _on_fakes, lib=_library)
+_library = torch_operator.define(call)

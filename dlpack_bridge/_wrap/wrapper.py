@@ -11,7 +11,7 @@ from typing import Any
 from dlpack_bridge._adapters.torch.dynamo import COMPILER, hidden_from_dynamo
 from dlpack_bridge._adapters.torch.private import Private
 from dlpack_bridge._contracts.spec import Spec
-from dlpack_bridge._wrap.call import Wrapped
+from dlpack_bridge._wrap.call import Options, Wrapped
 
 _call_hidden = hidden_from_dynamo(Wrapped.__call__)
 
@@ -19,18 +19,23 @@ _call_hidden = hidden_from_dynamo(Wrapped.__call__)
 def wrap(
     function: Callable[..., Any],
     /,
-    framework: object,
+    framework: object = None,
     *,
     inputs: Spec | Mapping[str, Spec] | None = None,
     returns: Callable[..., Any] | None = None,
+    vjp: Callable[..., Any] | None = None,
+    batched: bool = False,
+    assume_pure: bool = False,
     narrow: bool = False,
     assume_no_writes: bool = False,
     device: object = None,
-) -> Callable[..., Any]:
+) -> "Wrapper":
     """Make a function that is written for `framework` take and return any framework's tensors.
 
-    Arguments and results are trees, and the answer is in the framework of the first tensor.
-    Gradients cross between PyTorch and JAX, and the call works under their transforms.
+    Arguments and results are trees. The answer is in the framework of the tensor that has a
+    gradient or is traced, or else of the first. Gradients cross between PyTorch and JAX, and the
+    call works under their transforms. A function that JAX traces must be pure, and takes its random
+    numbers from `with_key`.
 
     Parameters
     ----------
@@ -40,6 +45,13 @@ def wrap(
         A `Spec` for every tensor, or a dict of them by parameter name.
     returns
         Maps the arguments to examples of the results, for a function that cannot be traced.
+    vjp
+        The gradient, as `vjp(cotangent, result, *args, **kwargs)` in the caller's framework. It
+        returns a gradient or None for each positional argument.
+    batched
+        Promises that the function broadcasts over leading axes, so that `vmap` calls it once.
+    assume_pure
+        Promises that the function is pure, which spares the checks in each call.
     narrow, device
         As in `convert`.
     assume_no_writes
@@ -57,16 +69,22 @@ def wrap(
             "returns is a function from the arguments to examples of the results, such as "
             f"lambda x: x, not {type(returns).__name__}"
         )
-    keywords: dict[str, Any] = {
-        "narrow": narrow,
-        "assume_no_writes": assume_no_writes,
-        "device": device,
-    }
-    wrapper = Wrapper(entry_to(Wrapped(function, framework, inputs, returns, keywords)))
-    wrapper._made_by = functools.partial(
-        wrap, function, framework, inputs=inputs, returns=returns, **keywords
-    )
-    return functools.update_wrapper(wrapper, function, updated=())
+    if framework is None:
+        raise TypeError(
+            'wrap needs the framework that the function is written for, such as "torch"'
+        )
+    if vjp is not None and not callable(vjp):
+        raise TypeError(
+            "vjp is a function from a cotangent, the result and the arguments to their gradients, "
+            f"not {type(vjp).__name__}"
+        )
+    options = Options(inputs, returns, vjp, batched, assume_pure, narrow, assume_no_writes, device)
+    wrapped = Wrapped(function, framework, options)
+    wrapper = Wrapper(entry_to(wrapped))
+    wrapper._wrapped = wrapped
+    wrapper._made_by = functools.partial(wrap, function, framework, **options._asdict())
+    functools.update_wrapper(wrapper, function, updated=())
+    return wrapper
 
 
 wrap.__module__ = "dlpack_bridge"  # a pickle then has the public path, which outlasts this module
@@ -74,13 +92,14 @@ wrap.__module__ = "dlpack_bridge"  # a pickle then has the public path, which ou
 
 def entry_to(wrapped: Wrapped) -> Callable[..., Any]:
     """The first function of ours that `torch.compile` or `tf.function` meets in a call."""
-    key = wrapped.key
+    key, run = wrapped.key, wrapped.__call__
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if COMPILER not in sys.modules:
-            return wrapped(args, kwargs)
+            return run(args, kwargs)
         if not sys.modules["torch"].compiler.is_dynamo_compiling():
-            return _call_hidden(wrapped, args, kwargs)
+            is_watched = not (callback := Private.frame_callback) or callback()
+            return _call_hidden(wrapped, args, kwargs) if is_watched else run(args, kwargs)
         from dlpack_bridge._wrap.dynamo import call_while_compiling
 
         return call_while_compiling(key, wrapped, args, kwargs)
@@ -98,7 +117,14 @@ class Wrapper(functools.partial[Any]):
     It is a `partial` with no arguments, because compilers see through one to its function.
     """
 
+    _wrapped: Wrapped
     _made_by: functools.partial[Any]  # the call of `wrap`, which a copy or a pickle repeats
+
+    def with_key(self, key: object, /) -> Callable[..., Any]:
+        """The same PyTorch function, with its random numbers drawn from this JAX key."""
+        wrapped = self._wrapped
+        data = wrapped.key_data(key)
+        return lambda *args, **kwargs: _call_hidden(wrapped, args, kwargs, data)
 
     def __set_name__(self, owner: type, name: str) -> None:
         """In a class body it becomes an ordinary method."""
@@ -112,8 +138,9 @@ class Wrapper(functools.partial[Any]):
         """Only the functions are copied: a framework's module or device may not allow it."""
         made_by = self._made_by
         function, framework = made_by.args
-        function, returns = copy.deepcopy((function, made_by.keywords["returns"]), memo)
-        return made_by.func(function, framework, **made_by.keywords | {"returns": returns})
+        others = {name: made_by.keywords[name] for name in ("returns", "vjp")}
+        function, others = copy.deepcopy((function, others), memo)
+        return made_by.func(function, framework, **made_by.keywords | others)
 
     def __reduce__(self) -> Any:
         name = getattr(self, "__qualname__", "")

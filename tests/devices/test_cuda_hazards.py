@@ -182,11 +182,11 @@ def test_a_callback_of_xla_is_ordered_both_ways(cuda, world, promise):
     """XLA works on B, the function's framework on A, and the function itself ends on a third."""
     need("jax")
     from dlpack_bridge._adapters.operations import TensorMeta
+    from dlpack_bridge._wrap.applied import Applied
     from dlpack_bridge._wrap.arguments import Arguments
     from dlpack_bridge._wrap.callee import Callee
     from dlpack_bridge._wrap.crossing import Conversions, Crossing
     from dlpack_bridge._wrap.jax_callbacks import Callback
-    from dlpack_bridge._wrap.programs import Applied
 
     def buffer_of(array):
         return types.SimpleNamespace(
@@ -208,7 +208,7 @@ def test_a_callback_of_xla_is_ordered_both_ways(cuda, world, promise):
     program = Applied(function, callee, None, Arguments((VALUES,), {}).structure)
     crossing = Crossing(program, (), Conversions.to("producer", assume_no_writes=promise))
     callback = Callback(crossing, [TensorMeta((2, 3), db.DType("int32"))])
-    callback.on_device(types.SimpleNamespace(stream=B), [buffer_of(output)], buffer_of(given))
+    callback.on_device(types.SimpleNamespace(stream=B), buffer_of(given), buffer_of(output))
     assert not any(call.startswith(("sync", "down", "up")) for call in cuda.calls())
     cuda.launch(B, "XLA's reuse of the input", writes=[given.region.span])
     world.consume(output.region, B, VALUES), cuda.finish()

@@ -383,7 +383,7 @@ def test_a_slow_torch_function_under_jit_is_waited_for(promise):
 
 
 def test_dropout_under_jit_gets_the_gradient_of_its_own_pass():
-    f = db.wrap(torch.nn.functional.dropout, "torch")
+    f = db.wrap(torch.nn.functional.dropout, "torch").with_key(jax.random.key(0))
     gradient, kept = jax.jit(jax.grad(lambda x: ((y := f(x)).sum(), y), has_aux=True))(
         jax.numpy.ones(999)
     )

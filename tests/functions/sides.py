@@ -16,6 +16,8 @@ VALUES = np.linspace(0.25, 1.5, 6, dtype=np.float32).reshape(2, 3)
 class Torch:
     name, xp, type = "torch", torch, torch.Tensor
     grad, vmap, jacrev = map(staticmethod, (torch.func.grad, torch.vmap, torch.func.jacrev))
+    jvp, jacfwd = staticmethod(torch.func.jvp), staticmethod(torch.func.jacfwd)
+    hessian = staticmethod(torch.func.hessian)
 
     def array(self, values, dtype=None):
         x = torch.tensor(np.asarray(values))
@@ -42,6 +44,7 @@ class Autograd(Torch):
 class Jax:
     name, xp, type = "jax", jnp, jax.Array
     grad, vmap, jacrev = map(staticmethod, (jax.grad, jax.vmap, jax.jacrev))
+    jvp, jacfwd, hessian = map(staticmethod, (jax.jvp, jax.jacfwd, jax.hessian))
 
     def array(self, values, dtype=None):
         return jnp.asarray(values, dtype)

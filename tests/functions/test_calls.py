@@ -131,7 +131,7 @@ def test_gradients_of_other_frameworks_are_refused():
     with pytest.raises(db.BridgeError, match="requires grad"):
         f(framework("warp").api.array(VALUES, requires_grad=True))
     with pytest.raises(db.BridgeError, match=r"argument 1: .*requires grad"):
-        db.wrap(np.add, "numpy")(VALUES, need("torch").ones(3, requires_grad=True))
+        db.wrap(np.add, "numpy")(VALUES, need("paddle").to_tensor(VALUES, stop_gradient=False))
     mx = need("mlx.core")
     with pytest.raises(db.BridgeError, match="gradients cross only between torch and jax"):
         mx.grad(lambda x: (f(x) + x).sum())(mx.array(VALUES))
@@ -202,6 +202,8 @@ def test_an_argument_that_is_written():
     ("arguments", "keywords", "error", "message"),
     [
         (("jax", abs), {}, TypeError, "a function and then its framework"),
+        ((abs,), {}, TypeError, "needs the framework"),
+        ((abs, "jax"), {"vjp": VALUES}, TypeError, "vjp is a function"),
         ((abs, "jacks"), {}, ValueError, "unknown target 'jacks'"),
         ((abs, "jax"), {"returns": VALUES}, TypeError, "such as lambda x: x"),
         ((abs, "jax"), {"inputs": "C"}, TypeError, "a Spec, or a dict"),

@@ -143,17 +143,6 @@ def test_numpy_code(backend):
         y.sum().backward()
 
 
-def test_an_operator_leaves_its_inputs_alone():
-    def f(x):
-        x *= 2
-        return x
-
-    with pytest.raises(ValueError, match="read-only"):
-        compiled(db.wrap(f, "numpy", returns=lambda x: x))(X)
-    with pytest.raises(Exception, match="have the function return its result"):
-        compiled(db.wrap(f, "numpy", returns=lambda x: x, inputs=db.Spec(writable=True)))(X)
-
-
 def test_results_that_are_not_as_declared():
     with pytest.raises(db.LayoutError, match=r"found float32 of shape \(3, 2\), where returns="):
         compiled(db.wrap(np.transpose, "numpy", returns=lambda x: x))(X)

@@ -1,4 +1,4 @@
-"""JAX as the caller: callbacks, their buffers, random numbers and modules."""
+"""JAX as the caller: callbacks, their buffers, and modules."""
 
 import ctypes
 import gc
@@ -54,49 +54,8 @@ def test_a_modules_own_parameters_are_read_at_each_call():
         np.testing.assert_allclose(on_a_constant()[:, 0], weight * VALUES.sum(1), 1e-6)
 
 
-@pytest.mark.parametrize("returns", [None, lambda x: x], ids=["traced", "declared"])
-@pytest.mark.parametrize(
-    "transform",
-    [
-        lambda f: f,
-        jax.jit,
-        jax.vmap,
-        jax.checkpoint,
-        lambda f: jax.jit(jax.checkpoint(jax.vmap(f))),
-        lambda f: lambda x: jax.lax.scan(lambda _, row: (None, f(row)), None, x)[1],
-    ],
-    ids=["eager", "jit", "vmap", "checkpoint", "all three", "scan"],
-)
-def test_dropout_gets_the_gradient_of_the_pass_that_ran(transform, returns):
-    f = transform(db.wrap(torch.nn.Dropout(0.5), "torch", returns=returns))
-    x, masks = jnp.ones((4, 64)), set()
-    for _ in range(2):
-        y, pull = jax.vjp(f, x)
-        torch.rand(3)
-        state = torch.get_rng_state()
-        np.testing.assert_array_equal(pull(x)[0], y)
-        np.testing.assert_array_equal(pull(2 * x)[0], 2 * y)
-        assert torch.equal(torch.get_rng_state(), state)
-        masks |= {tuple(row.tolist()) for row in y}
-    assert len(masks) == 8
-
-
-@STAGES
-def test_dropout_to_second_order(stage):
-    f = db.wrap(lambda x: torch.nn.functional.dropout(x**3, 0.5).sum(), "torch")
-    x = jnp.ones(64)
-
-    def total(x):
-        value, first = jax.value_and_grad(f)(x)
-        return first.sum(), (value, first)
-
-    second, (value, first) = stage(jax.grad(total, has_aux=True))(x)
-    assert 0 < value == first.sum() / 3 < 128
-    np.testing.assert_array_equal(second, 2 * first)
-
-
-def test_noise_under_checkpoint_is_drawn_once():
-    noise = db.wrap(torch.rand_like, "torch")
+def test_numpys_noise_under_checkpoint_is_drawn_once():
+    noise = db.wrap(lambda x: np.random.rand(*x.shape).astype("f"), "numpy", returns=lambda x: x)
     y, pull = jax.vjp(jax.checkpoint(lambda x: x * noise(X)), jnp.ones_like(X))
     np.testing.assert_array_equal(pull(jnp.ones_like(X))[0], y)
 
@@ -230,20 +189,16 @@ def test_a_function_that_writes_never_changes_the_callers_array(stage, framework
         return x
 
     x, wrapped = jnp.asarray(VALUES), db.wrap(f, framework, returns=lambda x: x)
-    call = stage(lambda x: (wrapped(x), x + 0))
-    if framework == "numpy" and stage is not jax.jit:  # it is given a read-only view, and no copy
-        with pytest.raises(ValueError, match="read-only"):
-            call(x)
-    else:
-        zeros, same = call(x)
-        assert (zeros.any(), same.tolist()) == (False, VALUES.tolist())
+    zeros, same = stage(lambda x: (wrapped(x), x + 0))(x)
+    assert (zeros.any(), same.tolist()) == (False, VALUES.tolist())
     assert x.tolist() == VALUES.tolist()
 
 
 @STAGES
 def test_a_result_that_the_function_changes_later(stage):
     buffer = torch.zeros(64)
-    f = stage(db.wrap(lambda x: buffer.add_(1), "torch", returns=lambda x: jnp.zeros(64)))
+    promised = {"returns": lambda x: jnp.zeros(64), "assume_pure": True}
+    f = stage(db.wrap(lambda x: buffer.add_(1), "torch", **promised))
     results = [jax.block_until_ready(f(X)) for _ in range(2)]
     assert [float(x[0]) for x in results] == [1, 2]
 
@@ -315,8 +270,7 @@ def test_no_tracer_leaks():
 
 def test_a_tracer_behind_another_frameworks_tensor():
     f = db.wrap(torch.mul, "torch")
-    with pytest.raises(db.BridgeError, match=r"mul\(\) argument 1: a traced JAX value"):
-        jax.grad(lambda x: f(VALUES, x).sum())(X)
+    np.testing.assert_array_equal(jax.grad(lambda x: f(VALUES, x).sum())(X), VALUES)
 
 
 def test_sharded_arrays():
@@ -359,7 +313,7 @@ def test_a_python_number_as_the_primal(stage):
 
 
 def test_a_training_loop_holds_nothing_of_its_earlier_steps():
-    f = db.wrap(lambda x: torch.nn.functional.dropout(x).sum(), "torch")
+    f = db.wrap(lambda x: torch.nn.functional.dropout(x).sum(), "torch").with_key(jax.random.key(0))
     steps = jax.grad(f), jax.vmap(jax.grad(f)), jax.jit(jax.grad(f))
 
     def tensors_after(count):

@@ -181,12 +181,12 @@ def test_a_jitted_function_holds_none_of_the_callers_tensors():
 
 def test_a_jitted_function_that_calls_back_for_random_numbers():
     dropout = db.wrap(torch.nn.Dropout(0.5), "torch")
-    f, x = db.wrap(jax.jit(lambda x: dropout(x)), "jax"), torch.ones(64, requires_grad=True)
-    y = f(x)
+    f = db.wrap(jax.jit(lambda key, x: dropout.with_key(key)(x)), "jax")
+    key, x = jax.random.key(0), torch.ones(64, requires_grad=True)
+    y = f(key, x)
     y.sum().backward()
     assert torch.equal(x.grad, y)
-    with pytest.raises(db.BridgeError, match="draws random numbers"):
-        torch.func.grad(lambda x: f(x).sum())(x.detach())
+    assert torch.equal(torch.func.grad(lambda x: f(key, x).sum())(x.detach()), y)
 
 
 def test_a_donated_argument_stays_the_callers():

@@ -108,6 +108,7 @@ def test_complex_numbers(way, kinds):
     functions = way.pair(write)
     way.assert_same(*(first(f)(z) for f in functions), 1e-4)
     way.assert_same(*(second(f)(z) for f in functions), 1e-3)
+    way.assert_same(*(way.caller.jvp(f, (z,), (z * z,)) for f in functions), 1e-4)
 
 
 @ways()
@@ -150,6 +151,13 @@ COMPOSITIONS = {
     "grad of vmap": lambda side, f: side.grad(lambda x: (side.vmap(f, 1)(x) ** 2).sum()),
     "jacrev": lambda side, f: side.jacrev(f),
     "jacrev of jacrev": lambda side, f: side.jacrev(side.jacrev(f)),
+    "jvp": lambda side, f: lambda x: side.jvp(f, (x,), (x * x,)),
+    "jacfwd": lambda side, f: side.jacfwd(f),
+    "hessian": lambda side, f: side.hessian(lambda x: (f(x) ** 2).sum()),
+    "jacfwd of jacfwd": lambda side, f: side.jacfwd(side.jacfwd(f)),
+    "jacrev of jacfwd": lambda side, f: side.jacrev(side.jacfwd(f)),
+    "jvp of vmap": lambda side, f: lambda x: side.jvp(side.vmap(f), (x,), (x * x,)),
+    "vmap of jacfwd": lambda side, f: side.vmap(side.jacfwd(f)),
     "third order": lambda side, f: lambda x: side.grad(side.grad(side.grad(f)))(x[0, 0]),
 }
 
@@ -190,8 +198,10 @@ def test_gradcheck(stage, dtype):
     a, b = (torch.randn(2, 2, dtype=dtype, requires_grad=True) for _ in range(2))
     with x64():
         wrapped, arguments = db.wrap(stage(f), "jax"), (a, b.T, torch.tensor([1]))
-        assert torch.autograd.gradcheck(wrapped, arguments)
-        assert torch.autograd.gradgradcheck(wrapped, arguments, fast_mode=True)
+        assert torch.autograd.gradcheck(wrapped, arguments, check_forward_ad=True)
+        assert torch.autograd.gradgradcheck(
+            wrapped, arguments, fast_mode=True, check_fwd_over_rev=True
+        )
 
 
 @pytest.mark.parametrize("stage", [lambda f: f, jax.jit], ids=["eager", "jitted"])
@@ -200,7 +210,7 @@ def test_gradcheck_through_jax_and_back_to_torch(stage):
     x = torch.tensor([0.5, 1.0], dtype=torch.float64, requires_grad=True)
     with x64():
         wrapped = db.wrap(stage(lambda a: inner(a * a)), "jax")
-        assert torch.autograd.gradcheck(wrapped, x)
+        assert torch.autograd.gradcheck(wrapped, x, check_forward_ad=True)
         assert torch.autograd.gradgradcheck(wrapped, x)
 
 
@@ -259,24 +269,6 @@ def test_a_python_number_is_no_silent_constant(way, returns):
     f = db.wrap(lambda x: float(x.sum()), "numpy", returns=returns)
     with pytest.raises(db.BridgeError, match="gradient"):
         way.caller.grad(lambda x: f(x) + x.sum())(way.caller.array(VALUES))
-
-
-@ways("autograd", "autograd of jitted", "jax", "jit")
-def test_forward_mode_is_an_error(way):
-    f, x = way.wrap(lambda x: x * x), way.caller.array(VALUES)
-    if way.caller.name == "jax":
-        total = jax.hessian(lambda x: f(x).sum())
-        for g in lambda x: jax.jvp(f, (x,), (x,)), jax.jacfwd(f), total:
-            with pytest.raises(db.BridgeError, match="forward mode"):
-                (jax.jit(g) if type(way.caller).__name__ == "Jit" else g)(x)
-        return
-    with pytest.raises(db.BridgeError, match="forward mode"):
-        torch.func.jvp(f, (x,), (x,))
-    with pytest.raises(db.BridgeError, match="forward mode"):
-        torch.func.hessian(lambda x: f(x).sum())(x)
-    forward = torch.autograd.forward_ad
-    with forward.dual_level(), pytest.raises(db.BridgeError, match="forward mode"):
-        f(forward.make_dual(x, x))
 
 
 @ways("autograd", "func", "jax", "jit")

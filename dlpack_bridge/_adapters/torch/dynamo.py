@@ -1,7 +1,9 @@
 """Keeping Dynamo, the front end of `torch.compile`, out of our code, without importing it."""
 
+import dataclasses
 import functools
 import sys
+import threading
 from collections.abc import Callable
 from importlib.machinery import PathFinder
 from typing import Any, TypeVar, cast
@@ -38,3 +40,39 @@ def hidden_from_dynamo(function: Function) -> Function:
     # Dynamo allows each code object only a few compilations, so each gets its own.
     call.__code__ = call.__code__.replace()
     return cast(Function, functools.wraps(function)(call))
+
+
+class Suspension:
+    """Makes compiled functions run eagerly, from the first `begin` to the last `end`.
+
+    Under a dispatch mode Dynamo would skip them by itself, but would never compile them again.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        self._before: Any = None
+        self._eager: Any = None
+
+    def begin(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self._before = self._swap(None)
+
+    def end(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._swap(self._before)
+
+    def _swap(self, setting: Any) -> Any:
+        """Returns the earlier setting. None stands for the one that suspends."""
+        variables = Private.compiler_variables or {}
+        if (old := variables.get(Private.stance)) is not None:
+            self._eager = self._eager or dataclasses.replace(
+                old, stance="force_eager", backend=None
+            )
+            variables[Private.stance] = setting or self._eager
+        elif settings := Private.compiler_settings:
+            old, settings.disable = settings.disable, setting is None or setting
+        return old

@@ -79,10 +79,30 @@ class Private(PrivateNames):
     unwrap_if_dead = Name("torch._C._functorch:unwrap_if_dead")
     keeps_graph = Name("torch._C._autograd:_get_current_graph_task_keep_graph")
     below_autograd = Name("torch._C:_AutoDispatchBelowAutograd")
+    transforms = Name("torch._C._functorch:get_interpreter_stack")
+    forward_mode = Name("torch.autograd.forward_ad:_set_fwd_grad_enabled")
     outside_modes = Name("torch.utils._python_dispatch:_disable_current_modes")
+
+    # `wrap`, holding a PyTorch function to the rules of a trace.
+    DispatchMode = Name("torch.utils._python_dispatch:TorchDispatchMode")
+    hides_from_dynamo = "_should_skip_dynamo"  # a class method of that
+    push_mode = Name("torch._C:_push_on_torch_dispatch_stack")
+    pop_mode = Name("torch._C:_pop_torch_dispatch_stack")
+    mode_count = Name("torch._C:_len_torch_dispatch_stack")
+    view_base = "_base"
+    bare_operator = "_op"
+    compiler_variables = Name("torch._dynamo.eval_frame:__dict__")
+    stance = "_stance"  # one of those. The public way to set it takes as long as a small call.
+    compiler_settings = Name("torch._dynamo:config")  # for 2.5, which has no stances
+    frame_callback = Name("torch._C._dynamo.eval_frame:get_eval_frame_callback")
+
+    # `wrap`, for higher derivatives of attention.
+    saved = "_saved_"  # the start of the name of what a node of autograd has saved
+    plain_attention = Name("torch:_scaled_dot_product_attention_math")
 
     # `wrap`, finding the shapes of a PyTorch function's results. `enforce` uses the first too.
     FakeTensorMode = Name("torch._subclasses.fake_tensor:FakeTensorMode")
+    swap_tensors = Name("torch._C:_swap_tensor_impl")
     patch_config = Name("torch._functorch.config:patch")
     DataDependentOutput = Name("torch._subclasses.fake_tensor:DataDependentOutputException")
     DynamicOutputShape = Name("torch._subclasses.fake_tensor:DynamicOutputShapeException")

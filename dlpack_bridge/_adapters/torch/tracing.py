@@ -67,7 +67,7 @@ def _has_tangent(x: Any) -> bool:
         return x.layout is torch.strided and _forward_ad.unpack_dual(x, level=0).tangent is not None
 
 
-def _is_dual(x: Any) -> bool:
+def is_dual(x: Any) -> bool:
     level = getattr(_forward_ad, Private.dual_level, None)
     may_ask = not is_transformed(x) if level is None else level >= 0  # vmap would raise
     return may_ask and bool(_has_tangent(x))
@@ -75,7 +75,7 @@ def _is_dual(x: Any) -> bool:
 
 def may_be_dual(tensors: Iterable[Any]) -> bool:
     level: int | None = getattr(_forward_ad, Private.dual_level, None)
-    return any(map(_is_dual, tensors)) if level is None else level >= 0
+    return any(map(is_dual, tensors)) if level is None else level >= 0
 
 
 def fx_mode() -> Any:
@@ -88,7 +88,7 @@ def fx_mode() -> Any:
 
 def is_recorded(x: Any) -> bool:
     """Whether PyTorch would record an operation on it, other than by its plain autograd."""
-    return bool(_is_dual(x) or is_jit_tracing() or fx_mode())
+    return bool(is_dual(x) or is_jit_tracing() or fx_mode())
 
 
 def _is_in_custom_forward() -> bool:
@@ -114,7 +114,7 @@ def _is_traced(x: Any) -> bool:
 
 
 def _state_of(x: Any) -> int:
-    return (GRADIENT if _is_dual(x) else 0) | (TRACE if _is_traced(x) else 0)
+    return (GRADIENT if is_dual(x) else 0) | (TRACE if _is_traced(x) else 0)
 
 
 def is_beside_transform(x: Any) -> bool:

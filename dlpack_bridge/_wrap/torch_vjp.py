@@ -1,0 +1,88 @@
+"""A gradient that `wrap` is given, for a caller in PyTorch. Loaded once PyTorch is."""
+
+import sys
+from typing import Any
+
+from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
+from dlpack_bridge._adapters.torch.private import Private
+from dlpack_bridge._model.errors import BridgeError
+from dlpack_bridge._wrap.callee import Flat, Tensors
+from dlpack_bridge._wrap.vjp import Vjp
+
+torch: Any = sys.modules["torch"]
+
+
+def is_inexact(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())
+
+
+def nested_forward_mode(context: Any) -> tuple[Any, list[Any]]:
+    """For a `jvp` method: a context manager for its work, and the saved tensors without tangents.
+
+    PyTorch turns forward mode off there, and an outer `jvp` would then silently find zero.
+    """
+    with Private.forward_mode(True):
+        saved = [torch.autograd.forward_ad.unpack_dual(x).primal for x in context.saved_tensors]
+    return Private.forward_mode(True), saved
+
+
+def _gradients(context: Any, saved: Tensors, cotangents: Tensors, wrt: Any) -> list[Any]:
+    primals, results = saved[: context.count], saved[context.count :]
+    pairs = zip(cotangents, results, strict=True)
+    seeds = [torch.zeros_like(x) if seed is None else seed for seed, x in pairs]
+    return context.vjp(primals, results, seeds, wrt)  # type: ignore[no-any-return]
+
+
+@hidden_from_dynamo
+def _backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
+    wrt = tuple(at for at, needed in enumerate(context.needs_input_grad[2:]) if needed)
+    saved = [*map(Private.unwrap_if_dead, context.saved_tensors)]
+    found = dict(zip(wrt, _gradients(context, saved, cotangents, wrt), strict=True))
+    return None, None, *map(found.get, range(context.count))
+
+
+def _jvp(context: Any, _vjp: None, _run: None, *tangents: Any) -> tuple[Any, ...]:
+    """The transpose of the gradient, which is linear in its cotangents."""
+    wrt = tuple(at for at, x in enumerate(tangents) if is_inexact(x))
+    mode, saved = nested_forward_mode(context)
+    results = dict(enumerate(saved[context.count :]))
+
+    def pull(seeds: dict[int, Any]) -> list[Any]:
+        found = _gradients(context, saved, [*map(seeds.get, results)], wrt)
+        tracked = [x.requires_grad for x in found if x is not None]
+        if tracked and not any(tracked):
+            raise BridgeError(
+                f"{context.vjp.label} leaves autograd, so forward mode cannot be derived from it"
+            )
+        pairs = zip(found, wrt, strict=True)
+        return [torch.zeros_like(saved[at]) if x is None else x.to(saved[at]) for x, at in pairs]
+
+    with mode:
+        zeros = {at: torch.zeros_like(x) for at, x in results.items() if is_inexact(x)}
+        (found,) = torch.func.vjp(pull, zeros)[1]([tangents[at] for at in wrt])
+    return tuple(map(found.get, results))
+
+
+class _Declared(torch.autograd.Function):  # type: ignore[misc]
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(vjp: Vjp, run: Flat, *tensors: Any) -> tuple[Any, ...]:
+        # Autograd cannot save an input that is returned as it is.
+        given = {*map(id, tensors)}
+        return tuple([x.clone() if id(x) in given else x for x in run(tensors)])
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Any, ...], results: Tensors) -> None:
+        context.vjp, _, *tensors = inputs
+        context.count = len(tensors)
+        context.set_materialize_grads(False)
+        context.save_for_backward(*tensors, *results)
+        context.save_for_forward(*tensors, *results)
+
+    backward = staticmethod(_backward)
+    jvp = staticmethod(_jvp)
+
+
+def with_vjp(vjp: Vjp, run: Flat, tensors: Tensors) -> Tensors:
+    return _Declared.apply(vjp, run, *tensors)  # type: ignore[no-any-return]
