@@ -20,6 +20,8 @@ LAYOUTS = {
 # Makes a tensor of a shape and dense strides.
 Allocator: TypeAlias = Callable[[Sequence[int], Sequence[int]], Any]
 
+BY_DTYPE = "dtype= for one that it has"
+
 
 class Fallback(NamedTuple):
     """Dtypes that a framework has, but cannot take by its usual way in."""
@@ -81,7 +83,7 @@ class Target(NamedTuple):
         fix = f"narrow=True for {NARROWER[dtype]}, or " if dtype in NARROWER else ""
         return DTypeError(
             f"{self.name} cannot represent {spelled_out(dtype)}, and nothing is cast unasked; "
-            f"pass {fix}dtype= for one that it has"
+            f"pass {fix}{BY_DTYPE}"
         )
 
     def wrapping(self, outer: Callable[[Callable[[Any], Any], Any], Any]) -> "Target":

@@ -91,6 +91,10 @@ class Callee:
         """The results of an `Applied`, and a digest that a run for the gradient must give too."""
         raise NotImplementedError
 
+    def geometry(self, x: Any) -> object:
+        """What a digest depends on, of an input."""
+        return tuple(x.shape)
+
     def linearise(
         self, program: Any, constants: Tensors, primals: Tensors, wrt: Indices
     ) -> tuple[list[Any], Linear]:

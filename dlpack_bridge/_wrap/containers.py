@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from dlpack_bridge import _native
 from dlpack_bridge._model.errors import BridgeError
-from dlpack_bridge._trees import TreeDef, is_container, is_tensor, tensors_in
+from dlpack_bridge._trees import TreeDef, flatten, is_container, is_tensor, tensors_in
 from dlpack_bridge._trees.copies import overwrite, state_of
 from dlpack_bridge._trees.leaves import ATOMS
 from dlpack_bridge._trees.nodes import Attribute, joined
@@ -129,8 +129,8 @@ class Watch:
         return any(id(each.container) in kept for each in visit.lineage())
 
     def withdraw(self) -> None:
-        """Takes the tensors of a trace back out of the caller's own containers."""
-        for visit, change in self._changes() if self._is_traced else ():
+        """Takes the function's tensors back out of the caller's own containers."""
+        for visit, change in self._changes():
             if self._is_callers(visit) and tensors_in(change.values):
                 overwrite(visit.container, visit.state)
 
@@ -142,16 +142,16 @@ class Watch:
         ]
         if not unseen:
             return result
+        returned = {id(visit.container) for visit in _visits({0: result})}
+        if any(self._is_callers(visit) for visit, _ in unseen):
+            leaves, treedef = flatten(result)  # which may hold one of them
+            result = treedef.unflatten(leaves) if leaves else result
+            self.withdraw()
         if not self._is_traced:
             return Changed(result, [change for _, change in unseen])
-        returned = {id(visit.container) for visit in _visits({0: result})}
-        lost = [change for visit, change in unseen if id(visit.container) not in returned]
-        if any(self._is_callers(visit) for visit, _ in unseen):
-            treedef = TreeDef(str)
-            result = treedef.unflatten(treedef.add({0: result}, renews=True))
-            self.withdraw()
-        if lost:
-            raise _refusal(self._label, lost[0].path, "under a trace it is given a copy")
+        for visit, change in unseen:
+            if id(visit.container) not in returned:
+                raise _refusal(self._label, change.path, "under a trace it is given a copy")
         return result
 
 

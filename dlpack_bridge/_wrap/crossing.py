@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.operations import TensorMeta
+from dlpack_bridge._adapters.target import BY_DTYPE
 from dlpack_bridge._adapters.unstrided import refusal, unstrided
 from dlpack_bridge._convert import targets
 from dlpack_bridge._convert.overlap import overlaps
@@ -132,6 +133,8 @@ class Crossing:
 
     def locate(self, error: Exception, index: int, *, is_result: bool = False) -> None:
         where = self.where(index, is_result) if self.where else "gradient"
+        if isinstance(error, DTypeError):  # `wrap` has no such keyword
+            error.args = (str(error).replace(BY_DTYPE, "a tensor of a dtype that it has"),)
         located(error, f"{self.program.callee.label}() {where}")
 
     def converted(

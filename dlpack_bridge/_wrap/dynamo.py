@@ -23,6 +23,7 @@ import numpy as np
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.torch.private import Private
 from dlpack_bridge._contracts.compiling import Decision, in_graph, meet_in_graph, outside_graph
+from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._trees import is_container, is_tensor, tensors_in
 from dlpack_bridge._trees.nodes import slots_of
 from dlpack_bridge._wrap import torch_caller
@@ -302,8 +303,13 @@ def _call_other_framework(key: str, args: Any, kwargs: dict[str, Any]) -> tuple[
     return _unpack(answer[0], iter(leaves)), None
 
 
-def _meet_inputs(inputs: Any, values: list[Any], keywords: tuple[str, ...]) -> str | None:
-    """Changes a PyTorch function's arguments in place, or returns a reason to break the graph."""
+def _meet_inputs(
+    inputs: Any, values: list[Any], keywords: tuple[str, ...], copies: list[Any]
+) -> str | None:
+    """Changes a PyTorch function's arguments in place, or returns a reason to break the graph.
+
+    Each container that it makes is added to `copies`, with its treedef and its leaves.
+    """
     refusals: list[str] = []
     groups: list[list[Any]] = [[] for _ in values]
     treedefs = [_pack(value, groups[at], refusals) for at, value in enumerate(values)]
@@ -323,7 +329,21 @@ def _meet_inputs(inputs: Any, values: list[Any], keywords: tuple[str, ...]) -> s
     for at in range(len(values)):
         if at in changed:
             values[at] = _unpack(treedefs[at], iter(groups[at]))
+            if treedefs[at] is not None:
+                copies.append((values[at], treedefs[at], groups[at]))
     return reason  # type: ignore[no-any-return]
+
+
+def _refuse_lost_changes(copies: list[Any], result: Any) -> None:
+    """Dynamo answers an exception by running the call as usual, where a change is passed on."""
+    returned = [result, *result] if isinstance(result, (tuple, list)) else [result]
+    for container, treedef, before in copies:
+        after: list[Any] = []
+        is_same = _pack(container, after, []) == treedef and all(
+            [x is y or (isinstance(x, _PLAIN) and x == y) for x, y in zip(before, after)]  # noqa: B905, C419
+        )
+        if not (is_same or any([x is container for x in returned])):  # noqa: C419
+            raise BridgeError("the function changed the copy of a container. Return the container")
 
 
 @torch.compiler.assume_constant_result
@@ -342,10 +362,13 @@ def call_while_compiling(key: str, wrapped: Any, args: Any, kwargs: dict[str, An
     reason = _reason_to_stay_outside(key) if is_traced else "not compiling"
     if reason is None and wrapped.name == "torch":
         values, keywords = [*args, *kwargs.values()], tuple(kwargs.keys())
-        reason = _meet_inputs(wrapped.inputs, values, keywords)
+        copies: list[Any] = []
+        reason = _meet_inputs(wrapped.inputs, values, keywords, copies)
         if reason is None:
             named = {name: values[len(args) + at] for at, name in enumerate(keywords)}
-            return wrapped.function(*values[: len(args)], **named)
+            result = wrapped.function(*values[: len(args)], **named)
+            _refuse_lost_changes(copies, result)
+            return result
     elif reason is None:
         result, reason = _call_other_framework(key, args, kwargs)
         if reason is None:

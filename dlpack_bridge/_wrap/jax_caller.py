@@ -145,6 +145,9 @@ def _with_tangents(primals: Tensors, tangents: Tensors, *, crossing: Crossing) -
         if type(x) is not ad.Zero and getattr(x, "dtype", None) != jax.dtypes.float0
     )
     program, point = crossing.program, []
+    if isinstance(program, Derivative) and wrt and wrt[0] >= program.count:  # it is linear in those
+        linear = map(ad.instantiate_zeros, tangents[program.count :])
+        return _bind(crossing, primals), _bind(crossing, [*primals[: program.count], *linear])
     derive: Callable[[Direction], Any]
     if not (wrt and program.callee.has_gradients):
         results = _bind(crossing, primals)

@@ -13,7 +13,7 @@ from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._native import convert
 from dlpack_bridge._wrap.callee import Callee, Indices, Linear, Tensors, meta_of
 
-_DIGEST = TensorMeta((2,), DType("int32"))  # of the inputs' shapes, and of what was computed
+_DIGEST = TensorMeta((2,), DType("int32"))  # of the inputs' geometry, and of what was computed
 _LOW_BITS = 2**31 - 1
 
 
@@ -74,7 +74,7 @@ class Recorded(Program):
         self.mark_traced()
 
     def __call__(self, constants: Tensors, tensors: Tensors) -> list[Any]:
-        shapes = hash(tuple([tuple(x.shape) for x in tensors]))
+        shapes = hash(tuple(map(self.callee.geometry, tensors)))
         results, digest = self.callee.digested(self.root, constants, tensors, self._wrt)
         return [*results, np.array([shapes & _LOW_BITS, digest & _LOW_BITS], np.int32)]
 

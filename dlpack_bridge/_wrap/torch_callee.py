@@ -55,6 +55,9 @@ class TorchCallee(Callee):
             tensors, _ = self._following(tensors, [i for i in wrt if not tensors[i].requires_grad])
             return applied.run(constants, tensors, self.guard, digests=True)  # type: ignore[no-any-return]
 
+    def geometry(self, x: Any) -> object:
+        return x.shape, x.stride(), x.storage_offset()
+
     def linearise(
         self, program: Program, constants: Tensors, primals: Tensors, wrt: Indices
     ) -> tuple[list[Any], Linear]:
@@ -97,8 +100,7 @@ class TorchCallee(Callee):
         return x.unbind()  # type: ignore[no-any-return]
 
     def kept(self, result: Any) -> Any:
-        """A function that is traced writes nothing that an earlier run has made."""
-        return _as_tensor(result)
+        return _as_tensor(result).clone()
 
     def stack(self, results: Tensors) -> Any:
         return torch.stack(results)

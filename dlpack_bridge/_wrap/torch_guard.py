@@ -43,6 +43,12 @@ def _home(x: Any) -> Any:
         return x
 
 
+def _outer_run() -> object:
+    """A run inside another is a part of that one, which goes on to use its tensors."""
+    outer = Private.current_mode()
+    return outer._run if isinstance(outer, Mode) else object()
+
+
 def set_mark(x: Any, mark: Mark) -> None:
     setattr(_home(x), _MARK, mark)
 
@@ -56,9 +62,10 @@ class Mode(_Base):  # type: ignore[misc]
     supports_higher_order_operators = True
 
     label: str
+    _run: object
 
     def on(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        if _depth():  # an outer guard would take this run's tensors for an earlier run's
+        if _depth():  # an outer guard would refuse the generator of this one's key
             with Private.outside_modes():
                 return self.on(function, args, kwargs)
         if has_compiler := COMPILER in sys.modules:
@@ -104,7 +111,8 @@ class Guard(Mode):
     ) -> None:
         self.label, self._may_write, self._constants = callee.label, callee.may_write, constants
         self._generators = None if key is None else Generators(key)
-        self._checks, self._digests, self._run = checks, digests, object()
+        self._checks, self._digests = checks, digests
+        self._run = _outer_run() if _depth() else object()
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if self._checks:
@@ -153,10 +161,8 @@ class Guard(Mode):
             result = function(*args, **kwargs)
         mark = self._run, is_derived, hash(repr(parts)) if self._digests else None
         for x in (result,) if type(result) is _Tensor else tensors_of(result):
-            old = getattr(home := _home(x), _MARK, None)
-            # Which view of the inputs is taken counts too. A constant's is read from the view.
-            if old is None or old[1]:
-                setattr(home, _MARK, mark if old is None else (*old[:2], mark[2]))
+            if not hasattr(home := _home(x), _MARK):  # otherwise it is a view of an operand
+                setattr(home, _MARK, mark)
         for x in written:
             setattr(_home(x), _MARK, mark)
         return result
@@ -170,29 +176,33 @@ class Guard(Mode):
             elif type(x) is _Tensor or isinstance(x, _Tensor):
                 mark = getattr(home := _home(x), _MARK, _OUTSIDE)
                 if not mark[1]:
-                    parts.append(self._constant(x, home, mark))
+                    mark = self._constant(x, home, mark, parts)
                 elif mark[0] is self._run:
                     is_derived = True
-                    parts.append(mark[2])
                 else:
                     raise ImpurityError(
                         f"{self.label}() uses a tensor that was computed from the inputs of an "
                         "earlier run, as a cache or a running total does. JAX may run it any "
                         "number of times, so pass that state in as an argument, and return it"
                     )
+                if self._digests:
+                    parts += mark[2], x.shape, home is x or (x.storage_offset(), x.stride())
             elif isinstance(x, list | tuple):
                 is_derived |= self._read(x, parts)
         return is_derived
 
-    def _constant(self, x: Any, home: Any, mark: Mark) -> object:
+    def _constant(self, x: Any, home: Any, mark: Mark, parts: list[Any]) -> Mark:
         """A table that is built on first use has the same digest in that run and in later ones."""
+        if mark is _OUTSIDE and torch.nn.parameter.is_lazy(x):
+            raise ImpurityError(
+                f"{self.label}() uses a lazy module that has no parameters yet; call it once "
+                "outside the trace"
+            )
         if mark is _OUTSIDE or (self._digests and mark[2] is None):
             setattr(home, _MARK, mark := (mark[0], False, self._first_digest(x)))
-        if not self._digests:
-            return None
-        version = None if x.is_inference() else getattr(x, Private.version, None)
-        view = None if home is x else (x.storage_offset(), x.shape, x.stride())
-        return mark[2], version, view
+        if self._digests and not x.is_inference():
+            parts.append(getattr(x, Private.version, None))
+        return mark
 
     def _first_digest(self, x: Any) -> int | None:
         """Another library may lend the same values anew in each run, so those count."""
@@ -250,7 +260,8 @@ class BackwardGuard(Mode):
 
     def __init__(self, label: str, seeds: Tensors, *, checks: bool) -> None:
         self.label, self._checks = label, checks
-        self._mark: Mark = object(), True, None
+        self._run = _outer_run()
+        self._mark: Mark = self._run, True, None
         self._seeds = [*map(_home, seeds)]
 
     def __torch_dispatch__(

@@ -5,14 +5,13 @@ run, and works for the layers that PyTorch's own forward mode lacks.
 """
 
 import contextlib
-import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dlpack_bridge._adapters.torch.private import Private
 from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._wrap.callee import Indices, Tensors
+from dlpack_bridge._wrap.torch_formulas import hook_for
 from dlpack_bridge._wrap.torch_guard import BackwardGuard
 
 torch: Any = sys.modules["torch"]
@@ -29,21 +28,6 @@ def _nodes_behind(results: Tensors) -> set[Any]:
             seen.add(node)
             pending += [following for following, _ in node.next_functions]
     return seen
-
-
-def _attention_again(node: Any, gradients: Tensors, cotangents: Tensors) -> tuple[Any, ...]:
-    """The gradient of the CPU's fused attention has none itself, so the plain formula gives it."""
-    saved = functools.partial(Private.read, node)
-    q, k, v, mask, is_causal, scale = (saved(Private.saved + name) for name in _SAVED)
-    operands = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in (q, k, v)]
-    result, _ = Private.plain_attention(
-        *operands, mask, is_causal=is_causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-    )
-    found = torch.autograd.grad(result, operands, cotangents[0], create_graph=True)
-    return tuple(None if old is None else new for old, new in zip(gradients, found, strict=True))
-
-
-_SAVED = "query", "key", "value", "attn_mask", "is_causal", "scale"
 
 
 class TorchLinear:
@@ -102,8 +86,7 @@ class TorchLinear:
             for node in _nodes_behind(outputs):
                 if isinstance(node, torch.autograd.function.BackwardCFunction):
                     hooks.enter_context(node.register_hook(self._refuse_if_cut))
-                elif node.name().startswith("ScaledDotProductFlashAttentionForCpu"):
-                    hook = functools.partial(_attention_again, node)
+                elif hook := hook_for(node):
                     hooks.enter_context(node.register_hook(hook))
             yield
 

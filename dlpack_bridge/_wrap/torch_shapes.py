@@ -21,7 +21,6 @@ from dlpack_bridge._wrap.torch_operators import Operator, tensors_of
 
 torch: Any = sys.modules["torch"]
 _WeakTensor = load("torch.utils.weak").TensorWeakRef
-_MATERIALISE = torch.nn.parameter.UninitializedTensorMixin.materialize.__code__
 
 
 class _Slot(NamedTuple):
@@ -109,11 +108,6 @@ class _ShapeGuard(Guard):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.prim.device.default:  # a fake tensor's own question
             return op(*args)
-        if sys._getframe(1).f_code is _MATERIALISE:
-            raise ImpurityError(
-                f"{self.label}() uses a lazy module that has no parameters yet; call it once "
-                "outside the trace"
-            )
         return super().__torch_dispatch__(op, types, args, kwargs)
 
     def _execute(self, facts: Operator, is_derived: bool, op: Any, args: Any, kwargs: Any) -> Any:

@@ -94,7 +94,7 @@ class Vjp:
 
 
 def _in_framework_of(like: Any, x: Any) -> Any:
-    adapter = _native.dispatch_entry(like).adapter
+    adapter: Any = _native.dispatch_entry(like).adapter
     if _native.dispatch_entry(x).adapter is adapter:
         return x
-    return _native.convert(x, adapter, narrow=True)
+    return _native.convert(x, adapter.name, narrow=True)

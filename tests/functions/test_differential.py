@@ -324,8 +324,9 @@ def test_it_gives_the_native_result_or_the_error_of_a_rule(caller, seed):
         if runs_once or not case.refusal or case.refusal not in str(error):
             raise
     else:
-        # JAX must refuse. PyTorch may run a function once for each element, or break its graph.
-        assert runs_once or not case.refusal or caller.name == "torch"
+        # A lone `vmap` runs it once for each element, and PyTorch may break its graph.
+        may_pass = caller.name == "torch" or (kind is with_numpys_noise and {*stack} == {"vmap"})
+        assert runs_once or may_pass or not case.refusal
         if runs_once or kind is not with_numpys_noise:
             scale = 1 + np.abs(expected).max()
             np.testing.assert_allclose(found / scale, expected / scale, atol=2e-3, equal_nan=False)

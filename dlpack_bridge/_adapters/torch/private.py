@@ -89,6 +89,7 @@ class Private(PrivateNames):
     push_mode = Name("torch._C:_push_on_torch_dispatch_stack")
     pop_mode = Name("torch._C:_pop_torch_dispatch_stack")
     mode_count = Name("torch._C:_len_torch_dispatch_stack")
+    current_mode = Name("torch.utils._python_dispatch:_get_current_dispatch_mode")
     view_base = "_base"
     bare_operator = "_op"
     compiler_variables = Name("torch._dynamo.eval_frame:__dict__")
@@ -96,7 +97,7 @@ class Private(PrivateNames):
     compiler_settings = Name("torch._dynamo:config")  # for 2.5, which has no stances
     frame_callback = Name("torch._C._dynamo.eval_frame:get_eval_frame_callback")
 
-    # `wrap`, for higher derivatives of attention.
+    # `wrap`, for the higher derivatives of fused operators.
     saved = "_saved_"  # the start of the name of what a node of autograd has saved
     plain_attention = Name("torch:_scaled_dot_product_attention_math")
 
