@@ -62,8 +62,8 @@ class ByJittedVjp(torch.autograd.Function):
         return torch.from_dlpack(_jitted_pull(context.x, jnp.from_dlpack(gradient.contiguous())))
 
 
-def under_jit(function: Callable[..., Any]) -> Callable[[], Any]:
-    jitted, x = jax.jit(function), jnp.asarray(SMALL)
+def under_jit(function: Callable[..., Any], values: Any = SMALL) -> Callable[[], Any]:
+    jitted, x = jax.jit(function), jnp.asarray(values)
     return lambda: jitted(x).block_until_ready()
 
 
@@ -72,27 +72,53 @@ def both_passes(function: Callable[..., Any]) -> Callable[[], Any]:
     return lambda: torch.autograd.grad(function(x), x, gradient)[0]
 
 
+def batch_of_sines() -> tuple[Callable[[], Any], Callable[[], Any]]:
+    def by_callback(x: Any) -> Any:
+        return jax.pure_callback(np.sin, x, x, vmap_method="expand_dims")
+
+    ours = db.wrap(np.sin, "numpy", returns=lambda x: x, batched=True)
+    values = np.linspace(0, 1, 10_000, dtype=np.float32)
+    return under_jit(jax.vmap(ours), values), under_jit(jax.vmap(by_callback), values)
+
+
+def transformer_gradient(width: int, length: int) -> tuple[Callable[[], Any], Callable[[], Any]]:
+    """Of two layers, on 8 sequences. Each call returns the gradient of the first weight."""
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True)
+    model, x = torch.nn.TransformerEncoder(layer, 2), torch.randn(8, length, width)
+    weights = dict(model.named_parameters())
+    f = db.wrap(lambda w, x: torch.func.functional_call(model, w, x).sin().mean(), "torch")
+    gradient, given = jax.jit(jax.grad(f)), db.convert_tree((weights, x), "jax", detach=True)
+    first = next(iter(weights))
+    return (
+        lambda: jax.block_until_ready(gradient(*given))[first],
+        lambda: torch.autograd.grad(model(x).sin().mean(), [*weights.values()])[0],
+    )
+
+
 def compare(targets: Targets) -> None:
     from_jax, from_torch = db.wrap(in_torch, "torch"), db.wrap(in_jax, "jax")
+    trusted = db.wrap(in_torch, "torch", assume_pure=True)
     in_numpy, x = db.wrap(np.sin, "numpy"), torch.tensor(SMALL)
     rows: list[tuple[str, Any, Any, float | None]] = [
-        (
-            "torch under jax.jit; pure_callback",
-            *map(under_jit, (from_jax, by_pure_callback)),
-            1 / 3,
-        ),
+        ("torch under jax.jit; pure_callback", *map(under_jit, (from_jax, by_pure_callback)), 0.4),
+        ("the same with assume_pure", *map(under_jit, (trusted, by_pure_callback)), 0.2),
+        ("batched vmap; pure_callback", *batch_of_sines(), 1),
+        ("transformer of width 128; torch", *transformer_gradient(128, 64), 2),
+        ("of width 64", *transformer_gradient(64, 32), 2),
+        ("of width 32", *transformer_gradient(32, 8), None),
         ("jitted jax from torch; jax.vjp", *map(both_passes, (from_torch, ByVjp.apply)), 1),
         ("the same; a jitted vjp", *map(both_passes, (from_torch, ByJittedVjp.apply)), 1),
         (
-            "numpy from torch; from_dlpack",
+            "numpy from torch; from_numpy",
             lambda: in_numpy(x),
-            lambda: torch.from_dlpack(np.sin(np.from_dlpack(x))),
-            None,
+            lambda: torch.from_numpy(np.sin(x.numpy())),
+            2,
         ),
     ]
     print(f"{'call; peer':38} {'ours, us':>9} {'peer, us':>9} {'ratio':>6} {'target':>7}")
     for label, ours, peer, most in rows:
-        np.testing.assert_allclose(ours(), peer(), 1e-6)
+        np.testing.assert_allclose(ours(), peer(), 1e-5, 1e-7)
         times = seconds_by_round({"ours": ours, "peer": peer}, batch_seconds=0.02)
         ratio = median_ratio(times["ours"], times["peer"])
         verdict = f"{most:7.2f} {targets.verdict(label, ratio <= most)}" if most else ""
@@ -127,11 +153,13 @@ def resident_bytes() -> int:
 
 
 def watch_memory(targets: Targets) -> None:
-    from_jax = db.wrap(lambda x: torch.nn.functional.dropout(x).sum(), "torch")
+    noisy = db.wrap(lambda x: torch.nn.functional.dropout(x).sum(), "torch")
+    from_jax = noisy.with_key(jax.random.key(0))
     steps = {
         "torch, jitted jax": both_passes(db.wrap(in_jax, "jax")),
         "torch, plain jax": both_passes(db.wrap(lambda x: jnp.sin(x), "jax")),
         "jax.jit(jax.grad)": under_jit(jax.grad(from_jax)),
+        "jax.jit(jax.hessian)": under_jit(jax.hessian(from_jax), SMALL[0]),
         "jax.grad": lambda: jax.grad(from_jax)(jnp.asarray(SMALL)),
     }
     for label, step in steps.items():

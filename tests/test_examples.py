@@ -55,7 +55,9 @@ def test_a_function_for_any_framework():
     ]
 
 
-@pytest.mark.parametrize("script", ["through_a_simulation.py", "module_under_jit.py", "equinox_in_a_module.py"])
+@pytest.mark.parametrize(
+    "script", ["through_a_simulation.py", "module_under_jit.py", "equinox_in_a_module.py"]
+)
 def test_training_follows_the_single_framework(script):
     _, bridged, alone = np.loadtxt(output_of(script).splitlines(), skiprows=1, unpack=True)
     np.testing.assert_allclose(bridged, alone, rtol=1e-3, atol=2e-6)

@@ -11,7 +11,16 @@ from dlpack_bridge._native import convert
 from dlpack_bridge._trees import TreeDef, flatten, is_tensor
 from dlpack_bridge._trees.pairs import StructureError, flatten_up_to
 from dlpack_bridge._wrap.arguments import Structure, is_number
-from dlpack_bridge._wrap.callee import Callee, Guard, Indices, Tensors, meta_of
+from dlpack_bridge._wrap.callee import (
+    NO_DIGEST,
+    Callee,
+    Digest,
+    Flat,
+    Guard,
+    Indices,
+    Tensors,
+    meta_of,
+)
 from dlpack_bridge._wrap.containers import Watch, refuse_hidden_tensors
 from dlpack_bridge._wrap.inputs import Inputs
 from dlpack_bridge._wrap.programs import Program, Recorded
@@ -36,16 +45,6 @@ class Applied(Program):
     """The function, on arguments of one structure. Its first run sets that of `results`."""
 
     differentiated = frozenset[int]()
-    is_traced = False
-    is_batched = False
-    assumes_pure = False
-    has_key = False  # its last tensor is the data of a random key, and no argument
-    key: Any = None  # that data, if the caller is not JAX
-    results: TreeDef | None = None
-    _result_type: type | None = None  # of a result that is one tensor
-    declared: list[TensorMeta] | None = None
-    # Gives examples of the results, for a graph that serves other shapes than it was traced with.
-    examples: Callable[[Tensors, Sequence[TensorMeta]], object] | None = None
 
     def __init__(
         self,
@@ -58,6 +57,14 @@ class Applied(Program):
         self.structure = structure
         # The tensors are the arguments, as they are.
         self._is_flat = not inputs and structure.is_flat()
+        self.is_traced = self.is_batched = self.assumes_pure = False
+        self.has_key = False  # its last tensor is the data of a random key, and no argument
+        self.key: Any = None  # that data, if the caller is not JAX
+        self.results: TreeDef | None = None
+        self._result_type: type | None = None  # of a result that is one tensor
+        self.declared: list[TensorMeta] | None = None
+        # Gives examples of the results, for a graph that serves tensors of any shapes.
+        self.examples: Callable[[Tensors, Sequence[TensorMeta]], object] | None = None
         self._inferred: dict[object, list[TensorMeta]] = {}
 
     @property
@@ -93,20 +100,36 @@ class Applied(Program):
             self.results = flatten(self.unflatten(placeholders), "result", renews=True)[1]
 
     def __call__(self, constants: Tensors, tensors: Tensors) -> list[Any]:
-        if self.has_key or self.key is not None or (self.is_traced and not self.assumes_pure):
+        if self.is_checked or self.is_keyed:
             return self.run(constants, tensors, self.callee.guard)[0]
         return self.flattened(self.whole_result(constants and self._own(constants), tensors))
 
+    def bound(self, constants: Tensors) -> Flat:
+        if not self._is_flat or self.is_keyed or self.is_checked:
+            return super().bound(constants)
+        function = self._function
+
+        def run(tensors: Tensors) -> list[Any]:
+            try:
+                result = function(*tensors)
+            except BaseException as error:
+                note_framework(error, self.callee.name)
+                raise
+            return [result] if type(result) is self._result_type else self.flattened(result)
+
+        return run
+
     def run(
         self, constants: Tensors, tensors: Tensors, guard_of: Any, digests: bool = False
-    ) -> tuple[list[Any], int]:
+    ) -> tuple[list[Any], Digest]:
         """The results and their digest, under a guard that is made as by `Callee.guard`."""
         key, constants = self.key, constants and self._own(constants)
         if self.has_key:
             *tensors, key = tensors
         guard = guard_of(constants, key, self.is_traced and not self.assumes_pure, digests)
-        results = self.flattened(self.whole_result(constants, tensors, guard))
-        return results, guard.digest_of(results) if guard else 0
+        result = self.whole_result(constants, tensors, guard)
+        results = [result] if type(result) is self._result_type else self.flattened(result)
+        return results, guard.digest_of(results) if guard else NO_DIGEST
 
     def _own(self, constants: Tensors) -> Tensors:
         """One run must not see what another wrote."""
@@ -136,8 +159,6 @@ class Applied(Program):
         return watch.settled(result) if watch else result
 
     def flattened(self, result: Any) -> list[Any]:
-        if type(result) is self._result_type:
-            return [result]
         if (self.results is None or self.results is _ONE_TENSOR) and is_tensor(result):
             self.results, self._result_type = _ONE_TENSOR, type(result)
             return [result]

@@ -42,7 +42,7 @@ class Looped(_Batch):
         callee, inner = self.callee, self.inner
         if not self.leading[0]:
             return [*map(callee.empty, self.infer(constants, [*map(meta_of, tensors)]))]
-        start, function = 0, lambda element: inner(constants, element)
+        start, function = 0, inner.bound(constants)
         if isinstance(inner, Derivative) and min(self.mapped) >= inner.count:
             # As for a Jacobian: one run of the function serves every tangent.
             start, function = inner.count, inner.at(constants, tensors[: inner.count])

@@ -229,8 +229,9 @@ class Wrapped:
         given = tensors or [x for x in arguments.constants if not is_number(x)]
         reqs = self.conversions.for_input(tensors[0], is_callers=True) if tensors else None
         if not given or (tensors and reqs is None):
-            guard = applied.is_keyed and self.callee.guard((), applied.key, False, False)
-            return applied.whole_result(crossing.constants, tensors, guard or None)
+            key = applied.key
+            guard = None if key is None else self.callee.guard((), key, checks=False, digests=False)
+            return applied.whole_result(crossing.constants, tensors, guard)
         if reqs:
             tensors = crossing.converted(tensors, reqs)
         results = applied(crossing.constants, tensors)

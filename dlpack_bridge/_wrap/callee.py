@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Protocol, TypeAlias
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 import numpy as np
 
@@ -29,6 +29,14 @@ def checksum(array: Any) -> int:
     return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
+class Digest(NamedTuple):
+    value: int = 0  # equal for two runs that compute their results alike
+    nbytes: int = 0  # of the operands that the run read, which bounds what its graph holds
+
+
+NO_DIGEST = Digest()
+
+
 class Linear(Protocol):
     """The derivative of one run, with respect to some primals. `given` names some results."""
 
@@ -44,8 +52,8 @@ class Guard(Protocol):
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any: ...
 
-    def digest_of(self, results: Tensors) -> int:
-        """Also checks them. Two runs that compute their results alike have one digest."""
+    def digest_of(self, results: Tensors) -> Digest:
+        """Also checks them."""
 
 
 class Callee:
@@ -87,9 +95,13 @@ class Callee:
 
     def digested(
         self, applied: Any, constants: Tensors, tensors: Tensors, wrt: Indices
-    ) -> tuple[list[Any], int]:
+    ) -> tuple[list[Any], Digest]:
         """The results of an `Applied`, and a digest that a run for the gradient must give too."""
         raise NotImplementedError
+
+    def may_keep(self, primals: Tensors) -> bool:
+        """Whether a run on them owns all that its derivative reads, and is inside no other one."""
+        return False
 
     def geometry(self, x: Any) -> object:
         """What a digest depends on, of an input."""

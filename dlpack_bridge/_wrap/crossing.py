@@ -143,8 +143,7 @@ class Crossing:
         """`start` is the index by which an error names the first of them."""
         found: list[Any] = []
         try:
-            for x in tensors:
-                found.append(reqs.convert(x))
+            found += map(reqs.convert, tensors)
         except Exception as error:
             self.locate(error, start + len(found), is_result=is_result)
             raise

@@ -53,9 +53,11 @@ def _wait_at_exit() -> None:
 
 
 class Callback:
-    def __init__(self, crossing: Crossing, expected: Sequence[TensorMeta]) -> None:
+    def __init__(self, crossing: Crossing, count: int, expected: Sequence[TensorMeta]) -> None:
         _wait_at_exit()
         self._crossing, self._expected = crossing, expected
+        self._start = count  # of the inputs, whose buffers come first
+        self._run = crossing.program.bound(crossing.constants)
         self._is_watched = crossing.conversions.plain.options.assume_no_writes
         self._for_inputs = (
             crossing.conversions.plain if self._is_watched else crossing.conversions.private
@@ -64,19 +66,16 @@ class Callback:
         self._as_it_is = _native.requirements_of_convert(Tensor, detach=True)
 
     def _results(self, lent: Tensors) -> Tensors:
-        crossing = self._crossing
-        return crossing.program(crossing.constants, crossing.converted(lent, self._for_inputs))
+        return self._run(self._crossing.converted(lent, self._for_inputs))
 
     def _fitted(self, at: int, result: Any, **keywords: Any) -> Tensor:
         """A result as a Tensor of the expected shape and dtype. The keywords are `convert`'s."""
         crossing, expected = self._crossing, self._expected[at]
         try:
-            tensor: Tensor = self._as_it_is.convert(result)
-            dtype = tensor.dtype
+            dtype = self._as_it_is.convert(result).dtype
             if crossing.conversions.plain.options.narrow and NARROWER.get(dtype) == expected.dtype:
                 keywords["dtype"] = dtype = NARROWER[dtype]
-            if keywords:
-                tensor = _native.convert(result, Tensor, detach=True, **keywords)
+            tensor: Tensor = _native.convert(result, Tensor, detach=True, **keywords)
         except Exception as error:
             crossing.locate(error, at, is_result=True)
             raise
@@ -104,22 +103,21 @@ class Callback:
 
     def on_host(self, context: Any, *buffers: Any) -> None:
         """XLA's buffers are those of the inputs, and then those of the results."""
-        start = len(buffers) - len(self._expected)
+        start = self._start
         if self._is_watched:
-            self._watched(self._fill, [*map(_native.from_dlpack, buffers[:start])], buffers[start:])
-        else:
-            self._fill(buffers[:start], buffers[start:])
-
-    def _fill(self, lent: Tensors, outputs: Tensors) -> None:
-        for at, result in enumerate(self._results(lent)):
-            tensor = self._fitted(at, result)
-            on_host = tensor if tensor._on_host else _native.from_dlpack(tensor, device=CPU)
-            _native.copyto(outputs[at], on_host)
+            lent = [*map(_native.from_dlpack, buffers[:start])]
+            self._watched(lambda lent: self.on_host(context, *lent, *buffers[start:]), lent)
+            return
+        for at, result in enumerate(self._results(buffers[:start])):
+            output = buffers[start + at].__array__()  # which is quicker than its capsule
+            try:
+                _native.copyto(output, self._as_it_is.convert(result))
+            except Exception:  # it must be narrowed or moved, or else the error must name it
+                _native.copyto(output, self._fitted(at, result, device=CPU))
 
     def on_device(self, context: Any, *given: Any) -> None:
         """Its buffers are ready on XLA's stream, and the function works on its framework's."""
-        start = len(given) - len(self._expected)
-        buffers, outputs = given[:start], given[start:]
+        buffers, outputs = [*given[: self._start]], [*given[self._start :]]
         device = Device(*outputs[0].__dlpack_device__())
         own = self._streams.current(device) or LEGACY_STREAM
         with _CUDA.ordered_as(device, context.stream or LEGACY_STREAM, by=own):
@@ -153,7 +151,7 @@ def lowering(method: Callable[..., None] | None) -> Callable[..., Any]:
     def rule(context: Any, *operands: Any, crossing: Crossing) -> Any:
         crossing.program.refuse_if_undefined()
         expected = [*map(meta_of, context.avals_out)]
-        callback, structs = Callback(crossing, expected), [*map(struct_of, expected)]
+        callback, structs = Callback(crossing, len(operands), expected), [*map(struct_of, expected)]
         # XLA packs the narrower dtypes.
         is_packed = any(DType(x.dtype).bits < 8 for x in (*expected, *context.avals_in))
         if method is None or _buffer_callback is None or is_packed:

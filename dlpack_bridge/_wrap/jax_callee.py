@@ -11,7 +11,7 @@ from dlpack_bridge._adapters.jax import Private
 from dlpack_bridge._adapters.operations import TensorMeta
 from dlpack_bridge._model.caches import keep
 from dlpack_bridge._model.dtype import DType, to_numpy
-from dlpack_bridge._wrap.callee import Callee, Flat, Indices, Linear, Tensors, meta_of
+from dlpack_bridge._wrap.callee import Callee, Digest, Flat, Indices, Linear, Tensors, meta_of
 from dlpack_bridge._wrap.jax_digest import calls_back, digest_of, digest_of_values
 from dlpack_bridge._wrap.programs import Direction, Program, Rerun
 
@@ -106,15 +106,16 @@ class JaxCallee(Callee):
 
     def digested(
         self, applied: Any, constants: Tensors, tensors: Tensors, wrt: Indices
-    ) -> tuple[list[Any], int]:
+    ) -> tuple[list[Any], Digest]:
         """The trace that is digested is also the one that runs."""
         with contextlib.suppress(*_NEEDS_VALUES):
             traced = jax.make_jaxpr(_for_tracing(applied, constants))(tensors)
             if not calls_back(traced):
-                return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *tensors), digest_of(traced)
+                results = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *tensors)
+                return results, Digest(digest_of(traced))
         # Its operators do not show all that it does, which leaves only the bits of its results.
         results = applied(constants, [*map(_concrete, tensors)])
-        digest = hash(tuple(map(digest_of_values, results)))
+        digest = Digest(hash(tuple(map(digest_of_values, results))))
         is_followed = any(isinstance(x, jax.core.Tracer) for x in tensors)
         return applied(constants, tensors) if is_followed else results, digest
 

@@ -165,7 +165,7 @@ def _with_tangents(primals: Tensors, tangents: Tensors, *, crossing: Crossing) -
     given = tuple(at for at, x in enumerate(results) if is_inexact(x))
     moved = {}
     if wrt and given:
-        pushforward = derive(Direction(True, given))
+        pushforward: Any = derive(Direction(True, given))
         pushforward.outputs = [meta_of(results[at]) for at in given]
         pushed = _bind(crossing.of(pushforward), [*point, *(tangents[at] for at in wrt)])
         moved = dict(zip(given, pushed, strict=True))

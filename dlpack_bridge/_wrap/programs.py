@@ -3,6 +3,8 @@
 A derivative is a program like any other, so it has its own, to any order.
 """
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,10 +13,13 @@ import numpy as np
 from dlpack_bridge._adapters.operations import TensorMeta
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._native import convert
-from dlpack_bridge._wrap.callee import Callee, Indices, Linear, Tensors, meta_of
+from dlpack_bridge._wrap.callee import Callee, Flat, Indices, Linear, Tensors, meta_of
 
-_DIGEST = TensorMeta((2,), DType("int32"))  # of the inputs' geometry, and of what was computed
+# A hash of the inputs' geometry, one of what was computed, and the number of a run that is kept.
+_DIGEST = TensorMeta((3,), DType("int32"))
 _LOW_BITS = 2**31 - 1
+_MOST_BYTES_KEPT = 64 * 2**20
+_serial_numbers = itertools.count()
 
 
 class Program:
@@ -35,6 +40,10 @@ class Program:
     def infer(self, constants: Tensors, given: Sequence[TensorMeta]) -> list[TensorMeta]:
         raise NotImplementedError
 
+    def bound(self, constants: Tensors) -> Flat:
+        """For many calls, once all is known of how it is used."""
+        return functools.partial(self.__call__, constants)
+
     def mark_traced(self) -> None:
         """From now on the function may run any number of times, or later."""
         if self.root:
@@ -54,6 +63,15 @@ class Program:
     ) -> tuple[list[Any], Linear]:
         return self.callee.linearise(self, constants, primals, wrt)
 
+    def linearise_again(
+        self, constants: Tensors, primals: Tensors, wrt: Indices, digest: Any
+    ) -> Linear:
+        """The derivative of the run that gave this digest, if the program has one."""
+        results, linear = self.linearise(constants, primals, wrt)
+        if self.has_digest and _conflict(digest, results[-1]):
+            raise self.callee.not_repeatable()
+        return linear
+
     def derivative(self, count: int, wrt: Indices, direction: "Direction") -> "Program":
         """It takes `count` primals, any digest of the first run, and the tangents or cotangents."""
         return Rerun(self, count, wrt, direction)
@@ -64,19 +82,43 @@ class Program:
 
 
 class Recorded(Program):
-    """The function, with a digest of how it computed its results as one more result."""
+    """The function, with a digest of how it computed its results as one more result.
+
+    Once a second run has agreed with the first, a small run is kept until the next, so that its
+    gradient needs no other. Only one is kept, as nothing says whether a gradient will come.
+    """
 
     has_digest = True
 
     def __init__(self, applied: Any, wrt: Indices) -> None:
         self.root, self.callee, self._wrt = applied, applied.callee, wrt
         self.differentiated = frozenset(wrt)
+        self._is_small = self._has_agreed = False
+        self._latest: dict[int, Linear] = {}  # by its serial number
         self.mark_traced()
 
     def __call__(self, constants: Tensors, tensors: Tensors) -> list[Any]:
-        shapes = hash(tuple(map(self.callee.geometry, tensors)))
+        if self._has_agreed and self._is_small and self.callee.may_keep(tensors):
+            self._latest = {}
+            results, linear = self.linearise(constants, tensors, self._wrt)
+            results[-1][2] = number = next(_serial_numbers) % _LOW_BITS + 1
+            self._latest = {number: linear}
+            return results
+        geometry = hash(tuple(map(self.callee.geometry, tensors)))
         results, digest = self.callee.digested(self.root, constants, tensors, self._wrt)
-        return [*results, np.array([shapes & _LOW_BITS, digest & _LOW_BITS], np.int32)]
+        self._is_small = digest.nbytes <= _MOST_BYTES_KEPT
+        return [*results, np.array([geometry & _LOW_BITS, digest.value & _LOW_BITS, 0], np.int32)]
+
+    def linearise_again(
+        self, constants: Tensors, primals: Tensors, wrt: Indices, digest: Any
+    ) -> Linear:
+        if self._latest and wrt == self._wrt and self.callee.may_keep(primals):
+            number = int(convert(digest, "numpy", device="cpu").flat[2])
+            if linear := self._latest.pop(number, None):
+                return linear
+        linear = super().linearise_again(constants, primals, wrt, digest)
+        self._has_agreed = True
+        return linear
 
     def infer(self, constants: Tensors, given: Sequence[TensorMeta]) -> list[TensorMeta]:
         return [*self.root.infer(constants, given), _DIGEST]
@@ -138,10 +180,7 @@ class Rerun(Derivative):
 
     def linear_at(self, constants: Tensors, point: Tensors) -> Linear:
         primals = point[: self._primal_count]
-        results, linear = self._inner.linearise(constants, primals, self._wrt)
-        if self._inner.has_digest and _conflict(point[-1], results[-1]):
-            raise self.callee.not_repeatable()
-        return linear
+        return self._inner.linearise_again(constants, primals, self._wrt, point[-1])
 
     def turned(self, direction: Direction) -> Derivative:
         return Rerun(self._inner, self._primal_count, self._wrt, direction)

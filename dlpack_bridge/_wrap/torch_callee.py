@@ -8,7 +8,7 @@ from dlpack_bridge._adapters.operations import TensorMeta
 from dlpack_bridge._loading import load
 from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._native import convert
-from dlpack_bridge._wrap.callee import Callee, Indices, Linear, Tensors
+from dlpack_bridge._wrap.callee import Callee, Digest, Indices, Linear, Tensors
 from dlpack_bridge._wrap.programs import Program
 from dlpack_bridge._wrap.torch_guard import Guard
 from dlpack_bridge._wrap.torch_linear import TorchLinear, has_gradient
@@ -26,6 +26,7 @@ def _as_tensor(result: Any) -> Any:
 
 class TorchCallee(Callee):
     has_gradients = True
+    has_python_backward = False  # whether one of its backward passes has run Python code
 
     def trace(self, applied: Any, constants: Tensors, given: Sequence[TensorMeta]) -> Any:
         return load(f"{__package__}.torch_shapes").trace(applied, constants, given)
@@ -45,7 +46,7 @@ class TorchCallee(Callee):
 
     def digested(
         self, applied: Any, constants: Tensors, tensors: Tensors, wrt: Indices
-    ) -> tuple[list[Any], int]:
+    ) -> tuple[list[Any], Digest]:
         """Which operators run depends on which tensors have a gradient, so just `wrt` have one."""
         if any(x.requires_grad for at, x in enumerate(tensors) if at not in wrt):
             apart = [x.detach().clone() for x in tensors]
@@ -54,6 +55,9 @@ class TorchCallee(Callee):
         with torch.enable_grad():
             tensors, _ = self._following(tensors, [i for i in wrt if not tensors[i].requires_grad])
             return applied.run(constants, tensors, self.guard, digests=True)  # type: ignore[no-any-return]
+
+    def may_keep(self, primals: Tensors) -> bool:
+        return self.may_write and not any(map(has_gradient, primals))
 
     def geometry(self, x: Any) -> object:
         return x.shape, x.stride(), x.storage_offset()
@@ -82,7 +86,7 @@ class TorchCallee(Callee):
                 )
 
         return results, TorchLinear(
-            self.label,
+            self,
             results,
             followed[: len(wrt)],
             is_nested=any(map(has_gradient, primals)),

@@ -13,7 +13,7 @@ from dlpack_bridge._adapters.torch.dynamo import COMPILER, Suspension
 from dlpack_bridge._adapters.torch.private import Private
 from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._trees import tensors_in
-from dlpack_bridge._wrap.callee import Callee, Tensors, checksum
+from dlpack_bridge._wrap.callee import NO_DIGEST, Callee, Digest, Tensors, checksum
 from dlpack_bridge._wrap.torch_operators import OPERATORS, Generators, Operator, tensors_of
 
 torch: Any = sys.modules["torch"]
@@ -21,7 +21,8 @@ _Tensor = torch.Tensor
 # `with mode` also sets global flags, which two threads can leave set for good.
 _push, _pop, _depth = Private.push_mode, Private.pop_mode, Private.mode_count
 _MARK = "dlpack_bridge_mark"
-_ONLY_TENSORS = frozenset({_Tensor})
+_PLAIN = frozenset({_Tensor, torch.nn.Parameter})
+_is_inferring = torch.is_inference_mode_enabled
 _SCALARS = frozenset({bool, int, float, complex, str, type(None), torch.dtype, torch.memory_format})
 _serial_numbers = itertools.count()
 _suspension = Suspension()
@@ -36,21 +37,19 @@ class ImpurityError(BridgeError):
     """A function broke a rule of tracing."""
 
 
-def _home(x: Any) -> Any:
+def home_of(x: Any) -> Any:
     try:
         return x.untyped_storage()
     except (NotImplementedError, RuntimeError):  # a sparse tensor has none
         return x
 
 
-def _outer_run() -> object:
-    """A run inside another is a part of that one, which goes on to use its tensors."""
-    outer = Private.current_mode()
-    return outer._run if isinstance(outer, Mode) else object()
+def mark_of(x: Any) -> Mark:
+    return getattr(home_of(x), _MARK, _OUTSIDE)
 
 
 def set_mark(x: Any, mark: Mark) -> None:
-    setattr(_home(x), _MARK, mark)
+    setattr(home_of(x), _MARK, mark)
 
 
 _Base: Any = Private.DispatchMode or object
@@ -63,6 +62,11 @@ class Mode(_Base):  # type: ignore[misc]
 
     label: str
     _run: object
+
+    def new_run(self) -> object:
+        """A run inside another is a part of that one, which goes on to use its tensors."""
+        outer = _depth() and Private.current_mode()
+        return outer._run if isinstance(outer, Mode) else object()
 
     def on(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if _depth():  # an outer guard would refuse the generator of this one's key
@@ -80,7 +84,7 @@ class Mode(_Base):  # type: ignore[misc]
 
     def decomposed(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """In inference mode a composite operator arrives whole, and hides the ones that it runs."""
-        if not torch.is_inference_mode_enabled():
+        if not _is_inferring():
             return NotImplemented
         _push(self)
         try:
@@ -104,6 +108,7 @@ class Guard(Mode):
     """One run of the function. Without `checks`, it only redirects random numbers to the key."""
 
     _execute: Any = None  # a subclass may run the operators in its own way
+    _nbytes = 0
     _lent: Sequence[Any] = ()  # the storages of inputs that it has promised not to write
 
     def __init__(
@@ -112,31 +117,34 @@ class Guard(Mode):
         self.label, self._may_write, self._constants = callee.label, callee.may_write, constants
         self._generators = None if key is None else Generators(key)
         self._checks, self._digests = checks, digests
-        self._run = _outer_run() if _depth() else object()
+        self._run = self.new_run()
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if self._checks:
-            is_flat = not kwargs and _ONLY_TENSORS.issuperset(map(type, args))
+            is_flat = not kwargs and _PLAIN.issuperset(map(type, args))
             inputs = args if is_flat else tensors_in((args, kwargs))
             constants = {*map(id, self._constants)} if self._constants else ()
             for at, x in enumerate(inputs):
                 if self._may_write or id(x) not in constants:
-                    setattr(_home(x), _MARK, (self._run, id(x) not in constants, at))
+                    setattr(home_of(x), _MARK, (self._run, id(x) not in constants, at))
             if not self._may_write:
-                self._lent = [*map(_home, inputs)]
+                self._lent = [*map(home_of, inputs)]
         return self.on(function, args, kwargs)
 
-    def digest_of(self, results: Tensors) -> int:
+    def digest_of(self, results: Tensors) -> Digest:
         if not self._checks:
-            return 0
+            return NO_DIGEST
         parts: list[Any] = []
         self._read(results, parts)
-        return hash(repr(parts)) if self._digests else 0
+        return Digest(hash(tuple(parts)), self._nbytes) if self._digests else NO_DIGEST
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         facts = OPERATORS.get(id(op)) or OPERATORS.of(op)
+        # A view shares its storage's mark, and is checked where it is used.
+        if facts.is_view and type(args[0]) in _PLAIN and not (self._execute or _is_inferring()):
+            return facts.function(*args, **kwargs) if kwargs else facts.function(*args)
         function, written, is_derived, parts = facts.function, (), False, [facts.name]
         operands, kwargs = (*args, *kwargs.values()) if kwargs else args, kwargs or {}
         if not facts.is_plain:
@@ -159,22 +167,22 @@ class Guard(Mode):
             result = self._execute(facts, is_derived, function, args, kwargs)
         else:
             result = function(*args, **kwargs)
-        mark = self._run, is_derived, hash(repr(parts)) if self._digests else None
+        mark = self._run, is_derived, hash(tuple(parts)) if self._digests else None
         for x in (result,) if type(result) is _Tensor else tensors_of(result):
-            if not hasattr(home := _home(x), _MARK):  # otherwise it is a view of an operand
+            if not hasattr(home := home_of(x), _MARK):  # otherwise it is a view of an operand
                 setattr(home, _MARK, mark)
         for x in written:
-            setattr(_home(x), _MARK, mark)
+            setattr(home_of(x), _MARK, mark)
         return result
 
     def _read(self, operands: Any, parts: list[Any]) -> bool:
         """Whether any depends on the inputs. Adds to `parts` what a digest needs of each."""
         is_derived = False
         for x in operands:
-            if type(x) in _SCALARS:
-                parts.append(x)
-            elif type(x) is _Tensor or isinstance(x, _Tensor):
-                mark = getattr(home := _home(x), _MARK, _OUTSIDE)
+            if type(x) in _SCALARS or (type(x) is list and x and type(x[0]) is int):
+                parts.append(repr(x))  # as the hash of a NaN varies, and -1 has that of -2
+            elif type(x) in _PLAIN or isinstance(x, _Tensor):
+                mark = getattr(home := home_of(x), _MARK, _OUTSIDE)
                 if not mark[1]:
                     mark = self._constant(x, home, mark, parts)
                 elif mark[0] is self._run:
@@ -186,6 +194,7 @@ class Guard(Mode):
                         "number of times, so pass that state in as an argument, and return it"
                     )
                 if self._digests:
+                    self._nbytes += x.numel() * x.element_size()
                     parts += mark[2], x.shape, home is x or (x.storage_offset(), x.stride())
             elif isinstance(x, list | tuple):
                 is_derived |= self._read(x, parts)
@@ -208,12 +217,12 @@ class Guard(Mode):
         """Another library may lend the same values anew in each run, so those count."""
         if not self._digests:
             return None
-        is_lent = (home := _home(x)) is not x and not home.resizable()
+        is_lent = (home := home_of(x)) is not x and not home.resizable()
         return _checksum(x) if is_lent else next(_serial_numbers)
 
     def _writable(self, facts: Operator, named: dict[str, Any]) -> Any:
         written = facts.written(named)
-        for home in map(_home, written):
+        for home in map(home_of, written):
             if any(home is each for each in self._lent):
                 raise ImpurityError(
                     f"{self.label}() writes an argument, by {facts.name}; drop assume_no_writes"
@@ -253,37 +262,3 @@ def _checksum(x: Any) -> int:
         return 0
     values = x.detach().cpu().resolve_conj().resolve_neg().contiguous()
     return checksum(values.reshape(-1).view(torch.uint8).numpy())
-
-
-class BackwardGuard(Mode):
-    """A backward pass may run the user's code too: a custom function, a hook or a checkpoint."""
-
-    def __init__(self, label: str, seeds: Tensors, *, checks: bool) -> None:
-        self.label, self._checks = label, checks
-        self._run = _outer_run()
-        self._mark: Mark = self._run, True, None
-        self._seeds = [*map(_home, seeds)]
-
-    def __torch_dispatch__(
-        self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        facts, kwargs = OPERATORS.get(id(op)) or OPERATORS.of(op), kwargs or {}
-        if not facts.is_plain:
-            self._check(facts, facts.named(args, kwargs))
-        result = facts.function(*args, **kwargs)
-        if self._checks and (facts.takes_in or not facts.returns_aliases):
-            for x in (result,) if type(result) is _Tensor else tensors_of(result):
-                setattr(_home(x), _MARK, self._mark)
-        return result
-
-    def _check(self, facts: Operator, named: dict[str, Any]) -> None:
-        if facts.draws(named):
-            raise ImpurityError(
-                f"{self.label}() draws random numbers in its backward pass, by {facts.name}, as "
-                "torch.utils.checkpoint does for dropout, and those cannot come from the key. "
-                "Turn that checkpoint off, and use jax.checkpoint around the call"
-            )
-        for home in map(_home, facts.written(named) if self._checks else ()):
-            is_seed = any(home is seed for seed in self._seeds)
-            if not (is_seed or getattr(home, _MARK, _OUTSIDE)[1]):
-                raise self.cannot_write(facts)

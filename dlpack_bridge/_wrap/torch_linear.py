@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from dlpack_bridge._model.errors import BridgeError
-from dlpack_bridge._wrap.callee import Indices, Tensors
+from dlpack_bridge._wrap.callee import Callee, Indices, Tensors
+from dlpack_bridge._wrap.torch_backward import guarded_grad
 from dlpack_bridge._wrap.torch_formulas import hook_for
-from dlpack_bridge._wrap.torch_guard import BackwardGuard
 
 torch: Any = sys.modules["torch"]
 
@@ -35,7 +35,7 @@ class TorchLinear:
 
     def __init__(
         self,
-        label: str,
+        callee: Callee,
         results: Tensors,
         followed: Tensors,
         *,
@@ -44,7 +44,7 @@ class TorchLinear:
         before_use: Callable[[], None],
     ) -> None:
         """`is_nested` if its derivatives will be differentiated. `root` is the `Applied`."""
-        self._label, self._results, self._followed = label, results, followed
+        self._callee, self._results, self._followed = callee, results, followed
         self._is_nested, self._before_use = is_nested, before_use
         self._checks = bool(root and root.is_checked)
         self._is_guarded = self._checks or bool(root and root.is_keyed)
@@ -72,8 +72,8 @@ class TorchLinear:
             keywords = {"retain_graph": True, "create_graph": is_nested, "allow_unused": True}
             with self._differentiable(outputs) if is_nested else contextlib.nullcontext():
                 if self._is_guarded:
-                    guard = BackwardGuard(self._label, seeds, checks=self._checks)
-                    gradients = guard.on(torch.autograd.grad, (outputs, inputs, seeds), keywords)
+                    callee, checks = self._callee, self._checks
+                    gradients = guarded_grad(callee, outputs, inputs, seeds, checks, **keywords)
                 else:
                     gradients = torch.autograd.grad(outputs, inputs, seeds, **keywords)
         found = zip(gradients, inputs, strict=True)
@@ -103,9 +103,9 @@ class TorchLinear:
             )
             if is_cut:
                 raise BridgeError(
-                    f"{self._label}() uses a function that is only once differentiable, which "
-                    "rules out forward mode and the second order; write its backward pass with "
-                    "PyTorch's operators"
+                    f"{self._callee.label}() uses a function that is only once differentiable, "
+                    "which rules out forward mode and the second order; write its backward pass "
+                    "with PyTorch's operators"
                 )
 
 

@@ -48,8 +48,9 @@ class Operator:
         self.is_factory = self.name.startswith("aten.") and (
             short.startswith("new_") or short.endswith("_like")
         )
-        self.returns_aliases = bool(schema) and any(x.alias_info for x in schema.returns)
+        self.returns_aliases = any(x.alias_info for x in (schema.returns if schema else ()))
         self.takes_in = short == "lift_fresh"  # as in `torch.tensor`, of what Python has just made
+        self.is_view = bool(schema) and op.is_view and not (self._written or self.takes_in)
         acts = self._written or self._statistics or self._may_draw
         self.is_plain = not (acts or self.is_factory or self.takes_in)
 

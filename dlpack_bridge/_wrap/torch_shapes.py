@@ -160,7 +160,7 @@ def _run(
         results, digest = applied.run(constants, tensors, guard_of)
         found = [*map(meta_of, results)]
         applied.forget_tensors([_empty(meta, "meta") for meta in found])
-        return found, digest
+        return found, digest.value
 
     try:
         return run()

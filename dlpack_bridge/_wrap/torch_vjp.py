@@ -1,6 +1,7 @@
 """A gradient that `wrap` is given, for a caller in PyTorch. Loaded once PyTorch is."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
@@ -84,5 +85,5 @@ class _Declared(torch.autograd.Function):  # type: ignore[misc]
     jvp = staticmethod(_jvp)
 
 
-def with_vjp(vjp: Vjp, run: Flat, tensors: Tensors) -> Tensors:
+def with_vjp(vjp: Vjp, run: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
     return _Declared.apply(vjp, run, *tensors)  # type: ignore[no-any-return]

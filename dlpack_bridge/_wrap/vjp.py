@@ -48,7 +48,9 @@ class Vjp:
             )
         return self._summed(gradients, primals, constants, wrt)
 
-    def _summed(self, gradients: Any, primals: Tensors, constants: Tensors, wrt: Indices) -> Any:
+    def _summed(
+        self, gradients: Any, primals: Tensors, constants: Tensors, wrt: Indices
+    ) -> list[Any]:
         """One tensor may be in several places, and two may be one object, hence the markers."""
         markers = [np.empty(0) for _ in primals]
         places = {id(markers[at]): at for at in wrt}

@@ -207,7 +207,7 @@ def test_a_callback_of_xla_is_ordered_both_ways(cuda, world, promise):
     callee = Callee("producer", "copy", may_write=not promise)
     program = Applied(function, callee, None, Arguments((VALUES,), {}).structure)
     crossing = Crossing(program, (), Conversions.to("producer", assume_no_writes=promise))
-    callback = Callback(crossing, [TensorMeta((2, 3), db.DType("int32"))])
+    callback = Callback(crossing, 1, [TensorMeta((2, 3), db.DType("int32"))])
     callback.on_device(types.SimpleNamespace(stream=B), buffer_of(given), buffer_of(output))
     assert not any(call.startswith(("sync", "down", "up")) for call in cuda.calls())
     cuda.launch(B, "XLA's reuse of the input", writes=[given.region.span])

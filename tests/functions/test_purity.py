@@ -412,7 +412,7 @@ def test_pytorchs_own_checkpoint():
     key, layer = jax.random.key(0), lambda x: nn.functional.dropout(x).sin()
     noisy = gradient(db.wrap(lambda x: checkpoint(layer, x), "torch").with_key(key))
     for stage in jax.jit, lambda f: f:
-        with pytest.raises(Exception, match="use jax.checkpoint around the call"):
+        with pytest.raises(Exception, match=r"use jax\.checkpoint around the call"):
             jax.block_until_ready(stage(noisy)(X))
     cured = db.wrap(layer, "torch").with_key(key)
     np.testing.assert_allclose(run(gradient(jax.checkpoint(cured)), X), gradient(cured)(X), 1e-6)

@@ -90,6 +90,7 @@ class Private(PrivateNames):
     pop_mode = Name("torch._C:_pop_torch_dispatch_stack")
     mode_count = Name("torch._C:_len_torch_dispatch_stack")
     current_mode = Name("torch.utils._python_dispatch:_get_current_dispatch_mode")
+    current_backward_pass = Name("torch._C:_current_graph_task_id")
     view_base = "_base"
     bare_operator = "_op"
     compiler_variables = Name("torch._dynamo.eval_frame:__dict__")
