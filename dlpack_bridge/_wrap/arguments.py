@@ -53,6 +53,12 @@ class Structure:
         kwargs = self.treedef.unflatten_all(leaves)
         return [kwargs.pop(key) for key in [*kwargs] if type(key) is int], kwargs
 
+    def detach(self, tensors: Sequence[Any], constants: Sequence[Any]) -> None:
+        """Stops referring to the caller's containers, which are about to be changed."""
+        args, kwargs = self.unflatten(tensors, constants)
+        self.treedef = TreeDef(_name_of)
+        self.treedef.add(dict(enumerate(args)) | kwargs, renews=True)
+
     def is_flat(self) -> bool:
         return self.treedef is None and self.places == tuple(range(len(self.places)))
 

@@ -101,8 +101,12 @@ class Wrapped:
             result = direct.call(args, self._finish)
             if result is not DECLINED:
                 return result
-        result = self._call(self.arguments_of(args, kwargs, key))
-        return result.made_to(self.label, args, kwargs) if type(result) is Changed else result
+        result = self._call(arguments := self.arguments_of(args, kwargs, key))
+        if type(result) is not Changed:
+            return result
+        # A second derivative runs the function again, on the arguments as they were.
+        arguments.structure.detach(arguments.tensors, arguments.constants)
+        return result.made_to(self.label, args, kwargs)
 
     def _call(self, arguments: Arguments) -> Any:
         tensors, adapter = arguments.tensors, arguments.adapter

@@ -103,6 +103,9 @@ class Callee:
         """Whether a run on them owns all that its derivative reads, and is inside no other one."""
         return False
 
+    def are_equal(self, first: Tensors, second: Tensors) -> bool:
+        raise NotImplementedError
+
     def geometry(self, x: Any) -> object:
         """What a digest depends on, of an input."""
         return tuple(x.shape)

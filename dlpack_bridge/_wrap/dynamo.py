@@ -37,6 +37,8 @@ _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _HOLD_NO_TENSOR = (*_PLAIN, torch.nn.Module, types.FunctionType, types.BuiltinFunctionType, Enum)
 # Before 2.9, Dynamo fails on an object that is passed to a function with a constant result.
 _TAKES_OBJECTS = bool(torch.__version__ >= "2.9")
+# Inductor 2.5 drops an operator whose results are unused, whatever it is told. 2.13 does not.
+_KEEPS_EFFECTS = bool(torch.__version__ >= "2.13")
 _comptime = Private.comptime  # Dynamo cannot trace a look-up in the table
 _GUARDS_ATTRIBUTES = all(
     [_comptime, Private.tracker_of, Private.AttrSource, Private.length_guard, Private.install_guard]
@@ -277,6 +279,8 @@ def _decide_to_call(key: str, treedef: Any, inputs: Any) -> Decision:
     outputs = run(inputs)
     if not outputs and torch_caller.records_gradient(arguments.tensors):
         applied.refuse_number()
+    if not (outputs or arguments.written or _KEEPS_EFFECTS):
+        raise TypeError("it returns no tensor; declare what it writes with Spec(writable=True)")
     treedef, leaves = _check_packed(applied.unflatten(outputs), outputs)
     positions = {id(x): at for at, x in enumerate(outputs)}
     sources = tuple(positions[id(x)] if id(x) in positions else _name_of(x) for x in leaves)

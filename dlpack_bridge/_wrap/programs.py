@@ -4,7 +4,6 @@ A derivative is a program like any other, so it has its own, to any order.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,11 +14,9 @@ from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._native import convert
 from dlpack_bridge._wrap.callee import Callee, Flat, Indices, Linear, Tensors, meta_of
 
-# A hash of the inputs' geometry, one of what was computed, and the number of a run that is kept.
-_DIGEST = TensorMeta((3,), DType("int32"))
+_DIGEST = TensorMeta((2,), DType("int32"))  # of the inputs' geometry, and of what was computed
 _LOW_BITS = 2**31 - 1
 _MOST_BYTES_KEPT = 64 * 2**20
-_serial_numbers = itertools.count()
 
 
 class Program:
@@ -94,27 +91,30 @@ class Recorded(Program):
         self.root, self.callee, self._wrt = applied, applied.callee, wrt
         self.differentiated = frozenset(wrt)
         self._is_small = self._has_agreed = False
-        self._latest: dict[int, Linear] = {}  # by its serial number
+        self._latest: list[tuple[Tensors, Any, Linear]] = []  # its inputs, digest and derivative
         self.mark_traced()
 
     def __call__(self, constants: Tensors, tensors: Tensors) -> list[Any]:
-        if self._has_agreed and self._is_small and self.callee.may_keep(tensors):
-            self._latest = {}
+        callee = self.callee
+        if self._has_agreed and self._is_small and callee.may_keep(tensors):
+            self._latest = []
+            # `linearise` gives the function copies of the others.
+            inputs = [x if at in self._wrt else callee.copy(x) for at, x in enumerate(tensors)]
             results, linear = self.linearise(constants, tensors, self._wrt)
-            results[-1][2] = number = next(_serial_numbers) % _LOW_BITS + 1
-            self._latest = {number: linear}
+            self._latest = [(inputs, results[-1], linear)]
             return results
-        geometry = hash(tuple(map(self.callee.geometry, tensors)))
-        results, digest = self.callee.digested(self.root, constants, tensors, self._wrt)
+        geometry = hash(tuple(map(callee.geometry, tensors)))
+        results, digest = callee.digested(self.root, constants, tensors, self._wrt)
         self._is_small = digest.nbytes <= _MOST_BYTES_KEPT
-        return [*results, np.array([geometry & _LOW_BITS, digest.value & _LOW_BITS, 0], np.int32)]
+        return [*results, np.array([geometry & _LOW_BITS, digest.value & _LOW_BITS], np.int32)]
 
     def linearise_again(
         self, constants: Tensors, primals: Tensors, wrt: Indices, digest: Any
     ) -> Linear:
-        if self._latest and wrt == self._wrt and self.callee.may_keep(primals):
-            number = int(convert(digest, "numpy", device="cpu").flat[2])
-            if linear := self._latest.pop(number, None):
+        latest, self._latest = self._latest, []
+        for inputs, own, linear in latest:
+            is_same = wrt == self._wrt and self.callee.may_keep(primals)
+            if is_same and self.callee.are_equal(primals, inputs) and not _conflict(digest, own):
                 return linear
         linear = super().linearise_again(constants, primals, wrt, digest)
         self._has_agreed = True

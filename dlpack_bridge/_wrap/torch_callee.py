@@ -59,6 +59,12 @@ class TorchCallee(Callee):
     def may_keep(self, primals: Tensors) -> bool:
         return self.may_write and not any(map(has_gradient, primals))
 
+    def are_equal(self, first: Tensors, second: Tensors) -> bool:
+        try:
+            return all(map(torch.equal, first, second))
+        except RuntimeError:  # they are on two devices, or their dtype has no comparison
+            return False
+
     def geometry(self, x: Any) -> object:
         return x.shape, x.stride(), x.storage_offset()
 

@@ -38,9 +38,10 @@ def call(crossing: Crossing, tensors: Tensors) -> tuple[list[Any], Any]:
             crossing.constants.on_loss(functools.partial(_in_graphs.pop, key, None))
     if fx_mode():
         _in_graphs[crossing.key] = crossing
-    is_checked = crossing.program.callee.may_write and not crossing.written
-    operator = torch.ops.dlpack_bridge.checked_call if is_checked else torch.ops.dlpack_bridge.call
-    *results, token = operator(crossing.key, [*tensors], crossing.needs)
+    *results, token = torch.ops.dlpack_bridge.call(crossing.key, [*tensors], crossing.needs)
+    if crossing.program.callee.may_write and fx_mode():
+        # A call whose results are unused must still run, or an undeclared write would pass unseen.
+        torch.ops.dlpack_bridge.keep(token.detach())
     for at in reversed(crossing.written):
         tensors[at].copy_(results.pop().detach())
     return results, token
@@ -118,10 +119,10 @@ def _undeclared_write(crossing: Crossing) -> str:
 def define(differentiable: Callable[[Crossing, Tensors], Tensors]) -> Any:
     """Returns the library, which must be kept. An exported graph needs `differentiable`."""
 
-    def under_autograd(operator: Any, key: str, tensors: Tensors, needs: Any = None) -> Any:
+    def under_autograd(key: str, tensors: Tensors, needs: Any = None) -> Any:
         if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
             with Private.below_autograd():
-                return operator(key, tensors, needs)
+                return torch.ops.dlpack_bridge.call(key, tensors, needs)
         crossing = _crossing_of(key)
         given = [x.clone() if at in crossing.written else x for at, x in enumerate(tensors)]
         results = differentiable(crossing, given)
@@ -129,12 +130,11 @@ def define(differentiable: Callable[[Crossing, Tensors], Tensors]) -> Any:
         return [*results, *written, tensors[0].new_empty(0, dtype=torch.uint8)]
 
     library = torch.library.Library("dlpack_bridge", "FRAGMENT")
-    for name in "call", "checked_call":
-        library.define(f"{name}(str key, Tensor[] tensors, Tensor? needs=None) -> Tensor[]")
-        operator = getattr(torch.ops.dlpack_bridge, name).default
-        library.impl(name, _on_memory, "CompositeExplicitAutograd")
-        library.impl(name, functools.partial(under_autograd, operator), "Autograd")
-        torch.library.register_fake(operator, _on_fakes, lib=library)
-    # A call whose results are unused must still run, or an undeclared write would pass unseen.
-    torch.fx.node.has_side_effect(torch.ops.dlpack_bridge.checked_call.default)
+    library.define("call(str key, Tensor[] tensors, Tensor? needs=None) -> Tensor[]")
+    library.impl("call", _on_memory, "CompositeExplicitAutograd")
+    library.impl("call", under_autograd, "Autograd")
+    torch.library.register_fake("dlpack_bridge::call", _on_fakes, lib=library)
+    library.define("keep(Tensor token) -> ()")
+    library.impl("keep", lambda token: None, "CompositeExplicitAutograd")
+    torch.fx.node.has_side_effect(torch.ops.dlpack_bridge.keep.default)
     return library

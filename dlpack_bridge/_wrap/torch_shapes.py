@@ -115,8 +115,10 @@ class _ShapeGuard(Guard):
             if facts.is_factory and (slot := self._tape.add(args[0])):
                 args = slot.allocate(), *args[1:]
             return op(*args, **kwargs)
+        # Some of PyTorch 2.5's rules for shapes refuse a generator.
+        given = _mapped(lambda x: None if isinstance(x, torch.Generator) else x, (args, kwargs))
         with self._mode:
-            result = op(*args, **kwargs)
+            result = op(*given[0], **given[1])
         self._tape.record(op, args, kwargs, result)
         return result
 

@@ -9,6 +9,7 @@ import pytest
 
 import dlpack_bridge as db
 from tests.functions.sides import VALUES, jax, jnp, torch, ways
+from tests.support import release, since
 
 STAGES = {"jit": jax.jit, "vmap": jax.vmap}
 
@@ -90,6 +91,8 @@ def test_under_a_trace_it_must_be_returned(stage, start):
 @pytest.mark.parametrize("callee", ["jax", "torch"])
 @pytest.mark.parametrize("inputs", [None, db.Spec("F")])
 def test_a_compiled_call_changes_it_as_an_eager_one_does(callee, inputs):
+    if inputs and callee == "torch":
+        since("torch", 2, 9)  # an older compiler passes on the error that says to return it
     torch.compiler.reset()
     f, x = db.wrap(step, callee, inputs=inputs if callee == "torch" else None), torch.ones(2, 2)
     compiled, cache = torch.compile(lambda x, cache: f(x, cache), backend="aot_eager"), {"k": 0 * x}
@@ -115,7 +118,8 @@ def test_the_followed_tensor_decides_under_vmap_and_the_compiler():
     f, w = db.wrap(lambda w, x: w * x, "jax"), jnp.asarray(VALUES[0])
     x = torch.tensor(VALUES, requires_grad=True)
     assert torch.vmap(lambda row: f(w, row))(x.detach()).tolist() == (VALUES[0] * VALUES).tolist()
-    torch.compile(lambda x: f(w, x), fullgraph=True, backend="aot_eager")(x).sum().backward()
+    fullgraph = release("torch") >= (2, 9)
+    torch.compile(lambda x: f(w, x), fullgraph=fullgraph, backend="aot_eager")(x).sum().backward()
     assert x.grad.tolist() == [VALUES[0].tolist()] * 2
     assert isinstance(torch.compile(lambda x: f(w, x), backend="aot_eager")(x.detach()), jax.Array)
 

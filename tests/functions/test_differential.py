@@ -276,14 +276,31 @@ EITHER = [pure, caching, changing_a_container, with_numpys_noise]
 OF_TORCH = [writing_an_argument, dropout, keyed_dropout, counting, accumulating]
 
 
+def pytorch_allows(stack):
+    """Whether PyTorch runs it on a function of its own. The innermost transform comes first."""
+    functional = {"grad", "jvp", "jacfwd", "jacrev", "vmap"}
+    for at, name in enumerate(stack):
+        inside, outside = {*stack[:at]}, stack[at + 1 :]
+        if name not in functional and functional & {*outside}:
+            return False
+        if name == "duals" and (inside - {"vmap", "grad", "jacrev"} or outside):
+            return False
+        if name == "checkpoint" and inside - {"vmap", "checkpoint"}:
+            return False
+        if name == "compile" and (inside - {"vmap", "checkpoint"} or outside not in ONCE["torch"]):
+            return False
+    return True
+
+
 def draw(seed, caller):
     rng = random.Random(f"{caller.name} {seed}")
     kind = rng.choice(EITHER + OF_TORCH if caller.name == "jax" else EITHER)
     if caller.name == "jax" and rng.random() < 0.35:
         kind = functools.partial(layer, rng.choice(sorted(LAYERS)), rng.random() < 0.5)
-    stack = rng.choices(sorted(TRANSFORMS[caller.name]), k=rng.choice([0, 1, 1, 2, 2, 3, 3]))
-    if "compile" in stack:  # PyTorch takes it only outside `torch.func`, and only once
-        stack = [name for name in stack if name not in ("compile", "duals")] + ["compile"]
+    names, count = sorted(TRANSFORMS[caller.name]), rng.choice([0, 1, 1, 2, 2, 3, 3])
+    stack = rng.choices(names, k=count)
+    while caller.name == "torch" and not pytorch_allows(stack):
+        stack = rng.choices(names, k=count)
     return kind, rng.choice(sorted(CONTAINERS)), stack
 
 
@@ -309,11 +326,7 @@ def test_it_gives_the_native_result_or_the_error_of_a_rule(caller, seed):
     torch.manual_seed(seed)
     case, container = kind(callee, caller, CONTAINERS[name]), CONTAINERS[name]
     arguments = container, caller, stack, kind is changing_a_container
-    try:
-        expected = outcome(case.native, *arguments)
-    except Exception as error:
-        assert caller.name == "torch"
-        pytest.skip(f"PyTorch itself refuses {stack}: {type(error).__name__}")
+    expected = outcome(case.native, *arguments)
     wrapped = db.wrap(case.function, callee.name)
     wrapped = wrapped if case.key is None else wrapped.with_key(case.key)
     states = torch.get_rng_state(), np.random.get_state()[1], random.getstate()

@@ -114,15 +114,15 @@ def test_writes_under_inductor():
         x, out = torch.ones(2), torch.zeros(2)
         try:
             step()(x, out)
-        except ValueError:
-            print("refused")
+        except Exception as error:
+            print("Spec(writable=True)" in str([error, *getattr(error, "__notes__", ())]))
         step(inputs={"out": db.Spec(writable=True)})(x, out)
         print(out.tolist())
     """
     quick = {"cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
     code = code.replace("OPTIONS", str(quick if release("torch") >= (2, 9) else {}))
     assert run_child(code, env={"CONDA_PREFIX": sys.prefix}).split("\n") == [
-        "refused",
+        "True",
         "[2.0, 2.0]",
     ]
 
