@@ -5,19 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from dlpack_bridge._adapters.operations import TensorMeta
+from dlpack_bridge._adapters.torch.tracing import is_inexact
 from dlpack_bridge._loading import load
 from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._native import convert
 from dlpack_bridge._wrap.callee import Callee, Digest, Indices, Linear, Tensors
 from dlpack_bridge._wrap.programs import Program
 from dlpack_bridge._wrap.torch_guard import Guard
-from dlpack_bridge._wrap.torch_linear import TorchLinear, has_gradient
+from dlpack_bridge._wrap.torch_linear import TorchLinear, has_gradient, recordable, recording
 
 torch: Any = sys.modules["torch"]
-
-
-def _is_inexact(x: Any) -> bool:
-    return isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())
 
 
 def _as_tensor(result: Any) -> Any:
@@ -36,7 +33,7 @@ class TorchCallee(Callee):
 
     def _following(self, primals: Tensors, wrt: Sequence[int]) -> tuple[list[Any], list[Any]]:
         """The function's inputs, and the tensors for which its results will have gradients."""
-        tensors, followed = [*primals], []
+        tensors, followed = [*map(recordable, primals)], []
         for at in wrt:
             x = tensors[at]
             followed.append(x.view_as(x) if x.requires_grad else x.detach().requires_grad_())
@@ -52,7 +49,7 @@ class TorchCallee(Callee):
             apart = [x.detach().clone() for x in tensors]
             digest = self.digested(applied, constants, apart, wrt)[1]
             return applied(constants, tensors), digest
-        with torch.enable_grad():
+        with recording():
             tensors, _ = self._following(tensors, [i for i in wrt if not tensors[i].requires_grad])
             return applied.run(constants, tensors, self.guard, digests=True)  # type: ignore[no-any-return]
 
@@ -72,13 +69,13 @@ class TorchCallee(Callee):
         self, program: Program, constants: Tensors, primals: Tensors, wrt: Indices
     ) -> tuple[list[Any], Linear]:
         def run(indices: Sequence[int]) -> tuple[list[Any], list[Any]]:
-            with torch.enable_grad():
+            with recording():
                 tensors, followed = self._following(primals, indices)
                 return program(constants, tensors), followed
 
         # A backward pass that leaves autograd shows only if its cotangents are followed too.
         first = len(primals) if program.first_tangent is None else program.first_tangent
-        inexact = [at for at, x in enumerate(primals) if _is_inexact(x) and at not in wrt]
+        inexact = [at for at, x in enumerate(primals) if is_inexact(x) and at not in wrt]
         results, followed = run([*wrt, *(at for at in inexact if at >= first)])
 
         def refuse_if_cut() -> None:

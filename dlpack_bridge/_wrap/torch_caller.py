@@ -10,6 +10,7 @@ from dlpack_bridge._adapters.torch.tracing import (
     fx_mode,
     is_abstract,
     is_dual,
+    is_inexact,
     is_jit_tracing,
     is_transformed,
     may_be_dual,
@@ -21,7 +22,7 @@ from dlpack_bridge._wrap.batches import vectorised
 from dlpack_bridge._wrap.callee import Indices, Tensors
 from dlpack_bridge._wrap.crossing import Crossing
 from dlpack_bridge._wrap.programs import Direction
-from dlpack_bridge._wrap.torch_vjp import is_inexact, nested_forward_mode, with_vjp
+from dlpack_bridge._wrap.torch_vjp import nested_forward_mode, with_vjp
 
 __all__ = ["call", "follows", "is_followed", "is_recording", "records_gradient", "with_vjp"]
 

@@ -1,8 +1,9 @@
 """Plain formulas for the fused operators whose higher derivatives PyTorch lacks or gets wrong.
 
-Attention's gradient has no derivative. Those of the norms take a saved statistic for a constant,
-which spoils the second derivative of weight norm and the third of the others. Forward mode takes
-one more backward pass than its order, so it would meet these early. Loaded once PyTorch is.
+The gradients of attention and the hard sigmoid have no derivative. Those of the norms take a saved
+statistic for a constant, which spoils the second derivative of weight norm and the third of the
+others. Forward mode takes one more backward pass than its order, so it would meet these early.
+Loaded once PyTorch is.
 """
 
 import sys
@@ -56,7 +57,12 @@ def _batch_norm(saved: Callable[[str], Any]) -> Any:
     return ((saved("input"), saved("weight")), function) if saved("training") else None
 
 
+def _hard_sigmoid(saved: Callable[[str], Any]) -> Any:
+    return [saved("self")], lambda x: torch.nn.functional.relu6(x + 3) / 6
+
+
 _FORMULAS: dict[str, Formula] = {
+    "HardsigmoidBackward0": _hard_sigmoid,
     "ScaledDotProductFlashAttentionForCpuBackward0": _attention,
     "WeightNormInterfaceBackward0": _weight_norm,
     "NativeLayerNormBackward0": _layer_norm,

@@ -12,7 +12,7 @@ from typing import Any
 from dlpack_bridge._adapters.torch.dynamo import COMPILER, Suspension
 from dlpack_bridge._adapters.torch.private import Private
 from dlpack_bridge._model.errors import BridgeError
-from dlpack_bridge._trees import tensors_in
+from dlpack_bridge._trees import TreeDef
 from dlpack_bridge._wrap.callee import NO_DIGEST, Callee, Digest, Tensors, checksum
 from dlpack_bridge._wrap.torch_operators import OPERATORS, Generators, Operator, tensors_of
 
@@ -122,7 +122,7 @@ class Guard(Mode):
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if self._checks:
             is_flat = not kwargs and _PLAIN.issuperset(map(type, args))
-            inputs = args if is_flat else tensors_in((args, kwargs))
+            inputs = args if is_flat else TreeDef(str).add(dict(enumerate(args)) | kwargs)
             constants = {*map(id, self._constants)} if self._constants else ()
             for at, x in enumerate(inputs):
                 if self._may_write or id(x) not in constants:

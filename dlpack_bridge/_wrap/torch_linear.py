@@ -21,6 +21,17 @@ def has_gradient(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and x.requires_grad
 
 
+@contextlib.contextmanager
+def recording() -> Iterator[None]:
+    """Turns autograd on. XLA may call back on a thread whose program has turned it off."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def recordable(x: Any) -> Any:
+    return x.clone() if x.is_inference() else x
+
+
 def _nodes_behind(results: Tensors) -> set[Any]:
     pending, seen = [x.grad_fn for x in results], set()
     while pending:
@@ -57,15 +68,16 @@ class TorchLinear:
     def push(self, given: Indices, tangents: Tensors, /) -> list[Any]:
         if given not in self._transposes:
             # Any values would do, but zeros would hide a backward pass that leaves autograd.
-            seeds = [_uneven(self._results[at]).requires_grad_() for at in given]
-            with torch.enable_grad():
+            with recording():
+                seeds = [_uneven(self._results[at]).requires_grad_() for at in given]
                 self._transposes[given] = seeds, self.pull(given, seeds)
         seeds, gradients = self._transposes[given]  # type: ignore[assignment]
         return self._gradients(gradients, seeds, tangents)
 
+    @recording()
     def _gradients(self, outputs: Tensors, inputs: Tensors, cotangents: Tensors) -> list[Any]:
         pairs = [pair for pair in zip(outputs, cotangents, strict=True) if has_gradient(pair[0])]
-        outputs, seeds = [x for x, _ in pairs], [seed.to(x.dtype) for x, seed in pairs]
+        outputs, seeds = [x for x, _ in pairs], [recordable(seed).to(x.dtype) for x, seed in pairs]
         is_nested = self._is_nested or any(map(has_gradient, seeds))
         gradients = [None] * len(inputs)
         if pairs:

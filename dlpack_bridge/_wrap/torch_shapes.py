@@ -16,7 +16,7 @@ from dlpack_bridge._adapters.torch.private import Private
 from dlpack_bridge._loading import load
 from dlpack_bridge._wrap.applied import Applied
 from dlpack_bridge._wrap.callee import HOW_TO_DECLARE, Callee, Tensors, meta_of
-from dlpack_bridge._wrap.torch_guard import Guard, ImpurityError, set_mark
+from dlpack_bridge._wrap.torch_guard import Guard, ImpurityError, mark_of, set_mark
 from dlpack_bridge._wrap.torch_operators import Operator, tensors_of
 
 torch: Any = sys.modules["torch"]
@@ -108,6 +108,13 @@ class _ShapeGuard(Guard):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.prim.device.default:  # a fake tensor's own question
             return op(*args)
+        # `backward` is about to store a gradient, where it could not be made real.
+        leaf = getattr(Private.current_node(), "variable", None)
+        if leaf is not None and mark_of(leaf)[0] is not self._run:
+            raise ImpurityError(
+                f"{self.label}() calls backward(), which writes the grad of a tensor that it did "
+                "not make; use torch.autograd.grad, and return the gradients"
+            )
         return super().__torch_dispatch__(op, types, args, kwargs)
 
     def _execute(self, facts: Operator, is_derived: bool, op: Any, args: Any, kwargs: Any) -> Any:

@@ -6,15 +6,12 @@ from typing import Any
 
 from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
 from dlpack_bridge._adapters.torch.private import Private
+from dlpack_bridge._adapters.torch.tracing import is_inexact
 from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._wrap.callee import Flat, Tensors
 from dlpack_bridge._wrap.vjp import Vjp
 
 torch: Any = sys.modules["torch"]
-
-
-def is_inexact(x: Any) -> bool:
-    return isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())
 
 
 def nested_forward_mode(context: Any) -> tuple[Any, list[Any]]:

@@ -142,6 +142,36 @@ def test_a_write_to_an_argument_that_was_promised_against():
     assert not run(db.wrap(lambda x: x.zero_(), "torch"), X).any()
 
 
+def test_a_function_that_calls_backward():
+    module = nn.Linear(3, 1)
+    with pytest.raises(db.BridgeError, match=r"use torch\.autograd\.grad"):
+        run(db.wrap(lambda x: module(x).sum().backward(), "torch"), X)
+    assert module.weight.grad is module.bias.grad is None
+    cured = db.wrap(lambda x: torch.autograd.grad(module(x).sum(), module.weight)[0], "torch")
+    np.testing.assert_allclose(run(cured, X)[0], VALUES.sum(0), 1e-6)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_callers_grad_mode_does_not_matter(mode):
+    f = db.wrap(nn.Hardsigmoid(), "torch")
+    with mode():
+        found = gradient(f)(X), run(gradient(f), X), run(lambda x: jax.jvp(f, (x,), (x,))[1], X)
+    np.testing.assert_allclose(found, [(VALUES + 3) / 18] * 2 + [VALUES / 6], 1e-5)
+
+
+def test_a_run_that_is_kept_serves_only_its_own_gradient():
+    runs = []
+    cube = db.wrap(lambda x, n: runs.append(0) or x**3 * n.add_(1), "torch", returns=lambda x, n: x)
+    f, n, ones = jax.jit(cube), jnp.ones(()), jnp.ones_like(X)
+    for _ in range(3):
+        pulls = [jax.vjp(lambda x: f(x, n), x)[1] for x in (X, 2 * X)]
+        for pull, factor in zip([*pulls, pulls[1]], (6, 24, 24), strict=True):
+            np.testing.assert_allclose(pull(ones)[0], factor * VALUES**2, 1e-5)
+    step = jax.jit(jax.grad(lambda x: cube(x, n).sum()))
+    counts = [(step(X).block_until_ready(), len(runs))[1] for _ in range(3)]
+    assert counts[2] - counts[1] == 1
+
+
 def test_a_write_in_the_backward_pass():
     total = torch.zeros(2, 3)
 

@@ -104,6 +104,7 @@ class Private(PrivateNames):
 
     # `wrap`, finding the shapes of a PyTorch function's results. `enforce` uses the first too.
     FakeTensorMode = Name("torch._subclasses.fake_tensor:FakeTensorMode")
+    current_node = Name("torch._C:_current_autograd_node")
     swap_tensors = Name("torch._C:_swap_tensor_impl")
     patch_config = Name("torch._functorch.config:patch")
     DataDependentOutput = Name("torch._subclasses.fake_tensor:DataDependentOutputException")

@@ -13,6 +13,11 @@ _dispatch_variables = Private.dispatch_variables or {}
 unhooked = torch.DisableTorchFunctionSubclass
 
 
+def is_inexact(x: Any) -> bool:
+    """Whether it could have a gradient."""
+    return isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())
+
+
 def hides_storage(x: Any) -> bool:
     """True of the wrappers that transforms make, and of lazy zeros. It is slow but public."""
     if x.layout is not torch.strided:
