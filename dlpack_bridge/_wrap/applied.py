@@ -21,7 +21,7 @@ from dlpack_bridge._wrap.callee import (
     Tensors,
     meta_of,
 )
-from dlpack_bridge._wrap.containers import Watch, refuse_hidden_tensors
+from dlpack_bridge._wrap.containers import Changed, Watch, refuse_hidden_tensors
 from dlpack_bridge._wrap.inputs import Inputs
 from dlpack_bridge._wrap.programs import Program, Recorded
 
@@ -144,7 +144,7 @@ class Applied(Program):
             args, kwargs = self.structure.unflatten(tensors, constants)
             if self._inputs:
                 args = self._inputs.meet(args, kwargs)
-            if treedef := self.structure.treedef:
+            if (treedef := self.structure.treedef) and treedef.branch_count > 1:
                 watch = Watch(self.callee.label, treedef, args, kwargs, self.is_traced)
         try:
             if guard:
@@ -159,6 +159,8 @@ class Applied(Program):
         return watch.settled(result) if watch else result
 
     def flattened(self, result: Any) -> list[Any]:
+        if type(result) is Changed and self.declared is not None:  # no trace needs `returns`
+            self.results = self.declared = None
         if (self.results is None or self.results is _ONE_TENSOR) and is_tensor(result):
             self.results, self._result_type = _ONE_TENSOR, type(result)
             return [result]

@@ -136,11 +136,14 @@ class Arguments:
 def _callers_adapter(leaves: Sequence[Any]) -> Any:
     """That of the first tensor that is followed, or else of the first that is not incidental."""
     tensors = [(x, _native.dispatch_entry(x).adapter) for x in leaves if type(x) not in NUMBERS]
-    if any(adapter is not tensors[0][1] for _, adapter in tensors):
+    if len({adapter for _, adapter in tensors}) > 1:
         for x, adapter in tensors:
             if _is_followed(x, adapter):
                 return adapter
-    return next((adapter for x, adapter in tensors if not _is_incidental(x, adapter)), None)
+    for x, adapter in tensors:
+        if not _is_incidental(x, adapter):
+            return adapter
+    return None
 
 
 def _flatten_for_jit(

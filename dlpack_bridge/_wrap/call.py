@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from dlpack_bridge import _native
 from dlpack_bridge._convert import targets
-from dlpack_bridge._loading import load, once
+from dlpack_bridge._loading import load, load_framework, once
 from dlpack_bridge._model.caches import keep
 from dlpack_bridge._wrap.applied import Applied
 from dlpack_bridge._wrap.arguments import Arguments, caller_named, is_number
@@ -77,10 +77,9 @@ class Wrapped:
 
     @once
     def conversions(self) -> Conversions:
-        narrow, assume_no_writes, device = self.options[-3:]
-        return Conversions.to(
-            self._framework, narrow=narrow, assume_no_writes=assume_no_writes, device=device
-        )
+        names = "narrow", "assume_no_writes", "device"
+        keywords = {name: getattr(self.options, name) for name in names}
+        return Conversions.to(self._framework, **keywords)
 
     @once
     def callee(self) -> Callee:
@@ -128,18 +127,19 @@ class Wrapped:
     def _remember(self, arguments: Arguments, caller: Any) -> None:
         """Lets later calls with arguments of the same types skip the walk and the choices."""
         (args, kwargs), tensors = arguments.given, arguments.tensors
-        if kwargs or (types := tuple(map(type, args))) in self._direct:
+        if kwargs or arguments.has_key or (types := tuple(map(type, args))) in self._direct:
             return
-        direct, plain = None, self.conversions.plain
-        is_flat = [id(x) for x in args if not is_number(x)] == [*map(id, tensors)]
-        if is_flat and tensors and not (self.inputs or self.traced_arguments):
-            is_recording = caller.is_recording if caller else bool
-            is_foreign = arguments.adapter and arguments.adapter is not plain.adapter
-            is_usual = (
-                is_foreign and self.conversions.for_input(tensors[0], is_callers=True) is plain
-            )
-            if is_usual and is_recording and arguments.adapter._is_target:
-                direct = Direct(self, args, plain, is_recording)
+        direct, plain, adapter = None, self.conversions.plain, arguments.adapter
+        is_recording = caller.is_recording if caller else bool
+        if (
+            adapter not in (None, plain.adapter)
+            and adapter._is_target
+            and is_recording
+            and not (self.inputs or self.traced_arguments)
+            and [id(x) for x in args if not is_number(x)] == [*map(id, tensors)]
+            and self.conversions.for_input(tensors[0], is_callers=True) is plain
+        ):
+            direct = Direct(self, args, plain, is_recording)
         keep(self._direct, types, direct, _SIGNATURES_KEPT)
 
     def _finish(self, args: tuple[Any, ...], result: Any) -> Any:
@@ -169,7 +169,7 @@ class Wrapped:
                 f"with_key seeds the random operators of PyTorch, and {self.label}() is written "
                 f"for {self.name}; pass it a key or a seed as an argument"
             )
-        targets.resolve("jax")[0].framework  # type: ignore[union-attr]  # noqa: B018 - to import it
+        load_framework("jax")
         return caller_named("jax").key_data(key)
 
     def _begin(self, arguments: Arguments, *, copies: bool) -> tuple[Crossing, Applied]:
@@ -181,7 +181,7 @@ class Wrapped:
         if arguments.constants:
             crossing.constants = crossing.converted_constants(arguments.constants, copies=copies)
         if self.options.vjp:
-            crossing.vjp = Vjp(self.options.vjp, applied, lambda: crossing.constants)
+            crossing.vjp = Vjp(self.options.vjp, applied, crossing.constants)
         return crossing, applied
 
     def crossing(
@@ -214,8 +214,7 @@ class Wrapped:
         self, crossing: Crossing, applied: Applied, key: object, tensors: Tensors, is_dynamic: bool
     ) -> Any:
         def given() -> Any:
-            metas = [*map(_fixed_meta_of if is_dynamic else _concrete_meta_of, tensors)]
-            return crossing.in_dtypes_of(self.conversions.plain, metas)
+            return crossing.in_dtypes_of(self.conversions.plain, [*map(_present_meta_of, tensors)])
 
         if is_dynamic:
             return self.callee.compiled(applied, None, crossing.constants, given)
@@ -255,13 +254,8 @@ class Wrapped:
         return results
 
 
-def _concrete_meta_of(x: Any) -> Any:
-    return meta_of(x)._replace(shape=tuple(map(int, x.shape)))
-
-
-def _fixed_meta_of(x: Any) -> Any:
-    """With the values that its symbols have in this run, which does not tie a graph to them."""
-    found = _native.dispatch_entry(x).source.operations.describe(x)
-    assert found
-    assert found.value_of
-    return meta_of(x)._replace(shape=tuple(map(found.value_of, x.shape)))
+def _present_meta_of(x: Any) -> Any:
+    """With the values that any symbols have in this run, which does not tie a graph to them."""
+    found: Any = _native.dispatch_entry(x).source.operations.describe(x)
+    shape = [n if type(n) is int else found.value_of(n) for n in x.shape]
+    return meta_of(x)._replace(shape=tuple(shape))

@@ -18,6 +18,10 @@ Flat: TypeAlias = Callable[[Tensors], list[Any]]
 HOW_TO_DECLARE = "pass returns=, a function from the arguments to examples of the results"
 
 
+class ImpurityError(BridgeError):
+    """A function broke a rule of tracing."""
+
+
 def meta_of(x: Any) -> TensorMeta:
     """An extent may be a symbol of PyTorch, which `int` would fix to its present value."""
     shape = [n if type(n).__name__ == "SymInt" else int(n) for n in x.shape]
@@ -79,7 +83,7 @@ class Callee:
         )
 
     def not_repeatable(self) -> BridgeError:
-        return BridgeError(
+        return ImpurityError(
             f"{self.label}() computed something else when it was run again: it draws random "
             "numbers from a generator of its own, or something that it uses has changed. Pass the "
             "random numbers or that state as arguments"

@@ -10,19 +10,23 @@ from collections.abc import Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dlpack_bridge import _native
 from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._trees import TreeDef, flatten, is_container, is_tensor, tensors_in
 from dlpack_bridge._trees.copies import overwrite, state_of
-from dlpack_bridge._trees.leaves import ATOMS
+from dlpack_bridge._trees.leaves import ATOMS, is_always_tensor
 from dlpack_bridge._trees.nodes import Attribute, joined
+from dlpack_bridge._wrap.callee import ImpurityError
 
+_LEAVES, _PLAIN = ATOMS | {np.ndarray}, (dict, list, tuple)
 _MOST_SEARCHED = 100_000  # objects, in a result that is no container
 
 
 class _Visit(NamedTuple):
     container: Any
-    state: dict[Any, Any]
+    state: Any  # a snapshot
     parent: "_Visit | None"
     key: Any
 
@@ -34,18 +38,41 @@ class _Visit(NamedTuple):
         return found[::-1]
 
 
+def _snapshot(x: Any) -> Any:
+    """What it stores, whatever its own methods would show. A long list is quicker left a list."""
+    if type(x) is dict:
+        return x.copy()
+    return x[:] if type(x) in (list, tuple) else state_of(x)
+
+
+def _values(snapshot: Any) -> Any:
+    return snapshot.values() if type(snapshot) is dict else snapshot
+
+
+def _keyed(snapshot: Any) -> dict[Any, Any]:
+    return snapshot if type(snapshot) is dict else dict(enumerate(snapshot))
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    has_keys = len(old) == len(new) and (type(old) is not dict or [*old] == [*new])
+    return has_keys and all(map(operator.is_, _values(old), _values(new)))
+
+
 def _visits(roots: dict[Any, Any]) -> Iterator[_Visit]:
-    """Each container once, with what it stores, whatever its own methods would show."""
+    """Each container once."""
     seen: set[int] = set()
-    pending: list[tuple[_Visit | None, dict[Any, Any]]] = [(None, roots)]
+    pending: list[tuple[_Visit | None, Any]] = [(None, roots)]
     while pending:
         parent, children = pending.pop()
-        if ATOMS.issuperset(map(type, children.values())):
-            continue
-        for key, x in children.items():
-            if type(x) not in ATOMS and not is_tensor(x) and id(x) not in seen and is_container(x):
+        kinds = {*map(type, _values(children))} - _LEAVES
+        for key, x in _keyed(children).items() if kinds else ():
+            if type(x) not in kinds or id(x) in seen:
+                continue
+            if type(x) not in _PLAIN and is_always_tensor(x):
+                kinds.remove(type(x))
+            elif type(x) in _PLAIN or is_container(x):
                 seen.add(id(x))
-                yield (visit := _Visit(x, state_of(x), parent, key))
+                yield (visit := _Visit(x, _snapshot(x), parent, key))
                 pending.append((visit, visit.state))
 
 
@@ -55,7 +82,7 @@ def _by_key(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[Any, Any]:
 
 def _refusal(label: str, path: Sequence[Any], why: str) -> BridgeError:
     steps = [f".{key.name}" if type(key) is Attribute else f"[{key!r}]" for key in path[1:]]
-    return BridgeError(
+    return ImpurityError(
         f"{label}() changed its argument {path[0]!r}{joined(steps)}, and the caller would not see "
         f"that: {why}. Return the container, and use the one that comes back"
     )
@@ -116,8 +143,8 @@ class Watch:
     def _changes(self) -> list[tuple[_Visit, _Change]]:
         found = []
         for visit in self._visits:
-            old, new = visit.state, state_of(visit.container)
-            if [*old] != [*new] or not all(map(operator.is_, old.values(), new.values())):
+            if not _is_same(visit.state, new := _snapshot(visit.container)):
+                old, new = _keyed(visit.state), _keyed(new)
                 values = {key: x for key, x in new.items() if old.get(key, self) is not x}
                 path = tuple([each.key for each in visit.lineage()])
                 found.append((visit, _Change(path, type(visit.container), (*new,), values)))
@@ -132,7 +159,7 @@ class Watch:
         """Takes the function's tensors back out of the caller's own containers."""
         for visit, change in self._changes():
             if self._is_callers(visit) and tensors_in(change.values):
-                overwrite(visit.container, visit.state)
+                overwrite(visit.container, _keyed(visit.state))
 
     def settled(self, result: Any) -> Any:
         unseen = [
@@ -162,7 +189,7 @@ def refuse_hidden_tensors(label: str, results: TreeDef, arguments: TreeDef | Non
         opaque.pop(id(x), None)
     for x in opaque.values():
         if _reaches_a_tensor(x):
-            raise BridgeError(
+            raise ImpurityError(
                 f"{label}() returned a {type(x).__name__}, which holds tensors but is not a known "
                 "container, so a trace cannot follow them. Return the tensors themselves, in a "
                 "dict or a dataclass, or register the class as a tree node with PyTorch or JAX"

@@ -8,6 +8,7 @@ import atexit
 import functools
 import gc
 import importlib.util
+import os
 import sys
 from collections.abc import Callable, Sequence
 from types import MethodType
@@ -42,9 +43,12 @@ _buffer_callback = load(_MODULE).buffer_callback if importlib.util.find_spec(_MO
 @functools.cache
 def _wait_at_exit() -> None:
     """A callback that runs while Python shuts down would abort the process."""
+    process = os.getpid()
 
     @atexit.register
     def wait() -> None:
+        if os.getpid() != process:  # a forked child has none of XLA's threads
+            return
         # Each device runs its callbacks in order, and `jax.effects_barrier` waits for none of them.
         last = jax.jit(lambda x: jax.pure_callback(np.array, x, x))
         for device in jax.local_devices():

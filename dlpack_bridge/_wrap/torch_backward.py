@@ -9,9 +9,9 @@ import sys
 from typing import Any
 
 from dlpack_bridge._adapters.torch.private import Private
-from dlpack_bridge._wrap.callee import Tensors
-from dlpack_bridge._wrap.torch_guard import ImpurityError, Mode, home_of, mark_of, set_mark
-from dlpack_bridge._wrap.torch_operators import OPERATORS, Operator, tensors_of
+from dlpack_bridge._wrap.callee import ImpurityError, Tensors
+from dlpack_bridge._wrap.torch_guard import Mode, home_of, mark_of, set_mark
+from dlpack_bridge._wrap.torch_schemas import OPERATORS, Operator, tensors_of
 
 torch: Any = sys.modules["torch"]
 _edge_of = torch.autograd.graph.get_gradient_edge

@@ -17,7 +17,7 @@ from dlpack_bridge._adapters.torch.tracing import (
     untraced,
 )
 from dlpack_bridge._model.errors import ReadOnlyError
-from dlpack_bridge._wrap import torch_operator
+from dlpack_bridge._wrap import torch_graph_op
 from dlpack_bridge._wrap.batches import vectorised
 from dlpack_bridge._wrap.callee import Indices, Tensors
 from dlpack_bridge._wrap.crossing import Crossing
@@ -101,7 +101,7 @@ def _runs_once(crossing: Crossing, tensors: Tensors) -> bool:
 
 def _run(crossing: Crossing, tensors: Tensors, *, protects: bool = False) -> Tensors:
     if crossing.is_staged or _is_traced(tensors):
-        return torch_operator.call(crossing, tensors)[0]
+        return torch_graph_op.call(crossing, tensors)[0]
     given = (
         [crossing.protected(x) if x.requires_grad else x for x in tensors] if protects else tensors
     )
@@ -175,7 +175,7 @@ def _forward(call: tuple[Any, Crossing, Tensors]) -> tuple[Any, ...]:
     if has_gradient and not program.has_digest and _runs_once(crossing, tensors):
         results, run = crossing.linearise(tensors, wrt, tensors[0])
     elif crossing.is_staged:
-        results, token = torch_operator.call(crossing, tensors)
+        results, token = torch_graph_op.call(crossing, tensors)
     else:
         results = _run(crossing, tensors, protects=True)
     _remember(context, crossing, tensors, results)
@@ -232,4 +232,4 @@ def _over_batch(crossing: Crossing, tensors: Tensors, axes: Any, size: int) -> T
     return [torch.stack(column) for column in zip(*rows, strict=True)]
 
 
-_library = torch_operator.define(call)
+_library = torch_graph_op.define(call)

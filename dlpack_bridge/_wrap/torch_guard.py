@@ -11,10 +11,9 @@ from typing import Any
 
 from dlpack_bridge._adapters.torch.dynamo import COMPILER, Suspension
 from dlpack_bridge._adapters.torch.private import Private
-from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._trees import TreeDef
-from dlpack_bridge._wrap.callee import NO_DIGEST, Callee, Digest, Tensors, checksum
-from dlpack_bridge._wrap.torch_operators import OPERATORS, Generators, Operator, tensors_of
+from dlpack_bridge._wrap.callee import NO_DIGEST, Callee, Digest, ImpurityError, Tensors, checksum
+from dlpack_bridge._wrap.torch_schemas import OPERATORS, Generators, Operator, tensors_of
 
 torch: Any = sys.modules["torch"]
 _Tensor = torch.Tensor
@@ -31,10 +30,6 @@ _suspension = Suspension()
 # how it was made, if one has been needed.
 Mark = tuple[object, bool, int | None]
 _OUTSIDE: Mark = None, False, None
-
-
-class ImpurityError(BridgeError):
-    """A function broke a rule of tracing."""
 
 
 def home_of(x: Any) -> Any:
@@ -247,7 +242,7 @@ class Guard(Mode):
                 "eval() on a module that has dropout"
             )
         devices = [named.get("device"), *(x.device for x in tensors_of(args))]
-        generator = self._generators[next(filter(None, devices), "cpu")]
+        generator = self._generators[next((each.type for each in devices if each), "cpu")]
         if (call := facts.with_generator(args, kwargs, generator)) is None:
             raise ImpurityError(
                 f"{self.label}() draws random numbers by {facts.name}, which takes no generator "

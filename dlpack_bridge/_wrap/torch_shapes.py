@@ -15,9 +15,9 @@ from dlpack_bridge._adapters.operations import TensorMeta
 from dlpack_bridge._adapters.torch.private import Private
 from dlpack_bridge._loading import load
 from dlpack_bridge._wrap.applied import Applied
-from dlpack_bridge._wrap.callee import HOW_TO_DECLARE, Callee, Tensors, meta_of
-from dlpack_bridge._wrap.torch_guard import Guard, ImpurityError, mark_of, set_mark
-from dlpack_bridge._wrap.torch_operators import Operator, tensors_of
+from dlpack_bridge._wrap.callee import HOW_TO_DECLARE, Callee, ImpurityError, Tensors, meta_of
+from dlpack_bridge._wrap.torch_guard import Guard, mark_of, set_mark
+from dlpack_bridge._wrap.torch_schemas import Operator, tensors_of
 
 torch: Any = sys.modules["torch"]
 _WeakTensor = load("torch.utils.weak").TensorWeakRef
@@ -141,15 +141,17 @@ def trace(applied: Applied, constants: Tensors, given: Sequence[TensorMeta]) -> 
         return _repeatably("cuda", applied, constants, given)
 
 
-def _repeatably(*arguments: Any) -> list[TensorMeta]:
+def _repeatably(
+    device: str, applied: Applied, constants: Tensors, given: Sequence[TensorMeta]
+) -> list[TensorMeta]:
     """Two runs in a row must compute alike. The first may differ, as it sets things up."""
-    _, earlier = _run(*arguments)
+    _, earlier = _run(device, applied, constants, given)
     for _ in range(2):
-        found, digest = _run(*arguments)
+        found, digest = _run(device, applied, constants, given)
         if digest == earlier:
             return found
         earlier = digest
-    raise ImpurityError(*arguments[1].callee.not_repeatable().args)
+    raise applied.callee.not_repeatable()
 
 
 def _run(

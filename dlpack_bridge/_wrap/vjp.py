@@ -17,12 +17,10 @@ from dlpack_bridge._wrap.containers import Changed
 
 
 class Vjp:
-    """`constants` gives the call's other tensors, as they were when it was made."""
+    """`constants` are the call's other tensors, as they were when it was made."""
 
-    def __init__(
-        self, function: Callable[..., Any], applied: Applied, constants: Callable[[], Tensors]
-    ) -> None:
-        self._function, self._applied, self._constants = function, applied, constants
+    def __init__(self, function: Callable[..., Any], applied: Applied, constants: Tensors) -> None:
+        self._function, self._applied, self.constants = function, applied, constants
         self.label = f"the vjp of {applied.callee.label}()"
 
     def __call__(
@@ -31,8 +29,7 @@ class Vjp:
         """The gradient of each of the primals `wrt`, or None for zero."""
         applied, like = self._applied, primals[0]
         constants = [
-            x if is_number(x) or unstrided(x) else _in_framework_of(like, x)
-            for x in self._constants()
+            x if is_number(x) or unstrided(x) else _in_framework_of(like, x) for x in self.constants
         ]
         args, kwargs = applied.structure.unflatten(primals, constants)
         result = applied.unflatten(results)

@@ -29,11 +29,12 @@ def test_a_cache_grows(caller, callee, kind):
 
 
 @ways("autograd", "jax")
-def test_a_gradient_flows_through_a_cache(way):
+@pytest.mark.parametrize("returns", [None, lambda x, cache: x])
+def test_a_gradient_flows_through_a_cache(way, returns):
     def loss(x):
         cache = {}
         for _ in range(3):
-            way.wrap(step)(x, cache=cache)
+            way.wrap(step, returns=returns)(x, cache=cache)
         return (cache["k"] ** 2).sum()
 
     x = way.caller.array(VALUES)

@@ -130,7 +130,7 @@ OPERATORS = _Operators()
 
 
 class Generators(dict[Any, Any]):
-    """A generator for each device, seeded from the data of one JAX key."""
+    """A generator for each type of device, seeded from the data of one JAX key."""
 
     def __init__(self, key: Any) -> None:
         self._key = key
