@@ -134,12 +134,15 @@ class Arguments:
 
 
 def _callers_adapter(leaves: Sequence[Any]) -> Any:
-    """That of the first tensor that is followed, or else of the first that is not incidental."""
-    tensors = [(x, _native.dispatch_entry(x).adapter) for x in leaves if type(x) not in NUMBERS]
+    """That of a tensor that is followed, or else of the first that is not incidental."""
+    tensors: list[tuple[Any, Any]] = [
+        (x, _native.dispatch_entry(x).adapter) for x in leaves if type(x) not in NUMBERS
+    ]
     if len({adapter for _, adapter in tensors}) > 1:
-        for x, adapter in tensors:
-            if _is_followed(x, adapter):
-                return adapter
+        # A tracer could be no constant, but a module's parameter can.
+        followed = {adapter.name: adapter for x, adapter in tensors if _is_followed(x, adapter)}
+        if followed:
+            return followed.get("jax") or followed["torch"]
     for x, adapter in tensors:
         if not _is_incidental(x, adapter):
             return adapter

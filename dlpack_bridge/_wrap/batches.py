@@ -16,38 +16,41 @@ def _without(count: int, meta: Any) -> TensorMeta:
 
 
 class _Batch(Program):
-    """The inputs in `mapped`, and all the results, have the `leading` axes in front."""
+    """The inputs in `mapped`, and all the results, have `depth` more axes in front."""
 
-    def __init__(self, inner: Program, mapped: frozenset[int], leading: tuple[int, ...]) -> None:
-        self.inner, self.mapped, self.leading = inner, mapped, leading
+    def __init__(self, inner: Program, mapped: frozenset[int], depth: int = 1) -> None:
+        self.inner, self.mapped, self.depth = inner, mapped, depth
         self.callee, self.root = inner.callee, inner.root
         self.has_digest, self.first_tangent = inner.has_digest, inner.first_tangent
         self.mark_traced()
 
+    def leading(self, inputs: Sequence[Any]) -> tuple[int, ...]:
+        return tuple(inputs[min(self.mapped)].shape[: self.depth])
+
     def recorded(self, wrt: Indices) -> Program:
         inner = self.inner.recorded(wrt)
-        return self if inner is self.inner else type(self)(inner, self.mapped, self.leading)
+        return self if inner is self.inner else type(self)(inner, self.mapped, self.depth)
 
     def infer(self, constants: Tensors, given: Sequence[TensorMeta]) -> list[TensorMeta]:
-        count = len(self.leading)
+        count, leading = self.depth, self.leading(given)
         element = [_without(count, x) if at in self.mapped else x for at, x in enumerate(given)]
         results: Any = self.inner.infer(constants, element)
-        return [TensorMeta((*self.leading, *x.shape), x.dtype) for x in results]
+        return [TensorMeta((*leading, *x.shape), x.dtype) for x in results]
 
 
 class Looped(_Batch):
     """One call for each element."""
 
     def __call__(self, constants: Tensors, tensors: Tensors) -> list[Any]:
-        callee, inner = self.callee, self.inner
-        if not self.leading[0]:
+        callee, inner, (size,) = self.callee, self.inner, self.leading(tensors)
+        if not size:
             return [*map(callee.empty, self.infer(constants, [*map(meta_of, tensors)]))]
         start, function = 0, inner.bound(constants)
         if isinstance(inner, Derivative) and min(self.mapped) >= inner.count:
             # As for a Jacobian: one run of the function serves every tangent.
             start, function = inner.count, inner.at(constants, tensors[: inner.count])
         columns = [
-            callee.rows(x) if at in self.mapped else [x] * self.leading[0]
+            callee.rows(x) if at in self.mapped else [x] * size
             for at, x in enumerate(tensors[start:], start)
         ]
         copies = callee.may_write and self.root and not start
@@ -62,7 +65,7 @@ class Vectorised(_Batch):
     """One call, of a function that is said to broadcast over leading axes."""
 
     def __call__(self, constants: Tensors, tensors: Tensors) -> list[Any]:
-        results, leading = self.inner(constants, tensors), self.leading
+        results, leading = self.inner(constants, tensors), self.leading(tensors)
         if self.has_digest:
             results[-1] = self.callee.broadcast(results[-1], (*leading, *results[-1].shape))
         has_unmapped = bool(constants) or len(self.mapped) < len(tensors)
@@ -81,7 +84,7 @@ class Vectorised(_Batch):
         """A result that depends on no mapped input has no leading axes."""
         if (expected := _if_known(self, constants, [*map(meta_of, tensors)])) is None:
             return [*results]
-        count, broadcast = len(self.leading), self.callee.broadcast
+        count, broadcast = self.depth, self.callee.broadcast
         return [
             broadcast(x, whole.shape) if tuple(x.shape) == whole.shape[count:] else x
             for x, whole in zip(results, expected, strict=True)
@@ -117,7 +120,8 @@ def vectorised(
     """
     inner, before, leading = program, frozenset[int](), tuple[int, ...]()
     if isinstance(program, Vectorised):
-        inner, before, leading = program.inner, program.mapped, program.leading
+        inner, before, first = program.inner, program.mapped, min(program.mapped)
+        leading = tuple(tensors[first].shape[first in mapped :][: program.depth])
     root, count = inner.root, len(tensors) if inner.first_tangent is None else inner.first_tangent
     # With one key, each element must get the same random numbers, as it does in JAX.
     if not (root and root.is_batched) or root.is_keyed or inner.differentiated is None:
@@ -139,4 +143,4 @@ def vectorised(
         if at in mapped and at not in before:
             x = x[(slice(None), *[None] * len(leading))]
         spread[at] = xp.broadcast_to(x, (*whole, *(element[at].shape or ())))
-    return Vectorised(inner, frozenset(every), whole), spread
+    return Vectorised(inner, frozenset(every), len(whole)), spread

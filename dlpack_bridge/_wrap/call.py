@@ -12,7 +12,7 @@ from dlpack_bridge._loading import load, load_framework, once
 from dlpack_bridge._model.caches import keep
 from dlpack_bridge._wrap.applied import Applied
 from dlpack_bridge._wrap.arguments import Arguments, caller_named, is_number
-from dlpack_bridge._wrap.callee import Callee, Tensors, meta_of
+from dlpack_bridge._wrap.callee import Callee, Tensors, is_symbol, meta_of
 from dlpack_bridge._wrap.containers import Changed
 from dlpack_bridge._wrap.crossing import Conversions, Crossing
 from dlpack_bridge._wrap.direct import DECLINED, Direct
@@ -184,13 +184,8 @@ class Wrapped:
             crossing.vjp = Vjp(self.options.vjp, applied, crossing.constants)
         return crossing, applied
 
-    def crossing(
-        self, arguments: Arguments, caller: Any, *, is_dynamic: bool = False
-    ) -> tuple[Crossing, Applied]:
-        """For a caller in PyTorch or JAX. The `Applied` will know the structure of the results.
-
-        With `is_dynamic`, it serves tensors of any shapes, as `returns` gives those of the results.
-        """
+    def crossing(self, arguments: Arguments, caller: Any) -> tuple[Crossing, Applied]:
+        """For a caller in PyTorch or JAX. The `Applied` will know the structure of the results."""
         tensors, returns = arguments.tensors, self.options.returns
         has_constants = not all(map(is_number, arguments.constants))
         is_followed = (has_constants or returns is not None) and caller.follows(tensors)
@@ -201,22 +196,23 @@ class Wrapped:
         if arguments.adapter.immutable:
             crossing.conversions = self.conversions.for_immutable_caller()
         key = self.traced_arguments and not self.options.vjp and arguments.structure.key_for_jit()
-        if returns and is_followed and (is_dynamic or not key):
-            args, kwargs = arguments.given
-            applied.declare(returns(*args, **kwargs))
+        if returns and is_followed:
+            if any(is_symbol(n) for x in tensors for n in x.shape):
+                applied.examples = caller.examples_from(returns, applied.structure, tensors[0])
+            if applied.examples or not key:
+                args, kwargs = arguments.given
+                applied.declare(returns(*args, **kwargs))
         if key:
-            crossing.program = self._compiled(crossing, applied, key, tensors, is_dynamic)
+            crossing.program = self._compiled(crossing, applied, key, tensors)
             applied = crossing.program.root
             crossing.where = functools.partial(_where, applied)
         return crossing, applied
 
-    def _compiled(
-        self, crossing: Crossing, applied: Applied, key: object, tensors: Tensors, is_dynamic: bool
-    ) -> Any:
+    def _compiled(self, crossing: Crossing, applied: Applied, key: object, tensors: Tensors) -> Any:
         def given() -> Any:
             return crossing.in_dtypes_of(self.conversions.plain, [*map(_present_meta_of, tensors)])
 
-        if is_dynamic:
+        if applied.examples:  # it serves any shapes
             return self.callee.compiled(applied, None, crossing.constants, given)
         shapes: list[object] = [
             (type(x), getattr(x, "shape", ()), getattr(x, "dtype", None))

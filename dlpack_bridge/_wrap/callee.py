@@ -22,9 +22,13 @@ class ImpurityError(BridgeError):
     """A function broke a rule of tracing."""
 
 
+def is_symbol(extent: object) -> bool:
+    """Whether it is one of PyTorch's, which `int` would fix to its present value."""
+    return type(extent).__name__ == "SymInt"
+
+
 def meta_of(x: Any) -> TensorMeta:
-    """An extent may be a symbol of PyTorch, which `int` would fix to its present value."""
-    shape = [n if type(n).__name__ == "SymInt" else int(n) for n in x.shape]
+    shape = [n if is_symbol(n) else int(n) for n in x.shape]
     return TensorMeta(tuple(shape), DType(x.dtype))
 
 

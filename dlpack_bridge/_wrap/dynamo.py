@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from dlpack_bridge._adapters.torch.private import Private
+from dlpack_bridge._adapters.torch.tracing import may_be_dual
 from dlpack_bridge._contracts.compiling import Decision, in_graph, meet_in_graph, outside_graph
 from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._trees import is_tensor, tensors_in
@@ -67,28 +68,12 @@ def _without_constants(wrapped: Any, treedef: Any, leaves: list[Any], arguments:
     arguments.structure = Arguments(args, kwargs, wrapped.traced_arguments).structure
 
 
-def _examples_from(returns: Any, structure: Any, device: Any) -> Any:
-    def examples(constants: Any, given: Any) -> Any:
-        tensors = [
-            torch.zeros((), dtype=getattr(torch, str(dtype)), device=device).expand(shape)
-            for shape, dtype, *_ in given
-        ]
-        args, kwargs = structure.unflatten(tensors, constants)
-        return returns(*args, **kwargs)
-
-    return examples
-
-
 def _staged(wrapped: Any, arguments: Any) -> tuple[Any, Any]:
     """The crossing and the `Applied` of a node."""
-    returns, tensors = wrapped.options.returns, arguments.tensors
-    is_dynamic = bool(returns) and any(type(n) is not int for x in tensors for n in x.shape)
     with Private.outside_modes():
         wrapped.callee  # noqa: B018 - it may make tensors as it loads, and those must be real
-    crossing, applied = wrapped.crossing(arguments, torch_caller, is_dynamic=is_dynamic)
+    crossing, applied = wrapped.crossing(arguments, torch_caller)
     crossing.is_staged = applied.is_traced = True
-    if is_dynamic:
-        applied.examples = _examples_from(returns, applied.structure, tensors[0].device)
     if not all(map(is_number, arguments.constants)):
         crossing.constants = WeakConstants(arguments.constants, crossing.converted_constants)
         if crossing.vjp:
@@ -107,6 +92,8 @@ def _decide_to_call(key: str, treedef: Any, inputs: Any) -> Decision:
     arguments = wrapped.arguments_of(args, kwargs)
     if not (arguments.tensors and torch.is_tensor(arguments.tensors[0])):
         raise TypeError("the caller is not PyTorch, as the first tensor is not its own")
+    if may_be_dual(arguments.tensors):
+        raise TypeError("a graph cannot follow this call in forward mode")
     if any(map(is_immutable_tensor, leaves)):
         _without_constants(wrapped, treedef, leaves, arguments)
     crossing, applied = _staged(wrapped, arguments)

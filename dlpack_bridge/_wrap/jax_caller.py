@@ -19,8 +19,6 @@ from dlpack_bridge._wrap.jax_callee import is_inexact, struct_of
 from dlpack_bridge._wrap.jax_vjp import with_vjp
 from dlpack_bridge._wrap.programs import Derivative, Direction, Saved
 
-__all__ = ["call", "follows", "is_followed", "key_data", "records_gradient", "with_vjp"]
-
 jax: Any = sys.modules["jax"]
 ad, batching, mlir, partial_eval = (
     load(f"jax.interpreters.{name}") for name in ("ad", "batching", "mlir", "partial_eval")
@@ -121,7 +119,7 @@ def _batched(tensors: Tensors, axes: Tensors, *, crossing: Crossing) -> tuple[Te
         for at, x in enumerate(tensors)
     ]
     whole, moved = vectorised(program, crossing.constants, moved, mapped, jnp) or (
-        Looped(program, mapped, moved[min(mapped)].shape[:1]),
+        Looped(program, mapped),
         moved,
     )
     results = _bind(crossing.of(whole, crossing.where), moved)

@@ -24,10 +24,9 @@ from dlpack_bridge._wrap.crossing import Crossing
 from dlpack_bridge._wrap.programs import Direction
 from dlpack_bridge._wrap.torch_vjp import nested_forward_mode, with_vjp
 
-__all__ = ["call", "follows", "is_followed", "is_recording", "records_gradient", "with_vjp"]
-
 torch: Any = sys.modules["torch"]
 _is_transforming = Private.is_transforming or (lambda: Private.current_transform() is not None)
+examples_from = torch_graph_op.examples_from
 _unwrap_if_dead = Private.unwrap_if_dead
 _keeps_graph = Private.keeps_graph or (lambda: True)  # a run is then freed with its graph
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from dlpack_bridge._adapters.operations import TensorMeta
 from dlpack_bridge._adapters.torch.private import Private
-from dlpack_bridge._adapters.torch.tracing import fx_mode
+from dlpack_bridge._adapters.torch.tracing import fx_mode, is_dual
 from dlpack_bridge._model.caches import keep
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError
-from dlpack_bridge._wrap.callee import Tensors, meta_of
+from dlpack_bridge._wrap.callee import Tensors, is_symbol, meta_of
 from dlpack_bridge._wrap.crossing import Crossing, WeakConstants
 
 torch: Any = sys.modules["torch"]
@@ -56,9 +56,24 @@ def _crossing_of(key: str) -> Crossing:
     return crossing
 
 
+def examples_from(returns: Callable[..., Any], structure: Any, like: Any) -> Callable[..., Any]:
+    """Calls `returns` for inputs of any shapes, which may be symbols."""
+    device = like.device
+
+    def examples(constants: Tensors, given: Any) -> Any:
+        tensors = [
+            torch.zeros((), dtype=getattr(torch, str(dtype)), device=device).expand(shape)
+            for shape, dtype, *_ in given
+        ]
+        args, kwargs = structure.unflatten(tensors, constants)
+        return returns(*args, **kwargs)
+
+    return examples
+
+
 def _expected(crossing: Crossing, tensors: Tensors) -> Any:
     root = crossing.program.root
-    if root and root.examples and any(type(n) is not int for x in tensors for n in x.shape):
+    if root and root.examples and any(is_symbol(n) for x in tensors for n in x.shape):
         return crossing.infer([*map(meta_of, tensors)], "torch")
     given = tuple([TensorMeta(tuple(map(int, x.shape)), DType(x.dtype)) for x in tensors])
     if (found := crossing.shapes.get(given)) is None:
@@ -120,7 +135,8 @@ def define(differentiable: Callable[[Crossing, Tensors], Tensors]) -> Any:
     """Returns the library, which must be kept. An exported graph needs `differentiable`."""
 
     def under_autograd(key: str, tensors: Tensors, needs: Any = None) -> Any:
-        if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
+        needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        if not (needs_gradient or any(map(is_dual, tensors))):
             with Private.below_autograd():
                 return torch.ops.dlpack_bridge.call(key, tensors, needs)
         crossing = _crossing_of(key)

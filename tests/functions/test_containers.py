@@ -115,6 +115,13 @@ def test_the_caller_is_the_one_whose_tensor_is_followed(way):
     assert isinstance(f(state, VALUES, x), way.callee.type)
 
 
+def test_a_tracer_outranks_a_modules_parameters():
+    module = torch.nn.Linear(3, 1)
+    f = db.wrap(lambda weights, x: torch.func.functional_call(module, weights, x).sum(), "torch")
+    found = jax.jit(jax.grad(lambda x: f(dict(module.named_parameters()), x)))(VALUES)
+    assert found.tolist() == module.weight.tolist() * 2
+
+
 def test_the_followed_tensor_decides_under_vmap_and_the_compiler():
     f, w = db.wrap(lambda w, x: w * x, "jax"), jnp.asarray(VALUES[0])
     x = torch.tensor(VALUES, requires_grad=True)

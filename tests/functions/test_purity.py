@@ -478,9 +478,12 @@ def test_a_script_that_ends_while_calls_are_pending():
     code = """
         import time, jax, torch
         f = db.wrap(lambda x: time.sleep(0.05) or x.sin(), "torch", returns=lambda x: x)
-        step, x = jax.jit(lambda x: f(x @ x)), jax.numpy.ones((512, 512))
-        for _ in range(8):
-            x = step(x)
+        # A call is put off only if its input is not ready.
+        slow = jax.jit(lambda x: jax.lax.fori_loop(0, 60, lambda _, y: y + 0 * (y @ y), x))
+        step, x = jax.jit(f), jax.numpy.ones((512, 512))
+        step(slow(x)).block_until_ready()
+        for _ in range(3):
+            x = step(slow(x))
         print("sent")
     """
     assert run_child(code) == "sent"

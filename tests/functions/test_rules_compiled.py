@@ -170,6 +170,35 @@ def test_one_compilation_serves_every_size(kind):
     assert backend.frame_count == 1
 
 
+def test_a_batch_of_any_size():
+    f = torch.vmap(db.wrap(np.sin, "numpy", returns=lambda x: x, batched=True))
+    run = compiled(f, dynamic=True)
+    for size in 4, 5, 6:
+        torch.testing.assert_close(run(x := torch.rand(size, 3)), x.sin())
+
+
+def test_an_exported_program_with_any_size_and_in_forward_mode():
+    f, forward = db.wrap(jnp.sin, "jax", returns=lambda x: x), torch.autograd.forward_ad
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return f(x)
+
+    sizes = ({0: torch.export.Dim("batch")},)
+    program = torch.export.export(Model(), (torch.ones(4, 3),), dynamic_shapes=sizes, strict=False)
+    with forward.dual_level():
+        found = forward.unpack_dual(program.module()(forward.make_dual(X, X)))
+    torch.testing.assert_close((*found,), (X.sin(), X.cos() * X))
+
+
+@BACKENDS
+def test_forward_mode_breaks_the_graph(backend):
+    since("torch", 2, 9)
+    f = db.wrap(jnp.sin, "jax")
+    run = compiled(lambda x: torch.func.jvp(f, (x,), (x,))[1], backend, fullgraph=False)
+    torch.testing.assert_close(run(X), X.cos() * X)
+
+
 def test_calls_on_meta_tensors_leave_nothing():
     def count_after(calls):
         for _ in range(calls):
