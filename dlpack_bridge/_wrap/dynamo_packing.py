@@ -36,7 +36,7 @@ _objects = types.ModuleType("objects")
 
 
 @torch.compiler.assume_constant_result
-def name_of(obj: object, identity: int = 0) -> str:
+def _name_of(obj: object, identity: int = 0) -> str:
     """Passing `id(obj)` as `identity` makes the compiler compile again for another object."""
     name = f"at_{id(obj)}"
     if is_immutable_tensor(obj):  # a loop may pass a new one at each step
@@ -91,7 +91,7 @@ def _packing_of(cls: Any, is_traced: bool) -> tuple[str, tuple[str, ...], bool]:
 
 
 @torch.compiler.assume_constant_result
-def cannot_pack(cls: type) -> str:
+def _cannot_pack(cls: type) -> str:
     return (
         f"a {cls.__name__} cannot pass through a compiled graph as it is; use a dict or a "
         "dataclass, or register its class with torch.utils._pytree.register_pytree_node"
@@ -99,8 +99,12 @@ def cannot_pack(cls: type) -> str:
 
 
 @torch.compiler.assume_constant_result
-def holds_no_tensor(obj: object) -> bool:
+def _holds_no_tensor(obj: object) -> bool:
     return not (is_container(obj) or is_tensor(obj))
+
+
+# Dynamo 2.5 stores such a function's result in a global of its name, unless that starts with "_".
+name_of, cannot_pack, holds_no_tensor = _name_of, _cannot_pack, _holds_no_tensor
 
 
 def _guard_attribute_count(context: Any) -> None:
