@@ -41,7 +41,7 @@ def by_name(box):
 CONTAINERS = {
     "tuple": (lambda x, w: (x, w), tuple, None),
     "named tuple": (Pair, tuple, None),
-    "list": (lambda x, w: [x, w], lambda box: box[:2], list.append),
+    "list": (lambda x, w: [x, w], lambda box: box[:2], lambda box, y: box.append(y)),
     "dict": (lambda x, w: {"x": x, "w": w}, by_key, lambda box, y: box.update(y=y)),
     "UserDict": (lambda x, w: collections.UserDict(x=x, w=w), by_key, lambda b, y: b.update(y=y)),
     "dataclass": (Record, by_name, lambda box, y: setattr(box, "w", y)),
