@@ -126,9 +126,8 @@ class Applied(Program):
         key, constants = self.key, constants and self._own(constants)
         if self.has_key:
             *tensors, key = tensors
-        guard = guard_of(constants, key, self.is_traced and not self.assumes_pure, digests)
-        result = self.whole_result(constants, tensors, guard)
-        results = [result] if type(result) is self._result_type else self.flattened(result)
+        guard = guard_of(constants, key, self.is_checked, digests)
+        results = self.flattened(self.whole_result(constants, tensors, guard))
         return results, guard.digest_of(results) if guard else NO_DIGEST
 
     def _own(self, constants: Tensors) -> Tensors:

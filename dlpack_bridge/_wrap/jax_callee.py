@@ -152,12 +152,12 @@ class JaxCallee(Callee):
 
         if jax.config.jax_disable_jit:
             return program
+        if key is None:
+            return make() or program
         try:
-            found = make() if key is None else self._compiled[key]
-        except TypeError:
-            if key is None:
-                raise
-            return program  # an argument has no hash
+            found = self._compiled[key]
+        except TypeError:  # an argument has no hash
+            return program
         except KeyError:
             found = make()
             keep(self._compiled, key, found, _PROGRAMS_KEPT)

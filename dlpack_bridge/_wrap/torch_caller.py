@@ -14,6 +14,7 @@ from dlpack_bridge._adapters.torch.tracing import (
     is_jit_tracing,
     is_transformed,
     may_be_dual,
+    needs_gradient,
     untraced,
 )
 from dlpack_bridge._model.errors import ReadOnlyError
@@ -29,10 +30,6 @@ _is_transforming = Private.is_transforming or (lambda: Private.current_transform
 examples_from = torch_graph_op.examples_from
 _unwrap_if_dead = Private.unwrap_if_dead
 _keeps_graph = Private.keeps_graph or (lambda: True)  # a run is then freed with its graph
-
-
-def _needs_gradient(tensors: Tensors) -> bool:
-    return bool(torch.is_grad_enabled()) and any(x.requires_grad for x in tensors)
 
 
 def _is_traced(tensors: Tensors) -> bool:
@@ -51,7 +48,7 @@ def is_followed(x: Any) -> bool:
 
 
 def records_gradient(tensors: Tensors) -> bool:
-    return _needs_gradient(tensors) or may_be_dual(tensors)
+    return needs_gradient(tensors) or may_be_dual(tensors)
 
 
 def follows(tensors: Tensors) -> bool:
@@ -93,13 +90,17 @@ def _call(crossing: Crossing, tensors: Tensors, *, protects: bool = False) -> Te
     return results if recorded is crossing else results[:-1]
 
 
+def _is_in_graph(crossing: Crossing, tensors: Tensors) -> bool:
+    return crossing.is_staged or _is_traced(tensors)
+
+
 def _runs_once(crossing: Crossing, tensors: Tensors) -> bool:
     """Whether the call can keep what its gradient needs."""
-    return not (crossing.is_staged or may_be_dual(tensors) or _is_traced(tensors))
+    return not (may_be_dual(tensors) or _is_in_graph(crossing, tensors))
 
 
 def _run(crossing: Crossing, tensors: Tensors, *, protects: bool = False) -> Tensors:
-    if crossing.is_staged or _is_traced(tensors):
+    if _is_in_graph(crossing, tensors):
         return torch_graph_op.call(crossing, tensors)[0]
     given = (
         [crossing.protected(x) if x.requires_grad else x for x in tensors] if protects else tensors
@@ -196,7 +197,7 @@ class _Differentiated(torch.autograd.Function):  # type: ignore[misc]
 class _Transformed(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(crossing: Crossing, *tensors: Any) -> tuple[Any, ...]:
-        if crossing.is_staged or _is_traced(tensors):
+        if _is_in_graph(crossing, tensors):
             return tuple(_run(crossing, tensors))
         # Which of them a transform follows does not show here.
         return tuple(crossing([*map(crossing.protected, tensors)], tensors[0]))

@@ -9,7 +9,8 @@ from typing import Any
 
 from dlpack_bridge._adapters.operations import TensorMeta
 from dlpack_bridge._adapters.torch.private import Private
-from dlpack_bridge._adapters.torch.tracing import fx_mode, is_dual
+from dlpack_bridge._adapters.torch.storage import raw_bytes
+from dlpack_bridge._adapters.torch.tracing import fx_mode, is_dual, needs_gradient
 from dlpack_bridge._model.caches import keep
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import BridgeError
@@ -110,7 +111,7 @@ def _on_memory(key: str, tensors: Tensors, needs: Any = None) -> list[Any]:
             error.add_note(_undeclared_write(crossing))
         raise
     for at, x in enumerate(tensors if is_compared else ()):
-        if at not in crossing.written and not torch.equal(_bytes(x), _bytes(given[at])):
+        if at not in crossing.written and not torch.equal(raw_bytes(x), raw_bytes(given[at])):
             raise BridgeError(_undeclared_write(crossing))
     for at, x in enumerate(results):
         crossing.check(at, meta_of(x), expected[at])
@@ -118,10 +119,6 @@ def _on_memory(key: str, tensors: Tensors, needs: Any = None) -> list[Any]:
     if type(crossing.constants) is WeakConstants:
         setattr(token.untyped_storage(), _HELD, crossing.constants.originals())
     return [*results, *(given[at].contiguous() for at in crossing.written), token]
-
-
-def _bytes(x: Any) -> Any:
-    return x.detach().contiguous().reshape(-1).view(torch.uint8)
 
 
 def _undeclared_write(crossing: Crossing) -> str:
@@ -135,8 +132,7 @@ def define(differentiable: Callable[[Crossing, Tensors], Tensors]) -> Any:
     """Returns the library, which must be kept. An exported graph needs `differentiable`."""
 
     def under_autograd(key: str, tensors: Tensors, needs: Any = None) -> Any:
-        needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-        if not (needs_gradient or any(map(is_dual, tensors))):
+        if not (needs_gradient(tensors) or any(map(is_dual, tensors))):
             with Private.below_autograd():
                 return torch.ops.dlpack_bridge.call(key, tensors, needs)
         crossing = _crossing_of(key)

@@ -11,6 +11,7 @@ from typing import Any
 
 from dlpack_bridge._adapters.torch.dynamo import COMPILER, Suspension
 from dlpack_bridge._adapters.torch.private import Private
+from dlpack_bridge._adapters.torch.storage import raw_bytes
 from dlpack_bridge._trees import TreeDef
 from dlpack_bridge._wrap.callee import NO_DIGEST, Callee, Digest, ImpurityError, Tensors, checksum
 from dlpack_bridge._wrap.torch_schemas import OPERATORS, Generators, Operator, tensors_of
@@ -253,7 +254,4 @@ class Guard(Mode):
 
 
 def _checksum(x: Any) -> int:
-    if x.is_meta:
-        return 0
-    values = x.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    return checksum(values.reshape(-1).view(torch.uint8).numpy())
+    return 0 if x.is_meta else checksum(raw_bytes(x).cpu().numpy())

@@ -104,3 +104,20 @@ def functional(module, apply):
         return apply(lambda *a, **k: torch.func.functional_call(module, state, a, k), x)
 
     return function
+
+
+def square_with(gradient, decorate=lambda backward: backward):
+    """A custom autograd function, whose backward pass is `gradient(x, cotangent)`."""
+
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        @decorate
+        def backward(context, cotangent):
+            return gradient(*context.saved_tensors, cotangent)
+
+    return Square.apply

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import dlpack_bridge as db
+from tests.functions.layers import square_with
 from tests.functions.sides import VALUES, jax, jnp, torch, ways
 from tests.support import need, run_child, since
 
@@ -86,18 +87,8 @@ def test_a_function_that_leaves_autograd(way):
 
 @ways("jax", "jit")
 def test_a_function_that_is_only_once_differentiable(way):
-    class Square(torch.autograd.Function):
-        @staticmethod
-        def forward(context, x):
-            context.save_for_backward(x)
-            return x * x
-
-        @staticmethod
-        @torch.autograd.function.once_differentiable
-        def backward(context, gradient):
-            return 2 * gradient * context.saved_tensors[0]
-
-    f, grad = way.wrap(lambda x: Square.apply(x)), way.caller.grad
+    square = square_with(lambda x, seed: 2 * seed * x, torch.autograd.function.once_differentiable)
+    f, grad = way.wrap(lambda x: square(x)), way.caller.grad
     first = grad(lambda x: f(x).sum())
     way.assert_same(first(X), 2 * X)
     with pytest.raises(Exception, match="only once differentiable"):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import dlpack_bridge as db
+from tests.functions.layers import square_with
 from tests.functions.sides import VALUES, jax, jnp, torch, ways, x64
 
 MAPPING = ways("func", "jax", "jit")
@@ -229,17 +230,8 @@ def test_forward_mode_without_a_gradient_is_no_silent_zero(way):
 
 @ways("jax", "jit")
 def test_a_backward_pass_that_leaves_autograd(way):
-    class Square(torch.autograd.Function):
-        @staticmethod
-        def forward(context, x):
-            context.save_for_backward(x)
-            return x * x
-
-        @staticmethod
-        def backward(context, seed):
-            return 2 * context.saved_tensors[0].detach() * seed.detach()
-
-    f = way.wrap(lambda x: Square.apply(x) + x)
+    square = square_with(lambda x, seed: 2 * x.detach() * seed.detach())
+    f = way.wrap(lambda x: square(x) + x)
     with pytest.raises(Exception, match="write its backward pass with PyTorch's operators"):
         jax.block_until_ready(staged(way, jax.jacfwd(f))(jnp.asarray(VALUES)))
 

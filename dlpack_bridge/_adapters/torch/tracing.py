@@ -18,6 +18,10 @@ def is_inexact(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())
 
 
+def needs_gradient(tensors: Iterable[Any]) -> bool:
+    return bool(torch.is_grad_enabled()) and any(x.requires_grad for x in tensors)
+
+
 def hides_storage(x: Any) -> bool:
     """True of the wrappers that transforms make, and of lazy zeros. It is slow but public."""
     if x.layout is not torch.strided:
