@@ -47,10 +47,10 @@ def _jvp(context: Any, _vjp: None, _run: None, *tangents: Any) -> tuple[Any, ...
 
     def pull(seeds: dict[int, Any]) -> list[Any]:
         found = _gradients(context, saved, [*map(seeds.get, results)], wrt)
-        tracked = [x.requires_grad for x in found if x is not None]
-        if tracked and not any(tracked):
+        if not all(x is None or x.requires_grad for x in found):
             raise BridgeError(
-                f"{context.vjp.label} leaves autograd, so forward mode cannot be derived from it"
+                f"{context.vjp.label} leaves autograd, so forward mode cannot be derived from it; "
+                "compute each gradient from the cotangent, and give None for zero"
             )
         pairs = zip(found, wrt, strict=True)
         return [torch.zeros_like(saved[at]) if x is None else x.to(saved[at]) for x, at in pairs]

@@ -228,6 +228,18 @@ def test_forward_mode_without_a_gradient_is_no_silent_zero(way):
     way.assert_same(way.caller.grad(lambda x: f(x).sum())(x), x)
 
 
+def test_forward_mode_when_only_one_gradient_leaves_autograd():
+    def tangent(second):
+        f = db.wrap(np.multiply, "numpy", vjp=lambda dy, y, a, b: (dy * b, second(dy * a)))
+        return torch.func.jvp(lambda x: f(x * 1, x * 1), (x,), (x,))[1]
+
+    x = torch.tensor(VALUES)
+    with pytest.raises(db.BridgeError, match="leaves autograd"):
+        tangent(torch.Tensor.detach)
+    torch.testing.assert_close(tangent(lambda gradient: gradient), 2 * x * x)
+    torch.testing.assert_close(tangent(lambda gradient: None), x * x)
+
+
 @ways("jax", "jit")
 def test_a_backward_pass_that_leaves_autograd(way):
     square = square_with(lambda x, seed: 2 * x.detach() * seed.detach())
