@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from dlpack_bridge._adapters.operations import TensorMeta
+from dlpack_bridge._adapters.torch.operations import raw_bytes
 from dlpack_bridge._adapters.torch.private import Private
-from dlpack_bridge._adapters.torch.storage import raw_bytes
 from dlpack_bridge._adapters.torch.tracing import fx_mode, is_dual, needs_gradient
 from dlpack_bridge._model.caches import keep
 from dlpack_bridge._model.dtype import DType

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dlpack_bridge._adapters.torch.dynamo import COMPILER, Suspension
+from dlpack_bridge._adapters.torch.operations import raw_bytes
 from dlpack_bridge._adapters.torch.private import Private
-from dlpack_bridge._adapters.torch.storage import raw_bytes
 from dlpack_bridge._trees import TreeDef
 from dlpack_bridge._wrap.callee import NO_DIGEST, Callee, Digest, ImpurityError, Tensors, checksum
 from dlpack_bridge._wrap.torch_schemas import OPERATORS, Generators, Operator, tensors_of

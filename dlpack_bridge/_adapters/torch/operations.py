@@ -62,6 +62,11 @@ def _describe(x: Any) -> TensorMeta | None:
     return TensorMeta(x.shape, x.dtype, device, (), x.stride(), _hint if has_hints else _guess)
 
 
+def raw_bytes(x: Any) -> Any:
+    """Its values in row-major order, as a flat tensor of bytes."""
+    return x.detach().resolve_conj().resolve_neg().contiguous().reshape(-1).view(torch.uint8)
+
+
 def _permuted(x: Any, order: Sequence[int]) -> Any:
     return x if list(order) == sorted(order) else x.permute(order)
 

@@ -78,8 +78,3 @@ def describe_to_extension() -> bool:
         words, deleters = None, ()
     _native.describe_torch_storage(_STORAGE_BASE, _freeze, words, deleters)
     return words is not None
-
-
-def raw_bytes(x: Any) -> Any:
-    """Its values in row-major order, as a flat tensor of bytes."""
-    return x.detach().resolve_conj().resolve_neg().contiguous().reshape(-1).view(torch.uint8)
