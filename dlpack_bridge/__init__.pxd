@@ -102,6 +102,10 @@ cdef extern from "dlpack_bridge/python.h":
     const dlb_tensor *dlb_empty(
         const dlb_tensor *like, int32_t ndim, const int64_t *shape, const dlb_contract *contract
     ) except NULL
+    const dlb_tensor *dlb_view(const dlb_tensor *base, const DLTensor *layout) except NULL
+    const dlb_tensor *dlb_adopt(
+        const dlb_tensor *like, DLManagedTensorVersioned *managed
+    ) except NULL
     object dlb_to_python(const dlb_tensor *tensor)
     int dlb_raise(dlb_status status, const dlb_error *error) except -1
     int dlb_require_disjoint(const dlb_tensor *written, const dlb_tensor *other) except -1

@@ -18,6 +18,7 @@ from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
 from dlpack_bridge._contracts.spec import Spec
 from dlpack_bridge._convert import (
     copyto,
+    declared,
     empty,
     execute,
     export,

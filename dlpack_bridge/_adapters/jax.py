@@ -50,7 +50,7 @@ _COPIES_PERMUTED_WRONGLY = [((0, 8), (0, 8, 1)), ((0, 10), (0, 11, 2))]  # from,
 
 
 class Private(PrivateNames):
-    """Each of these only saves time."""
+    """Each of these only saves time, or for the last an argument of `jax.export`."""
 
     framework, releases = "jax", "0.4.35 to 0.12"
 
@@ -60,6 +60,7 @@ class Private(PrivateNames):
     jit_info = "_jit_info"  # an attribute of a jitted function
     host_callbacks = "host_callbacks"  # a list in the context of a module that is being lowered
     buffer_sorter = "_buffer_callback_lowering.<locals>.wrapped_callback"  # one of its items
+    stable_targets = Name("jax._src.export._export:_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE")
 
 
 def _plainly_strided(tensor: Tensor) -> Tensor:

@@ -46,6 +46,15 @@ def _allocator(dtype: DType, reqs: Requirements) -> Allocator | None:
     return None
 
 
+def own_allocator(to: object, dtype: DType) -> Allocator | None:
+    """That of the framework itself, on the device of `to`."""
+    reqs = _native.requirements_of_convert(to)
+    target = reqs.target
+    return (
+        _allocator(dtype, reqs) if target and target.allocator and not target.lacks(dtype) else None
+    )
+
+
 def _dense_order(order: Order) -> Order:
     parsed = parse_order(order)
     return "C" if parsed == "dense" else parsed  # type: ignore[return-value]

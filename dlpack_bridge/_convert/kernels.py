@@ -59,6 +59,16 @@ def for_kernel(
     return Requirements(options, contract=contract, watched=watched)
 
 
+def copying(reqs: Requirements) -> Requirements:
+    """For an input that partly overlaps an output."""
+    if (found := reqs.cache.get("copying")) is None:
+        options, watched = reqs.options._replace(copy=True), _native.MISMATCH_UNCLEAN_BOOLS
+        found = reqs.cache["copying"] = Requirements(
+            options, contract=reqs.contract, watched=watched
+        )
+    return found  # type: ignore[no-any-return]
+
+
 def stream_for_kernel(tensor: Tensor, imported: Tensor, owner: Streams) -> tuple[int, Tensor]:
     """The current stream of the owner of `imported`, and it or its copy, which is ready there."""
     backend = backend_for(tensor.device.type)

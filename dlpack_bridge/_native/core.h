@@ -147,6 +147,11 @@ typedef union {
     X(HOOK_CALLER_OF, kernels.caller_of)                           \
     X(HOOK_EMPTY_FOR_KERNEL, kernels.empty_for_kernel)             \
     X(HOOK_ANSWER_FROM_DEVICE, kernels.answer_from_device)         \
+    X(HOOK_COPYING, kernels.copying)                               \
+    X(HOOK_DECLARE, declared.declare)                              \
+    X(HOOK_AS_SCALAR, declared.as_scalar)                          \
+    X(HOOK_PARSE_DTYPE, DType)                                     \
+    X(HOOK_OWN_ALLOCATOR, empty.own_allocator)                     \
     X(HOOK_ENTRY_FOR, importing.entry_for)                         \
     X(HOOK_TYPE_REJECTS_VERSION, third_party.type_rejects_version) \
     X(HOOK_STREAM_TO_ASK, importing.stream_to_ask)                 \
@@ -410,6 +415,9 @@ extern PyMethodDef descriptor_functions[];
 
 /* kernels/api.c */
 PyObject *new_api_capsule(void);
+/* kernels/declared.c and kernels/xla.c */
+extern PyTypeObject KernelType;
+extern PyMethodDef xla_functions[];
 
 /* finalizer.c */
 /* Not at shutdown, nor in a forked child of the `process` that loaded it. */

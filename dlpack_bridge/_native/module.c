@@ -10,10 +10,10 @@ static PyModuleDef definition = {
 };
 
 static int add_types(PyObject *module) {
-    PyTypeObject *types[] = {&TensorType,    &DispatchEntryType, &TargetType,
-                             &ContractType,  &RequirementsType,  &SpecBaseType,
-                             &FinalizerType, &DescriptorType,    &GpuType,
-                             &PendingType,   &StreamHoldType,    &StreamPolicyType};
+    PyTypeObject *types[] = {
+        &TensorType,     &DispatchEntryType, &TargetType,     &ContractType, &RequirementsType,
+        &SpecBaseType,   &FinalizerType,     &DescriptorType, &GpuType,      &PendingType,
+        &StreamHoldType, &StreamPolicyType,  &KernelType};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(types); at++) {
         if (PyModule_AddType(module, types[at]) < 0) return -1;
     }
@@ -33,7 +33,7 @@ static int add_functions(PyObject *module) {
         opencl_functions,  pointer_functions,      torch_bytes_functions, empty_functions,
         binding_functions, torch_reader_functions, view_functions,        list_functions,
         part_functions,    copy_functions,         bool_functions,        cast_functions,
-        setting_functions, file_functions,         join_functions};
+        setting_functions, file_functions,         join_functions,        xla_functions};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(groups); at++) {
         if (PyModule_AddFunctions(module, groups[at]) < 0) return -1;
     }

@@ -17,12 +17,12 @@ from dlpack_bridge._wrap.containers import Changed
 from dlpack_bridge._wrap.crossing import Conversions, Crossing
 from dlpack_bridge._wrap.direct import DECLINED, Direct
 from dlpack_bridge._wrap.inputs import Inputs
-from dlpack_bridge._wrap.vjp import Vjp
+from dlpack_bridge._wrap.vjp import TreeVjp
 
 _CALLEES = {"torch": ("torch_callee", "TorchCallee"), "jax": ("jax_callee", "JaxCallee")}
 _SIGNATURES_KEPT = 64
 # A compiled graph can hold a string, but not a Wrapped.
-BY_KEY: "weakref.WeakValueDictionary[str, Wrapped]" = weakref.WeakValueDictionary()
+BY_KEY: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 
 # `register` empties C's cache of requirements, so this then returns another object.
 _registry_version = functools.partial(_native.requirements_of_convert, _native.Tensor)
@@ -181,7 +181,7 @@ class Wrapped:
         if arguments.constants:
             crossing.constants = crossing.converted_constants(arguments.constants, copies=copies)
         if self.options.vjp:
-            crossing.vjp = Vjp(self.options.vjp, applied, crossing.constants)
+            crossing.vjp = TreeVjp(self.options.vjp, applied, crossing.constants)
         return crossing, applied
 
     def crossing(self, arguments: Arguments, caller: Any) -> tuple[Crossing, Applied]:

@@ -12,15 +12,19 @@ from dlpack_bridge._convert.requirements import Requirements
 from dlpack_bridge._model.errors import CopyRequiredError, LayoutError, ReadOnlyError
 
 
+def checked_inputs(inputs: object) -> Spec | Mapping[str, Spec]:
+    if not isinstance(inputs, Spec | Mapping):
+        raise TypeError(f"inputs is a Spec, or a dict of them by name, not {inputs!r}")
+    if isinstance(inputs, Mapping):
+        check_specs(inputs, "inputs")
+    return inputs
+
+
 class Inputs(Binding):
     """`prepare_writes` is given the caller's tensors, and `meet` those of the function."""
 
     def __init__(self, function: Callable[..., Any], label: str, inputs: object) -> None:
-        if not isinstance(inputs, Spec | Mapping):
-            raise TypeError(f"inputs is a Spec, or a dict of them by name, not {inputs!r}")
-        if isinstance(inputs, Mapping):
-            check_specs(inputs, "inputs")
-        super().__init__(label, signatures_of(function), inputs, trees=True)
+        super().__init__(label, signatures_of(function), checked_inputs(inputs), trees=True)
 
     def prepare_writes(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], sharing: Requirements

@@ -63,7 +63,7 @@ def _varying(shaped: Any) -> frozenset[Any]:
     return manual.varying if manual is not None else getattr(shaped, "vma", frozenset())
 
 
-def _shaped(shape: Any, dtype: Any, like: Any) -> Any:
+def shaped_like(shape: Any, dtype: Any, like: Any) -> Any:
     """An abstract array that varies along the same axes of a `shard_map` as `like`."""
     if not _varying(like):
         return _Shaped(shape, dtype)
@@ -71,7 +71,7 @@ def _shaped(shape: Any, dtype: Any, like: Any) -> Any:
     return like.update(shape, dtype, False, sharding=sharding)
 
 
-def _varying_alike(tensors: Tensors) -> Tensors:
+def varying_alike(tensors: Tensors) -> Tensors:
     """Marks each input as varying across devices, so that JAX sums a shared one's gradient."""
     each = [_varying(getattr(x, "aval", None)) for x in tensors]
     if not (axes := frozenset[Any]().union(*each)):
@@ -83,16 +83,16 @@ def _varying_alike(tensors: Tensors) -> Tensors:
 def call(crossing: Crossing, tensors: Tensors) -> Any:
     crossing.refuse_unstrided(tensors)
     if crossing.vjp and records_gradient(tensors):
-        return with_vjp(crossing.vjp, partial(_bind, crossing), _varying_alike(tensors))
+        return with_vjp(crossing.vjp, partial(_bind, crossing), varying_alike(tensors))
     return _bind(crossing, tensors)
 
 
 def _bind(crossing: Crossing, tensors: Tensors) -> Any:
-    given = _varying_alike(tensors) if records_gradient(tensors) else tensors
+    given = varying_alike(tensors) if records_gradient(tensors) else tensors
     return _call.bind(*given, crossing=crossing)
 
 
-def _arrays(values: Tensors) -> list[Any]:
+def as_arrays(values: Tensors) -> list[Any]:
     """A transform may hand on a Python number or a NumPy array as it is."""
     if all(isinstance(x, jax.Array) for x in values):
         return [*values]
@@ -102,13 +102,13 @@ def _arrays(values: Tensors) -> list[Any]:
 
 def _run(*tensors: Any, crossing: Crossing) -> list[Any]:
     """The results are copied, since the function may keep one and change it."""
-    arrays = _arrays(tensors)
+    arrays = as_arrays(tensors)
     return crossing(arrays, arrays[0], copy=True)
 
 
 def _shapes(*given: Any, crossing: Crossing) -> list[Any]:
     structs = map(struct_of, crossing.infer([*map(meta_of, given)], "jax"))
-    return [_shaped(each.shape, each.dtype, given[0]) for each in structs]
+    return [shaped_like(each.shape, each.dtype, given[0]) for each in structs]
 
 
 def _batched(tensors: Tensors, axes: Tensors, *, crossing: Crossing) -> tuple[Tensors, Tensors]:
@@ -157,7 +157,7 @@ def _with_tangents(primals: Tensors, tangents: Tensors, *, crossing: Crossing) -
         point = [*primals, *(found[-1:] if recorded.program.has_digest else ())]
         derive = partial(recorded.program.derivative, len(primals), wrt)
     else:
-        arrays = _arrays(primals)
+        arrays = as_arrays(primals)
         results, run = crossing.linearise(arrays, wrt, arrays[0], copy=True)
         derive = run.saved
     given = tuple(at for at, x in enumerate(results) if is_inexact(x))
@@ -171,7 +171,7 @@ def _with_tangents(primals: Tensors, tangents: Tensors, *, crossing: Crossing) -
 
 
 def _zero(x: Any) -> Any:
-    return ad.Zero(_shaped(x.shape, x.dtype if is_inexact(x) else jax.dtypes.float0, x.aval))
+    return ad.Zero(shaped_like(x.shape, x.dtype if is_inexact(x) else jax.dtypes.float0, x.aval))
 
 
 def _transposed(cotangents: Tensors, *operands: Any, crossing: Crossing) -> list[Any]:
@@ -200,16 +200,16 @@ def _transposed(cotangents: Tensors, *operands: Any, crossing: Crossing) -> list
     return [*map(gradients.get, range(len(operands)))]
 
 
-def _primitive(name: str, run: Any, shapes: Any, lower: Any) -> Any:
-    primitive = load("jax.extend.core").Primitive(f"dlpack_bridge_{name}")
-    primitive.multiple_results = True
-    primitive.def_impl(run)
-    primitive.def_abstract_eval(shapes)
-    mlir.register_lowering(primitive, lower)
-    return primitive
+def primitive(name: str, run: Any, shapes: Any, lower: Any) -> Any:
+    made = load("jax.extend.core").Primitive(f"dlpack_bridge_{name}")
+    made.multiple_results = True
+    made.def_impl(run)
+    made.def_abstract_eval(shapes)
+    mlir.register_lowering(made, lower)
+    return made
 
 
-_call = _primitive("callback", _run, _shapes, lowering(None))
+_call = primitive("callback", _run, _shapes, lowering(None))
 for _platform, _method in ("cpu", Callback.on_host), ("cuda", Callback.on_device):
     mlir.register_lowering(_call, lowering(_method), _platform)
 ad.primitive_jvps[_call] = _with_tangents
@@ -218,7 +218,7 @@ batching.primitive_batchers[_call] = _batched
 partial_eval.partial_eval_jaxpr_custom_rules[_call] = _never_rematerialised
 
 # Binding this gives a result only while JAX is staging, as under jit. No public call tells that.
-_probe = _primitive(
+_probe = primitive(
     "probe",
     lambda: [],
     lambda: [_Shaped((), bool)],

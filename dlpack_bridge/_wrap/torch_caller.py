@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Set
 from typing import Any
 
 from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
@@ -13,6 +14,7 @@ from dlpack_bridge._adapters.torch.tracing import (
     is_inexact,
     is_jit_tracing,
     is_transformed,
+    is_transforming,
     may_be_dual,
     needs_gradient,
     untraced,
@@ -20,13 +22,12 @@ from dlpack_bridge._adapters.torch.tracing import (
 from dlpack_bridge._model.errors import ReadOnlyError
 from dlpack_bridge._wrap import torch_graph_op
 from dlpack_bridge._wrap.batches import vectorised
-from dlpack_bridge._wrap.callee import Indices, Tensors
+from dlpack_bridge._wrap.callee import Flat, Indices, Tensors
 from dlpack_bridge._wrap.crossing import Crossing
 from dlpack_bridge._wrap.programs import Direction
 from dlpack_bridge._wrap.torch_vjp import nested_forward_mode, with_vjp
 
 torch: Any = sys.modules["torch"]
-_is_transforming = Private.is_transforming or (lambda: Private.current_transform() is not None)
 examples_from = torch_graph_op.examples_from
 _unwrap_if_dead = Private.unwrap_if_dead
 _keeps_graph = Private.keeps_graph or (lambda: True)  # a run is then freed with its graph
@@ -53,7 +54,7 @@ def records_gradient(tensors: Tensors) -> bool:
 
 def follows(tensors: Tensors) -> bool:
     """Whether a gradient, a transform or a trace follows them."""
-    return records_gradient(tensors) or _is_transforming() or _is_traced(tensors)
+    return records_gradient(tensors) or is_transforming() or _is_traced(tensors)
 
 
 def _only_maps() -> bool:
@@ -68,14 +69,14 @@ def call(crossing: Crossing, tensors: Tensors) -> Tensors:
             f"{crossing.program.callee.label}() is to write a tensor that has a gradient or is "
             "under a transform; have the function return its result"
         )
-    if crossing.vjp and (records_gradient(tensors) or _is_transforming()):
+    if crossing.vjp and (records_gradient(tensors) or is_transforming()):
         return with_vjp(crossing.vjp, functools.partial(_call, crossing, protects=True), tensors)
     return _call(crossing, tensors)
 
 
 def _call(crossing: Crossing, tensors: Tensors, *, protects: bool = False) -> Tensors:
     function: Any = _Differentiated
-    if _is_transforming():
+    if is_transforming():
         function, reruns = _Transformed, records_gradient(tensors) or not _only_maps()
     elif records_gradient(tensors):
         reruns = not _runs_once(crossing, tensors)
@@ -211,11 +212,11 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def vmap(info: Any, axes: tuple[Any, ...], crossing: Crossing, *tensors: Any) -> Any:
-        results = _over_batch(crossing, tensors, axes[1:], info.batch_size)
+        results = _over_batch(crossing, tensors, axes[1:])
         return tuple(results), (0,) * len(results)
 
 
-def _over_batch(crossing: Crossing, tensors: Tensors, axes: Any, size: int) -> Tensors:
+def _over_batch(crossing: Crossing, tensors: Tensors, axes: Any) -> Tensors:
     program = crossing.program
     program.mark_traced()
     if program.is_pure:
@@ -224,11 +225,16 @@ def _over_batch(crossing: Crossing, tensors: Tensors, axes: Any, size: int) -> T
     moved = [x.movedim(axes[at], 0) if at in mapped else x for at, x in enumerate(tensors)]
     if whole := vectorised(program, crossing.constants, moved, mapped, torch):
         return _call(crossing.of(whole[0], crossing.where), whole[1])
-    if not size:
-        row = [x.sum(0, dtype=x.dtype) if at in mapped else x for at, x in enumerate(moved)]
-        return [x.expand(0, *x.shape) for x in _call(crossing, row)]
-    columns = [x.unbind() if at in mapped else [x] * size for at, x in enumerate(moved)]
-    rows = [_call(crossing, row) for row in zip(*columns, strict=True)]
+    return looped(functools.partial(_call, crossing), moved, mapped)
+
+
+def looped(function: Flat, values: Tensors, mapped: Set[int]) -> list[Any]:
+    """One call for each element. The values at `mapped` have the batch axis in front."""
+    if not (size := values[min(mapped)].shape[0]):
+        row = [x.sum(0, dtype=x.dtype) if at in mapped else x for at, x in enumerate(values)]
+        return [x.expand(0, *x.shape) for x in function(row)]
+    columns = [x.unbind() if at in mapped else [x] * size for at, x in enumerate(values)]
+    rows = [function(row) for row in zip(*columns, strict=True)]
     return [torch.stack(column) for column in zip(*rows, strict=True)]
 
 

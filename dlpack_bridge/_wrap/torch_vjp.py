@@ -1,14 +1,13 @@
 """A gradient that `wrap` is given, for a caller in PyTorch. Loaded once PyTorch is."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
 from dlpack_bridge._adapters.torch.private import Private
-from dlpack_bridge._adapters.torch.tracing import is_inexact
+from dlpack_bridge._adapters.torch.tracing import is_inexact, is_transforming
 from dlpack_bridge._model.errors import BridgeError
-from dlpack_bridge._wrap.callee import Flat, Tensors
+from dlpack_bridge._wrap.callee import Flat, Indices, Tensors
 from dlpack_bridge._wrap.vjp import Vjp
 
 torch: Any = sys.modules["torch"]
@@ -61,26 +60,72 @@ def _jvp(context: Any, _vjp: None, _run: None, *tangents: Any) -> tuple[Any, ...
     return tuple(map(found.get, results))
 
 
-class _Declared(torch.autograd.Function):  # type: ignore[misc]
-    generate_vmap_rule = True
+def _forward(run: Flat, tensors: Tensors) -> tuple[Any, ...]:
+    # Autograd cannot save an input that is returned as it is.
+    given = {*map(id, tensors)}
+    return tuple([x.clone() if id(x) in given else x for x in run(tensors)])
+
+
+def _remember(context: Any, vjp: Vjp, tensors: Tensors, results: Tensors) -> None:
+    context.vjp, context.count = vjp, len(tensors)
+    context.set_materialize_grads(False)
+    context.save_for_backward(*tensors, *results)
+    context.save_for_forward(*tensors, *results)
+
+
+class _Differentiated(torch.autograd.Function):  # type: ignore[misc]
+    """For plain autograd. The `setup_context` of `_Transformed` doubles a small call's time."""
 
     @staticmethod
-    def forward(vjp: Vjp, run: Flat, *tensors: Any) -> tuple[Any, ...]:
-        # Autograd cannot save an input that is returned as it is.
-        given = {*map(id, tensors)}
-        return tuple([x.clone() if id(x) in given else x for x in run(tensors)])
-
-    @staticmethod
-    def setup_context(context: Any, inputs: tuple[Any, ...], results: Tensors) -> None:
-        context.vjp, _, *tensors = inputs
-        context.count = len(tensors)
-        context.set_materialize_grads(False)
-        context.save_for_backward(*tensors, *results)
-        context.save_for_forward(*tensors, *results)
+    def forward(context: Any, vjp: Vjp, run: Flat, *tensors: Any) -> tuple[Any, ...]:
+        _remember(context, vjp, tensors, results := _forward(run, tensors))
+        return results
 
     backward = staticmethod(_backward)
     jvp = staticmethod(_jvp)
 
 
-def with_vjp(vjp: Vjp, run: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
-    return _Declared.apply(vjp, run, *tensors)  # type: ignore[no-any-return]
+class _Transformed(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(vjp: Vjp, run: Flat, *tensors: Any) -> tuple[Any, ...]:
+        return _forward(run, tensors)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Any, ...], results: Tensors) -> None:
+        _remember(context, inputs[0], inputs[2:], results)
+
+    backward = staticmethod(_backward)
+    jvp = staticmethod(_jvp)
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[Any, ...], vjp: Vjp, run: Flat, *tensors: Any) -> Any:
+        """The rule that PyTorch can generate would run `_jvp` on batches, where it fails."""
+        pairs = zip(tensors, axes[2:], strict=True)
+        moved = [x if axis is None else x.movedim(axis, 0) for x, axis in pairs]
+        fronts = [None if axis is None else 0 for axis in axes[2:]]
+        over_batch = torch.vmap(lambda row: [*run(row)], (fronts,), randomness=info.randomness)
+        results = with_vjp(_Mapped(vjp, fronts), lambda tensors: over_batch([*tensors]), moved)
+        return results, (0,) * len(results)
+
+
+class _Mapped:
+    """A gradient over a batch. `axes` has 0 for each primal that has the batch axis, or None."""
+
+    def __init__(self, vjp: Vjp, axes: list[int | None]) -> None:
+        self._vjp, self._axes, self.label, self.path_to = vjp, axes, vjp.label, vjp.path_to
+
+    def __call__(
+        self, primals: Tensors, results: Tensors, cotangents: Tensors, wrt: Indices
+    ) -> list[Any]:
+        def for_one(*element: Tensors) -> dict[int, Any]:
+            found = self._vjp(element[0], element[1], element[2], wrt)
+            return {at: x for at, x in zip(wrt, found, strict=True) if x is not None}
+
+        found = torch.vmap(for_one, (self._axes, 0, 0))([*primals], [*results], [*cotangents])
+        found = {at: x.sum(0) if self._axes[at] is None else x for at, x in found.items()}
+        return [*map(found.get, wrt)]
+
+
+def with_vjp(vjp: Vjp, run: Flat, tensors: Tensors) -> Tensors:
+    function = _Transformed if is_transforming() else _Differentiated
+    return function.apply(vjp, run, *tensors)  # type: ignore[no-any-return]

@@ -1,7 +1,7 @@
 """The gradient that `wrap` is given as `vjp`. It runs on the caller's tensors."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,8 +16,23 @@ from dlpack_bridge._wrap.callee import Indices, Tensors
 from dlpack_bridge._wrap.containers import Changed
 
 
-class Vjp:
-    """`constants` are the call's other tensors, as they were when it was made."""
+class Vjp(Protocol):
+    """What a framework's autograd is given."""
+
+    @property
+    def label(self) -> str: ...
+
+    def path_to(self, index: int) -> str:
+        """The name of one of the primals."""
+
+    def __call__(
+        self, primals: Tensors, results: Tensors, cotangents: Tensors, wrt: Indices
+    ) -> list[Any]:
+        """The gradient of each of the primals `wrt`, or None for zero."""
+
+
+class TreeVjp:
+    """For a function of trees. `constants` are the call's other tensors, as they were when it was made."""
 
     def __init__(self, function: Callable[..., Any], applied: Applied, constants: Tensors) -> None:
         self._function, self._applied, self.constants = function, applied, constants
@@ -26,7 +41,6 @@ class Vjp:
     def __call__(
         self, primals: Tensors, results: Tensors, cotangents: Tensors, wrt: Indices
     ) -> list[Any]:
-        """The gradient of each of the primals `wrt`, or None for zero."""
         applied, like = self._applied, primals[0]
         constants = [
             x if is_number(x) or unstrided(x) else _in_framework_of(like, x) for x in self.constants
@@ -36,14 +50,10 @@ class Vjp:
         if type(result) is Changed:
             raise BridgeError(f"{self.label} cannot follow a change to a container; return it")
         gradients = self._function(applied.unflatten(cotangents), result, *args, **kwargs)
-        if len(args) == 1 and is_tensor(gradients):
-            gradients = (gradients,)
-        if not isinstance(gradients, tuple | list) or len(gradients) != len(args):
-            raise BridgeError(
-                f"{self.label} must return a tuple with a gradient or None for each of the "
-                f"{len(args)} positional arguments"
-            )
-        return self._summed(gradients, primals, constants, wrt)
+        return self._summed(one_for_each(self, gradients, len(args)), primals, constants, wrt)
+
+    def path_to(self, index: int) -> str:
+        return self._applied.structure.path_to(index)
 
     def _summed(
         self, gradients: Any, primals: Tensors, constants: Tensors, wrt: Indices
@@ -65,7 +75,7 @@ class Vjp:
             if gradient is None:
                 continue
             if (at := places.get(id(x))) is not None:
-                gradient = self._fitted(gradient, primals[at], at)
+                gradient = fitted(self, gradient, primals[at], at)
                 found[at] = found[at] + gradient if at in found else gradient
             elif node := take_apart(x):
                 other = take_apart(gradient)
@@ -78,18 +88,32 @@ class Vjp:
                 pending += [(y, other.children[key], depth + 1) for key, y in node.children.items()]
         return [found.get(at) for at in wrt]
 
-    def _fitted(self, gradient: Any, primal: Any, at: int) -> Any:
-        try:
+
+def one_for_each(vjp: Vjp, gradients: Any, count: int) -> Sequence[Any]:
+    """What the user's function gave for `count` positional arguments."""
+    if isinstance(gradients, (tuple, list)) and len(gradients) == count:
+        return gradients
+    if count == 1 and is_tensor(gradients):
+        return (gradients,)
+    raise BridgeError(
+        f"{vjp.label} must return a tuple with a gradient or None for each of the {count} "
+        "positional arguments"
+    )
+
+
+def fitted(vjp: Vjp, gradient: Any, primal: Any, index: int) -> Any:
+    try:
+        if type(gradient) is not type(primal):
             gradient = _in_framework_of(primal, gradient)
-            if tuple(gradient.shape) != tuple(primal.shape):
-                raise LayoutError(
-                    f"found a gradient of shape {tuple(gradient.shape)}, "
-                    f"needed shape {tuple(primal.shape)}"
-                )
-        except (BridgeError, TypeError) as error:
-            located(error, f"{self.label}, for {self._applied.structure.path_to(at)}")
-            raise
-        return gradient
+        if gradient.shape != primal.shape:
+            raise LayoutError(
+                f"found a gradient of shape {tuple(gradient.shape)}, "
+                f"needed shape {tuple(primal.shape)}"
+            )
+    except (BridgeError, TypeError) as error:
+        located(error, f"{vjp.label}, for {vjp.path_to(index)}")
+        raise
+    return gradient
 
 
 def _in_framework_of(like: Any, x: Any) -> Any:

@@ -11,9 +11,15 @@ from typing import Any
 from dlpack_bridge._adapters.torch.dynamo import COMPILER, hidden_from_dynamo
 from dlpack_bridge._adapters.torch.private import Private
 from dlpack_bridge._contracts.spec import Spec
+from dlpack_bridge._convert.declared import Kernel
+from dlpack_bridge._loading import load_framework
 from dlpack_bridge._wrap.call import Options, Wrapped
+from dlpack_bridge._wrap.kernels.wrapped import WrappedKernel
 
-_call_hidden = hidden_from_dynamo(Wrapped.__call__)
+
+@hidden_from_dynamo
+def _call_hidden(wrapped: Wrapped | WrappedKernel, *args: Any) -> Any:
+    return wrapped(*args)
 
 
 def wrap(
@@ -36,6 +42,9 @@ def wrap(
     gradient or is traced, or else of the first. Gradients cross between PyTorch and JAX, and the
     call works under their transforms. A function that JAX traces must be pure, and takes its random
     numbers from `with_key`.
+
+    A kernel that `dlb::def` has declared takes no `framework`. The tensors that it writes are the
+    results, and it becomes an operator of PyTorch and a custom call of XLA.
 
     Parameters
     ----------
@@ -69,9 +78,10 @@ def wrap(
             "returns is a function from the arguments to examples of the results, such as "
             f"lambda x: x, not {type(returns).__name__}"
         )
-    if framework is None:
+    if framework is None and not isinstance(function, Kernel):
         raise TypeError(
-            'wrap needs the framework that the function is written for, such as "torch"'
+            'wrap needs the framework that the function is written for, such as "torch"; only a '
+            "kernel that dlb::def has declared has none"
         )
     if vjp is not None and not callable(vjp):
         raise TypeError(
@@ -79,20 +89,26 @@ def wrap(
             f"not {type(vjp).__name__}"
         )
     options = Options(inputs, returns, vjp, batched, assume_pure, narrow, assume_no_writes, device)
-    wrapped = Wrapped(function, framework, options)
+    wrapped: Wrapped | WrappedKernel
+    if isinstance(function, Kernel) and framework is None:
+        wrapped = WrappedKernel(function, options)
+    else:
+        wrapped = Wrapped(function, framework, options)
     wrapper = Wrapper(entry_to(wrapped))
     wrapper._wrapped = wrapped
     wrapper._made_by = functools.partial(wrap, function, framework, **options._asdict())
     functools.update_wrapper(wrapper, function, updated=())
+    if isinstance(wrapped, WrappedKernel):
+        vars(wrapper)["__signature__"] = wrapped.__signature__
     return wrapper
 
 
 wrap.__module__ = "dlpack_bridge"  # a pickle then has the public path, which outlasts this module
 
 
-def entry_to(wrapped: Wrapped) -> Callable[..., Any]:
+def entry_to(wrapped: Wrapped | WrappedKernel) -> Callable[..., Any]:
     """The first function of ours that `torch.compile` or `tf.function` meets in a call."""
-    key, run = wrapped.key, wrapped.__call__
+    key, run, is_kernel = wrapped.key, wrapped.__call__, isinstance(wrapped, WrappedKernel)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if COMPILER not in sys.modules:
@@ -100,7 +116,10 @@ def entry_to(wrapped: Wrapped) -> Callable[..., Any]:
         if not sys.modules["torch"].compiler.is_dynamo_compiling():
             is_watched = not (callback := Private.frame_callback) or callback()
             return _call_hidden(wrapped, args, kwargs) if is_watched else run(args, kwargs)
-        from dlpack_bridge._wrap.dynamo import call_while_compiling
+        if is_kernel:
+            from dlpack_bridge._wrap.kernels.compiling import call_while_compiling
+        else:
+            from dlpack_bridge._wrap.dynamo import call_while_compiling
 
         return call_while_compiling(key, wrapped, args, kwargs)
 
@@ -117,14 +136,23 @@ class Wrapper(functools.partial[Any]):
     It is a `partial` with no arguments, because compilers see through one to its function.
     """
 
-    _wrapped: Wrapped
+    _wrapped: Wrapped | WrappedKernel
     _made_by: functools.partial[Any]  # the call of `wrap`, which a copy or a pickle repeats
 
     def with_key(self, key: object, /) -> Callable[..., Any]:
         """The same PyTorch function, with its random numbers drawn from this JAX key."""
         wrapped = self._wrapped
+        if isinstance(wrapped, WrappedKernel):
+            raise TypeError(f"{wrapped.label}() is a kernel; pass it a seed as an argument")
         data = wrapped.key_data(key)
         return lambda *args, **kwargs: _call_hidden(wrapped, args, kwargs, data)
+
+    def operator(self) -> Any:
+        """The PyTorch operator of a declared kernel, as for `torch.library.opcheck`."""
+        if not isinstance(wrapped := self._wrapped, WrappedKernel):
+            raise TypeError(f"{wrapped.label}() is no kernel that dlb::def has declared")
+        load_framework("torch")
+        return wrapped.side("torch").op
 
     def __set_name__(self, owner: type, name: str) -> None:
         """In a class body it becomes an ordinary method."""

@@ -135,5 +135,14 @@ def driver() -> Driver:
     return loaded
 
 
+def address_if_installed(name: str) -> int | None:
+    """It does not start the driver, which would make a later fork unsafe."""
+    ctypes = load("ctypes")
+    try:
+        return int(ctypes.cast(getattr(ctypes.CDLL(LIBRARY), name), ctypes.c_void_p).value)
+    except OSError:
+        return None
+
+
 def has_driver() -> bool:
     return not isinstance(_attempt(), str)

@@ -93,16 +93,15 @@ static inline dlb_status dlb_report_breach_(const DLTensor *tensor, uint64_t fla
                              (int)tensor->device.device_id, device ? device : "unknown", needed);
         case DLB_BREACH_RANK:
             if (contract->order == DLB_ORDER_CHANNELS_LAST && !dlb_has_channels_(layout.ndim)) {
-                return DLB_FAIL_(error, DLB_WRONG_LAYOUT,
-                                 "found %d dimensions, needed 3 to 5 for channels-last",
-                                 (int)layout.ndim);
+                snprintf(needed, sizeof needed, "3 to 5 for channels-last");
+            } else if (dlb_rank_is_open_(contract)) {
+                snprintf(needed, sizeof needed, "at least %d", (int)contract->ndim - 1);
+            } else {
+                snprintf(needed, sizeof needed, "%d", (int)contract->ndim);
             }
-            if (dlb_rank_is_open_(contract)) {
-                return DLB_FAIL_(error, DLB_WRONG_LAYOUT, "found %d dimensions, needed at least %d",
-                                 (int)layout.ndim, (int)contract->ndim - 1);
-            }
-            return DLB_FAIL_(error, DLB_WRONG_LAYOUT, "found %d dimensions, needed %d",
-                             (int)layout.ndim, (int)contract->ndim);
+            return DLB_FAIL_(error, DLB_WRONG_LAYOUT,
+                             "found %d dimensions, needed %s; it has shape %s", (int)layout.ndim,
+                             needed, dlb_tuple_(layout.ndim, layout.shape, 0, found));
         case DLB_BREACH_SHAPE:
             return DLB_FAIL_(error, DLB_WRONG_LAYOUT, "found shape %s, needed %s",
                              dlb_tuple_(layout.ndim, layout.shape, 0, found),

@@ -1,10 +1,11 @@
-/* dlb::tensor as an argument or a result of a function that pybind11 binds. */
+/* dlb::tensor as an argument or a result of a function that pybind11 binds, and dlb::def. */
 #ifndef DLPACK_BRIDGE_PYBIND11_HPP
 #define DLPACK_BRIDGE_PYBIND11_HPP
 
 #include <pybind11/pybind11.h>
 
 #include "argument.hpp"
+#include "def.hpp"
 
 namespace dlb::detail {
 
@@ -14,6 +15,19 @@ static const binder pybind11_binder{[] {
 }};
 
 }  // namespace dlb::detail
+
+namespace dlb {
+
+/* Declares a kernel. `texts` are the names of its parameters, and then any docstring. */
+template <class Function, class... Texts>
+void def(const pybind11::module_ &module, const char *name, Function kernel, Texts... texts) {
+    auto as_python = [](std::exception_ptr thrown) {
+        return pybind11::cpp_function([thrown] { std::rethrow_exception(thrown); }).release().ptr();
+    };
+    detail::declare(module.ptr(), as_python, name, std::move(kernel), texts...);
+}
+
+}  // namespace dlb
 
 namespace PYBIND11_NAMESPACE {
 namespace detail {

@@ -24,7 +24,40 @@ typedef struct {
 /* How well an argument suits one overload. */
 typedef enum { DLB_SUITS_ = 0, DLB_REFUSED_, DLB_OTHER_TYPE_ } dlb_verdict_;
 
-#define DLB_API_VERSION 1
+/* A kernel as dlb::def declares it. The package calls it from Python, and for XLA. */
+#define DLB_MAX_PARAMETERS_ 64
+typedef enum { DLB_TENSOR_ = 0, DLB_BOOL_, DLB_INT_, DLB_UINT_, DLB_FLOAT_, DLB_TEXT_ } dlb_kind_;
+
+typedef struct {
+    const char *name;
+    dlb_kind_ kind;
+    int32_t bits; /* of an integer */
+    bool is_optional;
+    const dlb_contract *contract; /* of a tensor */
+    const char *annotation;
+} dlb_parameter_;
+
+typedef struct {
+    bool is_none;
+    const dlb_tensor *tensor;
+    int64_t integer; /* also a bool, the bits of a uint64_t, and the length of a text */
+    double real;
+    const char *text;
+} dlb_value_;
+
+typedef void dlb_reporter_(void *context, const char *message);
+
+/* It lives as long as the process. */
+typedef struct dlb_overload_ {
+    const char *name, *doc;
+    int32_t count;
+    const dlb_parameter_ *parameters;
+    /* Needs no GIL, and steals a reference to each tensor. On failure it returns -1, and calls the
+     * reporter or, if that is NULL, sets a Python exception. */
+    int (*run)(const struct dlb_overload_ *, const dlb_value_ *, dlb_reporter_ *, void *context);
+} dlb_overload_;
+
+#define DLB_API_VERSION 2
 #define DLB_API_NAME_ "dlpack_bridge._core._C_API"
 
 /* Extensions that were built long ago call through this, so it only ever grows, and each slot
@@ -41,6 +74,10 @@ typedef struct dlb_api_ {
     PyObject *(*to_python)(const dlb_tensor *);
     dlb_status (*check_disjoint)(const dlb_tensor *written, const dlb_tensor *other, dlb_error *);
     void (*set_error)(dlb_status, const char *message);
+    /* Version 2. */
+    const dlb_tensor *(*view)(const dlb_tensor *base, const DLTensor *);
+    const dlb_tensor *(*adopt)(const dlb_tensor *like, DLManagedTensorVersioned *);
+    int (*define)(PyObject *module, const dlb_overload_ *);
 } dlb_api_;
 
 static inline const dlb_api_ *dlb_find_api_(void) {
@@ -154,6 +191,22 @@ static inline const dlb_tensor *dlb_empty(const dlb_tensor *like, int32_t ndim,
                                           const int64_t *shape, const dlb_contract *contract) {
     const dlb_api_ *api = dlb_get_api_();
     return api ? api->empty(like, ndim, shape, contract) : NULL;
+}
+
+/* Another tensor over the memory of `base`, such as a slice. It must lie within the span of that,
+ * and keeps it alive. */
+static inline const dlb_tensor *dlb_view(const dlb_tensor *base, const DLTensor *layout) {
+    const dlb_api_ *api = dlb_get_api_();
+    return api ? api->view(base, layout) : NULL;
+}
+
+/* Memory of your own, for the framework of `like`, or for a Tensor if that is NULL. Its deleter
+ * runs once, at once if this fails. On a device it must be ready on the stream of `like`. */
+static inline const dlb_tensor *dlb_adopt(const dlb_tensor *like,
+                                          DLManagedTensorVersioned *managed) {
+    const dlb_api_ *api = dlb_get_api_();
+    if (!api && managed && managed->deleter) managed->deleter(managed);
+    return api ? api->adopt(like, managed) : NULL;
 }
 
 /* A new reference to a tensor of the caller's framework. `tensor` must still be released.

@@ -7,8 +7,10 @@
 #include <atomic>
 #include <initializer_list>
 #include <memory>
+#include <optional>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "view.hpp"
 
@@ -114,11 +116,14 @@ template <class T, class... Terms>
 class tensor : public detail::indexed<false, T, Terms...> {
     using base = detail::indexed<false, T, Terms...>;
     using view_type = dlb::view<T, Terms...>;
+    using sliced = tensor<T, typename detail::in_slice<Terms>::type...>;
 
     template <class U, class... Others>
-    static constexpr bool follows_from =
-        std::is_convertible_v<U *, T *> &&
-        detail::terms_of<U, Others...>.imply(detail::terms_of<T, Terms...>);
+    static constexpr bool follows_from = detail::promises<tensor<U, Others...>, tensor>;
+    template <class U>
+    static constexpr bool may_hold =
+        std::is_convertible_v<U *, T *> ||
+        (std::is_void_v<U> && (std::is_const_v<T> || !std::is_const_v<U>));
 
    public:
     tensor() = default; /* holds nothing, and is None to Python */
@@ -131,6 +136,11 @@ class tensor : public detail::indexed<false, T, Terms...> {
     /* From a tensor whose type promises at least as much. */
     template <class U, class... Others, std::enable_if_t<follows_from<U, Others...>, int> = 0>
     tensor(const tensor<U, Others...> &other) noexcept : tensor(dlb_retain(other.get())) {}
+
+    /* From one that promises less, as in a switch on dtype(). It throws if a term fails. */
+    template <class U, class... Others,
+              std::enable_if_t<may_hold<U> && !follows_from<U, Others...>, long> = 0>
+    explicit tensor(const tensor<U, Others...> &other) : tensor(checked(dlb_retain(other.get()))) {}
 
     tensor &operator=(tensor other) noexcept {
         base::operator=(other);
@@ -174,7 +184,69 @@ class tensor : public detail::indexed<false, T, Terms...> {
 
     template <class Like>
     static tensor empty_like(const Like &like) {
+        if (!like) throw std::invalid_argument("empty_like needs a tensor, and found None");
         return empty(like.ndim(), like.get()->dl.shape, like);
+    }
+    template <class Like>
+    static tensor empty_like(const std::optional<Like> &like) {
+        return empty_like(like.value_or(Like()));
+    }
+
+    /* Memory of your own, for the framework and on the device of `like`. `owner` is any object that
+     * keeps it alive and may be moved, such as a vector or a smart pointer. With no strides it is
+     * row-major. A tensor of void has the dtype of `like`. Takes the GIL if it must. */
+    template <class Owner, class Like = tensor>
+    static tensor adopt(T *data, const std::vector<int64_t> &shape, Owner &&owner,
+                        const Like &like = {}, const std::vector<int64_t> &strides = {}) {
+        struct holder : DLManagedTensorVersioned {
+            std::decay_t<Owner> owner;
+        };
+        DLManagedTensorVersioned managed{};
+        managed.version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
+        managed.deleter = [](DLManagedTensorVersioned *self) {
+            delete static_cast<holder *>(self);
+        };
+        managed.flags = std::is_const_v<T> ? DLPACK_FLAG_BITMASK_READ_ONLY : 0;
+        managed.dl_tensor = describe(like.get(), data, shape, strides);
+        detail::holding_gil gil;
+        auto *held = new holder{managed, std::forward<Owner>(owner)};
+        return checked(or_throw(dlb_adopt(like.get(), held)).steal());
+    }
+
+    /* Any layout within the memory of `other`, which it keeps alive. Takes the GIL if it must. */
+    template <class U, class... Others>
+    static tensor within(const tensor<U, Others...> &other, T *data,
+                         const std::vector<int64_t> &shape,
+                         const std::vector<int64_t> &strides = {}) {
+        static_assert(std::is_const_v<T> || !std::is_const_v<U>, "an input is not for writing to");
+        if (!other) throw std::invalid_argument("a view needs a tensor, and found None");
+        DLTensor layout = describe(other.get(), data, shape, strides);
+        detail::holding_gil gil;
+        return checked(or_throw(dlb_view(other.get(), &layout)).steal());
+    }
+
+    /* Every `step`th index from `start` until `stop`. Of the terms, it keeps rank and device. */
+    sliced slice(int axis, int64_t start, int64_t stop, int64_t step = 1) const {
+        if (!held_ || axis < 0 || axis >= this->ndim() || start < 0 || stop < start ||
+            stop > this->shape(axis) || step < 1) {
+            throw std::out_of_range("a slice needs 0 <= start <= stop <= shape(axis) and step > 0");
+        }
+        DLTensor layout = held_->dl;
+        std::vector<int64_t> shape(layout.shape, layout.shape + layout.ndim);
+        std::vector<int64_t> strides(layout.strides, layout.strides + layout.ndim);
+        int64_t bits = size() && start < stop ? dlb_element_bits(layout.dtype, held_->flags) : 0;
+        if (start * strides[axis] * bits % 8) throw std::out_of_range("a slice starts on a byte");
+        int64_t offset = start * strides[axis] * bits / 8;
+        if (dlb_memory_of(layout.device) == DLB_MEMORY_OPAQUE) {
+            layout.byte_offset += static_cast<uint64_t>(offset);
+        } else {
+            layout.data = static_cast<char *>(layout.data) + offset;
+        }
+        shape[axis] = start < stop ? (stop - start - 1) / step + 1 : 0;
+        if (shape[axis] > 1) strides[axis] *= step;
+        layout.shape = shape.data(), layout.strides = strides.data();
+        detail::holding_gil gil;
+        return sliced::or_throw(dlb_view(held_, &layout));
     }
 
     /* These are for the host. Marked for both sides, they reach the check in get(); nvcc would
@@ -203,8 +275,18 @@ class tensor : public detail::indexed<false, T, Terms...> {
 #endif
         return view_type(held_->dl);
     }
+    /* The view of a tensor of another type, which is checked if it promises more. */
+    template <class U, class... Others>
+    dlb::view<U, Others...> view() const {
+        return tensor<U, Others...>(*this).view();
+    }
     DLB_ANYWHERE_ operator view_type() const {
         return view();
+    }
+    template <class U, class... Others,
+              std::enable_if_t<detail::promises<view_type, dlb::view<U, Others...>>, int> = 0>
+    operator dlb::view<U, Others...>() const {
+        return view<U, Others...>();
     }
     DLB_ANYWHERE_ const dlb_tensor *get() const {
         base::check_device_use();
@@ -213,6 +295,8 @@ class tensor : public detail::indexed<false, T, Terms...> {
 
    private:
     friend struct detail::access;
+    template <class, class...>
+    friend class tensor;
 
     explicit tensor(const dlb_tensor *stolen) noexcept : held_(stolen) {
         if (stolen) base::operator=(base(stolen->dl));
@@ -225,6 +309,36 @@ class tensor : public detail::indexed<false, T, Terms...> {
                     "rank; reshape it, or give the kernel's type a dlb::ndim",
                     held_->dl.ndim, max_view_ndim);
         throw error(DLB_WRONG_LAYOUT, found);
+    }
+
+    const dlb_tensor *steal() && {
+        return std::exchange(held_, nullptr);
+    }
+
+    static tensor checked(const dlb_tensor *stolen) {
+        dlb_error found;
+        const dlb_contract *contract = &detail::contract_of<T, Terms...>;
+        dlb_status status =
+            stolen ? dlb_check(&stolen->dl, stolen->flags, contract, &found) : DLB_OK;
+        if (!status) return tensor(stolen);
+        dlb_release(stolen);
+        throw error(status, found);
+    }
+
+    static DLTensor describe(const dlb_tensor *like, T *data, const std::vector<int64_t> &shape,
+                             const std::vector<int64_t> &strides) {
+        if (!strides.empty() && strides.size() != shape.size()) {
+            throw std::invalid_argument("give one stride for each axis, or none");
+        }
+        DLTensor layout{};
+        layout.data = const_cast<std::remove_const_t<T> *>(data);
+        layout.device = like ? like->dl.device : DLDevice{kDLCPU, 0};
+        layout.ndim = static_cast<int32_t>(shape.size());
+        layout.dtype = detail::contract_of<T, Terms...>.dtype;
+        if (std::is_void_v<T> && like) layout.dtype = like->dl.dtype;
+        layout.shape = const_cast<int64_t *>(shape.data());
+        layout.strides = strides.empty() ? nullptr : const_cast<int64_t *>(strides.data());
+        return layout;
     }
 
     static tensor or_throw(const dlb_tensor *stolen) {

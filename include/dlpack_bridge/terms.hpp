@@ -104,6 +104,20 @@ struct any_device {};
 
 namespace detail {
 
+/* What is left of a term in a slice, which keeps only the rank and the device. */
+struct no_term {};
+template <class Term>
+struct in_slice {
+    using type = std::conditional_t<std::is_same_v<Term, cuda> || std::is_same_v<Term, any_device>,
+                                    Term, no_term>;
+};
+template <int N>
+struct in_slice<ndim<N>> {
+    using type = ndim<N>;
+};
+template <int64_t... Extents>
+struct in_slice<shape<Extents...>> : in_slice<ndim<sizeof...(Extents)>> {};
+
 struct terms {
     int rank = -1;
     int64_t extents[DLB_MAX_NDIM] = {};
@@ -126,6 +140,7 @@ struct terms {
         device = wanted;
     }
 
+    constexpr void add(no_term) {}
     template <int N>
     constexpr void add(ndim<N>) {
         set_rank(N);
@@ -186,6 +201,13 @@ constexpr terms collect() {
 template <class T, class... Terms>
 inline constexpr terms terms_of = collect<std::remove_const_t<T>, Terms...>();
 
+/* Whether a tensor or a view of the first type is always one of the second. */
+template <class From, class To>
+inline constexpr bool promises = false;
+template <template <class...> class Class, class U, class... Others, class T, class... Terms>
+inline constexpr bool promises<Class<U, Others...>, Class<T, Terms...>> =
+    std::is_convertible_v<U *, T *> && terms_of<U, Others...>.imply(terms_of<T, Terms...>);
+
 template <class T, class... Terms>
 constexpr dlb_contract make_contract() {
     constexpr const terms &all = terms_of<T, Terms...>;
@@ -208,9 +230,10 @@ constexpr dlb_contract make_contract() {
 template <class T, class... Terms>
 inline constexpr dlb_contract contract_of = make_contract<T, Terms...>();
 
-/* What a binder's signature shows, such as "Tensor[dtype=float32, shape=(*, 3), device='cpu']". */
+/* What a binder's signature shows, such as "Tensor[dtype=float32, shape=(*, 3), device='cpu']". It
+ * is quoted inside `Annotated`, so that a stub that is made from it is valid Python. */
 struct signature {
-    char text[96 + 21 * DLB_MAX_NDIM] = {};
+    char text[160 + 21 * DLB_MAX_NDIM] = {};
     std::size_t length = 0;
 
     constexpr void add(const char *part) {
@@ -227,7 +250,7 @@ constexpr signature make_signature() {
     constexpr const terms &all = terms_of<T, Terms...>;
     const char *orders[] = {"", ", order='C'", ", order='F'", ", order='channels_last'"};
     signature made;
-    made.add("Tensor[dtype=");
+    made.add("typing.Annotated[typing.Any, \"Tensor[dtype=");
     made.add(dtype_of<std::remove_const_t<T>>::name);
     if (all.rank >= 0) made.add(", shape=(");
     for (int axis = 0; axis < all.rank; axis++) {
@@ -237,7 +260,7 @@ constexpr signature make_signature() {
     if (all.rank >= 0) made.add(")");
     made.add(orders[all.order]);
     made.add(all.device == kDLCUDA ? ", device='cuda'" : all.device ? ", device='cpu'" : "");
-    made.add(std::is_const_v<T> ? "]" : ", writable=True]");
+    made.add(std::is_const_v<T> ? "]\"]" : ", writable=True]\"]");
     return made;
 }
 

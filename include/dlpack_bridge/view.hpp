@@ -2,6 +2,7 @@
 #ifndef DLPACK_BRIDGE_VIEW_HPP
 #define DLPACK_BRIDGE_VIEW_HPP
 
+#include <stdexcept>
 #include <utility>
 
 #include "terms.hpp"
@@ -116,6 +117,12 @@ class indexed {
         return axes_.strides[axis];
     }
 
+    DLB_ANYWHERE_ int64_t size() const {
+        int64_t count = data() != nullptr;
+        for (int axis = 0; axis < ndim(); axis++) count *= shape(axis);
+        return count;
+    }
+
     /* One index for each axis. As with a pointer, they are not checked. */
     template <class... Indices, class Element = T>
     DLB_ANYWHERE_ Element &operator()(Indices... indices) const {
@@ -136,6 +143,16 @@ class indexed {
             dlb_device_code_cannot_use_a_view_of_host_memory_();
         }
 #endif
+    }
+
+    /* It points into this object, unless the axes are borrowed. */
+    DLB_ANYWHERE_ DLTensor described() const {
+        DLTensor tensor{};
+        tensor.data = const_cast<std::remove_const_t<T> *>(data_);
+        tensor.ndim = axes_.count;
+        tensor.shape = const_cast<int64_t *>(+axes_.shape);
+        tensor.strides = const_cast<int64_t *>(+axes_.strides);
+        return tensor;
     }
 
    private:
@@ -179,18 +196,56 @@ class indexed {
     std::conditional_t<(rank_ < 0), axes_of_any_rank, axes<rank_>> axes_;
 };
 
+/* A view of host memory knows its tensor's own numbers, which one of any rank can borrow. */
+template <bool IsOnHost>
+struct origin {
+    origin() = default;
+    DLB_ANYWHERE_ explicit origin(const DLTensor &) {}
+};
+template <>
+struct origin<true> {
+    const DLTensor *origin_ = nullptr;
+
+    origin() = default;
+    DLB_ANYWHERE_ explicit origin(const DLTensor &tensor) : origin_(&tensor) {}
+};
+
 }  // namespace detail
 
 template <class T, class... Terms>
-class view : public detail::indexed<true, T, Terms...> {
+class view : public detail::indexed<true, T, Terms...>,
+             detail::origin<detail::terms_of<T, Terms...>.device == kDLCPU> {
+    using base = detail::indexed<true, T, Terms...>;
+
    public:
     view() = default;
 
+    /* From a view whose type promises at least as much. */
+    template <class U, class... Others,
+              std::enable_if_t<detail::promises<view<U, Others...>, view>, int> = 0>
+    DLB_ANYWHERE_ view(const view<U, Others...> &other) {
+        static_assert(
+            !base::has_rank_limit_ || detail::terms_of<U, Others...>.rank <= max_view_ndim,
+            "a view with no fixed rank has no room for so many axes");
+        if constexpr (view<U, Others...>::may_go_to_device_) {
+            *this = view(other.described());
+        } else if (other.origin_) {
+#ifndef __CUDA_ARCH__
+            if (base::has_rank_limit_ && other.ndim() > max_view_ndim) {
+                throw std::length_error("a view with no fixed rank has no room for so many axes");
+            }
+#endif
+            *this = view(*other.origin_);
+        }
+    }
+
    private:
     friend class tensor<T, Terms...>;
+    template <class, class...>
+    friend class view;
 
     DLB_ANYWHERE_ explicit view(const DLTensor &tensor)
-        : detail::indexed<true, T, Terms...>(tensor) {}
+        : base(tensor), detail::origin<!base::may_go_to_device_>(tensor) {}
 };
 
 #ifdef __NVCC__

@@ -1,14 +1,12 @@
 """The same kernels behind each of the four doors."""
 
 import functools
-from pathlib import Path
 
 import pytest
 
 from tests.devices.conftest import cuda, library, unchecked_cuda  # noqa: F401 - fixtures
-from tests.kernels import building
-
-SOURCES = Path(__file__).with_name("sources")
+from tests.kernels import building, declared
+from tests.kernels.declared import SOURCES
 
 
 @pytest.fixture(scope="session")
@@ -38,6 +36,16 @@ def door(request, folder):
 @pytest.fixture(params=["nanobind", "pybind11"])
 def binder(request, folder):
     return build_door(request.param, folder)
+
+
+@pytest.fixture
+def kernels():
+    return declared.kernels()
+
+
+@pytest.fixture
+def wrapped():
+    return declared.wrappers()
 
 
 @pytest.fixture

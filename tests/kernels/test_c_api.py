@@ -15,7 +15,10 @@ ANY, ANY_STRIDE, ELLIPSIS = -1, 1 - 2**63, -(2**63)
 # Extensions that were built long ago rely on these. Lines may be added, and none may change.
 OFFSETS = {
     "dlb_api_": "version 0, inspect 8, accept 16, retain 24, release 32, empty 40, to_python 48, "
-    "check_disjoint 56, set_error 64",
+    "check_disjoint 56, set_error 64, view 72, adopt 80, define 88",
+    "dlb_overload_": "name 0, doc 8, count 16, parameters 24, run 32",
+    "dlb_parameter_": "name 0, kind 8, bits 12, is_optional 16, contract 24, annotation 32",
+    "dlb_value_": "is_none 0, tensor 8, integer 16, real 24, text 32",
     "dlb_tensor": "dl 0, flags 48, size 56, stream 64, api_ 72",
     "dlb_contract": "order 0, ndim 4, shape 8, dim_order 16, strides 24, dtype 32, padded 36, "
     "device 40, align 48, writable 56, naturally_aligned 57, dtype_count 60, dtypes 64",
@@ -31,9 +34,14 @@ SLOTS = {
     "to_python": "PyObject *(*)(const dlb_tensor *)",
     "check_disjoint": "dlb_status (*)(const dlb_tensor *, const dlb_tensor *, dlb_error *)",
     "set_error": "void (*)(dlb_status, const char *)",
+    "view": "const dlb_tensor *(*)(const dlb_tensor *, const DLTensor *)",
+    "adopt": "const dlb_tensor *(*)(const dlb_tensor *, DLManagedTensorVersioned *)",
+    "define": "int (*)(PyObject *, const dlb_overload_ *)",
 }
 VALUES = (
     "DLB_API_VERSION >= 1 && sizeof(dlb_error) == 256 && sizeof(dlb_element_type) == 6",
+    "sizeof(dlb_parameter_) == 40 && sizeof(dlb_value_) == 40 && DLB_TENSOR_ == 0",
+    "DLB_BOOL_ == 1 && DLB_INT_ == 2 && DLB_UINT_ == 3 && DLB_FLOAT_ == 4 && DLB_TEXT_ == 5",
     "DLB_SUITS_ == 0 && DLB_REFUSED_ == 1 && DLB_OTHER_TYPE_ == 2",
     "DLB_INVALID_TENSOR == 1 && DLB_WRONG_LAYOUT == 2 && DLB_WRONG_DTYPE == 3",
     "DLB_WRONG_DEVICE == 4 && DLB_READ_ONLY == 5",

@@ -83,6 +83,9 @@ class Private(PrivateNames):
     forward_mode = Name("torch.autograd.forward_ad:_set_fwd_grad_enabled")
     outside_modes = Name("torch.utils._python_dispatch:_disable_current_modes")
 
+    # `wrap`, skipping the dispatcher for a declared kernel. It only saves time.
+    has_function_mode = Name("torch._C:_is_torch_function_mode_enabled")
+
     # `wrap`, holding a PyTorch function to the rules of a trace.
     DispatchMode = Name("torch.utils._python_dispatch:TorchDispatchMode")
     hides_from_dynamo = "_should_skip_dynamo"  # a class method of that

@@ -35,6 +35,7 @@ def hides_storage(x: Any) -> bool:
 
 is_jit_tracing = Private.is_tracing or (lambda: Private.get_trace() is not None)
 is_transformed = Private.is_transformed or hides_storage
+is_transforming = Private.is_transforming or (lambda: Private.current_transform() is not None)
 is_functional = Private.is_functional or hides_storage
 unwrapped = Private.unwrapped or getattr(torch.func, "debug_unwrap", Private.unwrapped)
 

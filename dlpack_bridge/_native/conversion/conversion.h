@@ -129,6 +129,10 @@ static inline bool names_a_target(PyObject *to) {
 }
 int tell_source_of_write(PyObject *source);
 
+/* empty.c */
+/* A tensor with the dtype and layout of `meta`, or None if that framework has no allocator. */
+PyObject *empty_by_framework(PyObject *to, const Tensor *meta);
+
 /* import.c */
 int init_import(void);
 Tensor *import_along(DispatchEntry *entry, PyObject *source, Requirements *reqs);

@@ -96,6 +96,15 @@ static Py_NO_INLINE PyObject *from_allocator(PyObject *allocator, const Tensor *
     return result;
 }
 
+PyObject *empty_by_framework(PyObject *to, const Tensor *meta) {
+    PyObject *dtype = dtype_object(meta->view.dtype, meta->flags & TENSOR_PADDED);
+    PyObject *question[] = {to, dtype};
+    PyObject *allocator = dtype ? recall(HOOK_OWN_ALLOCATOR, question, 2, NULL) : NULL;
+    Py_XDECREF(dtype);
+    if (allocator && allocator != Py_None) Py_SETREF(allocator, from_allocator(allocator, meta));
+    return allocator;
+}
+
 static PyObject *run_plan(PyObject *const *plan, PyObject *const *values) {
     Requirements *reqs = (Requirements *)plan[REQUIREMENTS];
     Tensor *meta = meta_in_order(values[SHAPE], reqs->contract, (Tensor *)plan[EXAMPLE]);

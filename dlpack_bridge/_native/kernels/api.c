@@ -1,7 +1,6 @@
 /* The table that extensions call through, and the life of what they hold. */
 #include "kernels.h"
 
-static const dlb_api_ api;
 static Held *spares; /* linked through their orphans */
 static int spare_count;
 
@@ -21,12 +20,13 @@ Held *hold(Tensor *tensor, Requirements *reqs) {
         return NULL;
     }
     held->visible.stream = NULL;
-    held->visible.api_ = &api;
+    held->visible.api_ = &kernel_api;
     atomic_init(&held->references, 1);
     held->tensor = tensor;
     held->source = NULL;
     held->entry = NULL;
     held->reqs = reqs;
+    held->is_fresh = held->has_view = false;
     return held;
 }
 
@@ -79,10 +79,38 @@ static DLB_FLATTEN int accept_inspected(const dlb_tensor *inspected) {
     return accept_argument((Held *)inspected);
 }
 
+/* A new reference. What XLA has lent becomes a Tensor, which serves only within that call. */
+static Held *as_held(const dlb_tensor *tensor) {
+    free_orphans();
+    if (!tensor || tensor->api_ == &kernel_api) return (Held *)dlb_retain(tensor);
+    PyObject *to = (PyObject *)&TensorType;
+    Requirements *reqs = recall_requirements(HOOK_CONVERT, &to, 1, NULL);
+    Held *held = reqs ? hold(tensor_from_descriptor(&tensor->dl, tensor->flags), reqs) : NULL;
+    if (held) show_to_extension(held), held->visible.stream = tensor->stream;
+    return held;
+}
+
 static const dlb_tensor *empty(const dlb_tensor *like, int32_t ndim, const int64_t *shape,
                                const dlb_contract *contract) {
-    free_orphans();
-    return (dlb_tensor *)make_empty((const Held *)like, ndim, shape, contract);
+    Held *own = as_held(like), *made = like && !own ? NULL : make_empty(own, ndim, shape, contract);
+    dlb_release((dlb_tensor *)own);
+    return (dlb_tensor *)made;
+}
+
+static const dlb_tensor *view(const dlb_tensor *base, const DLTensor *layout) {
+    if (!base) return raise_error(HOOK_BRIDGE_ERROR, "a view needs a tensor, and found NULL");
+    Held *own = as_held(base), *made = own ? make_view(own, layout) : NULL;
+    dlb_release((dlb_tensor *)own);
+    return (dlb_tensor *)made;
+}
+
+static const dlb_tensor *adopt(const dlb_tensor *like, DLManagedTensorVersioned *managed) {
+    Tensor *tensor = tensor_from_managed(managed);
+    Held *own = tensor ? as_held(like) : NULL;
+    Held *made = !tensor || (like && !own) ? NULL : hold_beside(own, tensor);
+    dlb_release((dlb_tensor *)own);
+    Py_XDECREF(tensor);
+    return (dlb_tensor *)made;
 }
 
 static PyObject *to_python(const dlb_tensor *tensor) {
@@ -92,6 +120,7 @@ static PyObject *to_python(const dlb_tensor *tensor) {
 /* Reads only what never changes, so it needs no GIL. */
 static dlb_status check_disjoint(const dlb_tensor *written, const dlb_tensor *other,
                                  dlb_error *error) {
+    if (other->api_ != &kernel_api) return other->api_->check_disjoint(written, other, error);
     const Tensor *a = ((const Held *)written)->tensor, *b = ((const Held *)other)->tensor;
     if (!dlb_spans_meet_(&a->view, &a->extent, &b->view, &b->extent)) return DLB_OK;
     return dlb_check_exclusive(&a->view, written->flags, &b->view, other->flags, error);
@@ -107,7 +136,7 @@ static void set_error(dlb_status status, const char *message) {
     raise_status(status, &error);
 }
 
-static const dlb_api_ api = {
+const dlb_api_ kernel_api = {
     .version = DLB_API_VERSION,
     .inspect = inspect,
     .accept = accept_inspected,
@@ -117,8 +146,11 @@ static const dlb_api_ api = {
     .to_python = to_python,
     .check_disjoint = check_disjoint,
     .set_error = set_error,
+    .view = view,
+    .adopt = adopt,
+    .define = define_overload,
 };
 
 PyObject *new_api_capsule(void) {
-    return PyCapsule_New((void *)&api, DLB_API_NAME_, NULL);
+    return PyCapsule_New((void *)&kernel_api, DLB_API_NAME_, NULL);
 }

@@ -16,7 +16,7 @@ static DLB_RARE dlb_verdict_ verdict_on_failure(void) {
 }
 
 /* Raises for what no copy could fix. */
-static int check_argument(Held *held) {
+int check_argument(Held *held) {
     const Requirements *reqs = held->reqs;
     if (check_storage(held->tensor) < 0) return -1;
     held->found = find_mismatches(reqs, held->tensor);
@@ -26,18 +26,23 @@ static int check_argument(Held *held) {
     return -1;
 }
 
-Held *inspect_argument(PyObject *source, Requirements *reqs, dlb_verdict_ *verdict) {
+Held *import_argument(PyObject *source, Requirements *reqs) {
     DispatchEntry *entry = dispatch_entry(source);
     Held *held = hold(entry ? import_along(entry, source, reqs) : NULL, reqs);
-    if (held) {
-        held->source = Py_NewRef(source);
-        held->entry = entry;
-        if (entry->state_check_count) quiet_entry = NULL;
-        if (check_argument(held) == 0) return held;
-        drop_held(held);
-    } else {
+    if (!held) {
         Py_XDECREF(entry);
+        return NULL;
     }
+    held->source = Py_NewRef(source);
+    held->entry = entry;
+    if (entry->state_check_count) quiet_entry = NULL;
+    return held;
+}
+
+Held *inspect_argument(PyObject *source, Requirements *reqs, dlb_verdict_ *verdict) {
+    Held *held = import_argument(source, reqs);
+    if (held && check_argument(held) == 0) return held;
+    if (held) drop_held(held);
     *verdict = verdict_on_failure();
     return NULL;
 }

@@ -10,15 +10,18 @@ typedef struct {
     dlb_tensor visible; /* filled in once it is accepted */
     _Atomic Py_ssize_t references;
     Tensor *tensor;
-    PyObject *source; /* the caller's object; NULL for memory that we allocated */
+    PyObject *source; /* the caller's object; NULL for a tensor that the kernel made */
     DispatchEntry *entry;
-    /* Those of its contract or, for memory that we allocated, of its way back to the caller. */
+    /* Those of its contract or, if it has no source, of its way back to the caller. */
     Requirements *reqs;
     unsigned found; /* its mismatches, until it is accepted */
+    bool is_fresh;  /* we allocated its memory */
+    bool has_view;  /* through which the kernel could still write to it */
     Orphan orphan;
 } Held;
 
 /* api.c */
+extern const dlb_api_ kernel_api;
 /* Steals both. */
 Held *hold(Tensor *tensor, Requirements *reqs);
 void show_to_extension(Held *held);
@@ -30,11 +33,35 @@ Requirements *requirements_of_contract(const dlb_contract *contract, bool writab
 /* inputs.c */
 /* Steals `reqs`. */
 Held *inspect_argument(PyObject *source, Requirements *reqs, dlb_verdict_ *verdict);
+Held *import_argument(PyObject *source, Requirements *reqs); /* the same, but checks no term */
+int check_argument(Held *held);
 int accept_argument(Held *held);
 
 /* results.c */
 Held *make_empty(const Held *like, int32_t ndim, const int64_t *shape,
                  const dlb_contract *contract);
+Held *make_result(const Held *like, Tensor *meta, const dlb_contract *contract);
+Held *make_view(const Held *base, const DLTensor *layout);
+Held *hold_beside(const Held *like, Tensor *tensor); /* it goes back the way that `like` came */
 PyObject *answer_with(const Held *held);
+
+/* scalars.c */
+bool integer_fits(const dlb_parameter_ *parameter, int64_t value, bool is_unsigned);
+/* `given` is a bool, an int, a float or a str, and a text is borrowed from it. */
+int parse_scalar(const dlb_parameter_ *parameter, PyObject *given, dlb_value_ *value);
+
+/* declared.c */
+typedef struct {
+    PyObject_VAR_HEAD
+    const dlb_overload_ *overloads[];
+} Kernel;
+int define_overload(PyObject *module, const dlb_overload_ *overload);
+
+/* call.c */
+PyObject *call_kernel(PyObject *self, PyObject *args, PyObject *kwargs);
+PyObject *apply_kernel(PyObject *self, PyObject *const *args, Py_ssize_t nargs);
+
+/* xla.c */
+int register_for_xla(uint64_t id, const dlb_overload_ *overload);
 
 #endif

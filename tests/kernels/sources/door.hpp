@@ -56,9 +56,31 @@ int width_of(dlb::tensor<const T>) {
     return sizeof(T);
 }
 
-inline std::vector<Anything> kept;
+inline double first_of_any(dlb::tensor<const void> x) {
+    if (x.dtype().code == kDLInt) return x.view<const int32_t, dlb::ndim<1>>()(0);
+    return dlb::tensor<const double, dlb::c_order>(x).data()[0];
+}
 
-template <class WithoutGil, class Module>
+// Each view is made from one that is gone by the time it is used.
+inline auto view_sizes(dlb::tensor<float, dlb::c_order, dlb::shape<-1, 3>> x) {
+    dlb::view<const float> any_rank = x.view();
+    dlb::view<const float, dlb::ndim<2>, dlb::any_device> any_device = x.view();
+    dlb::view<const void, dlb::any_device> anything = any_device;
+    dlb::view<const float, dlb::ndim<2>> from_tensor = x;
+    return std::tuple{
+        x.view().size(), any_rank.size(),  anything.size(),  decltype(any_rank)().size(),
+        any_rank(1, 2),  any_device(1, 2), from_tensor(1, 2)};
+}
+
+inline auto owned(In like, int64_t length) {
+    std::vector<float> values(length, 7);
+    return dlb::tensor<float>::adopt(values.data(), {length}, std::move(values), like);
+}
+
+inline std::vector<Anything> kept;
+inline auto owner = std::make_shared<std::vector<float>>(2, 5.0f);
+
+template <class WithoutGil, class Arg, class Module>
 void define_kernels(Module &m) {
     m.def("axpy", axpy);
     m.def("axpy_new", axpy_new);
@@ -81,7 +103,22 @@ void define_kernels(Module &m) {
     });
     m.def("fresh", [](int64_t length) { return dlb::tensor<int16_t>::empty({length}); });
     m.def("fresh_float64", [](In x) { return dlb::tensor<double>::empty_like(x); });
-    m.def("or_none", [](std::optional<In> x) { return x.value_or(In()); });
+    m.def("or_none", [](std::optional<In> x) { return x.value_or(In()); }, Arg("x"));
+    m.def("like_optional", [](std::optional<In> x) { return Out::empty_like(x); }, Arg("x"));
+    m.def("like_nothing", [] { return Out::empty_like(In()); });
+    m.def("first_of_any", first_of_any);
+    m.def("view_sizes", view_sizes);
+    m.def("owned", owned);
+    m.def("owners", [] { return owner.use_count() - 1; });
+    m.def("shared", [](In x) { return Out::adopt(owner->data(), {1, 2}, owner, x); });
+    m.def("set_shared", [](float value) { (*owner)[0] = value; });
+    m.def("misshapen",
+          [] { return dlb::tensor<float, dlb::shape<3>>::adopt(owner->data(), {2}, owner); });
+    m.def("slice", [](dlb::tensor<const void, dlb::any_device> x, int axis, int64_t start,
+                      int64_t stop, int64_t step) { return x.slice(axis, start, stop, step); });
+    m.def("diagonal", [](In x, int64_t length) {
+        return dlb::tensor<const float>::within(x, x.data(), {length}, {x.stride(0) + x.stride(1)});
+    });
     m.def("sizes", [](std::vector<In> xs) { return xs[0].size() + xs[1].size(); });
 
     m.def("width", width_of<uint8_t>);

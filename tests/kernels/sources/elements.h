@@ -1,4 +1,6 @@
 /* A float32 tensor's elements by their row-major number, for the doors in C and Cython. */
+#pragma once
+
 #include <dlpack_bridge/python.h>
 
 static inline float *element(const dlb_tensor *tensor, int64_t number) {

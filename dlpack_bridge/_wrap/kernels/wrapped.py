@@ -1,0 +1,231 @@
+"""A declared kernel and the options of `wrap`: its arguments, its results and who calls it."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from dlpack_bridge import _native
+from dlpack_bridge._adapters.operations import TensorMeta
+from dlpack_bridge._contracts.binding import Binding
+from dlpack_bridge._contracts.signatures import signatures_of
+from dlpack_bridge._contracts.spec import Spec
+from dlpack_bridge._convert.declared import Kernel, as_scalar, bound, signature_of
+from dlpack_bridge._loading import load
+from dlpack_bridge._model.caches import keep
+from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._wrap.call import BY_KEY, Options
+from dlpack_bridge._wrap.inputs import checked_inputs
+from dlpack_bridge._wrap.kernels.digest import digest_of
+
+Args = tuple[Any, ...]
+Results = tuple[Any, ...]  # one for each result of the kernel. An optional one may be None.
+SCALARS = frozenset({bool, int, float, str, type(None)})
+# JAX comes first, as a tracer could be no constant of PyTorch, but a parameter can be one of JAX.
+_SIDES = {"jax": "custom_call", "torch": "torch_operator"}
+_ROUTES_KEPT = 64
+_ONLY_WRITABLE = Spec(writable=True)
+
+
+class WrappedKernel:
+    """Its arguments are the kernel's parameters without the results. A place is one of those."""
+
+    def __init__(self, kernel: Kernel, options: Options) -> None:
+        self.function, self.options, self.label = kernel, options, kernel.__name__
+        specs = self._specs()
+        is_result = [
+            p.is_written and not (p.name in specs and specs[p.name]._contract.writable)
+            for p in kernel.parameters
+        ]
+        # The kernel's own position of each argument and of each result.
+        self.positions = [at for at, found in enumerate(is_result) if not found]
+        self.result_positions = [at for at, found in enumerate(is_result) if found]
+        self._result_bits = sum(1 << at for at in self.result_positions)
+        self.parameters = [kernel.parameters[at] for at in self.positions]
+        self.tensor_places = [at for at, p in enumerate(self.parameters) if p.reqs]
+        self.written = [at for at, p in enumerate(self.parameters) if p.is_written]
+        self._count, self._result_count = len(self.positions), len(self.result_positions)
+        self._returns, self._apply = options.returns or (lambda *args: ()), kernel.apply
+        self.__signature__ = signature_of(self.parameters)
+        self._check_options()
+        # The kernel's own terms already say that a tensor is written.
+        specs = {name: spec for name, spec in specs.items() if spec != _ONLY_WRITABLE}
+        self._inputs = (
+            Binding(self.label, signatures_of(self), specs, trees=False) if specs else None
+        )
+        self.digest = digest_of(kernel, options.returns, options.vjp, options.batched, is_result)
+        self._routes: dict[tuple[type, ...], Callable[[Args], Results]] = {}
+        self._sides: dict[str, Any] = {}
+        self.key = os.urandom(12).hex()
+        BY_KEY[self.key] = self
+        for name in _SIDES.keys() & sys.modules.keys():  # a saved program may be loaded next
+            if sys.modules[name]:
+                self.side(name)
+
+    def _specs(self) -> Mapping[str, Spec]:
+        if self.options.inputs is None:
+            return {}
+        inputs, parameters = checked_inputs(self.options.inputs), self.function.parameters
+        if isinstance(inputs, Spec):
+            writes = inputs._contract.writable
+            return {p.name: inputs for p in parameters if p.reqs and (writes or not p.is_written)}
+        tensors = [p.name for p in parameters if p.reqs]
+        if unknown := [name for name in inputs if name not in tensors]:
+            raise TypeError(
+                f"{self.label} has no tensor named {', '.join(unknown)}; it has {', '.join(tensors)}"
+            )
+        return inputs
+
+    def _result_names(self) -> str:
+        return ", ".join(self.function.parameters[at].name for at in self.result_positions)
+
+    def _check_options(self) -> None:
+        options, label = self.options, self.label
+        if options.device is not None:
+            raise TypeError(f"{label} runs where its tensors are, so wrap takes no device for it")
+        if self._result_count and not options.returns:
+            raise TypeError(
+                f"{label} writes {self._result_names()}, so wrap needs returns, a function from "
+                "the other arguments to examples of those; for one that is changed in place, give "
+                "inputs a Spec(writable=True)"
+            )
+        if not self._result_count and (options.returns or options.vjp):
+            raise TypeError(f"{label} has no results, so wrap takes neither returns nor vjp for it")
+
+    def side(self, name: str) -> Any:
+        """What serves a caller in PyTorch or JAX."""
+        if (found := self._sides.get(name)) is None:
+            made = load(f"{__package__}.{_SIDES[name]}").side_of(self)
+            found = self._sides.setdefault(name, made)
+        return found
+
+    def __call__(self, args: Args, kwargs: dict[str, Any]) -> Any:
+        if kwargs or len(args) != self._count:
+            args = bound(self.label, self.parameters, args, kwargs)
+        if self._inputs:
+            args = tuple(self._inputs.meet(args, {}))
+        results = (self._routes.get(tuple(map(type, args))) or self._route(args))(args)
+        return results[0] if len(results) == 1 else results or None
+
+    def _route(self, args: Args) -> Callable[[Args], Results]:
+        """How to call it, as far as the arguments' types decide that."""
+        scalars = [x for at, x in enumerate(args) if at not in self.tensor_places]
+        others = [x for x in scalars if type(x) not in SCALARS]
+        names = {_framework_of(x) for x in (*self.tensors_in(args), *others)}
+        route: Callable[[Args], Results] = self.run
+        if names & _SIDES.keys():
+            is_uniform = len(names) == 1 and not others
+            route = self.side(*names).route(args) if is_uniform else self._call_mixed
+        keep(self._routes, tuple(map(type, args)), route, _ROUTES_KEPT)
+        return route
+
+    def _call_mixed(self, args: Args) -> Results:
+        """If a gradient or a trace follows one argument, the rest join it in its framework."""
+        for name in _SIDES:
+            own = [x for x in args if _framework_of(x) == name]
+            has_all = {*map(_framework_of, self.tensors_in(args))} == {name}
+            if own and (has_all or self.side(name).follows(own)):
+                return self._call_in(name, args)
+        return self.run(args)
+
+    def _call_in(self, name: str, args: Args) -> Results:
+        side = self.side(name)
+        values = [*args]
+        for at, x in enumerate(args):
+            try:
+                if at not in self.tensor_places:
+                    values[at] = x if type(x) in SCALARS or side.is_traced(x) else as_scalar(x)
+                elif x is not None and _framework_of(x) != name:
+                    copy = False if at in self.written else None
+                    values[at] = _native.convert(x, name, narrow=self.options.narrow, copy=copy)
+            except Exception as error:
+                self.locate(error, at)
+                raise
+        return side.route(values)(tuple(values))  # type: ignore[no-any-return]
+
+    def tensors_in(self, args: Sequence[Any]) -> list[Any]:
+        return [x for at in self.tensor_places if (x := args[at]) is not None]
+
+    def locate(self, error: Exception, place: int) -> None:
+        self.function.locate(error, self.positions[place])
+
+    def run(self, args: Args) -> Results:
+        """Calls the kernel at once. It refuses a tensor whose gradient or trace would be cut."""
+        return self._apply(self._result_bits, args, self.examples(args))
+
+    def run_for(self, args: Args, examples: Results) -> Results:
+        return self._apply(self._result_bits, args, examples)
+
+    def examples(self, args: Sequence[Any]) -> Results:
+        try:
+            found = self._returns(*args)
+        except Exception:
+            self._refuse_arguments(args)
+            raise
+        if not isinstance(found, (tuple, list)) or any(found is x for x in args):
+            found = (found,)
+        if len(found) != self._result_count:
+            raise TypeError(
+                f"{self.label}() writes {self._result_names()}, so returns must give "
+                f"{self._result_count} examples, and gave {len(found)}"
+            )
+        return tuple(found)
+
+    def _refuse_arguments(self, args: Sequence[Any]) -> None:
+        """A wrong argument is a better cause than what it made `returns` raise."""
+        for at, x in enumerate(args):
+            if at in self.tensor_places and type(x) in (str, type(None)):
+                self.choose([None if place == at else ... for place in range(len(args))])
+        self.choose([self._meta_if_any(at, x) for at, x in enumerate(args)])
+
+    def _meta_if_any(self, place: int, x: Any) -> Any:
+        if place not in self.tensor_places:
+            return x if type(x) in SCALARS else ...
+        return TensorMeta(x.shape, x.dtype) if hasattr(x, "shape") and hasattr(x, "dtype") else ...
+
+    def described(self, examples: Results) -> list[TensorMeta | None]:
+        metas = []
+        for at, x in zip(self.result_positions, examples, strict=True):
+            try:
+                metas.append(None if x is None else TensorMeta(tuple(x.shape), DType(x.dtype)))
+            except Exception as error:
+                self.function.locate(error, at, True)
+                raise
+        return metas
+
+    def choose(self, values: Sequence[Any], results: Sequence[Any] = ()) -> int:
+        """The overload for these arguments and results, which are given as to `Kernel.choose`."""
+        found = dict(zip(self.positions, values, strict=True))
+        found |= dict(zip(self.result_positions, results, strict=False))
+        every = [found.get(at, ...) for at in range(len(self.function.parameters))]
+        return self.function.choose(every, self._result_bits)
+
+    def takes_batch(self, args: Args, mapped: set[int], results: Sequence[Any]) -> bool:
+        """Whether one call serves a batch, whose axis is in front at the places in `mapped`.
+
+        `results` are those of one element. A kernel does not broadcast unless it is written to, so
+        a tensor that the elements share must be one that it could not take for an element.
+        """
+        if not (self.options.batched and mapped <= {*self.tensor_places}) or self.written:
+            return False
+        size, ndim = args[min(mapped)].shape[0], args[min(mapped)].ndim
+        try:
+            whole = self.described(self.examples(args))
+            index = self.choose([*map(self._meta_if_any, range(len(args)), args)], whole)
+        except Exception:  # one element passed, so the batch axis is the cause
+            return False
+        parameters = self.function.overloads[index].parameters
+        for at in self.tensor_places:
+            has_fixed_rank = parameters[self.positions[at]].reqs.contract.shape is not None  # type: ignore[union-attr]
+            if at in mapped and args[at].ndim != ndim:
+                return False
+            if not (at in mapped or args[at] is None or has_fixed_rank or args[at].ndim < ndim - 1):
+                return False
+        shapes = [each and (size, *each.shape) for each in results]
+        return [each and each.shape for each in whole] == shapes
+
+
+def _framework_of(x: object) -> str | None:
+    if isinstance(x, getattr(sys.modules.get("jax"), "Ref", ())):  # it is no source
+        return "jax"
+    return getattr(_native.dispatch_entry(x).adapter, "name", None)
