@@ -1,6 +1,6 @@
 # <dlpack_bridge/python.h> for Cython: `cimport dlpack_bridge as dlb`. The header describes each name.
 
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
 
 cdef extern from "dlpack_bridge/python.h" nogil:
@@ -39,6 +39,17 @@ cdef extern from "dlpack_bridge/python.h" nogil:
         int64_t *shape
         int64_t *strides
         uint64_t byte_offset
+
+    ctypedef struct DLPackVersion:
+        uint32_t major
+        uint32_t minor
+
+    ctypedef struct DLManagedTensorVersioned:
+        DLPackVersion version
+        void *manager_ctx
+        void (*deleter)(DLManagedTensorVersioned *) noexcept nogil
+        uint64_t flags
+        DLTensor dl_tensor
 
     const int DLB_MAX_NDIM
     const int64_t DLB_ANY

@@ -67,6 +67,8 @@ class Target(NamedTuple):
     # It lets go of device memory while its kernels are queued, on a stream that it does not name.
     drops_early: bool = False
     allocator: Callable[[DType, object], Allocator] | None = None  # its own, for a dtype and device
+    # The same for a kernel's results, which no mode or trace of the framework is to see.
+    bare_allocator: Callable[[DType, object], Allocator] | None = None
     frozen_type: type | None = None  # a source of this type that has no mismatch is the result
 
     @property

@@ -49,10 +49,10 @@ def _allocator(dtype: DType, reqs: Requirements) -> Allocator | None:
 def own_allocator(to: object, dtype: DType) -> Allocator | None:
     """That of the framework itself, on the device of `to`."""
     reqs = _native.requirements_of_convert(to)
-    target = reqs.target
-    return (
-        _allocator(dtype, reqs) if target and target.allocator and not target.lacks(dtype) else None
-    )
+    if not (target := reqs.target) or target.lacks(dtype):
+        return None
+    make = target.bare_allocator or target.allocator
+    return make(dtype, reqs.options.given_device) if make else None
 
 
 def _dense_order(order: Order) -> Order:

@@ -415,8 +415,8 @@ extern PyMethodDef descriptor_functions[];
 
 /* kernels/api.c */
 PyObject *new_api_capsule(void);
-/* kernels/declared.c and kernels/xla.c */
-extern PyTypeObject KernelType;
+/* kernels/declared.c, runner.c and xla.c */
+extern PyTypeObject KernelType, RunnerType;
 extern PyMethodDef xla_functions[];
 
 /* finalizer.c */

@@ -13,7 +13,7 @@ static int add_types(PyObject *module) {
     PyTypeObject *types[] = {
         &TensorType,     &DispatchEntryType, &TargetType,     &ContractType, &RequirementsType,
         &SpecBaseType,   &FinalizerType,     &DescriptorType, &GpuType,      &PendingType,
-        &StreamHoldType, &StreamPolicyType,  &KernelType};
+        &StreamHoldType, &StreamPolicyType,  &KernelType,     &RunnerType};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(types); at++) {
         if (PyModule_AddType(module, types[at]) < 0) return -1;
     }

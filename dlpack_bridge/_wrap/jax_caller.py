@@ -36,13 +36,13 @@ def records_gradient(tensors: Tensors) -> bool:
     return any(map(is_followed, tensors))
 
 
-def _is_staging() -> bool:
+def is_staging() -> bool:
     return bool(_probe.bind())
 
 
 def follows(tensors: Tensors) -> bool:
     """Whether a transform follows them. `jit` stages a call even if no argument is a tracer."""
-    return records_gradient(tensors) or _is_staging()
+    return records_gradient(tensors) or is_staging()
 
 
 def key_data(key: Any) -> Any:

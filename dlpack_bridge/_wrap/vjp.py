@@ -16,14 +16,18 @@ from dlpack_bridge._wrap.callee import Indices, Tensors
 from dlpack_bridge._wrap.containers import Changed
 
 
-class Vjp(Protocol):
-    """What a framework's autograd is given."""
+class Named(Protocol):
+    """A gradient, as errors speak of it."""
 
     @property
     def label(self) -> str: ...
 
-    def path_to(self, index: int) -> str:
+    def path_to(self, index: int, /) -> str:
         """The name of one of the primals."""
+
+
+class Vjp(Named, Protocol):
+    """What a framework's autograd is given."""
 
     def __call__(
         self, primals: Tensors, results: Tensors, cotangents: Tensors, wrt: Indices
@@ -89,7 +93,7 @@ class TreeVjp:
         return [found.get(at) for at in wrt]
 
 
-def one_for_each(vjp: Vjp, gradients: Any, count: int) -> Sequence[Any]:
+def one_for_each(vjp: Named, gradients: Any, count: int) -> Sequence[Any]:
     """What the user's function gave for `count` positional arguments."""
     if isinstance(gradients, (tuple, list)) and len(gradients) == count:
         return gradients
@@ -101,7 +105,7 @@ def one_for_each(vjp: Vjp, gradients: Any, count: int) -> Sequence[Any]:
     )
 
 
-def fitted(vjp: Vjp, gradient: Any, primal: Any, index: int) -> Any:
+def fitted(vjp: Named, gradient: Any, primal: Any, index: int) -> Any:
     try:
         if type(gradient) is not type(primal):
             gradient = _in_framework_of(primal, gradient)

@@ -196,8 +196,12 @@ class indexed {
     std::conditional_t<(rank_ < 0), axes_of_any_rank, axes<rank_>> axes_;
 };
 
-/* A view of host memory knows its tensor's own numbers, which one of any rank can borrow. */
-template <bool IsOnHost>
+/* A host view of a fixed rank knows its tensor's own numbers, for one of any rank to borrow. */
+template <class T, class... Terms>
+inline constexpr bool knows_origin =
+    terms_of<T, Terms...>.device == kDLCPU && terms_of<T, Terms...>.rank >= 0;
+
+template <bool IsKnown>
 struct origin {
     origin() = default;
     DLB_ANYWHERE_ explicit origin(const DLTensor &) {}
@@ -214,7 +218,7 @@ struct origin<true> {
 
 template <class T, class... Terms>
 class view : public detail::indexed<true, T, Terms...>,
-             detail::origin<detail::terms_of<T, Terms...>.device == kDLCPU> {
+             detail::origin<detail::knows_origin<T, Terms...>> {
     using base = detail::indexed<true, T, Terms...>;
 
    public:
@@ -227,14 +231,14 @@ class view : public detail::indexed<true, T, Terms...>,
         static_assert(
             !base::has_rank_limit_ || detail::terms_of<U, Others...>.rank <= max_view_ndim,
             "a view with no fixed rank has no room for so many axes");
-        if constexpr (view<U, Others...>::may_go_to_device_) {
+#ifndef __CUDA_ARCH__
+        if (base::has_rank_limit_ && other.ndim() > max_view_ndim) {
+            throw std::length_error("a view with no fixed rank has no room for so many axes");
+        }
+#endif
+        if constexpr (!detail::knows_origin<U, Others...>) {
             *this = view(other.described());
         } else if (other.origin_) {
-#ifndef __CUDA_ARCH__
-            if (base::has_rank_limit_ && other.ndim() > max_view_ndim) {
-                throw std::length_error("a view with no fixed rank has no room for so many axes");
-            }
-#endif
             *this = view(*other.origin_);
         }
     }
@@ -245,7 +249,7 @@ class view : public detail::indexed<true, T, Terms...>,
     friend class view;
 
     DLB_ANYWHERE_ explicit view(const DLTensor &tensor)
-        : base(tensor), detail::origin<!base::may_go_to_device_>(tensor) {}
+        : base(tensor), detail::origin<detail::knows_origin<T, Terms...>>(tensor) {}
 };
 
 #ifdef __NVCC__

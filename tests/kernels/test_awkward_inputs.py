@@ -1,4 +1,7 @@
-"""One table of awkward inputs through all four doors. NumPy and each framework are the oracles."""
+"""One table of awkward inputs through all four doors, and through an operator.
+
+NumPy and each framework are the oracles.
+"""
 
 import numpy as np
 import pytest
@@ -129,6 +132,64 @@ def test_an_awkward_output(door, row):
     out = make()
     with raises(door, error):
         door.axpy(2, matrix(), matrix(), out)
+
+
+def compiled(function):
+    need("torch").compiler.reset()
+    return need("torch").compile(lambda *args: function(*args), backend="aot_eager")
+
+
+def refused(error, name):
+    error = db.DTypeError if error is WRONG_DTYPE else error
+    return pytest.raises(error, match=f"argument '{name}'")
+
+
+@pytest.mark.parametrize("name", sorted(FRAMEWORKS))
+def test_every_layout_of_every_framework_through_an_operator(wrapped, name):
+    library, doubled = framework(name), wrapped.doubled
+    compiler = {"torch": compiled, "jax": lambda function: need("jax").jit(function)}.get(name)
+    for layout, x, values in cells_of(name):
+        for result in doubled(x), *([compiler(doubled)(x)] if compiler else []):
+            assert type(result).__module__.split(".")[0] == type(x).__module__.split(".")[0]
+            found = library.read(library.use(result))
+            np.testing.assert_array_equal(found.astype("f"), values + values, layout, strict=True)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("how", ["numpy", "torch", "torch.compile", "jax.jit"])
+@pytest.mark.parametrize("row", TABLE)
+def test_an_awkward_input_of_an_operator(wrapped, row, how):
+    make, error, _ = TABLE[row]
+    x, axpy = make(), wrapped.axpy
+    if row == "requires grad" and how != "jax.jit":  # an operator takes it, and asks for a vjp
+        error, x = None, x.detach() if how == "torch.compile" else x
+    if row == "objects" and how == "jax.jit":  # JAX takes them as it takes a list
+        error = None
+    call = {
+        "numpy": lambda: axpy(2, x, matrix()),
+        "torch": lambda: axpy(2, x, torch_matrix()),
+        "torch.compile": lambda: compiled(axpy)(2, x, torch_matrix()),
+        "jax.jit": lambda: need("jax").jit(lambda y: axpy(2, x, y))(matrix()),
+    }[how]
+    if error:
+        with refused(error, "x"):
+            call()
+    else:
+        assert call().tolist() == (3 * matrix()).tolist()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("how", [lambda function: function, compiled], ids=["eager", "compiled"])
+@pytest.mark.parametrize("row", TABLE)
+def test_an_awkward_output_of_an_operator(wrapped, row, how):
+    make, _, error = TABLE[row]
+    if how is compiled and row == "read-only":
+        pytest.skip("Dynamo makes the array writable before it calls us")
+    is_pytorchs = how is compiled and row == "past its storage"  # its graph clones the argument
+    with (
+        pytest.raises(RuntimeError, match="out of bounds") if is_pytorchs else refused(error, "out")
+    ):
+        how(wrapped.axpy_into)(2, torch_matrix(), torch_matrix(), make())
 
 
 def test_a_refusal_gives_found_and_needed(door):

@@ -2,13 +2,14 @@
 
 import ctypes
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import dlpack_bridge as db
 from tests.kernels import building
-from tests.support import aligned
+from tests.support import aligned, run_child
 
 ANY, ANY_STRIDE, ELLIPSIS = -1, 1 - 2**63, -(2**63)
 
@@ -75,14 +76,16 @@ db._core._C_API = make(ctypes.byref(version), name, None)
     ("setting", "message"),
     [
         ("sys.modules['dlpack_bridge._core'] = None", "needs the package dlpack_bridge"),
-        ("del db._core._C_API", "too old: this extension needs version 1"),
-        (OLD_TABLE, "too old: this extension needs version 1"),
+        ("del db._core._C_API", "too old: this extension needs version 2"),
+        (OLD_TABLE, "too old: this extension needs version 2"),
     ],
     ids=["missing", "no table", "old table"],
 )
 def test_a_missing_or_old_package_is_an_import_error(door, setting, message):
-    call = "try: door.doubled(np.ones(2, 'f'))\nexcept ImportError as error: print(error)"
-    printed = building.run_with(door, f"{setting}\n{call}")
+    """A module that declares a kernel finds out as it loads, and any other at its first call."""
+    call = f"__import__({door.__name__!r}).doubled(np.ones(2, 'f'))"
+    code = f"import sys\n{setting}\ntry: {call}\nexcept ImportError as error: print(error)"
+    printed = run_child(code, env={"PYTHONPATH": str(Path(door.__file__).parent)})
     assert message in printed
     assert "pip install" in printed
 

@@ -132,3 +132,50 @@ def test_the_kernel_runs_on_the_side_stream(extension, framework, terms):
     with current:
         subtract_after_a_late_write()  # it loads the kernels, which waits for the device
         assert subtract_after_a_late_write()
+
+
+@pytest.fixture(scope="module")
+def subtract(extension):
+    return db.wrap(extension.subtract, returns=lambda x, y: x, vjp=lambda d, *_: (d, -d))
+
+
+def test_the_declared_kernel_traces_for_cuda(subtract):
+    export, x = need("jax.export"), np.ones(3, "f")
+    text = export.export(need("jax").jit(subtract), platforms=["cuda"])(x, x).mlir_module()
+    assert "@dlpack_bridge.cuda_kernel.subtract(" in text
+    with pytest.raises(db.DeviceError, match="argument 'x': found device cpu:0, needed cuda"):
+        subtract(x, x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", [None, "inductor"])
+def test_the_operator_runs_on_pytorchs_stream(subtract, backend):
+    torch = need("torch")
+    x, y = (integers("torch", "float32", (37, 19), seed).requires_grad_() for seed in (1, 2))
+
+    def loss(x, y):
+        return (subtract((x + 1).T, y.T) * y.T).sum()
+
+    function = torch.compile(loss, fullgraph=True, dynamic=True) if backend else loss
+    function(x, y).backward()  # it compiles, and loads the kernels
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(SLOW_CYCLES)  # a kernel on any other stream would run too early
+        late = 2 * x
+        slopes = torch.autograd.grad(function(late, y), (late, y))
+        torch.testing.assert_close(slopes, (y, 2 * x + 1 - 2 * y))
+
+
+@pytest.mark.gpu
+def test_the_custom_call_runs_on_xlas_stream(subtract):
+    jax = need("jax")
+    x = jax.numpy.ones((2048, 2048))
+
+    def loss(subtract, x):
+        """The products are slow, so a kernel on any other stream would run too early."""
+        last, _ = jax.lax.scan(lambda y, _: (subtract((y @ x).T / 1024, x), None), x, length=4)
+        return last.mean()
+
+    step = jax.jit(jax.value_and_grad(loss, 1), static_argnums=0)
+    db.testing.assert_close(step(subtract, x), step(jax.numpy.subtract, x))
+    assert subtract(x, 3 * x).mean() == -2

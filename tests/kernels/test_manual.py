@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ import pytest
 import dlpack_bridge as db
 from dlpack_bridge.conformance import Forged
 from tests.kernels import building
-from tests.support import need
+from tests.support import need, run_child
 
 
 def blocks_of(page, language):
@@ -30,15 +31,36 @@ def written(path, code):
     return path
 
 
-@pytest.mark.parametrize("binder", ["nanobind", "pybind11"])
-def test_the_cpp_example(binder, tmp_path, folder):
-    code = IN_CPP.replace("nanobind.hpp", f"{binder}.hpp")
+def build_with(binder, code, tmp_path, folder):
+    code = code.replace("nanobind.hpp", f"{binder}.hpp")
     if binder == "pybind11":
         code, flags = code.replace("NB_MODULE", "PYBIND11_MODULE"), building.headers_of(binder)
     else:
         flags = building.nanobind_runtime(folder)
     source = written(tmp_path / "kernels.cpp", code)
-    kernels = building.load(building.build(source, tmp_path, *building.WARNINGS, *flags))
+    return building.build(source, tmp_path, *building.WARNINGS, *flags)
+
+
+@pytest.mark.parametrize("binder", ["nanobind", "pybind11"])
+def test_the_operator_example(binder, tmp_path, folder):
+    need("jax"), need("torch")
+    (in_cpp,), (in_python,) = (blocks_of("docs/operators.md", each) for each in ("cpp", "py"))
+    build_with(binder, in_cpp, tmp_path, folder)
+    assert run_child(f"{in_python}print(y)", env={"PYTHONPATH": str(tmp_path)}) == "[3. 3. 3.]"
+
+
+def test_the_example_extension_trains_as_the_native_layers_do(tmp_path, folder):
+    need("jax"), need("torch")
+    example = Path(__file__).parents[2] / "examples/extension"
+    package = shutil.copytree(example / "src/layernorm", tmp_path / "layernorm")
+    build_with("nanobind", (example / "kernels.cpp").read_text(), package, folder)
+    printed = run_child((example / "try_it.py").read_text(), env={"PYTHONPATH": str(tmp_path)})
+    assert printed.count("the loss fell") == 6
+
+
+@pytest.mark.parametrize("binder", ["nanobind", "pybind11"])
+def test_the_cpp_example(binder, tmp_path, folder):
+    kernels = building.load(build_with(binder, IN_CPP, tmp_path, folder))
     x = need("torch").arange(4.0).reshape(2, 2)
     assert kernels.axpy_new(2, x, x.numpy().T).equal(2 * x + x.T)
     with pytest.raises(ValueError, match="the shapes differ"):
@@ -50,9 +72,7 @@ def test_the_cpp_example(binder, tmp_path, folder):
 )
 def test_the_short_kernels(page, name, factor, tmp_path, folder):
     (code,) = blocks_of(page, "cpp")
-    source = written(tmp_path / "kernels.cpp", code)
-    flags = building.nanobind_runtime(folder)
-    kernels = building.load(building.build(source, tmp_path, *building.WARNINGS, *flags))
+    kernels = building.load(build_with("nanobind", code, tmp_path, folder))
     negated = need("torch").tensor([1 + 2j, 3 + 4j]).conj().imag
     assert getattr(kernels, name)(negated, *factor).equal(2 * negated)
 

@@ -75,6 +75,25 @@ def test_a_later_consumer_waits_for_the_kernel(door, cuda):
     assert calls == ["allocate 24", "record e1 1", "wait b000 e1"]
 
 
+def test_a_declared_kernel_gets_the_stream_and_the_allocator_of_its_caller(wrapped, cuda):
+    def as_target(self, target):
+        allocate = lambda shape, strides: gpu_array(shape=shape, strides=strides, dtype=(0, 32, 1))  # noqa: E731
+        return target._replace(allocator=lambda dtype, device: allocate)
+
+    framework("gpu_arrays", **ITS_OWN, _as_target=as_target)
+    report = wrapped.where(gpu_array())
+    assert report.memory.view("int32")[:4].tolist() == [CUDA, 0, A, A]
+    assert cuda.calls() == []
+
+
+def test_a_slice_on_a_device_is_ready_on_the_kernels_stream(binder, cuda):
+    x = on_gpu(shape=(2, 3))
+    result = binder.slice(x, 0, 1, 2, 1)
+    assert (result.shape, result.device, result.data_ptr) == ((1, 3), (CUDA, 0), x.data + 12)
+    result.__dlpack__(stream=B)
+    assert "wait b000 e1" in cuda.calls()
+
+
 def test_a_device_that_we_cannot_drive_passes_through(door):
     x = Forged(device=(10, 0))
     assert door.describe(x) == (x.data, 10, 0)

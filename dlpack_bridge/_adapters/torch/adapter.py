@@ -329,6 +329,7 @@ class PyTorch(Adapter):
             dtypes=self._dlpack_dtypes,
             fallback=Fallback(frozenset(as_bytes), self._wrap_bytes),
             allocator=self._operations.allocator,
+            bare_allocator=self._operations.bare_allocator,
             frozen_type=torch.Tensor,
         )
 

@@ -16,6 +16,7 @@ from dlpack_bridge._adapters.torch.devices import (
     own_device,
 )
 from dlpack_bridge._adapters.torch.layouts import unstrided
+from dlpack_bridge._adapters.torch.private import Private
 from dlpack_bridge._adapters.torch.tracing import (
     is_abstract,
     is_jit_tracing,
@@ -136,6 +137,14 @@ def allocator(kind: DType, device: object) -> Allocator:
         return result.zero_() if dtype is torch.bool else result  # not every byte is a bool
 
     return allocate
+
+
+def bare_allocator(kind: DType, device: object) -> Allocator:
+    """On the host it skips the dispatcher, as the code that Inductor writes does."""
+    dtype, make = getattr(torch, str(kind)), Private.empty_on_host
+    if not make or own_device(device).type != "cpu" or dtype is torch.bool:
+        return allocator(kind, device)
+    return lambda shape, strides: make(shape, strides, dtype)
 
 
 def _nudged(x: Any, source: DType, target: DType) -> Any:

@@ -83,7 +83,9 @@ class Private(PrivateNames):
     forward_mode = Name("torch.autograd.forward_ad:_set_fwd_grad_enabled")
     outside_modes = Name("torch.utils._python_dispatch:_disable_current_modes")
 
-    # `wrap`, skipping the dispatcher for a declared kernel. It only saves time.
+    # `wrap`, skipping the dispatcher for a declared kernel. These only save time.
+    empty_on_host = Name("torch._C:_dynamo.guards._empty_strided_cpu")
+    node_class = "_backward_cls"  # of an autograd function
     has_function_mode = Name("torch._C:_is_torch_function_mode_enabled")
 
     # `wrap`, holding a PyTorch function to the rules of a trace.

@@ -30,7 +30,9 @@ static void begin(Call *call, PyObject *kernel) {
 
 static void end(Call *call) {
     for (Slot *slot = call->slots; slot < call->slots + call->count; slot++) {
-        dlb_release((dlb_tensor *)slot->held);
+        Held *held = slot->held;
+        if (held)
+            atomic_load(&held->references) == 1 ? drop_held(held) : dlb_release(&held->visible);
         Py_XDECREF(slot->meta);
         Py_XDECREF(slot->scalar);
     }
@@ -60,8 +62,8 @@ static int look_at_argument(Call *call, int at) {
     Slot *slot = &call->slots[at];
     PyObject *given = slot->given;
     if (call->overload->parameters[at].kind != DLB_TENSOR_) {
-        bool is_own = PyFloat_Check(given) || PyLong_Check(given) || PyUnicode_Check(given);
-        slot->scalar = is_own ? Py_NewRef(given) : call_hook(HOOK_AS_SCALAR, "(O)", given);
+        slot->scalar =
+            is_own_scalar(given) ? Py_NewRef(given) : call_hook(HOOK_AS_SCALAR, "(O)", given);
         return slot->scalar ? 0 : -1;
     }
     Requirements *reqs = requirements_at(call, at);
@@ -202,7 +204,7 @@ static int accept_all(Call *call) {
 }
 
 /* The kernel never holds the GIL, since XLA could not give it that. */
-static int run(Call *call) {
+static DLB_FLATTEN int run(Call *call) {
     int outcome;
     if (look(call, false) < 0 || look(call, true) < 0 || choose(call) < 0 || accept_all(call) < 0) {
         return -1;
@@ -248,19 +250,15 @@ static PyObject *answer_all(const Call *call, Py_ssize_t count) {
     return results;
 }
 
-/* apply(results, args, examples): allocates the parameters whose bits are set in `results` like the
- * examples, in the framework of the first tensor, and returns them as a tuple. */
-PyObject *apply_kernel(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
+PyObject *apply_kernel(PyObject *kernel, uint64_t results, PyObject *args, PyObject *examples) {
     Call call;
-    if (check_positional("apply", nargs, 3, 3) < 0) return NULL;
-    uint64_t results = PyLong_AsUnsignedLongLongMask(args[0]);
-    Py_ssize_t taken[2] = {0, 0};
-    begin(&call, self);
+    PyObject **given[] = {&PyTuple_GET_ITEM(args, 0), &PyTuple_GET_ITEM(examples, 0)};
+    begin(&call, kernel);
     for (int at = 0; at < call.count; at++) {
-        int side = call.slots[at].is_result = results >> at & 1;
-        if (!(call.slots[at].given = PyTuple_GetItem(args[1 + side], taken[side]++))) return NULL;
+        call.slots[at].is_result = results >> at & 1;
+        call.slots[at].given = *given[call.slots[at].is_result]++;
     }
-    PyObject *answer = run(&call) < 0 ? NULL : answer_all(&call, taken[1]);
+    PyObject *answer = run(&call) < 0 ? NULL : answer_all(&call, PyTuple_GET_SIZE(examples));
     end(&call);
     return answer;
 }

@@ -48,7 +48,7 @@ static const dlb_overload_ *overload_at(PyObject *self, Py_ssize_t index) {
 static PyObject *encode(PyObject *self, PyObject *args) {
     Py_ssize_t index, at;
     PyObject *given;
-    dlb_value_ value;
+    dlb_value_ value = {0};
     if (!PyArg_ParseTuple(args, "nnO", &index, &at, &given)) return NULL;
     const dlb_overload_ *overload = overload_at(self, index);
     if (!overload) return NULL;
@@ -69,7 +69,6 @@ static PyObject *register_one(PyObject *self, PyObject *args) {
 }
 
 static PyMethodDef methods[] = {
-    {"apply", DLB_METHOD(apply_kernel), METH_FASTCALL, NULL},
     {"encode", encode, METH_VARARGS, NULL},
     {"register_for_xla", register_one, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -46,6 +46,9 @@ Held *hold_beside(const Held *like, Tensor *tensor); /* it goes back the way tha
 PyObject *answer_with(const Held *held);
 
 /* scalars.c */
+static inline bool is_own_scalar(PyObject *x) {
+    return PyFloat_CheckExact(x) || PyLong_Check(x) || PyUnicode_Check(x);
+}
 bool integer_fits(const dlb_parameter_ *parameter, int64_t value, bool is_unsigned);
 /* `given` is a bool, an int, a float or a str, and a text is borrowed from it. */
 int parse_scalar(const dlb_parameter_ *parameter, PyObject *given, dlb_value_ *value);
@@ -59,7 +62,9 @@ int define_overload(PyObject *module, const dlb_overload_ *overload);
 
 /* call.c */
 PyObject *call_kernel(PyObject *self, PyObject *args, PyObject *kwargs);
-PyObject *apply_kernel(PyObject *self, PyObject *const *args, Py_ssize_t nargs);
+/* Allocates the parameters whose bits are set in `results` like the examples, in the framework of
+ * the first tensor, and returns them as a tuple. `args` has all the others. */
+PyObject *apply_kernel(PyObject *kernel, uint64_t results, PyObject *args, PyObject *examples);
 
 /* xla.c */
 int register_for_xla(uint64_t id, const dlb_overload_ *overload);

@@ -89,6 +89,8 @@ typedef struct {
     void *stream, *failure;
 } Call;
 
+static const char MISMATCH[] = "the custom call does not match the kernel; trace it again";
+
 static DLB_RARE void *fail(Call *call, const char *parameter, const char *message) {
     const char *name = call->overload ? call->overload->name : "a kernel";
     size_t size = strlen(name) + (parameter ? strlen(parameter) : 0) + strlen(message) + 32;
@@ -171,8 +173,8 @@ static const char *lend(const Call *call, const XlaBuffer *buffer, const dlb_con
                         Lent *lent, int64_t *dims, dlb_error *error) {
     int32_t ndim = (int32_t)buffer->ndim, order[DLB_MAX_NDIM];
     int64_t size = 1;
-    bool is_permuted = contract->order != DLB_ORDER_ANY && contract->order != DLB_ORDER_C &&
-                       dlb_named_dim_order(contract->order, ndim, order);
+    bool is_permuted = contract->order != DLB_ORDER_ANY && contract->order != DLB_ORDER_C;
+    if (is_permuted && !dlb_named_dim_order(contract->order, ndim, order)) return MISMATCH;
     for (int32_t axis = 0; axis < ndim; axis++) size *= dims[axis] = buffer->shape[axis];
     dlb_canonical_strides(ndim, dims, is_permuted ? order : NULL, dims + ndim);
     lent->visible = (dlb_tensor){
@@ -183,7 +185,9 @@ static const char *lend(const Call *call, const XlaBuffer *buffer, const dlb_con
         &lent_api};
     const DLTensor *tensor = &lent->visible.dl;
     if (!tensor->dtype.bits) return "its dtype cannot be handed to a kernel";
-    dlb_breach breach = dlb_find_breach(tensor, lent->visible.flags, contract);
+    dlb_contract rest = *contract; /* these two hold by construction, and are the slowest to test */
+    rest.order = DLB_ORDER_ANY, rest.writable = false;
+    dlb_breach breach = dlb_find_breach(tensor, lent->visible.flags, &rest);
     if (breach == DLB_BREACH_ALIGNMENT && call->device.device_type == kDLCPU) {
         return stage(lent, contract->align) ? NULL : "there is no memory for an aligned copy";
     }
@@ -191,8 +195,6 @@ static const char *lend(const Call *call, const XlaBuffer *buffer, const dlb_con
     dlb_report_breach_(tensor, lent->visible.flags, contract, breach, error);
     return error->message;
 }
-
-static const char MISMATCH[] = "the custom call does not match the kernel; trace it again";
 
 /* A number that JAX traces is a host buffer. custom_call.py has widened all but a bool to 32 bits.
  */
@@ -270,7 +272,7 @@ static void run_with(Call *call, const XlaBuffer *const *buffers, Loan *loan, in
     release_loan(loan);
 }
 
-static void *run(Call *call) {
+static DLB_FLATTEN void *run(Call *call) {
     const XlaAttributes *attributes = &call->frame->attributes;
     if (attributes->count != 1 || attributes->types[0] != XLA_ARRAY)
         return fail(call, NULL, MISMATCH);

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dlpack_bridge._model.errors import BridgeError
 from dlpack_bridge._wrap.callee import Indices, Tensors
 from dlpack_bridge._wrap.kernels.wrapped import Args, Results, WrappedKernel
-from dlpack_bridge._wrap.vjp import fitted, one_for_each
 
 
 class Call:
@@ -35,7 +33,7 @@ class Call:
 
     @property
     def label(self) -> str:
-        return f"the vjp of {self.wrapped.label}()"
+        return self.wrapped.gradient.label
 
     def arguments(self, tensors: Tensors) -> Args:
         args = self.args.copy()
@@ -62,27 +60,11 @@ class Call:
     def __call__(
         self, primals: Tensors, results: Tensors, cotangents: Tensors, wrt: Indices
     ) -> list[Any]:
-        wrapped = self.wrapped
-        if (vjp := wrapped.options.vjp) is None:
-            raise BridgeError(
-                f"{wrapped.label}() is a kernel with no gradient. Give wrap one as vjp=, or, if "
-                "none is meant, detach its inputs or use stop_gradient"
-            )
-        cotangent, result = self.results(cotangents), self.results(results)
-        if len(result) == 1:
-            cotangent, result = cotangent[0], result[0]
-        given = one_for_each(self, vjp(cotangent, result, *self.arguments(primals)), len(self.args))
-        found = []
-        for index in wrt:
-            if (gradient := given[at := self.places[index]]) is not None:
-                gradient = fitted(self, gradient, primals[index], index)
-            elif at not in wrapped.tensor_places:
-                raise BridgeError(
-                    f"{self.label} gives None for {self.path_to(index)}, a number that is being "
-                    "differentiated; return its gradient, or use stop_gradient on it"
-                )
-            found.append(gradient)
-        return found
+        wanted = [self.places[index] for index in wrt]
+        found = self.wrapped.gradient.of(
+            self.arguments(primals), self.results(results), self.results(cotangents), wanted
+        )
+        return [found[at] for at in wanted]
 
     def path_to(self, index: int) -> str:
-        return f"argument {self.wrapped.parameters[self.places[index]].name!r}"
+        return self.wrapped.gradient.path_to(self.places[index])

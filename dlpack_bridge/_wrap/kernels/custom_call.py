@@ -7,7 +7,7 @@ import functools
 import hashlib
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from dlpack_bridge._wrap import jax_caller
 from dlpack_bridge._wrap.callee import Tensors
 from dlpack_bridge._wrap.jax_vjp import with_vjp
 from dlpack_bridge._wrap.kernels.call import Call
-from dlpack_bridge._wrap.kernels.wrapped import Args, Results, WrappedKernel
+from dlpack_bridge._wrap.kernels.wrapped import Args, Results, Shortcut, WrappedKernel
 from dlpack_bridge.devices._cuda_driver import address_if_installed
 
 jax: Any = sys.modules["jax"]
@@ -69,10 +69,7 @@ class Side:
     def follows(self, values: Tensors) -> bool:
         return any(isinstance(x, _Ref) for x in values) or jax_caller.follows(values)
 
-    def route(self, args: Sequence[Any]) -> Callable[[Args], Results]:
-        return self._call
-
-    def _call(self, given: Args) -> Results:
+    def call(self, given: Args) -> Results:
         wrapped, args = self._wrapped, [*given]
         written = [at for at in wrapped.written if args[at] is not None]
         for at in written:
@@ -95,6 +92,9 @@ class Side:
             found = with_vjp(call, bind, jax_caller.varying_alike(tensors))
         else:
             found = _bind(call, tensors)
+            if _needs_no_compiler(wrapped):
+                shortcut = Shortcut((jax_caller.is_staging,), wrapped.run)
+                wrapped.shortcuts.setdefault(type(tensors[0]), shortcut)
         # The new values come last. Beside results they are state, which has no gradient.
         for at, x in zip(written, found[len(found) - len(written) :], strict=True):
             args[at][...] = jax.lax.stop_gradient(x) if wrapped.result_positions else x
@@ -127,14 +127,22 @@ def _widened(number: Any) -> Any:
     return number.astype(np.float32 if jnp.issubdtype(number.dtype, jnp.floating) else np.int32)
 
 
+@functools.cache
+def _has_one_cpu() -> bool:
+    return [device.platform for device in jax.devices()] == ["cpu"]
+
+
+def _needs_no_compiler(wrapped: WrappedKernel) -> bool:
+    """Whether a call outside `jit` can be made at once, as for NumPy, for any shapes and scalars."""
+    return _has_one_cpu() and not wrapped.written
+
+
 def _run(*operands: Any, call: Call, results: Metas) -> Sequence[Any]:
-    """Outside `jit`, a call on one CPU needs no compilation for its shapes and scalars."""
     arrays = jax_caller.as_arrays(operands)
-    devices = {device for x in arrays for device in x.devices()}
-    if len(devices) != 1 or devices.pop().platform != "cpu" or call.wrapped.written:
-        with jax.disable_jit(False):
-            return _compiled(call, results, *arrays)  # type: ignore[no-any-return]
-    return call.present(call.wrapped.run_for(call.arguments(arrays), results))
+    if _needs_no_compiler(call.wrapped):
+        return call.present(call.wrapped.run_for(call.arguments(arrays), results))
+    with jax.disable_jit(False):
+        return _compiled(call, results, *arrays)  # type: ignore[no-any-return]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

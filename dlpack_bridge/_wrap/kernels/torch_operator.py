@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dlpack_bridge import _native
 from dlpack_bridge._adapters.operations import TensorMeta
+from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
 from dlpack_bridge._adapters.torch.operations import OPERATIONS
 from dlpack_bridge._adapters.torch.private import Private
 from dlpack_bridge._adapters.torch.tracing import is_jit_tracing, is_transforming
@@ -19,7 +19,7 @@ from dlpack_bridge._model.errors import BridgeError, LayoutError, ReadOnlyError
 from dlpack_bridge._wrap import torch_caller
 from dlpack_bridge._wrap.callee import Tensors
 from dlpack_bridge._wrap.kernels.call import Call
-from dlpack_bridge._wrap.kernels.wrapped import Args, Results, WrappedKernel
+from dlpack_bridge._wrap.kernels.wrapped import Args, Results, Shortcut, WrappedKernel
 from dlpack_bridge._wrap.torch_vjp import with_vjp
 
 torch: Any = sys.modules["torch"]
@@ -27,9 +27,11 @@ _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _SYMBOLS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 # Any other is a `Scalar`, which unlike a `float` may be a symbol.
 _SCALAR_TYPES = {("bool",): "bool", ("int",): "SymInt", ("str",): "str"}
-_mode_count = Private.mode_count or (lambda: 1)
-_has_function_mode = Private.has_function_mode or (lambda: True)
-_has_state = _native.dispatch_entry(torch.empty(0, device="meta")).source.operations.has_state
+_WATCHERS = (
+    Private.mode_count or (lambda: True),
+    Private.has_function_mode or (lambda: True),
+    is_transforming,
+)
 
 _library = torch.library.Library("dlpack_bridge", "FRAGMENT")
 _lock = threading.Lock()
@@ -48,11 +50,9 @@ def side_of(wrapped: WrappedKernel) -> "Operator":
             uses = _uses_of_name[name := f"{wrapped.label}_{wrapped.digest}"]
             _uses_of_name[name] += 1
             _operators[key] = Operator(wrapped, f"{name}_{uses}" if uses else name)
+    for cls in _PLAIN:
+        wrapped.shortcuts.setdefault(cls, _operators[key].shortcut)
     return _operators[key]
-
-
-def _is_watched() -> bool:
-    return bool(_mode_count() or _has_function_mode() or is_transforming() or is_jit_tracing())
 
 
 def _is_differentiating() -> bool:
@@ -66,7 +66,7 @@ def _is_plain(tensors: Tensors) -> bool:
     for x in tensors:
         if type(x) not in _PLAIN or not (x.is_cpu or x.is_cuda):
             return False
-    return not _is_watched()
+    return not (is_jit_tracing() or any(is_watching() for is_watching in _WATCHERS))
 
 
 def _type_in_schema(overloads: Sequence[Parameter], alias: int) -> str:
@@ -92,10 +92,45 @@ def _packed(results: Results) -> Any:
     return results[0] if len(results) == 1 else results or None
 
 
+@hidden_from_dynamo
+def _backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
+    wrapped, scalars = context.call
+    args, saved, wanted = scalars.copy(), context.saved_tensors, []
+    needed = context.needs_input_grad
+    for index, at in enumerate(wrapped.tensor_places):
+        args[at] = saved[index]
+        if needed[1 + at]:
+            wanted.append(at)
+    return None, *wrapped.gradient.of(args, saved[-len(cotangents) :], cotangents, wanted)
+
+
+class _Differentiated(torch.autograd.Function):  # type: ignore[misc]
+    """For reverse mode alone, in half the time of `with_vjp`. It takes the arguments as they are."""
+
+    @staticmethod
+    def forward(context: Any, wrapped: WrappedKernel, *args: Any) -> Results:
+        results, scalars, tensors = wrapped.run(args), [*args], []
+        for at in wrapped.tensor_places:
+            tensors.append(args[at])
+            scalars[at] = None
+        context.call = wrapped, scalars
+        context.save_for_backward(*tensors, *results)
+        return results
+
+    backward = staticmethod(_backward)
+
+
+# The base's own method. That of `Function` first looks for transforms, which are ruled out here.
+_differentiated = super(torch.autograd.Function, _Differentiated).apply
+if _node := getattr(_Differentiated, Private.node_class, None):
+    _node.apply = _backward  # its own method only looks this up, in a tenth of a small call's time
+
+
 class Operator:
     def __init__(self, wrapped: WrappedKernel, name: str) -> None:
         self._wrapped, self._places, self._run = wrapped, wrapped.tensor_places, wrapped.run
         self._result_count = len(wrapped.result_positions)
+        self.shortcut = Shortcut(_WATCHERS, self._with_state)
         # An argument that is written must keep its strides. Any other is copied if it must be.
         strides = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
         _library.define(name + _schema_of(wrapped), tags=(torch.Tag.pt2_compliant_tag, strides))
@@ -111,20 +146,16 @@ class Operator:
 
     follows = staticmethod(torch_caller.follows)
 
-    def route(self, args: Sequence[Any]) -> Callable[[Args], Results]:
-        types = {*map(type, self._wrapped.tensors_in(args))}
-        return self._call_plain if types <= _PLAIN else self._call
-
-    def _call_plain(self, args: Args) -> Results:
-        """For tensors of no subclass."""
-        if _mode_count() or _has_function_mode() or is_transforming():
-            return self._call(args)
+    def _with_state(self, args: Args) -> Results | None:
+        """Nothing is watching, so on an ordinary device that state is a gradient."""
         for at in self._places:
-            if (x := args[at]) is not None and _has_state(x):
-                return self._call(args)
-        return self._run(args)
+            if (x := args[at]) is not None and not (x.is_cpu or x.is_cuda):
+                return None
+        if not torch.is_grad_enabled():
+            return self._run(args)
+        return None if self._wrapped.written else _differentiated(self._wrapped, *args)
 
-    def _call(self, args: Args) -> Results:
+    def call(self, args: Args) -> Results:
         tensors = self._wrapped.tensors_in(args)
         if _is_plain(tensors):
             if torch_caller.records_gradient(tensors):
@@ -211,12 +242,8 @@ class Operator:
             return self._dispatched(args)
 
     def _under_autograd(self, *args: Any) -> Any:
-        for at in self._places:
-            if (x := args[at]) is not None and (type(x) not in _PLAIN or _has_state(x)):
-                break
-        else:
-            if not (_mode_count() or is_transforming()):
-                return _packed(self._run(args))
+        if (results := self._wrapped.try_run(args)) is not None:
+            return _packed(results)
         if torch_caller.records_gradient(tensors := self._wrapped.tensors_in(args)):
             return _packed(self._with_gradient(args, tensors, self._below_autograd))
         return _packed(self._below_autograd(args))
@@ -245,12 +272,12 @@ class Operator:
         mapped = {at for at, axis in enumerate(axes) if axis is not None}
         args = tuple(x.movedim(axes[at], 0) if at in mapped else x for at, x in enumerate(given))
         element = [x.new_empty(x.shape[1:]) if at in mapped else x for at, x in enumerate(args)]
-        if wrapped.takes_batch(args, mapped, wrapped.described(wrapped.examples(element))):
-            results = self._call(args)
+        if wrapped.takes_batch(args, mapped, wrapped.described(wrapped.examples(tuple(element)))):
+            results = self.call(args)
         else:
             call = Call(wrapped, args, ())
             results = call.results(
-                torch_caller.looped(lambda row: call.present(self._call(tuple(row))), args, mapped)
+                torch_caller.looped(lambda row: call.present(self.call(tuple(row))), args, mapped)
             )
         return _packed(results), _packed(tuple(None if x is None else 0 for x in results))
 

@@ -3,7 +3,9 @@
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
 
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.operations import TensorMeta
@@ -12,19 +14,26 @@ from dlpack_bridge._contracts.signatures import signatures_of
 from dlpack_bridge._contracts.spec import Spec
 from dlpack_bridge._convert.declared import Kernel, as_scalar, bound, signature_of
 from dlpack_bridge._loading import load
-from dlpack_bridge._model.caches import keep
 from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._wrap.call import BY_KEY, Options
 from dlpack_bridge._wrap.inputs import checked_inputs
 from dlpack_bridge._wrap.kernels.digest import digest_of
+from dlpack_bridge._wrap.kernels.gradient import Gradient
 
 Args = tuple[Any, ...]
 Results = tuple[Any, ...]  # one for each result of the kernel. An optional one may be None.
 SCALARS = frozenset({bool, int, float, str, type(None)})
 # JAX comes first, as a tracer could be no constant of PyTorch, but a parameter can be one of JAX.
 _SIDES = {"jax": "custom_call", "torch": "torch_operator"}
-_ROUTES_KEPT = 64
 _ONLY_WRITABLE = Spec(writable=True)
+
+
+class Shortcut(NamedTuple):
+    """For plain tensors of one framework, and Python's scalars. runner.c reads it by position."""
+
+    questions: tuple[Callable[[], object], ...]  # a yes to any means that something is watching
+    # It is called if a tensor has more than its values. None leaves the call to the whole procedure.
+    with_state: Callable[[Args], Results | None]
 
 
 class WrappedKernel:
@@ -44,8 +53,7 @@ class WrappedKernel:
         self.parameters = [kernel.parameters[at] for at in self.positions]
         self.tensor_places = [at for at, p in enumerate(self.parameters) if p.reqs]
         self.written = [at for at, p in enumerate(self.parameters) if p.is_written]
-        self._count, self._result_count = len(self.positions), len(self.result_positions)
-        self._returns, self._apply = options.returns or (lambda *args: ()), kernel.apply
+        self._count = len(self.positions)
         self.__signature__ = signature_of(self.parameters)
         self._check_options()
         # The kernel's own terms already say that a tensor is written.
@@ -54,7 +62,18 @@ class WrappedKernel:
             Binding(self.label, signatures_of(self), specs, trees=False) if specs else None
         )
         self.digest = digest_of(kernel, options.returns, options.vjp, options.batched, is_result)
-        self._routes: dict[tuple[type, ...], Callable[[Args], Results]] = {}
+        self.gradient = Gradient(self.label, options.vjp, self.parameters)
+        self.shortcuts: dict[type, Shortcut] = {}
+        runner = _native.Runner(
+            kernel=kernel,
+            results=self._result_bits,
+            returns=options.returns,
+            owner=self,
+            shortcuts=self.shortcuts,
+        )
+        self.run, self.run_for, self.try_run = runner.run, runner.run_for, runner.try_run
+        self.examples = runner.examples
+        self.shortcuts[np.ndarray] = Shortcut((), self.run)
         self._sides: dict[str, Any] = {}
         self.key = os.urandom(12).hex()
         BY_KEY[self.key] = self
@@ -83,13 +102,13 @@ class WrappedKernel:
         options, label = self.options, self.label
         if options.device is not None:
             raise TypeError(f"{label} runs where its tensors are, so wrap takes no device for it")
-        if self._result_count and not options.returns:
+        if self.result_positions and not options.returns:
             raise TypeError(
                 f"{label} writes {self._result_names()}, so wrap needs returns, a function from "
                 "the other arguments to examples of those; for one that is changed in place, give "
                 "inputs a Spec(writable=True)"
             )
-        if not self._result_count and (options.returns or options.vjp):
+        if not self.result_positions and (options.returns or options.vjp):
             raise TypeError(f"{label} has no results, so wrap takes neither returns nor vjp for it")
 
     def side(self, name: str) -> Any:
@@ -104,44 +123,35 @@ class WrappedKernel:
             args = bound(self.label, self.parameters, args, kwargs)
         if self._inputs:
             args = tuple(self._inputs.meet(args, {}))
-        results = (self._routes.get(tuple(map(type, args))) or self._route(args))(args)
+        if (results := self.try_run(args)) is None:
+            results = self._call(args)
         return results[0] if len(results) == 1 else results or None
 
-    def _route(self, args: Args) -> Callable[[Args], Results]:
-        """How to call it, as far as the arguments' types decide that."""
-        scalars = [x for at, x in enumerate(args) if at not in self.tensor_places]
-        others = [x for x in scalars if type(x) not in SCALARS]
-        names = {_framework_of(x) for x in (*self.tensors_in(args), *others)}
-        route: Callable[[Args], Results] = self.run
-        if names & _SIDES.keys():
-            is_uniform = len(names) == 1 and not others
-            route = self.side(*names).route(args) if is_uniform else self._call_mixed
-        keep(self._routes, tuple(map(type, args)), route, _ROUTES_KEPT)
-        return route
-
-    def _call_mixed(self, args: Args) -> Results:
+    def _call(self, args: Args) -> Results:
         """If a gradient or a trace follows one argument, the rest join it in its framework."""
+        names = [None if type(x) in SCALARS else _framework_of(x) for x in args]
+        of_tensors = {names[at] for at in self.tensor_places if args[at] is not None}
         for name in _SIDES:
-            own = [x for x in args if _framework_of(x) == name]
-            has_all = {*map(_framework_of, self.tensors_in(args))} == {name}
-            if own and (has_all or self.side(name).follows(own)):
-                return self._call_in(name, args)
+            if name in names:
+                own = [x for x, each in zip(args, names, strict=True) if each == name]
+                if of_tensors == {name} or self.side(name).follows(own):
+                    return self._call_in(name, args, names)
         return self.run(args)
 
-    def _call_in(self, name: str, args: Args) -> Results:
+    def _call_in(self, name: str, args: Args, names: list[str | None]) -> Results:
         side = self.side(name)
         values = [*args]
         for at, x in enumerate(args):
             try:
                 if at not in self.tensor_places:
                     values[at] = x if type(x) in SCALARS or side.is_traced(x) else as_scalar(x)
-                elif x is not None and _framework_of(x) != name:
+                elif x is not None and names[at] != name:
                     copy = False if at in self.written else None
                     values[at] = _native.convert(x, name, narrow=self.options.narrow, copy=copy)
             except Exception as error:
                 self.locate(error, at)
                 raise
-        return side.route(values)(tuple(values))  # type: ignore[no-any-return]
+        return side.call(tuple(values))  # type: ignore[no-any-return]
 
     def tensors_in(self, args: Sequence[Any]) -> list[Any]:
         return [x for at in self.tensor_places if (x := args[at]) is not None]
@@ -149,29 +159,13 @@ class WrappedKernel:
     def locate(self, error: Exception, place: int) -> None:
         self.function.locate(error, self.positions[place])
 
-    def run(self, args: Args) -> Results:
-        """Calls the kernel at once. It refuses a tensor whose gradient or trace would be cut."""
-        return self._apply(self._result_bits, args, self.examples(args))
+    def refuse_count(self, count: int) -> NoReturn:
+        raise TypeError(
+            f"{self.label}() writes {self._result_names()}, so returns must give "
+            f"{len(self.result_positions)} examples, and gave {count}"
+        )
 
-    def run_for(self, args: Args, examples: Results) -> Results:
-        return self._apply(self._result_bits, args, examples)
-
-    def examples(self, args: Sequence[Any]) -> Results:
-        try:
-            found = self._returns(*args)
-        except Exception:
-            self._refuse_arguments(args)
-            raise
-        if not isinstance(found, (tuple, list)) or any(found is x for x in args):
-            found = (found,)
-        if len(found) != self._result_count:
-            raise TypeError(
-                f"{self.label}() writes {self._result_names()}, so returns must give "
-                f"{self._result_count} examples, and gave {len(found)}"
-            )
-        return tuple(found)
-
-    def _refuse_arguments(self, args: Sequence[Any]) -> None:
+    def refuse_arguments(self, args: Sequence[Any]) -> None:
         """A wrong argument is a better cause than what it made `returns` raise."""
         for at, x in enumerate(args):
             if at in self.tensor_places and type(x) in (str, type(None)):

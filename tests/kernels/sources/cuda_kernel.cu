@@ -1,5 +1,5 @@
 // x - y in a CUDA kernel, behind the plain CPython API.
-#include <dlpack_bridge/tensor.hpp>
+#include <dlpack_bridge/def.hpp>
 
 #include <algorithm>
 
@@ -40,6 +40,17 @@ void check(cudaError_t status) {
     if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
 
+template <class In, class Out>
+void subtract_on_cuda(const In &x, const In &y, const Out &out) {
+    if (x.size() == 0) return;  // CUDA refuses a launch of no blocks
+    constexpr unsigned threads = 128;
+    auto blocks = static_cast<unsigned>((x.size() + threads - 1) / threads);
+    auto stream = static_cast<cudaStream_t>(x.stream());
+    check(cudaSetDevice(x.device().device_id));
+    subtract_kernel<<<blocks, threads, 0, stream>>>(x.view(), y.view(), out.view(), x.size());
+    check(cudaGetLastError());
+}
+
 template <class T, class Device, class... Terms>
 auto subtract(PyObject *first, PyObject *second) {
     using In = dlb::tensor<const T, Device, Terms...>;
@@ -59,13 +70,7 @@ auto subtract(PyObject *first, PyObject *second) {
             return out;
         }
     }
-    if (x.size() == 0) return out;  // CUDA refuses a launch of no blocks
-    constexpr unsigned threads = 128;
-    auto blocks = static_cast<unsigned>((x.size() + threads - 1) / threads);
-    auto stream = static_cast<cudaStream_t>(x.stream());
-    check(cudaSetDevice(x.device().device_id));
-    subtract_kernel<<<blocks, threads, 0, stream>>>(x_view, y_view, out_view, x.size());
-    check(cudaGetLastError());
+    subtract_on_cuda(x, y, out);
     return out;
 }
 
@@ -101,5 +106,14 @@ PyModuleDef definition = {
 }  // namespace
 
 PyMODINIT_FUNC PyInit_cuda_kernel() {
-    return dlb_load() < 0 ? nullptr : PyModuleDef_Init(&definition);
+    using In = dlb::tensor<const float, dlb::cuda>;
+    PyObject *module = PyModule_Create(&definition);
+    try {
+        auto declared = subtract_on_cuda<In, dlb::tensor<float, dlb::cuda>>;
+        if (module) dlb::def(module, "subtract", declared, "x", "y", "out");
+    } catch (const dlb::error &failure) {
+        failure.restore();
+        Py_CLEAR(module);
+    }
+    return module;
 }

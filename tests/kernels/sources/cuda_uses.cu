@@ -92,6 +92,10 @@ __global__ void with_helpers(CudaView x) {
     x(0) = first(x) + second(x) + third(x) + fourth();
 }
 
+__global__ void with_a_conversion(dlb::view<float, dlb::cuda, dlb::ndim<1>> x) {
+    x(0) = third(x) + static_cast<float>(x.size());
+}
+
 template <class Function>
 __global__ void each(Function function) {
     function(threadIdx.x);

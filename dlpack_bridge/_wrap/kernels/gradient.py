@@ -1,0 +1,43 @@
+"""The `vjp` of a declared kernel. It runs on the caller's tensors."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from dlpack_bridge._convert.declared import Parameter
+from dlpack_bridge._model.errors import BridgeError
+from dlpack_bridge._wrap.callee import Tensors
+from dlpack_bridge._wrap.vjp import fitted, one_for_each
+
+
+class Gradient:
+    def __init__(
+        self, name: str, vjp: Callable[..., Any] | None, parameters: Sequence[Parameter]
+    ) -> None:
+        self._name, self._vjp, self._parameters = name, vjp, parameters
+        self.label = f"the vjp of {name}()"
+
+    def path_to(self, place: int) -> str:
+        return f"argument {self._parameters[place].name!r}"
+
+    def of(
+        self, args: Sequence[Any], results: Tensors, cotangents: Tensors, wanted: Iterable[int]
+    ) -> list[Any]:
+        """For each argument, its gradient if its place is `wanted`. None stands for zero."""
+        if self._vjp is None:
+            raise BridgeError(
+                f"{self._name}() is a kernel with no gradient. Give wrap one as vjp=, or, if none "
+                "is meant, detach its inputs or use stop_gradient"
+            )
+        if len(results) == 1:
+            cotangents, results = cotangents[0], results[0]
+        given = one_for_each(self, self._vjp(cotangents, results, *args), len(args))
+        found = [None] * len(args)
+        for at in wanted:
+            if given[at] is not None:
+                found[at] = fitted(self, given[at], args[at], at)
+            elif self._parameters[at].reqs is None:
+                raise BridgeError(
+                    f"{self.label} gives None for {self.path_to(at)}, a number that is being "
+                    "differentiated; return its gradient, or use stop_gradient on it"
+                )
+        return found
