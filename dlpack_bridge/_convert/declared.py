@@ -114,6 +114,7 @@ class Kernel(_native.Kernel):
     """Its overloads have the same parameters, in all but their types and terms."""
 
     __name__: str
+    __qualname__: str
     __signature__: inspect.Signature
     overloads: Sequence[Overload]
     parameters: tuple[Parameter, ...]  # those of the first overload
@@ -161,7 +162,8 @@ class Kernel(_native.Kernel):
         A tensor is a `Tensor` or a `TensorMeta`, and `...` is passed over. `results` has a bit for
         each value that is the example of a result.
         """
-        candidates, decisive = [*range(len(self.overloads))], None
+        candidates: list[int] = [*range(len(self.overloads))]
+        decisive = None
         for at in sorted(range(len(values)), key=lambda at: results >> at & 1):
             errors = {index: self._refusal(index, at, values[at]) for index in candidates}
             if not (left := [index for index in candidates if errors[index] is None]):
@@ -191,11 +193,11 @@ class Kernel(_native.Kernel):
         return None
 
     def _merged(self, errors: Any, at: int, value: Any, decisive: str | None) -> Exception:
-        """An overload of the right dtype says best what is wrong. Otherwise all dtypes are listed."""
+        """An overload of the right dtype says best what is wrong. Otherwise each is listed."""
         for error in errors.values():
             if not isinstance(error, DTypeError):
                 return error  # type: ignore[no-any-return]
-        contracts = [self.overloads[index].parameters[at].reqs.contract for index in errors]  # type: ignore[union-attr]
+        contracts = [self.overloads[index].parameters[at].reqs.contract for index in errors]
         needed = " or ".join(dict.fromkeys(str(each.keywords["dtype"]) for each in contracts))
         reason = f" to go with {decisive!r}" if decisive else ""
         return DTypeError(

@@ -66,7 +66,7 @@ def copying(reqs: Requirements) -> Requirements:
         found = reqs.cache["copying"] = Requirements(
             options, contract=reqs.contract, watched=watched
         )
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def stream_for_kernel(tensor: Tensor, imported: Tensor, owner: Streams) -> tuple[int, Tensor]:

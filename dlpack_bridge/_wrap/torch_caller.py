@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Set
+from collections.abc import Callable, Set
 from typing import Any
 
 from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
@@ -22,7 +22,7 @@ from dlpack_bridge._adapters.torch.tracing import (
 from dlpack_bridge._model.errors import ReadOnlyError
 from dlpack_bridge._wrap import torch_graph_op
 from dlpack_bridge._wrap.batches import vectorised
-from dlpack_bridge._wrap.callee import Flat, Indices, Tensors
+from dlpack_bridge._wrap.callee import Indices, Tensors
 from dlpack_bridge._wrap.crossing import Crossing
 from dlpack_bridge._wrap.programs import Direction
 from dlpack_bridge._wrap.torch_vjp import nested_forward_mode, with_vjp
@@ -228,7 +228,7 @@ def _over_batch(crossing: Crossing, tensors: Tensors, axes: Any) -> Tensors:
     return looped(functools.partial(_call, crossing), moved, mapped)
 
 
-def looped(function: Flat, values: Tensors, mapped: Set[int]) -> list[Any]:
+def looped(function: Callable[[Tensors], Tensors], values: Tensors, mapped: Set[int]) -> list[Any]:
     """One call for each element. The values at `mapped` have the batch axis in front."""
     if not (size := values[min(mapped)].shape[0]):
         row = [x.sum(0, dtype=x.dtype) if at in mapped else x for at, x in enumerate(values)]

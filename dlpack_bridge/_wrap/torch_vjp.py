@@ -1,16 +1,18 @@
 """A gradient that `wrap` is given, for a caller in PyTorch. Loaded once PyTorch is."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
 from dlpack_bridge._adapters.torch.private import Private
-from dlpack_bridge._adapters.torch.tracing import is_inexact, is_transforming
+from dlpack_bridge._adapters.torch.tracing import is_inexact, is_transforming, may_be_dual
 from dlpack_bridge._model.errors import BridgeError
-from dlpack_bridge._wrap.callee import Flat, Indices, Tensors
+from dlpack_bridge._wrap.callee import Indices, Tensors
 from dlpack_bridge._wrap.vjp import Vjp
 
 torch: Any = sys.modules["torch"]
+Run = Callable[[Tensors], Tensors]
 
 
 def nested_forward_mode(context: Any) -> tuple[Any, list[Any]]:
@@ -24,7 +26,7 @@ def nested_forward_mode(context: Any) -> tuple[Any, list[Any]]:
 
 
 def _gradients(context: Any, saved: Tensors, cotangents: Tensors, wrt: Any) -> list[Any]:
-    primals, results = saved[: context.count], saved[context.count :]
+    primals, results = saved[: context.count], saved[context.count :] or [None] * len(cotangents)
     pairs = zip(cotangents, results, strict=True)
     seeds = [torch.zeros_like(x) if seed is None else seed for seed, x in pairs]
     return context.vjp(primals, results, seeds, wrt)  # type: ignore[no-any-return]
@@ -60,7 +62,7 @@ def _jvp(context: Any, _vjp: None, _run: None, *tangents: Any) -> tuple[Any, ...
     return tuple(map(found.get, results))
 
 
-def _forward(run: Flat, tensors: Tensors) -> tuple[Any, ...]:
+def _forward(run: Run, tensors: Tensors) -> tuple[Any, ...]:
     # Autograd cannot save an input that is returned as it is.
     given = {*map(id, tensors)}
     return tuple([x.clone() if id(x) in given else x for x in run(tensors)])
@@ -68,16 +70,19 @@ def _forward(run: Flat, tensors: Tensors) -> tuple[Any, ...]:
 
 def _remember(context: Any, vjp: Vjp, tensors: Tensors, results: Tensors) -> None:
     context.vjp, context.count = vjp, len(tensors)
-    context.set_materialize_grads(False)
-    context.save_for_backward(*tensors, *results)
-    context.save_for_forward(*tensors, *results)
+    if vjp.reads_results or may_be_dual(tensors):
+        context.set_materialize_grads(False)
+        context.save_for_backward(*tensors, *results)
+        context.save_for_forward(*tensors, *results)
+    else:
+        context.save_for_backward(*tensors)
 
 
 class _Differentiated(torch.autograd.Function):  # type: ignore[misc]
-    """For plain autograd. The `setup_context` of `_Transformed` doubles a small call's time."""
+    """For plain autograd. The `setup_context` of `Transformed` doubles a small call's time."""
 
     @staticmethod
-    def forward(context: Any, vjp: Vjp, run: Flat, *tensors: Any) -> tuple[Any, ...]:
+    def forward(context: Any, vjp: Vjp, run: Run, *tensors: Any) -> tuple[Any, ...]:
         _remember(context, vjp, tensors, results := _forward(run, tensors))
         return results
 
@@ -85,9 +90,9 @@ class _Differentiated(torch.autograd.Function):  # type: ignore[misc]
     jvp = staticmethod(_jvp)
 
 
-class _Transformed(torch.autograd.Function):  # type: ignore[misc]
+class Transformed(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(vjp: Vjp, run: Flat, *tensors: Any) -> tuple[Any, ...]:
+    def forward(vjp: Vjp, run: Run, *tensors: Any) -> tuple[Any, ...]:
         return _forward(run, tensors)
 
     @staticmethod
@@ -98,7 +103,7 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
     jvp = staticmethod(_jvp)
 
     @staticmethod
-    def vmap(info: Any, axes: tuple[Any, ...], vjp: Vjp, run: Flat, *tensors: Any) -> Any:
+    def vmap(info: Any, axes: tuple[Any, ...], vjp: Vjp, run: Run, *tensors: Any) -> Any:
         """The rule that PyTorch can generate would run `_jvp` on batches, where it fails."""
         pairs = zip(tensors, axes[2:], strict=True)
         moved = [x if axis is None else x.movedim(axis, 0) for x, axis in pairs]
@@ -110,6 +115,8 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
 
 class _Mapped:
     """A gradient over a batch. `axes` has 0 for each primal that has the batch axis, or None."""
+
+    reads_results = True
 
     def __init__(self, vjp: Vjp, axes: list[int | None]) -> None:
         self._vjp, self._axes, self.label, self.path_to = vjp, axes, vjp.label, vjp.path_to
@@ -126,6 +133,6 @@ class _Mapped:
         return [*map(found.get, wrt)]
 
 
-def with_vjp(vjp: Vjp, run: Flat, tensors: Tensors) -> Tensors:
-    function = _Transformed if is_transforming() else _Differentiated
+def with_vjp(vjp: Vjp, run: Run, tensors: Tensors) -> Tensors:
+    function = Transformed if is_transforming() else _Differentiated
     return function.apply(vjp, run, *tensors)  # type: ignore[no-any-return]

@@ -29,6 +29,10 @@ class Named(Protocol):
 class Vjp(Named, Protocol):
     """What a framework's autograd is given."""
 
+    @property
+    def reads_results(self) -> bool:
+        """If not, it may be given None for each."""
+
     def __call__(
         self, primals: Tensors, results: Tensors, cotangents: Tensors, wrt: Indices
     ) -> list[Any]:
@@ -36,7 +40,9 @@ class Vjp(Named, Protocol):
 
 
 class TreeVjp:
-    """For a function of trees. `constants` are the call's other tensors, as they were when it was made."""
+    """For a function of trees. `constants` are the call's other tensors, as they were then."""
+
+    reads_results = True
 
     def __init__(self, function: Callable[..., Any], applied: Applied, constants: Tensors) -> None:
         self._function, self._applied, self.constants = function, applied, constants

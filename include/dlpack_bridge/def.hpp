@@ -142,8 +142,9 @@ dlb_overload_ *new_overload(std::function<Result(Arguments...)> *, translator as
     static_assert(std::is_void_v<Result>,
                   "a declared kernel returns void, and writes its results to tensors that it is "
                   "given; use m.def for one that returns a value");
-    static_assert(given == count || given == count + 1,
-                  "give dlb::def a name for each parameter, and then any docstring");
+    static_assert((given == count || given == count + 1) &&
+                      (std::is_convertible_v<Texts, std::string> && ...),
+                  "give dlb::def a plain string to name each parameter, and then any docstring");
     static_assert(count <= DLB_MAX_PARAMETERS_, "a declared kernel has at most 64 parameters");
     std::array<std::string, count + 2> all{texts...};
     all.back() = name;

@@ -282,3 +282,16 @@ def test_a_linear_function_can_be_transposed():
     matrix, x = torch.tensor(VALUES), jnp.ones(3)
     transposed = jax.linear_transpose(db.wrap(lambda x: matrix @ x, "torch"), x)
     np.testing.assert_allclose(transposed(jnp.ones(2))[0], VALUES.sum(0), 1e-6)
+
+
+def test_a_vjp_under_vmap_inside_forward_mode():
+    def vjp(dy, y, x, w):
+        return product(dy, w), product(dy, x)
+
+    def hessian_of(function):
+        mapped = torch.func.vmap(function, (1, None))
+        return torch.func.hessian(lambda x, w: mapped(x, w).square().sum(), (0, 1))(x, x[:, 0] + 1)
+
+    product = db.wrap(np.multiply, "numpy", returns=lambda x, w: x, vjp=vjp)
+    x = torch.arange(6.0).reshape(2, 3)
+    torch.testing.assert_close(hessian_of(product), hessian_of(torch.mul))

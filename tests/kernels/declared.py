@@ -80,7 +80,7 @@ def wrappers(module=None):
         add_to=db.wrap(module.add_to, inputs={"total": WRITABLE}),
         accumulate=db.wrap(
             module.accumulate,
-            inputs={"total": WRITABLE},
+            inputs={"total": db.Spec("C", writable=True)},
             returns=lambda x, total: x,
             vjp=lambda dy, y, x, total: (3 * dy, None),
         ),

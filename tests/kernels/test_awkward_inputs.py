@@ -11,7 +11,7 @@ from dlpack_bridge._tools.matrix.grid import LAYOUTS, sample
 from dlpack_bridge.conformance import Forged
 from dlpack_bridge.conformance._frameworks import FRAMEWORKS
 from tests.frameworks.natives import framework
-from tests.support import aligned, need, read_only
+from tests.support import aligned, need, read_only, release
 
 IMMUTABLE = {"jax", "tensorflow", "mlx"}
 UNWRITABLE = {
@@ -149,7 +149,10 @@ def test_every_layout_of_every_framework_through_an_operator(wrapped, name):
     library, doubled = framework(name), wrapped.doubled
     compiler = {"torch": compiled, "jax": lambda function: need("jax").jit(function)}.get(name)
     for layout, x, values in cells_of(name):
-        for result in doubled(x), *([compiler(doubled)(x)] if compiler else []):
+        # An old JAX misreads a permuted array in any jitted function.
+        is_misread = name == "jax" and release("jax") < (0, 5, 1)
+        is_misread = is_misread and not db.from_dlpack(x).layout.matches("C")
+        for result in doubled(x), *([compiler(doubled)(x)] if compiler and not is_misread else []):
             assert type(result).__module__.split(".")[0] == type(x).__module__.split(".")[0]
             found = library.read(library.use(result))
             np.testing.assert_array_equal(found.astype("f"), values + values, layout, strict=True)

@@ -83,6 +83,7 @@ def test_no_python_runs_inside(wrapped):
 def test_overloads_and_every_dtype(wrapped):
     for x in X, jnp.arange(3):
         assert_same(jax.jit(lambda x: wrapped.affine(x, 2, 1))(x), 2 * x + 1)
+    assert jax.grad(lambda x: wrapped.affine(x, 2, 1))(1.0) == 2
     names = "bool int8 int16 uint8 uint16 uint32 float16 bfloat16 complex64 float8_e5m2"
     for name in *names.split(), "float8_e4m3fn", "float8_e5m2fnuz", "float8_e4m3fnuz":
         x = np.arange(4).astype(getattr(jnp, name, bool))
@@ -171,7 +172,7 @@ def test_vmap_makes_one_call_only_where_that_is_right(wrapped, name, axes, calls
 
 def test_a_change_in_place(wrapped):
     for call in wrapped.add_to, jax.jit(wrapped.add_to):
-        with pytest.raises(db.ReadOnlyError, match="argument 'total': .* a JAX array cannot be"):
+        with pytest.raises(db.ReadOnlyError, match=r"argument 'total': .* a JAX array cannot be"):
             call(X, X + 1)
     since("jax", 0, 8)
     total = jax.new_ref(X)
@@ -179,6 +180,8 @@ def test_a_change_in_place(wrapped):
     assert_same(jax.jit(lambda x: wrapped.accumulate(x, total))(X), 3 * X)
     assert_same(total[...], 3 * X)
     assert X[0, 0] == 0.25
+    with pytest.raises(db.BridgeError, match="no gradient"):
+        jax.grad(lambda x: (own := jax.new_ref(X), wrapped.add_to(x, own), own[...].sum())[2])(X)
 
 
 @pytest.mark.parametrize(
@@ -234,7 +237,7 @@ jax.config.update("jax_compilation_cache_dir", str(folder / "cache"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
 hits = []
-jax.monitoring.register_event_listener(lambda name, **_: name.endswith("cache_hits") and hits.append(1))
+jax.monitoring.register_event_listener(lambda name, **_: "cache_hits" in name and hits.append(1))
 affine = db.wrap(door.affine, returns=lambda x, a, b: x,
                  vjp=lambda dy, y, x, a, b: (affine(dy, factor * a, 0), None, None))
 x = np.ones(2, "f")

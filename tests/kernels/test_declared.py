@@ -36,7 +36,7 @@ def test_it_is_an_ordinary_function(binder):
 def test_its_exception_is_translated_as_its_binder_does(binder, kernels):
     x = matrix()
     for module, kind in (binder.declared, IndexError), (kernels, RuntimeError):
-        with pytest.raises(kind, match="the kernel failed: x{300}!"):
+        with pytest.raises(kind, match=r"the kernel failed: x{300}!"):
             module.misbehave(x, "throw", x)
         with pytest.raises((RuntimeError, SystemError)):
             module.misbehave(x, "throw an int", x)
@@ -116,7 +116,7 @@ def test_scalars(wrapped):
         ):
             wrapped.scalars(*args)
     for first in x, torch.ones(1):
-        with pytest.raises(db.BridgeError, match="argument 'real': .*requires grad"):
+        with pytest.raises(db.BridgeError, match=r"argument 'real': .*requires grad"):
             wrapped.scalars(first, False, 0, 0, torch.ones((), requires_grad=True), "")
 
 

@@ -86,6 +86,14 @@ def test_a_declared_kernel_gets_the_stream_and_the_allocator_of_its_caller(wrapp
     assert cuda.calls() == []
 
 
+def test_a_declared_kernel_has_one_device_and_one_stream(kernels, cuda):
+    framework("gpu_arrays", **ITS_OWN)
+    with pytest.raises(db.DeviceError, match="argument 'report': it is on another stream"):
+        kernels.where(gpu_array(), None, on_gpu(dtype=(0, 32, 1)))
+    with pytest.raises(db.DeviceError, match="argument 'report': it is on another device"):
+        kernels.where(Forged(device=(10, 0)), None, Forged(device=(10, 1), dtype=(0, 32, 1)))
+
+
 def test_a_slice_on_a_device_is_ready_on_the_kernels_stream(binder, cuda):
     x = on_gpu(shape=(2, 3))
     result = binder.slice(x, 0, 1, 2, 1)

@@ -74,11 +74,14 @@ TRANSFORMS = {
     "duals": by_duals,
     "grad": func.grad,
     "jvp": lambda f: lambda x: func.jvp(f, (x,), (x + 1,)),
+    "linearize": lambda f: lambda x: func.linearize(f, x)[1](x + 1),
     "hessian": func.hessian,
     "jacfwd of jacfwd": lambda f: func.jacfwd(func.jacfwd(f)),
     "jacrev of jacrev": lambda f: func.jacrev(func.jacrev(f)),
     "vmap": lambda f: func.vmap(f, 1),
     "vmap of vmap of grad": lambda f: func.vmap(func.vmap(func.grad(f))),
+    "vmap of nothing": lambda f: lambda x: func.vmap(f)(x[:0]),
+    "vmap of functionalize": lambda f: func.vmap(func.functionalize(f)),
     "autograd of vmap": lambda f: by_autograd(lambda x: func.vmap(f)(x).sum()),
     "functionalize": func.functionalize,
     "checkpoint": lambda f: by_autograd(
@@ -184,12 +187,46 @@ def test_a_change_in_place(wrapped):
     with pytest.raises(db.ReadOnlyError, match="argument 'total': it has a gradient"):
         wrapped.accumulate(X, x)
     with pytest.raises(db.ReadOnlyError, match="vmap"):
-        func.vmap(wrapped.accumulate)(X, total)
+        func.vmap(wrapped.accumulate, (0, None))(X, total[0])
     state = np.zeros((2, 3), "f")
     wrapped.accumulate(x, state)
     with torch.no_grad():
         wrapped.add_to(X, x)
     assert (state.tolist(), x.tolist()) == (X.tolist(), (2 * X).tolist())
+
+
+def test_autograd_saves_a_result_or_a_state_only_if_the_vjp_reads_it(wrapped, kernels):
+    x, total = leaf(X), torch.zeros(2, 3)
+    (wrapped.accumulate(x, total).relu_() + wrapped.accumulate(x, total)).sum().backward()
+    assert x.grad.equal(torch.full_like(X, 6))
+    for vjp in (
+        lambda dy, y, x: (dy * y / x,),
+        lambda dy, y, x: [dy * y / x for _ in "a"],
+        lambda *given: (given[0] * given[1] / given[2],),
+        lambda dy, y, x: (dy * locals()["y"] / x,),
+    ):
+        doubled = db.wrap(kernels.doubled, returns=lambda x: x, vjp=vjp)
+        assert by_autograd(lambda x, doubled=doubled: doubled(x).sum())(X).equal(X / X * 2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            doubled(x).relu_().sum().backward()
+
+
+def test_a_vjp_gets_a_state_as_it_was_before_the_call(kernels):
+    accumulate = db.wrap(
+        kernels.accumulate,
+        inputs={"total": db.Spec(writable=True)},
+        returns=lambda x, total: x,
+        vjp=lambda dy, y, x, total: (dy * total, None),
+    )
+    for derive in by_autograd, func.grad:
+        total = X + 1
+        assert derive(lambda x, total=total: accumulate(x, total).sum())(X).equal(X + 1)
+        assert total.equal(2 * X + 1)
+
+
+def test_a_meta_tensor_beside_a_real_one(wrapped):
+    with pytest.raises(db.DeviceError, match="both on and off the meta device"):
+        wrapped.product(X, X.to("meta"))
 
 
 def test_a_wrong_vjp_is_named(kernels):

@@ -1,5 +1,7 @@
 """A declared kernel under `torch.compile` and `torch.export`."""
 
+import sys
+
 import pytest
 
 import dlpack_bridge as db
@@ -10,7 +12,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::F
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler():
+def fresh_compiler(monkeypatch):
+    monkeypatch.setenv("CONDA_PREFIX", sys.prefix)  # the Inductor of conda's 2.5 reads it
     torch.compiler.reset()
 
 
@@ -67,9 +70,28 @@ def test_numbers_and_transforms_in_a_graph(wrapped):
     assert torch.compile(slopes, fullgraph=True, backend="aot_eager")(X).equal(4 * X + 1)
 
 
+def test_a_state_and_writes_to_views_in_a_graph(wrapped):
+    accumulate, add_to = wrapped.accumulate, wrapped.add_to
+
+    def step(x, totals):
+        y = accumulate(x, totals[1:])
+        add_to(totals[1:], totals[:-1])
+        return y.relu_().sum()
+
+    found = []
+    for function in step, torch.compile(step, fullgraph=True, backend="aot_eager"):
+        x, totals = leaf(X), torch.zeros(3, 3)
+        function(x, totals).backward()
+        found.append((x.grad, totals))
+    expected = torch.full_like(X, 3), torch.stack([X[0], X[0] + X[1], X[1]])
+    torch.testing.assert_close(found, [expected] * 2)
+
+
 def test_a_wrong_argument_is_named(wrapped):
+    product = wrapped.product
+
     def wrong(x):
-        return wrapped.product(x, x.half())
+        return product(x, x.half())
 
     with pytest.raises(Exception, match=r"product\(\) argument 'y': found dtype float16"):
         torch.compile(wrong, fullgraph=True, backend="eager")(X)
@@ -126,29 +148,29 @@ class Model(torch.nn.Module):
 x = torch.ones(2, requires_grad=True)
 if not (saved := folder / "model.pt2").exists():
     torch.export.save(torch.export.export(Model(), (x.detach(),)), saved)
-print(torch.export.load(saved).module()(x).tolist())
-torch.compile(Model(), fullgraph=True)(x).backward(torch.ones(2))
-print(x.grad.tolist())
+loaded = torch.export.load(saved).module()
+print(loaded(x).tolist())
+for model in Model(), loaded:
+    y = torch.compile(model, fullgraph=True)(x)
+    print(torch.autograd.grad(y, x, torch.ones(2))[0].tolist())
 """
 
 
 def test_another_process_loads_an_export_and_gets_no_cached_gradient(kernels, tmp_path):
     for factor in 1, 3:
         code = IN_ANOTHER_PROCESS.format(folder=str(tmp_path), factor=factor)
-        assert building.run_with(kernels, code).splitlines() == [
-            "[3.0, 3.0]",
-            f"{[2.0 * factor] * 2}",
-        ]
+        printed = building.run_with(kernels, code).splitlines()
+        assert printed == ["[3.0, 3.0]", *[str([2.0 * factor] * 2)] * 2]
 
 
 def test_a_changed_vjp_changes_the_operators_name(kernels):
     def name_for(source):
         scope = {"__name__": "script"}
         exec(source, scope)
-        wrapper = db.wrap(kernels.doubled, returns=scope["abs"], vjp=scope["vjp"])
+        wrapper = db.wrap(kernels.doubled, returns=abs, vjp=scope["vjp"])
         return wrapper.operator().name().split("::doubled_")[1].split("_")[0]
 
-    source = "abs = lambda x: x\nK = 2\ndef by(dy, k=1): return dy * K * k\nvjp = lambda dy, y, x: by(dy)"
+    source = "K = 2\ndef by(dy, k=1): return dy * K * k\nvjp = lambda dy, y, x: by(dy)"
     changes = ("K = 2", "K = 3"), ("k=1", "k=2"), ("K * k", "K / k"), ("x: by(dy)", "x: by(y)")
     names = [name_for(source), *(name_for(source.replace(*change)) for change in changes)]
     assert len({*names}) == len(names)

@@ -88,6 +88,9 @@ class Private(PrivateNames):
     node_class = "_backward_cls"  # of an autograd function
     has_function_mode = Name("torch._C:_is_torch_function_mode_enabled")
 
+    # `wrap`, keeping an exported kernel's gradient from the cache. Its digest mostly does that too.
+    node_in_dynamo = Name("torch._dynamo.utils:get_current_node")
+
     # `wrap`, holding a PyTorch function to the rules of a trace.
     DispatchMode = Name("torch.utils._python_dispatch:TorchDispatchMode")
     hides_from_dynamo = "_should_skip_dynamo"  # a class method of that

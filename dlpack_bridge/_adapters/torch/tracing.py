@@ -73,6 +73,8 @@ def increment_version(x: Any) -> None:
 
 @untraced
 def _has_tangent(x: Any) -> bool:
+    if (is_enabled := Private.is_forward_grad_enabled) and not is_enabled():
+        return False  # none shows then, and asking would fail under a dispatch mode
     with unhooked():  # PyTorch does not nest dual levels, so the only one is 0
         return x.layout is torch.strided and _forward_ad.unpack_dual(x, level=0).tangent is not None
 

@@ -182,6 +182,24 @@ static int keep_apart(Call *call, int written, int at) {
     return check_argument(held);
 }
 
+/* A kernel is launched on one stream, so all that it has on a device must be ready there. */
+static int check_one_stream(const Call *call) {
+    const dlb_tensor *first = NULL;
+    for (int at = 0; at < call->count; at++) {
+        const Held *held = call->slots[at].held;
+        if (!held || is_on_host(held->tensor)) continue;
+        const dlb_tensor *tensor = &held->visible;
+        if (!first) first = tensor;
+        bool is_elsewhere = tensor->dl.device.device_id != first->dl.device.device_id;
+        if (!is_elsewhere && tensor->stream == first->stream) continue;
+        raise_error(HOOK_DEVICE_ERROR, "it is on another %s than an earlier argument; %s",
+                    is_elsewhere ? "device" : "stream",
+                    is_elsewhere ? "move it" : "convert the two to one framework");
+        return locate(call, at);
+    }
+    return 0;
+}
+
 static int accept_all(Call *call) {
     for (int written = 0; written < call->count; written++) {
         const Held *output = call->slots[written].held;
@@ -194,6 +212,7 @@ static int accept_all(Call *call) {
         Held *held = call->slots[at].held;
         if (held && accept_argument(held) < 0) return locate(call, at);
     }
+    if (check_one_stream(call) < 0) return -1;
     for (int at = 0; at < call->count; at++) {
         Slot *slot = &call->slots[at];
         if (!slot->meta) continue;
@@ -252,7 +271,7 @@ static PyObject *answer_all(const Call *call, Py_ssize_t count) {
 
 PyObject *apply_kernel(PyObject *kernel, uint64_t results, PyObject *args, PyObject *examples) {
     Call call;
-    PyObject **given[] = {&PyTuple_GET_ITEM(args, 0), &PyTuple_GET_ITEM(examples, 0)};
+    PyObject **given[] = {PySequence_Fast_ITEMS(args), PySequence_Fast_ITEMS(examples)};
     begin(&call, kernel);
     for (int at = 0; at < call.count; at++) {
         call.slots[at].is_result = results >> at & 1;

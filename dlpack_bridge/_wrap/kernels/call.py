@@ -35,6 +35,10 @@ class Call:
     def label(self) -> str:
         return self.wrapped.gradient.label
 
+    @property
+    def reads_results(self) -> bool:
+        return self.wrapped.gradient.reads_results
+
     def arguments(self, tensors: Tensors) -> Args:
         args = self.args.copy()
         for index, at in enumerate(self.places):

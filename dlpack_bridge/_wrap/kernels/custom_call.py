@@ -23,14 +23,13 @@ from dlpack_bridge._wrap import jax_caller
 from dlpack_bridge._wrap.callee import Tensors
 from dlpack_bridge._wrap.jax_vjp import with_vjp
 from dlpack_bridge._wrap.kernels.call import Call
-from dlpack_bridge._wrap.kernels.wrapped import Args, Results, Shortcut, WrappedKernel
+from dlpack_bridge._wrap.kernels.wrapped import Args, Results, Shortcut, WrappedKernel, is_reference
 from dlpack_bridge.devices._cuda_driver import address_if_installed
 
 jax: Any = sys.modules["jax"]
 jnp = jax.numpy
 batching, mlir = (load(f"jax.interpreters.{name}") for name in ("batching", "mlir"))
 ffi = getattr(jax, "ffi", None) or load("jax.extend.ffi")
-_Ref = getattr(jax, "Ref", ())
 _NOWHERE, _OPERAND, _RESULT, _LITERAL = range(4)
 _DEVICES = {"cpu": "cpu", "cuda": "cuda:0"}
 Metas = tuple[TensorMeta | None, ...]
@@ -67,26 +66,27 @@ class Side:
     is_traced = staticmethod(jax_caller.is_followed)
 
     def follows(self, values: Tensors) -> bool:
-        return any(isinstance(x, _Ref) for x in values) or jax_caller.follows(values)
+        return any(map(is_reference, values)) or jax_caller.follows(values)
 
     def call(self, given: Args) -> Results:
         wrapped, args = self._wrapped, [*given]
         written = [at for at in wrapped.written if args[at] is not None]
         for at in written:
-            if not isinstance(args[at], _Ref):
-                error = ReadOnlyError(
-                    "it is changed in place, which a JAX array cannot be; pass a jax.new_ref(...), "
-                    "or have the kernel write a result"
+            if not is_reference(args[at]):
+                wrapped.refuse(
+                    at,
+                    ReadOnlyError(
+                        "it is changed in place, which a JAX array cannot be; pass a "
+                        "jax.new_ref(...), or have the kernel write a result"
+                    ),
                 )
-                wrapped.locate(error, at)
-                raise error
         places = [
             at
             for at, x in enumerate(args)
             if (x is not None if at in wrapped.tensor_places else self.is_traced(x))
         ]
         call = Call(wrapped, args, places)
-        tensors = [args[at][...] if isinstance(args[at], _Ref) else args[at] for at in places]
+        tensors = [args[at][...] if is_reference(args[at]) else args[at] for at in places]
         if jax_caller.records_gradient(tensors):
             bind = functools.partial(_bind, call)
             found = with_vjp(call, bind, jax_caller.varying_alike(tensors))
@@ -110,7 +110,8 @@ def _written(call: Call) -> list[int]:
 
 
 def _bind(call: Call, tensors: Tensors) -> list[Any]:
-    wrapped = call.wrapped
+    # A transform may hand on a Python number as it is.
+    wrapped, tensors = call.wrapped, [x if hasattr(x, "shape") else jnp.asarray(x) for x in tensors]
     results = tuple(wrapped.described(wrapped.examples(call.arguments(tensors))))
     call.present(results)
     operands = [
@@ -133,7 +134,7 @@ def _has_one_cpu() -> bool:
 
 
 def _needs_no_compiler(wrapped: WrappedKernel) -> bool:
-    """Whether a call outside `jit` can be made at once, as for NumPy, for any shapes and scalars."""
+    """Whether a call outside `jit` can be made at once, as for NumPy."""
     return _has_one_cpu() and not wrapped.written
 
 
@@ -156,9 +157,7 @@ def _choose(call: Call, avals: Tensors, results: Metas, device: str | None) -> i
         if at in wrapped.tensor_places:
             values.append(TensorMeta(x.shape, x.dtype, device))
         elif x.shape:
-            error = LayoutError(f"found a tensor of shape {x.shape}, needed a number")
-            wrapped.locate(error, at)
-            raise error
+            wrapped.refuse(at, LayoutError(f"found a tensor of shape {x.shape}, needed a number"))
         else:
             values.append(np.zeros((), x.dtype).item())
     metas = [each and each._replace(device=device) for each in results]
@@ -167,7 +166,7 @@ def _choose(call: Call, avals: Tensors, results: Metas, device: str | None) -> i
 
 def _shapes(*avals: Any, call: Call, results: Metas) -> list[Any]:
     _choose(call, avals, results, None)
-    metas = [(each.shape, to_numpy(each.dtype)) for each in results if each]  # type: ignore[arg-type]
+    metas = [(each.shape, to_numpy(each.dtype)) for each in results if each]
     for _, dtype in metas:
         if jax.dtypes.canonicalize_dtype(dtype) != dtype:
             raise DTypeError(f"{call.wrapped.label}() has a result of {dtype}; set jax_enable_x64")
@@ -214,7 +213,7 @@ def _words(call: Call, index: int, results: Metas) -> list[int]:
                 word, texts = (start + len(texts)) << 32 | word, texts + x.encode()
             sources[at] = _LITERAL, word
     words = [n for at in range(len(kernel.parameters)) for n in sources.get(at, (_NOWHERE, 0))]
-    return words + np.frombuffer(texts + bytes(-len(texts) % 8), np.int64).tolist()
+    return [*words, *np.frombuffer(texts + bytes(-len(texts) % 8), np.int64).tolist()]
 
 
 def _lower(platform: str | None, context: Any, *operands: Any, call: Call, results: Metas) -> Any:
@@ -224,12 +223,13 @@ def _lower(platform: str | None, context: Any, *operands: Any, call: Call, resul
     index = _choose(call, context.avals_in, results, _DEVICES[platform])
     for at in call.places:
         if platform != "cpu" and at not in wrapped.tensor_places:
-            error = DeviceError(
-                "a number that JAX traces is on the device, and the kernel needs it on the host; "
-                "make it static, or have the kernel take a tensor"
+            wrapped.refuse(
+                at,
+                DeviceError(
+                    "a number that JAX traces is on the device, and the kernel needs it on the "
+                    "host; make it static, or have the kernel take a tensor"
+                ),
             )
-            wrapped.locate(error, at)
-            raise error
     parameters, written = wrapped.function.overloads[index].parameters, _written(call)
     given = [parameters[wrapped.positions[at]] for at in call.places]
     made = [parameters[at] for at, x in zip(wrapped.result_positions, results, strict=True) if x]

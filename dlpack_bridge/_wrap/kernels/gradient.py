@@ -1,5 +1,8 @@
 """The `vjp` of a declared kernel. It runs on the caller's tensors."""
 
+import dis
+import functools
+import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,12 +12,33 @@ from dlpack_bridge._wrap.callee import Tensors
 from dlpack_bridge._wrap.vjp import fitted, one_for_each
 
 
+def _may_read(function: object, position: int) -> bool:
+    """False if its code shows that it never uses that argument."""
+    if not isinstance(function, types.FunctionType):
+        return function is not None
+    return _is_used(function.__code__, position)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_used(code: types.CodeType, position: int) -> bool:
+    if position >= code.co_argcount or {"locals", "vars", "eval", "exec"} & {*code.co_names}:
+        return True
+    used = [each.argval for each in dis.get_instructions(code)]
+    name = code.co_varnames[position]
+    return any(name in x if isinstance(x, tuple) else name == x for x in used)
+
+
 class Gradient:
     def __init__(
         self, name: str, vjp: Callable[..., Any] | None, parameters: Sequence[Parameter]
     ) -> None:
         self._name, self._vjp, self._parameters = name, vjp, parameters
         self.label = f"the vjp of {name}()"
+        # What autograd does not save may change before the backward pass, as with `y += residual`.
+        self.reads_results = _may_read(vjp, 1)
+
+    def reads_argument(self, place: int) -> bool:
+        return _may_read(self._vjp, 2 + place)
 
     def path_to(self, place: int) -> str:
         return f"argument {self._parameters[place].name!r}"

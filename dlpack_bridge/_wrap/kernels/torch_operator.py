@@ -10,23 +10,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dlpack_bridge._adapters.operations import TensorMeta
-from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
+from dlpack_bridge._adapters.torch.dynamo import COMPILER
 from dlpack_bridge._adapters.torch.operations import OPERATIONS
 from dlpack_bridge._adapters.torch.private import Private
 from dlpack_bridge._adapters.torch.tracing import is_jit_tracing, is_transforming
 from dlpack_bridge._convert.declared import Parameter
-from dlpack_bridge._model.errors import BridgeError, LayoutError, ReadOnlyError
+from dlpack_bridge._model.errors import DeviceError, LayoutError
 from dlpack_bridge._wrap import torch_caller
 from dlpack_bridge._wrap.callee import Tensors
-from dlpack_bridge._wrap.kernels.call import Call
-from dlpack_bridge._wrap.kernels.wrapped import Args, Results, Shortcut, WrappedKernel
-from dlpack_bridge._wrap.torch_vjp import with_vjp
+from dlpack_bridge._wrap.kernels.torch_autograd import with_gradient, with_plain_gradient
+from dlpack_bridge._wrap.kernels.torch_schema import schema_of
+from dlpack_bridge._wrap.kernels.wrapped import Args, Results, Shortcut, WrappedKernel, packed
 
 torch: Any = sys.modules["torch"]
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _SYMBOLS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-# Any other is a `Scalar`, which unlike a `float` may be a symbol.
-_SCALAR_TYPES = {("bool",): "bool", ("int",): "SymInt", ("str",): "str"}
 _WATCHERS = (
     Private.mode_count or (lambda: True),
     Private.has_function_mode or (lambda: True),
@@ -55,10 +53,11 @@ def side_of(wrapped: WrappedKernel) -> "Operator":
     return _operators[key]
 
 
-def _is_differentiating() -> bool:
-    """Whether one of the transforms that are under way takes a derivative."""
+def _takes_functions() -> bool:
+    """Whether a transform is under way, and all of them take an autograd function."""
     stack = Private.transforms
-    return not stack or any(each.key().name in ("Grad", "Jvp") for each in stack() or ())
+    names = [each.key().name for each in stack() or ()] if stack else []
+    return is_transforming() and "Functionalize" not in names
 
 
 def _is_plain(tensors: Tensors) -> bool:
@@ -69,61 +68,11 @@ def _is_plain(tensors: Tensors) -> bool:
     return not (is_jit_tracing() or any(is_watching() for is_watching in _WATCHERS))
 
 
-def _type_in_schema(overloads: Sequence[Parameter], alias: int) -> str:
-    first, annotations = overloads[0], {each.annotation for each in overloads}
-    if first.reqs:
-        name = f"Tensor(a{alias}!)" if first.is_written else "Tensor"
-    else:
-        name = _SCALAR_TYPES.get(tuple(annotations), "Scalar")
-    return name + "?" * first.is_optional
+def _as_function(op: Any) -> Callable[..., Any]:
+    def call_operator(*args: Any, **kwargs: Any) -> Any:
+        return op(*args, **kwargs)
 
-
-def _schema_of(wrapped: WrappedKernel) -> str:
-    kernel = wrapped.function
-    columns = [*zip(*(overload.parameters for overload in kernel.overloads), strict=True)]
-    given = [
-        f"{_type_in_schema(columns[at], at)} {columns[at][0].name}" for at in wrapped.positions
-    ]
-    made = ["Tensor" + "?" * kernel.parameters[at].is_optional for at in wrapped.result_positions]
-    return f"({', '.join(given)}) -> ({', '.join(made)})"
-
-
-def _packed(results: Results) -> Any:
-    return results[0] if len(results) == 1 else results or None
-
-
-@hidden_from_dynamo
-def _backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
-    wrapped, scalars = context.call
-    args, saved, wanted = scalars.copy(), context.saved_tensors, []
-    needed = context.needs_input_grad
-    for index, at in enumerate(wrapped.tensor_places):
-        args[at] = saved[index]
-        if needed[1 + at]:
-            wanted.append(at)
-    return None, *wrapped.gradient.of(args, saved[-len(cotangents) :], cotangents, wanted)
-
-
-class _Differentiated(torch.autograd.Function):  # type: ignore[misc]
-    """For reverse mode alone, in half the time of `with_vjp`. It takes the arguments as they are."""
-
-    @staticmethod
-    def forward(context: Any, wrapped: WrappedKernel, *args: Any) -> Results:
-        results, scalars, tensors = wrapped.run(args), [*args], []
-        for at in wrapped.tensor_places:
-            tensors.append(args[at])
-            scalars[at] = None
-        context.call = wrapped, scalars
-        context.save_for_backward(*tensors, *results)
-        return results
-
-    backward = staticmethod(_backward)
-
-
-# The base's own method. That of `Function` first looks for transforms, which are ruled out here.
-_differentiated = super(torch.autograd.Function, _Differentiated).apply
-if _node := getattr(_Differentiated, Private.node_class, None):
-    _node.apply = _backward  # its own method only looks this up, in a tenth of a small call's time
+    return call_operator
 
 
 class Operator:
@@ -133,12 +82,12 @@ class Operator:
         self.shortcut = Shortcut(_WATCHERS, self._with_state)
         # An argument that is written must keep its strides. Any other is copied if it must be.
         strides = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
-        _library.define(name + _schema_of(wrapped), tags=(torch.Tag.pt2_compliant_tag, strides))
+        _library.define(name + schema_of(wrapped), tags=(torch.Tag.pt2_compliant_tag, strides))
         _library.impl(name, self._on_memory, "CompositeExplicitAutograd")
         _library.impl(name, self._under_autograd, "Autograd")
         self.op = getattr(torch.ops.dlpack_bridge, name).default
+        self._as_function = _as_function(self.op)
         torch.library.register_fake(self.op, self._on_fakes, lib=_library)
-        torch.library.register_vmap(self.op, self._over_batch, lib=_library)
 
     @staticmethod
     def is_traced(scalar: object) -> bool:
@@ -153,53 +102,33 @@ class Operator:
                 return None
         if not torch.is_grad_enabled():
             return self._run(args)
-        return None if self._wrapped.written else _differentiated(self._wrapped, *args)
+        wrapped = self._wrapped
+        return (
+            None
+            if wrapped.written or not self._result_count
+            else with_plain_gradient(wrapped, *args)
+        )
 
     def call(self, args: Args) -> Results:
         tensors = self._wrapped.tensors_in(args)
         if _is_plain(tensors):
             if torch_caller.records_gradient(tensors):
-                return self._with_gradient(args, tensors, self._run)
+                return with_gradient(self._wrapped, args, self._run)
             return self._run(args)
         args = self._arranged(args)
         # A transform must meet the autograd function before the operator.
-        if is_transforming() and _is_differentiating():
-            return self._with_gradient(args, self._wrapped.tensors_in(args), self._dispatched)
+        if _takes_functions():
+            return with_gradient(self._wrapped, args, self._dispatched)
         return self._dispatched(args)
 
     def _dispatched(self, args: Args) -> Results:
         found = self.op(*args)
         return (found,) if self._result_count == 1 else tuple(found or ())
 
-    def _with_gradient(
-        self, args: Args, tensors: Tensors, run: Callable[[Args], Results]
-    ) -> Results:
-        wrapped, places = self._wrapped, self._places
-        if wrapped.written:
-            self._refuse_followed_write(args)
-        if not self._result_count:
-            return run(args)
-        if len(tensors) < len(places):
-            places = [at for at in places if args[at] is not None]
-        call = Call(wrapped, args, places)
-        return call.results(with_vjp(call, lambda x: call.present(run(call.arguments(x))), tensors))
-
-    def _refuse_followed_write(self, args: Args) -> None:
-        """Beside results, what is changed in place is state, and takes no gradient from inputs."""
-        wrapped = self._wrapped
-        for at in wrapped.written if self._result_count else self._places:
-            if args[at] is not None and torch_caller.is_followed(args[at]):
-                error = (ReadOnlyError if at in wrapped.written else BridgeError)(
-                    "it has a gradient or is under a transform, which a change in place would "
-                    "cut; detach it, use no_grad, or have the kernel write a result"
-                )
-                wrapped.locate(error, at)
-                raise error
-
     def _arranged(self, given: Args) -> Args:
         """Puts the kernel's layouts into a trace, so that a compiler can make them with no copy."""
         wrapped = self._wrapped
-        args = [bool(x) if type(x) is torch.SymBool else x for x in given]
+        args: list[Any] = [bool(x) if type(x) is torch.SymBool else x for x in given]
         if not any(map(OPERATIONS.describe, wrapped.tensors_in(args))):
             return tuple(args)
         parameters = wrapped.function.overloads[wrapped.choose(self._values(args))].parameters
@@ -211,29 +140,27 @@ class Operator:
             if at not in wrapped.written:
                 args[at] = arrange(x, order)
             elif not x.permute(order).is_contiguous():
-                error = LayoutError(
-                    f"found strides {x.stride()}, needed the dim order {order}; writes to a copy "
-                    "would be lost, so none is made"
+                wrapped.refuse(
+                    at,
+                    LayoutError(
+                        f"found strides {x.stride()}, needed the dim order {order}; writes to a "
+                        "copy would be lost, so none is made"
+                    ),
                 )
-                wrapped.locate(error, at)
-                raise error
         return tuple(args)
 
     def _values(self, args: Sequence[Any]) -> list[Any]:
         """As `choose` takes them. The range of a symbol is checked when the graph runs."""
-        return [
-            OPERATIONS.describe(x) or TensorMeta(x.shape, x.dtype)
-            if isinstance(x, torch.Tensor)
-            else _SYMBOLS[type(x)]()
-            if type(x) in _SYMBOLS
-            else x
-            for x in args
-        ]
+        values = [_SYMBOLS[type(x)]() if type(x) in _SYMBOLS else x for x in args]
+        for at in self._places:
+            if (x := args[at]) is not None:
+                values[at] = OPERATIONS.describe(x) or TensorMeta(x.shape, x.dtype)
+        return values
 
     # The operator's own kernels.
 
     def _on_memory(self, *args: Any) -> Any:
-        return _packed(self._run(args))
+        return packed(self._run(args))
 
     def _below_autograd(self, args: Args) -> Results:
         if _is_plain(self._wrapped.tensors_in(args)):
@@ -243,14 +170,26 @@ class Operator:
 
     def _under_autograd(self, *args: Any) -> Any:
         if (results := self._wrapped.try_run(args)) is not None:
-            return _packed(results)
-        if torch_caller.records_gradient(tensors := self._wrapped.tensors_in(args)):
-            return _packed(self._with_gradient(args, tensors, self._below_autograd))
-        return _packed(self._below_autograd(args))
+            return packed(results)
+        if torch_caller.records_gradient(self._wrapped.tensors_in(args)):
+            self._keep_from_cache()
+            return packed(with_gradient(self._wrapped, args, self._below_autograd))
+        return packed(self._below_autograd(args))
+
+    def _keep_from_cache(self) -> None:
+        """Dynamo may meet the operator itself, as in an exported graph.
+
+        No digest sees all that a `vjp` does, so that node gets a function, which is never cached.
+        """
+        current = COMPILER in sys.modules and Private.node_in_dynamo
+        if current and (node := current()) and node.target in (self.op, self.op.overloadpacket):
+            node.target = self._as_function
 
     def _on_fakes(self, *args: Any) -> Any:
         wrapped, values = self._wrapped, self._values(args)
-        first = wrapped.tensors_in(args)[0]
+        first, *others = wrapped.tensors_in(args)
+        if any(x.is_meta != first.is_meta for x in others):  # the result would hold no values
+            raise DeviceError(f"{wrapped.label}() has tensors both on and off the meta device")
         like = next(each for each in values if isinstance(each, TensorMeta))
         metas = [
             each and like._replace(shape=each.shape, dtype=each.dtype, strides=None)
@@ -261,25 +200,7 @@ class Operator:
             meta and _empty(first, meta, parameters[at])
             for at, meta in zip(wrapped.result_positions, metas, strict=True)
         ]
-        return _packed(tuple(results))
-
-    def _over_batch(self, info: Any, axes: Sequence[Any], *given: Any) -> Any:
-        wrapped = self._wrapped
-        if wrapped.written:
-            raise ReadOnlyError(
-                f"{wrapped.label}() changes a tensor in place, which vmap rules out"
-            )
-        mapped = {at for at, axis in enumerate(axes) if axis is not None}
-        args = tuple(x.movedim(axes[at], 0) if at in mapped else x for at, x in enumerate(given))
-        element = [x.new_empty(x.shape[1:]) if at in mapped else x for at, x in enumerate(args)]
-        if wrapped.takes_batch(args, mapped, wrapped.described(wrapped.examples(tuple(element)))):
-            results = self.call(args)
-        else:
-            call = Call(wrapped, args, ())
-            results = call.results(
-                torch_caller.looped(lambda row: call.present(self.call(tuple(row))), args, mapped)
-            )
-        return _packed(results), _packed(tuple(None if x is None else 0 for x in results))
+        return packed(tuple(results))
 
 
 def _empty(like: Any, meta: TensorMeta, parameter: Parameter) -> Any:

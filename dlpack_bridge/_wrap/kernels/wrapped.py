@@ -32,8 +32,13 @@ class Shortcut(NamedTuple):
     """For plain tensors of one framework, and Python's scalars. runner.c reads it by position."""
 
     questions: tuple[Callable[[], object], ...]  # a yes to any means that something is watching
-    # It is called if a tensor has more than its values. None leaves the call to the whole procedure.
+    # For tensors that have more than their values. None leaves the call to the whole procedure.
     with_state: Callable[[Args], Results | None]
+
+
+def packed(results: Results) -> Any:
+    """As a function returns them."""
+    return results[0] if len(results) == 1 else results or None
 
 
 class WrappedKernel:
@@ -91,7 +96,7 @@ class WrappedKernel:
         tensors = [p.name for p in parameters if p.reqs]
         if unknown := [name for name in inputs if name not in tensors]:
             raise TypeError(
-                f"{self.label} has no tensor named {', '.join(unknown)}; it has {', '.join(tensors)}"
+                f"{self.label} has no tensor named {unknown[0]}; it has {', '.join(tensors)}"
             )
         return inputs
 
@@ -122,10 +127,16 @@ class WrappedKernel:
         if kwargs or len(args) != self._count:
             args = bound(self.label, self.parameters, args, kwargs)
         if self._inputs:
-            args = tuple(self._inputs.meet(args, {}))
+            args = self._met(self._inputs, args)
         if (results := self.try_run(args)) is None:
             results = self._call(args)
-        return results[0] if len(results) == 1 else results or None
+        return packed(results)
+
+    def _met(self, inputs: Binding, args: Args) -> Args:
+        if not (self.written and any(map(is_reference, args))):
+            return tuple(inputs.meet(args, {}))
+        met = inputs.meet([None if is_reference(x) else x for x in args], {})
+        return tuple(x if found is None else found for x, found in zip(args, met, strict=True))
 
     def _call(self, args: Args) -> Results:
         """If a gradient or a trace follows one argument, the rest join it in its framework."""
@@ -149,15 +160,15 @@ class WrappedKernel:
                     copy = False if at in self.written else None
                     values[at] = _native.convert(x, name, narrow=self.options.narrow, copy=copy)
             except Exception as error:
-                self.locate(error, at)
-                raise
+                self.refuse(at, error)
         return side.call(tuple(values))  # type: ignore[no-any-return]
 
     def tensors_in(self, args: Sequence[Any]) -> list[Any]:
         return [x for at in self.tensor_places if (x := args[at]) is not None]
 
-    def locate(self, error: Exception, place: int) -> None:
+    def refuse(self, place: int, error: Exception) -> NoReturn:
         self.function.locate(error, self.positions[place])
+        raise error
 
     def refuse_count(self, count: int) -> NoReturn:
         raise TypeError(
@@ -167,13 +178,10 @@ class WrappedKernel:
 
     def refuse_arguments(self, args: Sequence[Any]) -> None:
         """A wrong argument is a better cause than what it made `returns` raise."""
-        for at, x in enumerate(args):
-            if at in self.tensor_places and type(x) in (str, type(None)):
-                self.choose([None if place == at else ... for place in range(len(args))])
         self.choose([self._meta_if_any(at, x) for at, x in enumerate(args)])
 
     def _meta_if_any(self, place: int, x: Any) -> Any:
-        if place not in self.tensor_places:
+        if x is None or place not in self.tensor_places:
             return x if type(x) in SCALARS else ...
         return TensorMeta(x.shape, x.dtype) if hasattr(x, "shape") and hasattr(x, "dtype") else ...
 
@@ -219,7 +227,12 @@ class WrappedKernel:
         return [each and each.shape for each in whole] == shapes
 
 
+def is_reference(x: object) -> bool:
+    """JAX's mutable array, which is no source."""
+    return isinstance(x, getattr(sys.modules.get("jax"), "Ref", ()))
+
+
 def _framework_of(x: object) -> str | None:
-    if isinstance(x, getattr(sys.modules.get("jax"), "Ref", ())):  # it is no source
+    if is_reference(x):
         return "jax"
     return getattr(_native.dispatch_entry(x).adapter, "name", None)
