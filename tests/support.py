@@ -1,11 +1,13 @@
 """Helpers for all the tests."""
 
+import gc
 import importlib
 import os
 import re
 import subprocess
 import sys
 import textwrap
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -74,6 +76,22 @@ def read_only(array):
 
 def element_strides(array):
     return tuple(stride // array.itemsize for stride in array.strides)
+
+
+def assert_memory_is_flat(one_round):
+    def traced_after(rounds):
+        for _ in range(rounds):
+            one_round()
+        sys._clear_type_cache()  # it keeps the names of attributes
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        before, after = traced_after(50), traced_after(300)
+    finally:
+        tracemalloc.stop()
+    assert after - before < 300 * 32  # less than the smallest thing that a round could leak
 
 
 def python_calls_of(function, *args, **kwargs):

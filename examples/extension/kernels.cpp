@@ -106,6 +106,8 @@ void backward(Rows<const T> dy, Rows<const T> x, Vector<const T> weight, double 
         for (int64_t at = 0; at < width; at++) {
             weight_sums[at] += given[at] * row(at);
             bias_sums[at] += given[at];
+        }
+        for (int64_t at = 0; at < width; at++) {
             dx.data()[start + at] = (slope(at) - mean - row(at) * along) * row.scale;
         }
     }
@@ -117,8 +119,9 @@ void backward(Rows<const T> dy, Rows<const T> x, Vector<const T> weight, double 
 
 template <class T>
 void define_for(nanobind::module_ &m) {
-    dlb::def(m, "forward", forward<T>, "x", "weight", "bias", "eps", "y");
-    dlb::def(m, "backward", backward<T>, "dy", "x", "weight", "eps", "dx", "dweight", "dbias");
+    dlb::def(m, "layer_norm", forward<T>, "x", "weight", "bias", "eps", "y");
+    dlb::def(m, "layer_norm_backward", backward<T>, "dy", "x", "weight", "eps", "dx", "dweight",
+             "dbias");
 }
 
 NB_MODULE(kernels, m) {

@@ -4,7 +4,6 @@ import gc
 import subprocess
 import sys
 import time
-import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +13,7 @@ import pytest
 import dlpack_bridge as db
 from dlpack_bridge.conformance import Forged
 from tests.kernels import building
-from tests.support import aligned, need
+from tests.support import aligned, assert_memory_is_flat, need
 
 
 def block():
@@ -147,19 +146,7 @@ def test_memory_is_flat_on_every_way_out(binder):
         binder.keep(binder.axpy_new(1, matrix(), matrix()))
         binder.drop_without_gil()
 
-    def traced_after(rounds):
-        for _ in range(rounds):
-            misuse()
-        sys._clear_type_cache()  # it keeps the names of attributes
-        gc.collect()
-        return tracemalloc.get_traced_memory()[0]
-
-    tracemalloc.start()
-    try:
-        before, after = traced_after(50), traced_after(300)
-    finally:
-        tracemalloc.stop()
-    assert after - before < 300 * 32  # less than the smallest thing that a round could leak
+    assert_memory_is_flat(misuse)
 
 
 def test_a_tensor_may_outlive_the_interpreter(binder):

@@ -1,11 +1,9 @@
 """A kernel that dlb::def has declared, called as it is and through `wrap`, with no compiler."""
 
 import copy
-import gc
 import inspect
 import pickle
 import sys
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,7 +13,7 @@ import dlpack_bridge as db
 from dlpack_bridge.conformance import Forged
 from tests.kernels import building, declared
 from tests.kernels.declared import example
-from tests.support import need
+from tests.support import assert_memory_is_flat, need
 
 
 def matrix(dtype="f"):
@@ -215,28 +213,19 @@ def test_on_threads(wrapped):
 
 
 def test_memory_is_flat_on_every_way_out(kernels, wrapped):
-    def traced_after(rounds):
-        for _ in range(rounds):
-            x = matrix()
-            wrapped.weighted(x.T, x[:, 0])
-            kernels.affine(x.ravel()[1:], np.float32(1), 1, x.ravel()[:-1])
-            for call in (
-                lambda x=x: wrapped.misbehave(x, "throw"),
-                lambda x=x: wrapped.product(x, x.astype("d")),
-                lambda x=x: kernels.affine(x.T, 1, 1, x.T),
-            ):
-                with pytest.raises((RuntimeError, db.BridgeError)):
-                    call()
-        sys._clear_type_cache()
-        gc.collect()
-        return tracemalloc.get_traced_memory()[0]
+    def misuse():
+        x = matrix()
+        wrapped.weighted(x.T, x[:, 0])
+        kernels.affine(x.ravel()[1:], np.float32(1), 1, x.ravel()[:-1])
+        for call, arguments in (
+            (wrapped.misbehave, [x, "throw"]),
+            (wrapped.product, [x, x.astype("d")]),
+            (kernels.affine, [x.T, 1, 1, x.T]),
+        ):
+            with pytest.raises((RuntimeError, db.BridgeError)):
+                call(*arguments)
 
-    tracemalloc.start()
-    try:
-        before, after = traced_after(50), traced_after(300)
-    finally:
-        tracemalloc.stop()
-    assert after - before < 300 * 32
+    assert_memory_is_flat(misuse)
 
 
 def test_numpy_alone_loads_no_other_framework():

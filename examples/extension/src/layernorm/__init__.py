@@ -4,9 +4,11 @@ import dlpack_bridge as db
 from layernorm import kernels
 
 _ROWS, _VECTOR = db.Spec(shape=(..., "width")), db.Spec(shape=("width",))
-_backward = db.wrap(kernels.backward, returns=lambda dy, x, weight, eps: (x, weight, weight))
+_backward = db.wrap(
+    kernels.layer_norm_backward, returns=lambda dy, x, weight, eps: (x, weight, weight)
+)
 layer_norm = db.wrap(
-    kernels.forward,
+    kernels.layer_norm,
     inputs={"x": _ROWS, "weight": _VECTOR, "bias": _VECTOR},
     returns=lambda x, weight, bias, eps: x,
     batched=True,
