@@ -278,6 +278,12 @@ def test_an_exported_program_has_a_gradient_and_a_fixed_format(wrapped):
     assert words in exported.mlir_module()
 
 
+def test_a_symbolic_size_as_a_number(wrapped):
+    shape = jax.ShapeDtypeStruct(export.symbolic_shape("n"), "float32")
+    exported = export.export(jax.jit(lambda x: wrapped.affine(x, x.shape[0], 1)))(shape)
+    assert_same(exported.call(WEIGHTS), 3 * WEIGHTS + 1)
+
+
 def test_for_cuda_it_needs_an_overload_and_static_numbers(wrapped, kernels):
     for_cuda = lambda function: export.export(jax.jit(function), platforms=["cuda"])  # noqa: E731
     assert "@dlpack_bridge.declared_kernels.where(" in for_cuda(wrapped.where)(X).mlir_module()

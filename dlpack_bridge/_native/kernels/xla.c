@@ -332,7 +332,8 @@ static PyObject *xla_handler(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned long long address = 0;
     if (!PyArg_ParseTuple(args, "|K", &address)) return NULL;
     if (address) atomic_store(&get_current_device, (int (*)(int *))(uintptr_t)address);
-    return PyCapsule_New((void *)(address ? handle_on_cuda : handle_on_host), NULL, NULL);
+    return PyCapsule_New((void *)(uintptr_t)(address ? handle_on_cuda : handle_on_host), NULL,
+                         NULL);
 }
 
 PyMethodDef xla_functions[] = {

@@ -30,6 +30,7 @@ jax: Any = sys.modules["jax"]
 jnp = jax.numpy
 batching, mlir = (load(f"jax.interpreters.{name}") for name in ("batching", "mlir"))
 ffi = getattr(jax, "ffi", None) or load("jax.extend.ffi")
+_is_symbol = load("jax.export").is_symbolic_dim
 _NOWHERE, _OPERAND, _RESULT, _LITERAL = range(4)
 _DEVICES = {"cpu": "cpu", "cuda": "cuda:0"}
 Metas = tuple[TensorMeta | None, ...]
@@ -63,13 +64,15 @@ class Side:
         self._wrapped = wrapped
         _registered(wrapped.function)
 
-    is_traced = staticmethod(jax_caller.is_followed)
+    @staticmethod
+    def is_traced(scalar: object) -> bool:
+        return jax_caller.is_followed(scalar) or _is_symbol(scalar)
 
     def follows(self, values: Tensors) -> bool:
         return any(map(is_reference, values)) or jax_caller.follows(values)
 
     def call(self, given: Args) -> Results:
-        wrapped, args = self._wrapped, [*given]
+        wrapped, args = self._wrapped, [jnp.asarray(x) if _is_symbol(x) else x for x in given]
         written = [at for at in wrapped.written if args[at] is not None]
         for at in written:
             if not is_reference(args[at]):
