@@ -30,7 +30,6 @@ jax: Any = sys.modules["jax"]
 jnp = jax.numpy
 batching, mlir = (load(f"jax.interpreters.{name}") for name in ("batching", "mlir"))
 ffi = getattr(jax, "ffi", None) or load("jax.extend.ffi")
-_is_symbol = load("jax.export").is_symbolic_dim
 _NOWHERE, _OPERAND, _RESULT, _LITERAL = range(4)
 _DEVICES = {"cpu": "cpu", "cuda": "cuda:0"}
 Metas = tuple[TensorMeta | None, ...]
@@ -57,6 +56,11 @@ def _registered(kernel: Kernel) -> tuple[str, list[int]]:
         ids.append(id_)
     _register_target(target)
     return target, ids
+
+
+def _is_symbol(x: object) -> bool:
+    """In JAX 0.4.35, loading that module needs a package that JAX does not install."""
+    return bool((export := sys.modules.get("jax.export")) and export.is_symbolic_dim(x))
 
 
 class Side:

@@ -1,5 +1,6 @@
 """A declared kernel and the options of `wrap`: its arguments, its results and who calls it."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -83,7 +84,7 @@ class WrappedKernel:
         self.key = os.urandom(12).hex()
         BY_KEY[self.key] = self
         for name in _SIDES.keys() & sys.modules.keys():  # a saved program may be loaded next
-            if sys.modules[name]:
+            with contextlib.suppress(Exception):  # only a call from that framework needs it
                 self.side(name)
 
     def _specs(self) -> Mapping[str, Spec]:
