@@ -196,6 +196,8 @@ DLB_RARE PyObject *call_hook(Hook hook, const char *tuple_format, ...);
 void *expect_type(PyObject *object, PyTypeObject *type);
 /* Calls hook(first, second, error). The pending error stands unless the hook raises another. */
 DLB_RARE void *explain_failure(Hook hook, void *first, void *second);
+/* Likewise for owner.method(error, ...), unless it is an interrupt. Returns -1. */
+DLB_RARE int tell_of_failure(PyObject *owner, const char *method, const char *tuple_format, ...);
 DLB_RARE PyObject *take_exception(void);
 DLB_RARE void restore_exception(PyObject *stolen);
 Hook error_for(dlb_status status);

@@ -1,5 +1,5 @@
 /* Calls from C into Python, all through the module _hooks, which is loaded on first use. */
-#include "core.h"
+#include "conversion/conversion.h"
 
 #define HOOK_NAME(hook, name) #name,
 static const char *const hook_names[HOOK_COUNT] = {HOOKS(HOOK_NAME)};
@@ -65,12 +65,30 @@ void restore_exception(PyObject *stolen) {
 }
 
 /* Python cannot raise the same error again without making a cycle through its traceback. */
+static void *stands_unless_replaced(PyObject *stolen_failure, PyObject *stolen_answer) {
+    stolen_answer ? restore_exception(stolen_failure) : Py_DECREF(stolen_failure);
+    Py_XDECREF(stolen_answer);
+    return NULL;
+}
+
 void *explain_failure(Hook hook, void *first, void *second) {
     PyObject *failure = take_exception();
-    PyObject *none = call_hook(hook, "(OOO)", first, second, failure);
-    none ? restore_exception(failure) : Py_DECREF(failure);
-    Py_XDECREF(none);
-    return NULL;
+    return stands_unless_replaced(failure, call_hook(hook, "(OOO)", first, second, failure));
+}
+
+int tell_of_failure(PyObject *owner, const char *method, const char *tuple_format, ...) {
+    if (!failed_ordinarily()) return -1;
+    PyObject *failure = take_exception();
+    va_list values;
+    va_start(values, tuple_format);
+    PyObject *rest = Py_VaBuildValue(tuple_format, values);
+    va_end(values);
+    PyObject *first = rest ? PyTuple_Pack(1, failure) : NULL;
+    PyObject *args = first ? PySequence_Concat(first, rest) : NULL;
+    Py_XDECREF(first);
+    Py_XDECREF(rest);
+    stands_unless_replaced(failure, args ? PyObject_CallMethod(owner, method, "N", args) : NULL);
+    return -1;
 }
 
 void *raise_error(Hook error, const char *format, ...) {

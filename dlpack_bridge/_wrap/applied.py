@@ -29,7 +29,7 @@ _ONE_TENSOR = flatten(np.empty(0), "result")[1]  # the usual result, which needs
 _MOST_UNSHARED = 10_000  # containers
 
 
-def _has_shape_and_dtype(x: object) -> bool:
+def has_shape_and_dtype(x: object) -> bool:
     return hasattr(x, "shape") and hasattr(x, "dtype")
 
 
@@ -86,7 +86,7 @@ class Applied(Program):
     def declare(self, examples: object) -> None:
         """Take the results to be like these."""
         self.results, self.declared = _described(examples)
-        if _has_shape_and_dtype(examples):
+        if has_shape_and_dtype(examples):
             self.results = _ONE_TENSOR
 
     def unflatten(self, results: Tensors) -> Any:
@@ -215,7 +215,7 @@ def _described(examples: object) -> tuple[TreeDef, list[TensorMeta]]:
     """
     for unshares in False, True:
         treedef = TreeDef(lambda key: "result")
-        leaves = treedef.add({0: examples}, _has_shape_and_dtype, renews=True, unshares=unshares)
+        leaves = treedef.add({0: examples}, has_shape_and_dtype, renews=True, unshares=unshares)
         if not treedef.branch_count < treedef.unshared_size() <= _MOST_UNSHARED:
             break
     return treedef, [*map(meta_of, leaves)]

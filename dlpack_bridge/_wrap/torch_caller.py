@@ -17,6 +17,7 @@ from dlpack_bridge._adapters.torch.tracing import (
     is_transforming,
     may_be_dual,
     needs_gradient,
+    transform_names,
     untraced,
 )
 from dlpack_bridge._model.errors import ReadOnlyError
@@ -25,7 +26,7 @@ from dlpack_bridge._wrap.batches import vectorised
 from dlpack_bridge._wrap.callee import Indices, Tensors
 from dlpack_bridge._wrap.crossing import Crossing
 from dlpack_bridge._wrap.programs import Direction
-from dlpack_bridge._wrap.torch_vjp import nested_forward_mode, with_vjp
+from dlpack_bridge._wrap.torch_vjp import batch_in_front, nested_forward_mode, with_vjp
 
 torch: Any = sys.modules["torch"]
 examples_from = torch_graph_op.examples_from
@@ -57,12 +58,6 @@ def follows(tensors: Tensors) -> bool:
     return records_gradient(tensors) or is_transforming() or _is_traced(tensors)
 
 
-def _only_maps() -> bool:
-    """Whether every transform that is under way is a `vmap`."""
-    stack = Private.transforms
-    return bool(stack) and all(each.key().name == "Vmap" for each in stack())
-
-
 def call(crossing: Crossing, tensors: Tensors) -> Tensors:
     if crossing.written and any(is_followed(tensors[at]) for at in crossing.written):
         raise ReadOnlyError(
@@ -77,7 +72,7 @@ def call(crossing: Crossing, tensors: Tensors) -> Tensors:
 def _call(crossing: Crossing, tensors: Tensors, *, protects: bool = False) -> Tensors:
     function: Any = _Differentiated
     if is_transforming():
-        function, reruns = _Transformed, records_gradient(tensors) or not _only_maps()
+        function, reruns = _Transformed, records_gradient(tensors) or transform_names() != {"Vmap"}
     elif records_gradient(tensors):
         reruns = not _runs_once(crossing, tensors)
     elif is_jit_tracing():
@@ -222,7 +217,7 @@ def _over_batch(crossing: Crossing, tensors: Tensors, axes: Any) -> Tensors:
     if program.is_pure:
         return _call(crossing.of(program.batched(axes), crossing.where), tensors)
     mapped = frozenset(at for at, axis in enumerate(axes) if axis is not None)
-    moved = [x.movedim(axes[at], 0) if at in mapped else x for at, x in enumerate(tensors)]
+    moved = batch_in_front(tensors, axes)
     if whole := vectorised(program, crossing.constants, moved, mapped, torch):
         return _call(crossing.of(whole[0], crossing.where), whole[1])
     return looped(functools.partial(_call, crossing), moved, mapped)

@@ -1,7 +1,7 @@
 """A gradient that `wrap` is given, for a caller in PyTorch. Loaded once PyTorch is."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
@@ -23,6 +23,12 @@ def nested_forward_mode(context: Any) -> tuple[Any, list[Any]]:
     with Private.forward_mode(True):
         saved = [torch.autograd.forward_ad.unpack_dual(x).primal for x in context.saved_tensors]
     return Private.forward_mode(True), saved
+
+
+def batch_in_front(tensors: Tensors, axes: Sequence[int | None]) -> list[Any]:
+    """For a `vmap` method."""
+    pairs = zip(tensors, axes, strict=True)
+    return [x if axis is None else x.movedim(axis, 0) for x, axis in pairs]
 
 
 def _gradients(context: Any, saved: Tensors, cotangents: Tensors, wrt: Any) -> list[Any]:
@@ -105,8 +111,7 @@ class Transformed(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def vmap(info: Any, axes: tuple[Any, ...], vjp: Vjp, run: Run, *tensors: Any) -> Any:
         """The rule that PyTorch can generate would run `_jvp` on batches, where it fails."""
-        pairs = zip(tensors, axes[2:], strict=True)
-        moved = [x if axis is None else x.movedim(axis, 0) for x, axis in pairs]
+        moved = batch_in_front(tensors, axes[2:])
         fronts = [None if axis is None else 0 for axis in axes[2:]]
         over_batch = torch.vmap(lambda row: [*run(row)], (fronts,), randomness=info.randomness)
         results = with_vjp(_Mapped(vjp, fronts), lambda tensors: over_batch([*tensors]), moved)

@@ -129,6 +129,12 @@ def _state_of(x: Any) -> int:
     return (GRADIENT if is_dual(x) else 0) | (TRACE if _is_traced(x) else 0)
 
 
+def transform_names() -> set[str]:
+    """Those of the transforms that are under way. It is empty if PyTorch does not tell."""
+    stack = Private.transforms
+    return {each.key().name for each in (stack and stack()) or ()}
+
+
 def is_beside_transform(x: Any) -> bool:
     """Whether a transform is under way, and does not follow `x`."""
     if Private.current_transform:

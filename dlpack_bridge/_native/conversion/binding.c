@@ -160,15 +160,6 @@ static int meet_one(Meeting *meeting, PyObject *const *check, PyObject *x) {
     return answer;
 }
 
-static DLB_RARE int locate_failure(PyObject *binding, PyObject *argument) {
-    if (!failed_ordinarily()) return -1;
-    PyObject *failure = take_exception();
-    PyObject *none = PyObject_CallMethod(binding, "locate", "OO", failure, argument);
-    none ? restore_exception(failure) : Py_DECREF(failure);
-    Py_XDECREF(none);
-    return -1;
-}
-
 static PyObject *argument_at(const Meeting *meeting, PyObject *key) {
     if (!PyLong_CheckExact(key)) return PyObject_GetItem(meeting->kwargs, key);
     return PySequence_GetItem(meeting->args, PyLong_AsSsize_t(key));
@@ -182,7 +173,10 @@ static int meet_each(Meeting *meeting, PyObject *checks) {
                      : x == Py_None ? 0
                                     : meet_one(meeting, PySequence_Fast_ITEMS(check), x);
         Py_XDECREF(x);
-        if (result < 0) return locate_failure(meeting->binding, PyTuple_GET_ITEM(check, ARGUMENT));
+        if (result < 0) {
+            return tell_of_failure(meeting->binding, "locate", "(O)",
+                                   PyTuple_GET_ITEM(check, ARGUMENT));
+        }
     }
     return 0;
 }

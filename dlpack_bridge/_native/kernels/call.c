@@ -40,13 +40,7 @@ static void end(Call *call) {
 
 /* Makes the pending error name its parameter. */
 static DLB_RARE int locate(const Call *call, int at) {
-    if (!failed_ordinarily()) return -1;
-    PyObject *failure = take_exception();
-    PyObject *none = PyObject_CallMethod(call->kernel, "locate", "Oii", failure, at,
-                                         (int)call->slots[at].is_result);
-    none ? restore_exception(failure) : Py_DECREF(failure);
-    Py_XDECREF(none);
-    return -1;
+    return tell_of_failure(call->kernel, "locate", "(ii)", at, (int)call->slots[at].is_result);
 }
 
 static const Tensor *tensor_in(const Slot *slot) {

@@ -48,23 +48,16 @@ static bool is_among(PyObject *object, PyObject *tuple) {
     return false;
 }
 
-/* The failure of `returns` stands, unless an argument is at fault. */
-static DLB_RARE void *explain_returns(const Runner *runner, PyObject *args) {
-    if (!failed_ordinarily()) return NULL;
-    PyObject *failure = take_exception();
-    PyObject *none = PyObject_CallMethod(runner->owner, "refuse_arguments", "(O)", args);
-    none ? restore_exception(failure) : Py_DECREF(failure);
-    Py_XDECREF(none);
-    return NULL;
-}
-
 /* examples(args): a tuple with one for each result. A list that is an argument is one tensor. */
 static PyObject *examples(PyObject *self, PyObject *args) {
     const Runner *runner = (Runner *)self;
     if (!is_tuple_of(args, runner->argument_count)) return NULL;
     if (!runner->result_count) return PyTuple_New(0);
     PyObject *found = PyObject_Call(runner->returns, args, NULL);
-    if (!found) return explain_returns(runner, args);
+    if (!found) {
+        tell_of_failure(runner->owner, "blame_arguments", "(O)", args);
+        return NULL;
+    }
     bool are_several = (PyTuple_Check(found) || PyList_Check(found)) && !is_among(found, args);
     Py_SETREF(found, are_several ? PySequence_Tuple(found) : PyTuple_Pack(1, found));
     if (!found || PyTuple_GET_SIZE(found) == runner->result_count) return found;

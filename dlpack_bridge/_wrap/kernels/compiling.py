@@ -10,9 +10,10 @@ from typing import Any
 from dlpack_bridge._adapters.torch.tracing import may_be_dual
 from dlpack_bridge._contracts.compiling import Decision, in_graph, outside_graph
 from dlpack_bridge._wrap.call import BY_KEY
+from dlpack_bridge._wrap.kernels.wrapped import SCALARS
 
 torch: Any = sys.modules["torch"]
-_IN_A_GRAPH = (torch.Tensor, bool, int, float, str, type(None))
+_IN_A_GRAPH: tuple[type, ...] = (torch.Tensor, *SCALARS)
 
 
 def _decide_to_call(key: str, keywords: tuple[str, ...], inputs: Any) -> Decision:

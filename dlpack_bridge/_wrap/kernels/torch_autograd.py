@@ -12,7 +12,7 @@ from dlpack_bridge._wrap import torch_caller
 from dlpack_bridge._wrap.callee import Tensors
 from dlpack_bridge._wrap.kernels.call import Call
 from dlpack_bridge._wrap.kernels.wrapped import Args, Results, WrappedKernel
-from dlpack_bridge._wrap.torch_vjp import Run, Transformed, with_vjp
+from dlpack_bridge._wrap.torch_vjp import Run, Transformed, batch_in_front, with_vjp
 
 torch: Any = sys.modules["torch"]
 
@@ -60,8 +60,7 @@ class _Transformed(Transformed):
                 f"{wrapped.label}() changes a tensor in place, which vmap rules out"
             )
         mapped = {at for at, axis in zip(call.places, axes, strict=True) if axis is not None}
-        pairs = zip(tensors, axes, strict=True)
-        args = call.arguments([x if axis is None else x.movedim(axis, 0) for x, axis in pairs])
+        args = call.arguments(batch_in_front(tensors, axes))
         element = tuple(
             x.new_empty(x.shape[1:]) if at in mapped else x for at, x in enumerate(args)
         )

@@ -13,7 +13,7 @@ from dlpack_bridge._adapters.operations import TensorMeta
 from dlpack_bridge._adapters.torch.dynamo import COMPILER
 from dlpack_bridge._adapters.torch.operations import OPERATIONS
 from dlpack_bridge._adapters.torch.private import Private
-from dlpack_bridge._adapters.torch.tracing import is_jit_tracing, is_transforming
+from dlpack_bridge._adapters.torch.tracing import is_jit_tracing, is_transforming, transform_names
 from dlpack_bridge._convert.declared import Parameter
 from dlpack_bridge._model.errors import DeviceError, LayoutError
 from dlpack_bridge._wrap import torch_caller
@@ -51,13 +51,6 @@ def side_of(wrapped: WrappedKernel) -> "Operator":
     for cls in _PLAIN:
         wrapped.shortcuts.setdefault(cls, _operators[key].shortcut)
     return _operators[key]
-
-
-def _takes_functions() -> bool:
-    """Whether a transform is under way, and all of them take an autograd function."""
-    stack = Private.transforms
-    names = [each.key().name for each in stack() or ()] if stack else []
-    return is_transforming() and "Functionalize" not in names
 
 
 def _is_plain(tensors: Tensors) -> bool:
@@ -116,8 +109,8 @@ class Operator:
                 return with_gradient(self._wrapped, args, self._run)
             return self._run(args)
         args = self._arranged(args)
-        # A transform must meet the autograd function before the operator.
-        if _takes_functions():
+        # A transform must meet the autograd function before the operator. Functionalize takes none.
+        if is_transforming() and "Functionalize" not in transform_names():
             return with_gradient(self._wrapped, args, self._dispatched)
         return self._dispatched(args)
 

@@ -16,6 +16,7 @@ from dlpack_bridge._contracts.spec import Spec
 from dlpack_bridge._convert.declared import Kernel, as_scalar, bound, signature_of
 from dlpack_bridge._loading import load
 from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._wrap.applied import has_shape_and_dtype
 from dlpack_bridge._wrap.call import BY_KEY, Options
 from dlpack_bridge._wrap.inputs import checked_inputs
 from dlpack_bridge._wrap.kernels.digest import digest_of
@@ -23,7 +24,7 @@ from dlpack_bridge._wrap.kernels.gradient import Gradient
 
 Args = tuple[Any, ...]
 Results = tuple[Any, ...]  # one for each result of the kernel. An optional one may be None.
-SCALARS = frozenset({bool, int, float, str, type(None)})
+SCALARS = frozenset[type]({bool, int, float, str, type(None)})
 # JAX comes first, as a tracer could be no constant of PyTorch, but a parameter can be one of JAX.
 _SIDES = {"jax": "custom_call", "torch": "torch_operator"}
 _ONLY_WRITABLE = Spec(writable=True)
@@ -177,14 +178,14 @@ class WrappedKernel:
             f"{len(self.result_positions)} examples, and gave {count}"
         )
 
-    def refuse_arguments(self, args: Sequence[Any]) -> None:
+    def blame_arguments(self, failure: Exception, args: Sequence[Any]) -> None:
         """A wrong argument is a better cause than what it made `returns` raise."""
         self.choose([self._meta_if_any(at, x) for at, x in enumerate(args)])
 
     def _meta_if_any(self, place: int, x: Any) -> Any:
         if x is None or place not in self.tensor_places:
             return x if type(x) in SCALARS else ...
-        return TensorMeta(x.shape, x.dtype) if hasattr(x, "shape") and hasattr(x, "dtype") else ...
+        return TensorMeta(x.shape, x.dtype) if has_shape_and_dtype(x) else ...
 
     def described(self, examples: Results) -> list[TensorMeta | None]:
         metas = []
