@@ -7,7 +7,7 @@ tensor([0, 1, 2])
 
 import typing as _typing
 
-from dlpack_bridge import _loading
+from dlpack_bridge import _ancestry, _loading
 from dlpack_bridge._model.errors import (
     BridgeError,
     BridgeWarning,
@@ -67,6 +67,7 @@ __all__ = [
     "require",
     "save",
     "set_num_threads",
+    "share",
     "to_dlpack",
     "track_copies",
     "wrap",
@@ -94,10 +95,13 @@ _HOMES = {
     "register": "_adapters.registry",
     "save": "_storage.writer",
     "set_num_threads": "_model.host_copy",
+    "share": "_sharing.share",
     "track_copies": "_model.tracking",
     "wrap": "_wrap.wrapper",
 }
 _SUBMODULES = ("_hooks", "abi", "conformance", "devices", "integrations", "testing")
+
+_ancestry.prepare_for_children()
 
 if _typing.TYPE_CHECKING:
     from dlpack_bridge import abi as abi
@@ -119,6 +123,7 @@ if _typing.TYPE_CHECKING:
     from dlpack_bridge._model.host_copy import get_num_threads, set_num_threads
     from dlpack_bridge._model.layout import Layout
     from dlpack_bridge._model.tracking import track_copies
+    from dlpack_bridge._sharing.share import share
     from dlpack_bridge._storage.reader import load, load_metadata
     from dlpack_bridge._storage.writer import save
     from dlpack_bridge._wrap.wrapper import wrap

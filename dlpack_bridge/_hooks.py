@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from dlpack_bridge import _pickling
+from dlpack_bridge import _pickling, _sharing
 from dlpack_bridge._adapters import third_party
 from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
 from dlpack_bridge._contracts.spec import Spec

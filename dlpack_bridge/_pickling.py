@@ -14,39 +14,17 @@ from dlpack_bridge._model.dtype import DType
 from dlpack_bridge._model.errors import DeviceError, InvalidTensorError
 from dlpack_bridge._model.host_copy import copy_on_host
 from dlpack_bridge._model.tracking import note_copy
-from dlpack_bridge._model.views import (
-    IS_COPY,
-    READ_ONLY,
-    meta_tensor,
-    span_of,
-    view,
-    without_repeats,
-)
+from dlpack_bridge._model.views import IS_COPY, READ_ONLY, meta_tensor, span_of, view
 from dlpack_bridge._native import Tensor
 
 _IN_BAND = "a pickle before protocol 5 holds its own bytes"
 
 
-def _fills_its_span(tensor: Tensor) -> bool:
-    """Whether every bit from its lowest element to its highest is its own."""
-    bits = _native.element_bits(tensor.dtype)
-    if tensor.is_dense or bits % 8:
-        return tensor.is_dense and tensor.size * bits % 8 == 0
-    reach = 1
-    for stride, extent in sorted(zip(map(abs, tensor.strides), tensor.shape, strict=True)):
-        if extent > 1 and stride > reach:
-            return False
-        reach += stride * (extent - 1)
-    return True
-
-
-def _without_gaps(tensor: Tensor, reason: str) -> Tensor:
-    """A dense copy. A broadcast axis is copied once and stays broadcast, as it may be huge."""
-    if tensor.is_dense:
-        return copy_on_host(tensor, tensor.strides, reason=reason)
-    copy = copy_on_host(without_repeats(tensor), reason=reason)
-    strides = [new if old else 0 for new, old in zip(copy.strides, tensor.strides, strict=True)]
-    return view(copy, geometry=(tensor.shape, strides))
+def _replica(tensor: Tensor, reason: str) -> Tensor:
+    copy = _native.replicate(tensor)
+    low, high = copy._span
+    note_copy(high - low, reason)
+    return copy
 
 
 def _check_on_cpu(tensor: Tensor) -> None:
@@ -62,23 +40,15 @@ def _check_on_cpu(tensor: Tensor) -> None:
 def deep_copy(tensor: Tensor) -> Tensor:
     """What a pickle of it would give, in one copy."""
     _check_on_cpu(tensor)
-    reason = "deepcopy was called"
-    if tensor.is_dense or not _fills_its_span(tensor):
-        copy = _without_gaps(tensor, reason)
-    else:  # its elements may overlap
-        span, geometry = (
-            copy_on_host(span_of(tensor), reason=reason),
-            (tensor.shape, tensor.strides),
-        )
-        copy = view(span, geometry=geometry, dtype=tensor.dtype, shift=-tensor._span[0])
+    copy = _replica(tensor, "deepcopy was called")
     return view(copy, add=tensor._flags & READ_ONLY, remove=IS_COPY)
 
 
 def reduce(tensor: Tensor, protocol: SupportsIndex) -> tuple[Any, ...]:
     _check_on_cpu(tensor)
     readonly = tensor.readonly
-    if not _fills_its_span(tensor):
-        tensor = _without_gaps(tensor, "a pickle leaves out the gaps")
+    if not _native.fills_its_span(tensor):
+        tensor = _replica(tensor, "a pickle leaves out the gaps")
     span, shared = span_of(tensor), int(protocol) >= 5
     if not shared:
         note_copy(span.nbytes, _IN_BAND)

@@ -11,17 +11,19 @@ from dlpack_bridge._convert import targets
 from dlpack_bridge._convert.device_steps import Planner
 from dlpack_bridge._convert.execute import execute
 from dlpack_bridge._convert.plan import plan
+from dlpack_bridge._convert.reasons import why_target_copies
 from dlpack_bridge._convert.requirements import LOOKING, Requirements
 from dlpack_bridge._model.casting import value_type
-from dlpack_bridge._model.device import Device, is_host
+from dlpack_bridge._model.device import CPU_TYPE, Device, is_host
 from dlpack_bridge._model.dtype import DType
+from dlpack_bridge._model.errors import BridgeError, DeviceError
 from dlpack_bridge._model.layout import Layout, Order, parse_order
 from dlpack_bridge._model.views import meta_tensor
 from dlpack_bridge._native import Tensor
 
 
 def plan_empty(
-    to: object, dtype: object, order: Order, *, device: object = None
+    to: object, dtype: object, order: Order, *, device: object = None, shared: object = False
 ) -> tuple[Requirements, Tensor, Allocator | None]:
     """The requirements, a meta tensor of the dtype, and the allocator unless that is the host's."""
     to = Tensor if to is None else to
@@ -31,10 +33,27 @@ def plan_empty(
     kind = DType("float32" if dtype is None else dtype)
     if reqs.target and kind.lanes == 1 and reqs.target.lacks(kind):
         kind = value_type(kind)
+    if not isinstance(shared, bool):
+        raise TypeError(f"shared must be True or False, not {shared!r}")
+    if shared:
+        return _in_shared_memory(reqs, kind), meta_tensor((), kind), None
     if reqs.here is None:
         return reqs, meta_tensor((), kind), _allocator(kind, reqs)
     on = cache(partial(_allocator, kind))
     return reqs, meta_tensor((), kind), lambda *layout: on(reqs.now())(*layout)  # type: ignore[misc]
+
+
+def _in_shared_memory(reqs: Requirements, dtype: DType) -> Requirements:
+    """The result must be that very memory, since writes to a copy would reach nobody."""
+    target, where = reqs.target, reqs.options.device
+    if where and where.type != CPU_TYPE:
+        raise DeviceError(f'shared memory is on cpu, and not on {where}; pass device="cpu"')
+    if target and (target.copies or dtype in target.fallback.copied):
+        raise BridgeError(
+            f"{why_target_copies(reqs, dtype)}, which would not be in shared memory; "
+            "leave out like=, or pass the filled tensor to share"
+        )
+    return targets.changed(reqs, copy=False)
 
 
 def _allocator(dtype: DType, reqs: Requirements) -> Allocator | None:

@@ -104,6 +104,7 @@ class Requirements(_native.Requirements):
             uncast=uncast,
             narrows_by_setting=bool(options.narrow and target[0] and target[0].withholds),
             here=here,
+            for_sharing=options.for_sharing,
         )
         reqs.options, reqs.target, reqs.cache = options, target[0], {}
         return reqs

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 from dlpack_bridge import _native
 from dlpack_bridge._adapters.torch.dynamo import hidden_from_dynamo
 from dlpack_bridge._convert import targets, tree_casts
+from dlpack_bridge._convert.requirements import Requirements
 from dlpack_bridge._model.layout import Order
 from dlpack_bridge._trees import TreeDef
 
@@ -20,21 +21,28 @@ class _TreeDefOfObj(TreeDef):
     _name = staticmethod(lambda key: "at obj")
 
 
-def _called_from_c(function: Function) -> Function:
-    """A callable that looks like `function`, and goes straight to where that leads.
+def tree_converter(
+    function: Callable[..., Any], requirements: Callable[..., Requirements]
+) -> _native.TreeConverter:
+    """It takes the keywords of `function`, and `requirements` reads them.
 
     `function` itself runs only under `torch.compile`, or for arguments that C cannot bind.
     """
-    converter = _native.TreeConverter(
+    return _native.TreeConverter(
         function=hidden_from_dynamo(function),
         keywords=tuple(function.__kwdefaults__ or ()),
         treedef=_TreeDefOfObj,
-        requirements=_native.requirements_of_convert,
+        requirements=requirements,
         resolve=targets.resolve,
         rule_for=tree_casts.rule_for,
         known_casts=tree_casts.known_casts,
         cast_once=tree_casts.cast_once,
     )
+
+
+def _called_from_c(function: Function) -> Function:
+    """A callable that looks like `function`, and goes straight to where that leads."""
+    converter = tree_converter(function, _native.requirements_of_convert)
     return cast(Function, functools.update_wrapper(converter, function))
 
 

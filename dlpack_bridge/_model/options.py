@@ -25,6 +25,7 @@ class Options(NamedTuple):
     lends: bool = False  # the result is used only during a call, while the source stays as it is
     only_looks: bool = False  # no source may be computed or used up
     only_reads: bool = False  # only the values matter, so what cannot be imported is downloaded
+    for_sharing: bool = False  # copies are put off, so that one shared block can take them all
     is_strict: bool = False  # `stream` is taken only as DLPack spells it
 
     @property

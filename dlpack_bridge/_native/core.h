@@ -183,6 +183,9 @@ typedef union {
     X(HOOK_REBIND, copyto.rebind)                                  \
     X(HOOK_NOTE_REPLAYED, replay.note_copies)                      \
     X(HOOK_NOTE_COPYTO, copyto.note)                               \
+    X(HOOK_HOME_ARENA, _sharing.arenas.home)                       \
+    X(HOOK_REFUSE_SHARING, _sharing.refusals.refuse)               \
+    X(HOOK_NOTE_SHARED, _sharing.share.note_copied)                \
     X(HOOK_CAST_LIMITS, casting.limits_for_engine)                 \
     X(HOOK_REFUSE_VALUE, casting.refuse_value)
 #define HOOK_ENUMERATOR(hook, name) hook,
@@ -220,6 +223,7 @@ extern PyMethodDef cache_functions[];
     X(address) X(byte_offset) X(copy) X(cpu) X(destination) X(device) X(dl_device) X(dtype)  \
     X(like) X(max_version) X(nbytes) X(order) X(owner) X(readonly) X(shape) X(source)        \
     X(stream) X(stream_of) X(strides) X(to) X(C) X(cache) X(fix) X(start) X(step) X(stop)    \
+    X(shared)                                                                                \
     X(__array_interface__) X(__cuda_array_interface__) X(__dlpack__) X(__dlpack_device__)
 // clang-format on
 #define NAME_ENUMERATOR(name) NAME_##name,

@@ -1,5 +1,6 @@
 /* Puts dlpack_bridge._core together. */
 #include "devices/cuda.h"
+#include "sharing/sharing.h"
 #include "torch/torch.h"
 
 static PyModuleDef definition = {
@@ -33,7 +34,8 @@ static int add_functions(PyObject *module) {
         opencl_functions,  pointer_functions,      torch_bytes_functions, empty_functions,
         binding_functions, torch_reader_functions, view_functions,        list_functions,
         part_functions,    copy_functions,         bool_functions,        cast_functions,
-        setting_functions, file_functions,         join_functions,        xla_functions};
+        setting_functions, file_functions,         join_functions,        xla_functions,
+        replica_functions};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(groups); at++) {
         if (PyModule_AddFunctions(module, groups[at]) < 0) return -1;
     }
@@ -133,7 +135,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
 #endif
     if (add_types(module) < 0 || add_functions(module) < 0 || add_constants(module) < 0 ||
-        add_trees(module) < 0 || add_api(module) < 0) {
+        add_trees(module) < 0 || add_sharing(module) < 0 || add_api(module) < 0) {
         Py_CLEAR(module);
     }
     return module;

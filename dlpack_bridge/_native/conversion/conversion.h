@@ -85,6 +85,7 @@ typedef struct {
     int may_discard;       /* the autograd and tracing state that the result may lack */
     int stays_own;         /* the source's framework keeps that state, and makes any write */
     int forbids_copy, has_stream, narrows_by_setting, target_copies, ties;
+    int for_sharing;    /* a copy that is replayed is left for `share_leaves` to make */
     PyObject *adapter;  /* the target's, or NULL */
     PyObject *own_type; /* a source of this type is the result */
     PyObject *here;     /* gives the requirements for the device that is current now, or NULL */

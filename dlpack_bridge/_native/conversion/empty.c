@@ -1,7 +1,8 @@
 /* `empty`. Python plans for all but the shape, in _convert/empty.py. */
+#include "../sharing/sharing.h"
 #include "conversion.h"
 
-enum { SHAPE, DTYPE, LIKE, ORDER, DEVICE };
+enum { SHAPE, DTYPE, LIKE, ORDER, DEVICE, SHARED };
 /* The items of a plan. */
 enum { REQUIREMENTS, EXAMPLE, ALLOCATOR };
 
@@ -20,10 +21,10 @@ static PyObject *dtype_of(PyObject *like, DispatchEntry *usual) {
     return call_hook(HOOK_DTYPE_OF_LIKE, "(O)", like);
 }
 
-static Py_NO_INLINE PyObject *recall_with_device(PyObject *const *args) {
-    PyObject *keyword = PyTuple_Pack(1, names[NAME_device]);
-    PyObject *plan = keyword ? recall(HOOK_PLAN_EMPTY, args, 3, keyword) : NULL;
-    Py_XDECREF(keyword);
+static Py_NO_INLINE PyObject *recall_with_keywords(PyObject *const *args) {
+    PyObject *keywords = PyTuple_Pack(2, names[NAME_device], names[NAME_shared]);
+    PyObject *plan = keywords ? recall(HOOK_PLAN_EMPTY, args, 3, keywords) : NULL;
+    Py_XDECREF(keywords);
     return plan;
 }
 
@@ -39,9 +40,9 @@ static PyObject *recall_plan(PyObject *const *values) {
         dtype = dtype_of(like, to == entry->like ? entry : NULL);
     }
     if (dtype) {
-        PyObject *args[] = {to, dtype, values[ORDER], values[DEVICE]};
-        plan =
-            args[3] == Py_None ? recall(HOOK_PLAN_EMPTY, args, 3, NULL) : recall_with_device(args);
+        PyObject *args[] = {to, dtype, values[ORDER], values[DEVICE], values[SHARED]};
+        bool is_usual = values[DEVICE] == Py_None && values[SHARED] == Py_False;
+        plan = is_usual ? recall(HOOK_PLAN_EMPTY, args, 3, NULL) : recall_with_keywords(args);
     }
     Py_XDECREF(entry);
     Py_XDECREF(to);
@@ -71,8 +72,10 @@ static Tensor *meta_in_order(PyObject *shape, const Contract *contract, const Te
     return meta;
 }
 
-static PyObject *from_the_host(Requirements *reqs, Tensor *tensor) {
-    if (give_memory(tensor, alignment_of_copy(reqs, tensor)) < 0) return NULL;
+static PyObject *from_the_host(Requirements *reqs, Tensor *tensor, bool is_shared) {
+    uint64_t align = alignment_of_copy(reqs, tensor);
+    if ((is_shared ? give_shared_memory(tensor, align) : give_memory(tensor, align)) < 0)
+        return NULL;
     if (tensor->view.dtype.code == kDLBool || (tensor->flags & TENSOR_PADDED)) {
         memset(tensor->view.data, 0, (size_t)tensor->extent.high); /* not every byte is a value */
     }
@@ -115,14 +118,14 @@ static PyObject *run_plan(PyObject *const *plan, PyObject *const *values) {
     }
     PyObject *result =
         plan[ALLOCATOR] == Py_None ? Py_NewRef(Py_None) : from_allocator(plan[ALLOCATOR], meta);
-    if (result == Py_None) Py_SETREF(result, from_the_host(reqs, meta));
+    if (result == Py_None) Py_SETREF(result, from_the_host(reqs, meta, values[SHARED] == Py_True));
     Py_DECREF(meta);
     return result;
 }
 
 PyDoc_STRVAR(
     empty_doc,
-    "empty(shape, dtype=None, *, like=None, order='C', device=None)\n--\n\n"
+    "empty(shape, dtype=None, *, like=None, order='C', device=None, shared=False)\n--\n\n"
     "Return a tensor that holds no values yet, with the framework, device and dtype of `like`.\n\n"
     "Parameters\n----------\n"
     "shape, dtype\n"
@@ -130,7 +133,9 @@ PyDoc_STRVAR(
     "like\n"
     "    Anything that `convert` takes as its target. Without it the result is a `Tensor`.\n"
     "order, device\n"
-    "    As in `convert`.\n\n"
+    "    As in `convert`.\n"
+    "shared\n"
+    "    Puts it in shared memory, so that `share` need not copy it. This needs Linux.\n\n"
     "Examples\n--------\n"
     ">>> empty((2, 3), like=numpy.zeros(1, \"int8\"), order=\"F\").strides\n"
     "(1, 2)");
@@ -138,8 +143,8 @@ PyDoc_STRVAR(
 static DLB_FLATTEN PyObject *empty(PyObject *Py_UNUSED(module), PyObject *const *args,
                                    Py_ssize_t nargs, PyObject *kwnames) {
     static const Signature signature = {
-        "empty", 2, 5, {NAME_shape, NAME_dtype, NAME_like, NAME_order, NAME_device}};
-    PyObject *values[] = {NULL, Py_None, Py_None, names[NAME_C], Py_None};
+        "empty", 2, 6, {NAME_shape, NAME_dtype, NAME_like, NAME_order, NAME_device, NAME_shared}};
+    PyObject *values[] = {NULL, Py_None, Py_None, names[NAME_C], Py_None, Py_False};
     if (parse_arguments(&signature, args, nargs, kwnames, values) < 0) return NULL;
     PyObject *plan = recall_plan(values);
     PyObject *result = plan ? run_plan(PySequence_Fast_ITEMS(plan), values) : NULL;

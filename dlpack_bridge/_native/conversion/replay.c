@@ -60,6 +60,10 @@ static Py_NO_INLINE DLB_FLATTEN Tensor *replay(const Requirements *reqs, Tensor 
     }
     tensor = found & MISMATCH_PEEKED ? consume_peeked(tensor) : (Tensor *)Py_NewRef(tensor);
     if (!copy) return tensor;
+    if (tensor && reqs->for_sharing) {
+        copy->context = (PyObject *)tensor;
+        return copy;
+    }
     if (!tensor || make_copy(copy, tensor, alignment_of_copy(reqs, copy)) < 0) Py_CLEAR(copy);
     Py_XDECREF(tensor);
     return copy;

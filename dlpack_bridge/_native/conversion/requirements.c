@@ -11,20 +11,35 @@ static int convert_part(PyObject *object, PyTypeObject *type, void *out) {
 static _Atomic int64_t requirements_count;
 
 static PyObject *reqs_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    static char *keywords[] = {"target",     "contract",  "device",        "watched",
-                               "replayed",   "asserted",  "may_discard",   "forbids_copy",
-                               "has_stream", "stays_own", "target_copies", "ties",
-                               "adapter",    "own_type",  "uncast",        "narrows_by_setting",
-                               "here",       NULL};
+    static char *keywords[] = {"target",
+                               "contract",
+                               "device",
+                               "watched",
+                               "replayed",
+                               "asserted",
+                               "may_discard",
+                               "forbids_copy",
+                               "has_stream",
+                               "stays_own",
+                               "target_copies",
+                               "ties",
+                               "adapter",
+                               "own_type",
+                               "uncast",
+                               "narrows_by_setting",
+                               "here",
+                               "for_sharing",
+                               NULL};
     PyObject *target, *contract, *uncast;
     Requirements *reqs = new_record(type, args, kwargs);
     if (!reqs) return NULL;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "OOO&IIIipppppO&O&OpO&", keywords, &target, &contract, convert_device,
+            args, kwargs, "OOO&IIIipppppO&O&OpO&p", keywords, &target, &contract, convert_device,
             &reqs->device, &reqs->watched, &reqs->replayed, &reqs->asserted, &reqs->may_discard,
             &reqs->forbids_copy, &reqs->has_stream, &reqs->stays_own, &reqs->target_copies,
             &reqs->ties, convert_optional, &reqs->adapter, convert_optional, &reqs->own_type,
-            &uncast, &reqs->narrows_by_setting, convert_optional, &reqs->here) ||
+            &uncast, &reqs->narrows_by_setting, convert_optional, &reqs->here,
+            &reqs->for_sharing) ||
         add_for_dtypes(uncast, 1, reqs->uncast) < 0 ||
         !convert_part(target, &TargetType, &reqs->target) ||
         !convert_part(contract, &ContractType, &reqs->contract)) {

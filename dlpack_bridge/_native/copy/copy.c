@@ -3,8 +3,6 @@
 
 #include "relayout/relayout.h"
 
-#define BUFFER_ALIGNMENT 64
-
 _Atomic int tracker_count;
 
 /* Small buffers all have one size, so that a freed one serves the next copy. */
@@ -62,24 +60,32 @@ DLB_FLATTEN Tensor *meta_on_host(dlb_layout layout, ElementType type) {
     return tensor;
 }
 
+uint64_t bytes_needed(const Tensor *meta, uint64_t align) {
+    uint64_t behind = (uint64_t)-meta->extent.low;
+    uint64_t slack = align > BUFFER_ALIGNMENT || behind ? Py_MAX(align, BUFFER_ALIGNMENT) : 0;
+    return behind + (uint64_t)meta->extent.high + slack;
+}
+
 /* Every byte that a copy will not write is zeroed, so that nothing stale can be read or saved. */
-int give_memory(Tensor *tensor, uint64_t align) {
+void place_in(Tensor *tensor, char *buffer, uint64_t align) {
     uint64_t behind = (uint64_t)-tensor->extent.low, span = behind + (uint64_t)tensor->extent.high;
     if (align < BUFFER_ALIGNMENT) align = BUFFER_ALIGNMENT;
-    uint64_t slack = align > BUFFER_ALIGNMENT || behind ? align : 0;
-    char *buffer = allocate_bytes(tensor, span + slack);
-    if (!buffer) return -1;
     tensor->flags &= ~(uint32_t)TENSOR_META;
     char *first = buffer + behind + ((0 - ((uintptr_t)buffer + behind)) & (align - 1));
     tensor->view.data = first;
     bool packed = element_bits(tensor) % 8 != 0;
-    if (span != (uint64_t)tensor->extent.nbytes ||
+    if (span > (uint64_t)tensor->extent.nbytes ||
         (packed && (behind || !dlb_is_dense(layout_of(tensor))))) {
         memset(first - behind, 0, (size_t)span);
     } else if (packed && span > 0) {
         first[span - 1] = 0;
     }
-    return 0;
+}
+
+int give_memory(Tensor *tensor, uint64_t align) {
+    char *buffer = allocate_bytes(tensor, bytes_needed(tensor, align));
+    if (buffer) place_in(tensor, buffer, align);
+    return buffer ? 0 : -1;
 }
 
 void copy_whole_bytes(char *result, const int64_t *strides, const Tensor *source) {
@@ -129,20 +135,23 @@ void nearest_dense_strides(const Tensor *tensor, int64_t *strides) {
     dlb_canonical_strides(layout.ndim, layout.shape, dim_order, strides);
 }
 
-/* Of a private, writable copy in host memory. `strides` must not overlap. */
-static Tensor *meta_of_copy(const Tensor *source, const int64_t *strides) {
+Tensor *meta_of_copy(const Tensor *source, const int64_t *strides) {
     dlb_layout layout = {source->view.ndim, source->view.shape, strides};
     return meta_on_host(layout, (ElementType){source->view.dtype, source->flags & TENSOR_PADDED});
 }
 
-DLB_FLATTEN int make_copy(Tensor *meta, const Tensor *source, uint64_t align) {
-    const DLDataType from = source->view.dtype, to = meta->view.dtype;
+int fill_copy(const Tensor *copy, const Tensor *source) {
+    const DLDataType from = source->view.dtype, to = copy->view.dtype;
     const dlb_cast_rule *rule = NULL;
     if (!dlb_dtype_equal(from, to) && !(rule = cast_rule(from, to, false))) return -1;
-    if (check_storage(source) < 0 || give_memory(meta, align) < 0) return -1;
-    if (rule) return cast_values(rule, meta, source);
-    transfer(meta, source);
+    if (check_storage(source) < 0) return -1;
+    if (rule) return cast_values(rule, copy, source);
+    transfer(copy, source);
     return 0;
+}
+
+DLB_FLATTEN int make_copy(Tensor *meta, const Tensor *source, uint64_t align) {
+    return give_memory(meta, align) < 0 ? -1 : fill_copy(meta, source);
 }
 
 static int find_difference_of_values(const Tensor *destination, const Tensor *source) {

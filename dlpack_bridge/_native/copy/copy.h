@@ -6,6 +6,7 @@
 
 /* Below this, handing over the GIL costs more than the copy. */
 #define RELEASE_GIL_BYTES (64 * 1024)
+#define BUFFER_ALIGNMENT 64
 
 static inline bool same_shape(const DLTensor *a, const DLTensor *b) {
     return a->ndim == b->ndim && !memcmp(a->shape, b->shape, (size_t)a->ndim * sizeof(int64_t));
@@ -18,10 +19,21 @@ static inline bool is_tracking(void) {
 }
 void nearest_dense_strides(const Tensor *tensor, int64_t *strides);
 Tensor *meta_on_host(dlb_layout layout, ElementType type);
-/* For a meta tensor that nobody else holds. The second also gives it values. If the dtypes differ
- * it casts them, for which `can_cast` must hold and the strides be dense and not negative. */
-int give_memory(Tensor *meta, uint64_t align);
-int make_copy(Tensor *meta, const Tensor *source, uint64_t align);
+/* Of a private, writable copy in host memory. */
+Tensor *meta_of_copy(const Tensor *source, const int64_t *strides);
+/* These are for a meta tensor that nobody else holds. The buffer is aligned to BUFFER_ALIGNMENT. */
+uint64_t bytes_needed(const Tensor *meta, uint64_t align);
+void place_in(Tensor *meta, char *buffer, uint64_t align);
+int give_memory(Tensor *meta, uint64_t align); /* both, with a buffer of its own */
+/* Gives new memory its values. Its strides must not overlap. If the dtypes differ it casts, for
+ * which `can_cast` must hold and the strides be dense and not negative. */
+int fill_copy(const Tensor *copy, const Tensor *source);
+int make_copy(Tensor *meta, const Tensor *source, uint64_t align); /* memory, and then values */
+/* A copy that is planned for `share`, and not made yet, has its source as its context. */
+static inline bool is_postponed(const Tensor *tensor) {
+    return (tensor->flags & TENSOR_META) && tensor->context &&
+           Py_IS_TYPE(tensor->context, &TensorType);
+}
 bool has_own_buffer(
     const Tensor *tensor); /* from give_memory, so that its release runs no Python */
 enum { DIFFERENT_DEVICE = 1, DIFFERENT_DTYPE, DIFFERENT_SHAPE };
@@ -30,6 +42,10 @@ int find_difference(const Tensor *destination, const Tensor *source); /* 0 if th
 int overwrite(const Tensor *destination, const Tensor *source);
 /* It checks nothing, and needs no GIL. The result has the source's shape and dtype. */
 void copy_whole_bytes(char *result, const int64_t *strides, const Tensor *source);
+
+/* replicas.c */
+Tensor *meta_of_replica(const Tensor *source);
+int fill_replica(const Tensor *replica, const Tensor *source);
 
 /* cast.c */
 struct dlb_cast_rule;
@@ -57,6 +73,6 @@ bool has_unclean_bools(const Tensor *tensor);
 void clean_bools(const Tensor *tensor); /* makes each True a 1, in place */
 
 extern PyMethodDef bool_functions[], copy_functions[], cast_functions[], join_functions[],
-    setting_functions[];
+    replica_functions[], setting_functions[];
 
 #endif

@@ -1,8 +1,8 @@
-/* convert_tree: flatten, convert each distinct leaf, and unflatten.
+/* convert_tree and share: flatten, convert each distinct leaf, and unflatten.
  *
  * It is an object and no built-in function, since Dynamo warns of each of those that it meets. */
+#include "../sharing/sharing.h"
 #include "ties.h"
-#include "trees.h"
 
 #define ARGUMENT_LIMIT 16
 
@@ -140,7 +140,9 @@ static PyObject *convert_flat(const Call *call, PyObject *rule, const TreeDef *t
     }
     if (!reqs) return NULL;
     Py_ssize_t done = convert_leaves(call, &casts, reqs, treedef, leaves);
-    PyObject *result = done == treedef->leaf_count ? unflatten(treedef, leaves, false) : NULL;
+    bool is_ready = done == treedef->leaf_count;
+    if (is_ready && reqs->for_sharing) is_ready = share_leaves(treedef, leaves) == 0;
+    PyObject *result = is_ready ? unflatten(treedef, leaves, false) : NULL;
     while (done) Py_DECREF(leaves[--done]);
     Py_XDECREF(casts.known);
     Py_XDECREF(casts.type);
