@@ -18,7 +18,7 @@ test: .venv/.built
 
 bench: .venv/.built
 	.venv/bin/python -m pip install --quiet --requirement bench/requirements.txt
-	status=0; for name in exchange casts frames trees functions kernels operators pairs relayout storage width 'gpu --stand-in'; do \
+	status=0; for name in exchange casts frames trees functions kernels operators pairs relayout sharing storage width 'gpu --stand-in'; do \
 		.venv/bin/python -m bench.$$name || status=1; done; exit $$status
 
 mutants: .venv/.built

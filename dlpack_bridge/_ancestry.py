@@ -7,7 +7,7 @@ process first starts another. This module loads with the package, and so imports
 import errno
 import os
 import sys
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 FOLDER = "/dev/shm"
 
@@ -20,12 +20,11 @@ def _identity_of(file: int | str) -> Identity:
     return status.st_dev, status.st_ino
 
 
-class Address(NamedTuple):
+class Address:
     """Where some process has a file open. A `pid` of 0 is this process, even after a fork."""
 
-    pid: int
-    fd: int
-    identity: Identity
+    def __init__(self, pid: int, fd: int, identity: Identity) -> None:
+        self.pid, self.fd, self.identity = pid, fd, identity
 
     def open(self) -> int:
         """A new descriptor. Pids and descriptors are reused, so it may lead to any other file."""
@@ -126,5 +125,5 @@ def prepare_for_children() -> None:
         return
     os.register_at_fork(before=_file_if_possible)
     _ancestors()
-    if "multiprocessing" not in sys.modules:
+    if "multiprocessing.reduction" not in sys.modules:
         sys.meta_path.insert(0, _Watcher)

@@ -62,3 +62,10 @@ def test_training_follows_the_single_framework(script):
     _, bridged, alone = np.loadtxt(output_of(script).splitlines(), skiprows=1, unpack=True)
     np.testing.assert_allclose(bridged, alone, rtol=1e-3, atol=2e-6)
     assert bridged[-1] < bridged[0] / 5
+
+
+def test_a_loader_that_shares_trains_as_the_plain_one_does():
+    rows = [line.split()[-2:] for line in output_of("loader_to_jax.py", "24").splitlines()[1:]]
+    (_, plain_loss), (rate, loss) = np.array(rows, float)
+    assert rate > 0
+    assert loss == plain_loss < np.log(4) / 2

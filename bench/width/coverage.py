@@ -43,6 +43,7 @@ NO_PEER = {
         ("devices.cuda.map_host", "Tensor.__cuda_array_interface__"),
         "it needs a GPU; see bench.gpu",
     ),
+    "share": "it needs a second process; see bench.sharing",
     "conformance": "it is a test suite, whose time is that of the library under test",
 }
 

@@ -8,16 +8,10 @@ from dlpack_bridge import _native
 from dlpack_bridge._ancestry import FOLDER
 from dlpack_bridge._model.errors import BridgeError, InvalidTensorError
 
-_ENLARGE = (
-    f"enlarge {FOLDER} (in Docker with --shm-size, in Kubernetes with an emptyDir of medium "
-    "Memory), or keep fewer tensors in flight, as with a bounded queue or a lower prefetch_factor"
-)
-
 
 class _Usage(NamedTuple):
     held: int
     unread: int
-    idle: int
     free: int
     capacity: int
 
@@ -27,14 +21,18 @@ def _in_mib(nbytes: int) -> str:
 
 
 def _full(nbytes: int, usage: _Usage | None) -> BridgeError:
-    what = f"{nbytes:,} bytes" if nbytes else "the bookkeeping"
-    facts = ""
+    what = f"{nbytes:,} bytes of shared memory" if nbytes else "the table of shared memory"
     if usage:
-        facts = (
+        what += (
             f": it has {_in_mib(usage.free)} free of {_in_mib(usage.capacity)}, and this program "
-            f"has {_in_mib(usage.held)} in live tensors and {_in_mib(usage.unread)} in unread messages"
+            f"has {_in_mib(usage.held)} in live tensors and {_in_mib(usage.unread)} in unread "
+            "messages"
         )
-    return BridgeError(f"{FOLDER} has no room for {what} of shared memory{facts}; {_ENLARGE}")
+    return BridgeError(
+        f"{FOLDER} has no room for {what}; enlarge it (in Docker with --shm-size, in Kubernetes "
+        "with an emptyDir of medium Memory), or keep fewer tensors in flight: bound the queue, or "
+        "give a DataLoader fewer workers, a lower prefetch_factor and persistent_workers=True"
+    )
 
 
 def _system_error(code: int) -> BridgeError:
@@ -54,9 +52,9 @@ def refuse(code: int, nbytes: int, usage: tuple[int, ...] | None) -> NoReturn:
         raise _full(nbytes, _Usage(*usage) if usage else None)
     if code == errno.EMLINK:
         raise BridgeError(
-            f"the table of shared memory has only {_native.ROW_LIMIT:,} rows: one for each process, "
-            "block, holder of a block and unread message; share many tensors in one call, and read "
-            "each message"
+            f"the table of shared memory has only {_native.ROW_LIMIT:,} rows, one for each "
+            "process, block, holder of a block and unread message; share many tensors in one "
+            "call, and read each message"
         )
     if code == errno.ESTALE:
         raise BridgeError(
@@ -85,7 +83,7 @@ def unreachable(pid: int, error: OSError) -> BridgeError:
     if not isinstance(error, FileNotFoundError | ProcessLookupError):
         return no_file(error)
     return BridgeError(
-        f"this message was in the shared memory of process {pid}, which has ended or is not on this "
-        "machine; for a message to outlive its sender, import dlpack_bridge in the main process "
-        "before it starts workers, and use pickle.dumps to store tensors or to send them elsewhere"
+        f"this message was in the shared memory of process {pid}, which has ended or is on "
+        "another machine; for a message to outlive its sender, import dlpack_bridge in the main "
+        "process before it starts workers, and to store tensors use pickle.dumps"
     )

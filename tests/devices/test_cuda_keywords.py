@@ -43,6 +43,14 @@ def test_host_values_are_cast_before_they_are_uploaded(cuda):
     assert transfers(cuda) == []
 
 
+def test_share_downloads(cuda):
+    tensor = db.from_dlpack(np.arange(6).reshape(2, 3), device="cuda:1")
+    shared = db.share({"x": tensor, "again": tensor}, dtype="int16", order="F")
+    assert shared["x"] is shared["again"]
+    assert (str(shared["x"].device), shared["x"].strides) == ("cpu", (1, 2))
+    assert shared["x"].tolist() == [[0, 1, 2], [3, 4, 5]]
+
+
 def test_a_tensor_as_the_target_gives_its_framework_and_device(cuda):
     framework("owner", packages=("gpu_arrays",))
     assert db.convert(np.ones(2), GpuArray(device=(2, 1))).device == (2, 1)

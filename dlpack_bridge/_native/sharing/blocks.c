@@ -6,8 +6,7 @@
 
 static PyObject *usage_as_tuple(Arena *arena) {
     Usage usage = usage_of(ledger_of(arena));
-    return Py_BuildValue("(KKKKK)", usage.held, usage.unread, usage.idle, usage.free,
-                         usage.capacity);
+    return Py_BuildValue("(KKKK)", usage.held, usage.unread, usage.free, usage.capacity);
 }
 
 void *refuse_sharing(int error, Arena *arena, uint64_t size) {

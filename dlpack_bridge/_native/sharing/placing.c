@@ -7,15 +7,14 @@ typedef struct {
     Tensor *result;
     const Tensor *source; /* what is to be copied into it, or NULL */
     bool is_replica;      /* or else the planner chose its dtype and strides */
+    uint64_t start;       /* in the block */
 } Job;
 
-/* A sum that overflows stays at a size that is refused. */
-static uint64_t end_of(uint64_t start, const Tensor *meta) {
-    const uint64_t most = UINT64_MAX / 2;
-    uint64_t size = bytes_needed(meta, 0);
-    if (size > most - start) return most;
-    return Py_MIN(most,
-                  (start + size + BUFFER_ALIGNMENT - 1) / BUFFER_ALIGNMENT * BUFFER_ALIGNMENT);
+/* Returns the block's new size. A sum that would overflow stays at one that is refused. */
+static uint64_t append_to_block(Job *job, uint64_t size) {
+    const uint64_t most = (uint64_t)1 << 63;
+    job->start = (size + BUFFER_ALIGNMENT - 1) / BUFFER_ALIGNMENT * BUFFER_ALIGNMENT;
+    return job->start + Py_MIN(bytes_needed(job->result, 0), most - job->start);
 }
 
 #ifdef __linux__
@@ -46,16 +45,14 @@ int give_shared_memory(Tensor *meta, uint64_t align) {
 static int give_all_memory(Job *jobs, Py_ssize_t count, uint64_t size) {
     Block *block = size ? new_shared_block(size) : NULL;
     int outcome = size && !block ? -1 : 0;
-    uint64_t start = 0;
     for (Job *job = jobs; job < jobs + count && !outcome; job++) {
         if (!job->source) continue;
-        if (!job->result->extent.size) {
+        if (job->result->extent.size) {
+            place_in(job->result, block->hold->start + job->start, 0);
+            set_owner(job->result, (PyObject *)block);
+        } else {
             outcome = give_memory(job->result, 0);
-            continue;
         }
-        place_in(job->result, block->hold->start + start, 0);
-        set_owner(job->result, (PyObject *)block);
-        start = end_of(start, job->result);
     }
     Py_XDECREF(block);
     return outcome;
@@ -83,11 +80,12 @@ static int give_all_memory(Job *jobs, Py_ssize_t count, uint64_t Py_UNUSED(size)
 #endif
 
 static Job plan_job(Tensor *leaf, const Job *previous) {
-    if (is_postponed(leaf)) return (Job){shallow_copy(leaf), (Tensor *)leaf->context, false};
+    if (is_postponed(leaf))
+        return (Job){.result = shallow_copy(leaf), .source = (Tensor *)leaf->context};
     if (check_readable(leaf) < 0) return (Job){0};
     Tensor *view = as_shared(leaf, previous);
-    if (view || PyErr_Occurred()) return (Job){view, NULL, false};
-    return (Job){meta_of_replica(leaf), leaf, true};
+    if (view || PyErr_Occurred()) return (Job){.result = view};
+    return (Job){.result = meta_of_replica(leaf), .source = leaf, .is_replica = true};
 }
 
 static int run_job(const Job *job) {
@@ -110,13 +108,14 @@ static Py_ssize_t plan_jobs(Job *jobs, PyObject **leaves, Py_ssize_t count, uint
     for (; at < count; at++) {
         Py_ssize_t *first = index_of(&firsts, leaves[at]);
         if (*first >= 0) {
-            jobs[at] = (Job){(Tensor *)Py_NewRef(jobs[*first].result), NULL, false};
+            jobs[at] = (Job){.result = (Tensor *)Py_NewRef(jobs[*first].result)};
             continue;
         }
         *first = at;
         jobs[at] = plan_job((Tensor *)leaves[at], at ? &jobs[at - 1] : NULL);
         if (!jobs[at].result) break;
-        if (jobs[at].source && jobs[at].result->extent.size) *size = end_of(*size, jobs[at].result);
+        if (jobs[at].source && jobs[at].result->extent.size)
+            *size = append_to_block(&jobs[at], *size);
     }
     free_block(firsts.table);
     return at;

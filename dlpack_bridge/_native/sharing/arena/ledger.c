@@ -15,7 +15,7 @@
 
 /* A queue sends from a thread that can only print an error. So a new block is refused while rows
  * are still left for tickets. */
-#define SPARE_ROWS (ROW_LIMIT / 8192)
+#define SPARE_ROWS ((Word)512)
 
 static Word round_up(Word size, Word unit) {
     return (size + unit - 1) / unit * unit;
@@ -289,10 +289,12 @@ bool is_deserted(Ledger *ledger) {
     bool is_needed = false;
     lock_table(table);
     sweep(ledger);
+    Word now = time_now();
     for (Word at = FIRST_ROW; at < table->fresh_row && !is_needed; at++) {
-        Word kind = table->rows[at].kind;
-        is_needed = kind == KIND_HOLD || kind == KIND_TICKET ||
-                    (kind == KIND_PROCESS && at != ledger->process);
+        const Row *row = &table->rows[at];
+        is_needed = row->kind == KIND_HOLD || row->kind == KIND_TICKET ||
+                    (row->kind == KIND_ORPHAN && now < row->time + ledger->grace) ||
+                    (row->kind == KIND_PROCESS && at != ledger->process);
     }
     unlock_table(table);
     return !is_needed;
@@ -311,7 +313,6 @@ Usage usage_of(Ledger *ledger) {
         if (block->kind != KIND_BLOCK || !block->claims) continue;
         *(is_held[at] ? &usage.held : &usage.unread) += block->charged;
     }
-    usage.idle = table->idle_bytes;
     unlock_table(table);
     free(is_held);
     return usage;

@@ -35,7 +35,7 @@ typedef struct {
 
 /* In bytes. A block that is held does not count as unread. */
 typedef struct {
-    Word held, unread, idle, free, capacity;
+    Word held, unread, free, capacity;
 } Usage;
 
 /* Makes the table if there is none. EPROTO: the file holds something else. It does not own `fd`. */
@@ -52,7 +52,7 @@ void end_hold(Ledger *ledger, Word claim);
 /* A hold on the same block for `heir`. If there is no heir or no room, the block is kept for as
  * long as the file lasts, and the result is NO_ROW. */
 Word bequeath(Ledger *ledger, const Grant *grant, Word heir);
-/* Whether this process has no claim, and no other lives. */
+/* Whether this process has no claim, no other lives, and every orphan has had its time. */
 bool is_deserted(Ledger *ledger);
 Usage usage_of(Ledger *ledger);
 

@@ -13,9 +13,7 @@
 
 typedef uint64_t Word;
 
-#ifndef ROW_LIMIT
-#define ROW_LIMIT ((Word)1 << 22)
-#endif
+#define ROW_LIMIT (1 << 22)
 
 #ifdef __linux__
 #include <pthread.h>
