@@ -73,6 +73,11 @@ def _ancestors() -> tuple[Any, ...]:
 _files: dict[tuple[Any, ...], Address] = {}
 
 
+def last_program_file() -> Address | None:
+    """What `program_file` last gave, with no system call. It may have been closed since."""
+    return _files.get(_ancestors())
+
+
 def program_file() -> Address:
     """That of the oldest ancestor that lives, or else a new one."""
     ancestors = _ancestors()

@@ -16,9 +16,11 @@ _arenas: dict[Identity, _native.Arena] = {}
 
 def home() -> _native.Arena:
     """Where this process puts new blocks."""
+    own = _ancestry.last_program_file()
+    if own and (arena := _arenas.get(own.identity)) and arena.is_open():
+        return arena
     try:
-        address = _ancestry.program_file()
-        return _arenas.get(address.identity) or _attach(address)
+        return _attach(_ancestry.program_file())
     except OSError as error:
         raise refusals.no_file(error) from None
 
@@ -49,7 +51,10 @@ def _attach(address: Address) -> _native.Arena:
     for identity, other in [*_arenas.items()]:
         if identity not in own and other.is_deserted():
             _arenas.pop(identity, None)
-    return _arenas.setdefault(address.identity, arena)
+    found = _arenas.setdefault(address.identity, arena)  # another thread may have been quicker
+    if not found.is_open():
+        found = _arenas[address.identity] = arena
+    return found
 
 
 def _reduce_block(block: _native.Block) -> tuple[Callable[[bytes], _native.Block], tuple[bytes]]:

@@ -37,7 +37,12 @@ static PyObject *arena_is_deserted(PyObject *self, PyObject *Py_UNUSED(nothing))
     return PyBool_FromLong(is_deserted(ledger_of(((ArenaObject *)self)->arena)));
 }
 
+static PyObject *arena_is_open(PyObject *self, PyObject *Py_UNUSED(nothing)) {
+    return PyBool_FromLong(is_still_open(&ledger_of(((ArenaObject *)self)->arena)->file));
+}
+
 static PyMethodDef arena_methods[] = {
+    {"is_open", arena_is_open, METH_NOARGS, NULL},
     {"redeem", redeem_handle, METH_O, NULL},
     {"is_deserted", arena_is_deserted, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
