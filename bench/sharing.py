@@ -211,8 +211,6 @@ def main() -> None:
     report_batch("One tensor of 64 bytes", {"x": np.ones(16, np.float32)}, {})
     report_batch("A batch of 0.6 MB", images(4), {})
     report_batch("A batch of 77 MB", images(512), {})
-    db.set_num_threads(1)
-    report_batch("A batch of 9.6 MB, copied by one thread", images(64), {RING: 0.85})
     targets.exit()
 
 

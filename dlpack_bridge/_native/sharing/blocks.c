@@ -2,7 +2,9 @@
 #include "sharing.h"
 
 #ifdef __linux__
-#include "../copy/copy.h"
+
+/* Below this, even new pages come within a millisecond. */
+#define RELEASE_GIL_BLOCK_BYTES (2 << 20)
 
 static PyObject *usage_as_tuple(Arena *arena) {
     Usage usage = usage_of(ledger_of(arena));
@@ -71,7 +73,7 @@ Block *new_shared_block(uint64_t size) {
     ArenaObject *home = expect_type(call_hook(HOOK_HOME_ARENA, "()"), &ArenaType);
     if (!home) return NULL;
     SharedHold *hold = NULL;
-    PyThreadState *state = size >= RELEASE_GIL_BYTES ? PyEval_SaveThread() : NULL;
+    PyThreadState *state = size >= RELEASE_GIL_BLOCK_BYTES ? PyEval_SaveThread() : NULL;
     int error = hold_new_block(home->arena, size, &hold);
     if (state) PyEval_RestoreThread(state);
     Block *block = error ? refuse_sharing(error, home->arena, size) : block_with(hold);

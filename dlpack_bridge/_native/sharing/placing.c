@@ -2,6 +2,11 @@
 #include "sharing.h"
 
 #include "../copy/copy.h"
+#include "../copy/relayout/relayout.h"
+
+/* A block of up to this size is often still in this core's cache, and the pipeline's other
+ * processes are using the other cores. More threads then only slow a plain copy down. */
+#define ONE_THREAD_BYTES (32 << 20)
 
 typedef struct {
     Tensor *result;
@@ -92,8 +97,10 @@ static int run_job(const Job *job) {
     if (!job->source) return 0;
     job->result->flags &= ~(uint32_t)TENSOR_IS_COPY; /* it will not be private */
     if (!job->is_replica) return fill_copy(job->result, job->source);
-    if (fill_replica(job->result, job->source) < 0) return -1;
-    if (!is_tracking()) return 0;
+    dlb_relayout_work_alone(bytes_needed(job->result, 0) < ONE_THREAD_BYTES);
+    int outcome = fill_replica(job->result, job->source);
+    dlb_relayout_work_alone(false);
+    if (outcome < 0 || !is_tracking()) return outcome;
     PyObject *noted = call_hook(HOOK_NOTE_SHARED, "(O)", job->result);
     Py_XDECREF(noted);
     return noted ? 0 : -1;

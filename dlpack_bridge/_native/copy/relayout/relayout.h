@@ -89,6 +89,8 @@ int64_t dlb_run_cast(const dlb_cast *cast);
 // unless that is zero too.
 void dlb_relayout_set_threads(int count, int quota);
 int dlb_relayout_threads(void);
+// While this is set, the copies of the calling thread start no others.
+void dlb_relayout_work_alone(bool is_alone);
 
 // The instruction sets that this machine can run, lowest first; NULL past the end.
 const char *dlb_relayout_level_name(int index);

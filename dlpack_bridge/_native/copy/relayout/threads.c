@@ -148,9 +148,15 @@ static NEVER_INLINE void in_parallel(relayout_work *work, const void *context, i
     while (started > 0) dismiss(workers[--started]);
 }
 
+static _Thread_local bool works_alone;
+
+void dlb_relayout_work_alone(bool is_alone) {
+    works_alone = is_alone;
+}
+
 void relayout_share_out(relayout_work *work, const void *context, int64_t count, int64_t nbytes) {
     int64_t threads = smaller(nbytes / BYTES_PER_THREAD, count);
-    if (threads > 1) threads = smaller(threads, dlb_relayout_threads());
+    if (threads > 1) threads = works_alone ? 1 : smaller(threads, dlb_relayout_threads());
     if (threads > 1) {
         in_parallel(work, context, count, (int)threads);
     } else {
