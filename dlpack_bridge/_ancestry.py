@@ -36,10 +36,12 @@ class Address:
             os.close(fd)
         raise FileNotFoundError(errno.ENOENT, "another file is open there", path)
 
-    def is_open_here(self) -> bool:
-        """A daemon closes every descriptor."""
+    def is_usable_here(self) -> bool:
+        """A daemon closes every descriptor, and a server's worker becomes another user."""
         try:
-            return _identity_of(self.fd) == self.identity
+            return (
+                _identity_of(self.fd) == self.identity and os.stat(self.fd).st_uid == os.geteuid()
+            )
         except OSError:
             return False
 
@@ -81,7 +83,7 @@ def last_program_file() -> Address | None:
 def program_file() -> Address:
     """That of the oldest ancestor that lives, or else a new one."""
     ancestors = _ancestors()
-    if (own := _files.get(ancestors)) and own.is_open_here():
+    if (own := _files.get(ancestors)) and own.is_usable_here():
         return own
     if own:
         _files.pop(ancestors, None)
@@ -113,7 +115,7 @@ def known() -> list[Address]:
     """The files of this program, without making one."""
     if _ancestors():
         _file_if_possible()
-    return [own for own in [*_files.values()] if own.is_open_here()]
+    return [own for own in [*_files.values()] if own.is_usable_here()]
 
 
 class _Watcher:

@@ -40,6 +40,7 @@ def _system_error(code: int) -> BridgeError:
         errno.EMFILE: "close some files, or raise ulimit -n",
         errno.ENOMEM: "free some memory, or raise ulimit -v",
         errno.EFBIG: "raise ulimit -f",
+        errno.EACCES: f"it needs a writable {FOLDER}, and the user who first shared",
         errno.EBADF: "this process has closed its descriptor, so share the tensor again",
     }
     cure = cures.get(code, f"it needs /proc, and a writable tmpfs at {FOLDER}")

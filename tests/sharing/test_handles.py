@@ -1,6 +1,5 @@
 """Messages that are read twice, damaged, forged or from elsewhere."""
 
-import errno
 import io
 import os
 import pickle
@@ -163,15 +162,3 @@ def test_a_message_of_a_program_that_has_ended_names_the_cure():
     """)
     with pytest.raises(db.BridgeError, match="import dlpack_bridge in the main process"):
         pickle.loads(bytes.fromhex(stored))
-
-
-def test_a_message_of_another_user_names_the_cause(message, monkeypatch):
-    def refuse(path, stat=os.stat):
-        if str(path).startswith("/proc/"):
-            raise PermissionError(errno.EACCES, "Permission denied")
-        return stat(path)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "stat", refuse)
-        with pytest.raises(db.BridgeError, match="only its own user"):
-            load_forged(message, 0, {INODE: 0})

@@ -4,6 +4,7 @@ import os
 import pickle
 import random
 import signal
+import socket
 import stat
 import subprocess
 import sys
@@ -37,6 +38,7 @@ from tests.sharing.programs import (
     set_limit,
     started,
 )
+from tests.support import run_child
 
 pytestmark = linux_only
 
@@ -260,6 +262,31 @@ def test_a_daemon_that_closes_its_descriptors_keeps_its_tensors_and_its_files():
     assert os.waitpid(pid, 0)[1] == 0
 
 
+def test_another_user_cannot_open_it_and_gets_memory_of_its_own():
+    if os.geteuid() != 0:
+        pytest.skip("only root can become another user")
+    printed = run_child("""
+        import os, pickle
+        from tests.sharing.programs import *
+
+        from dlpack_bridge._sharing import arenas, share  # the other user may not read the source
+        db.convert_tree(db.share(np.ones(0)), "numpy")
+        here, there = multiprocessing.Pipe()
+        if os.fork() == 0:
+            os.setuid(65534)
+            print(is_intact(pickle.loads(message_for(db.share(batch(1))))))
+            try:
+                receive(there)
+            except db.BridgeError as error:
+                print(error, flush=True)
+            os._exit(0)
+        here.send(db.share(batch(2)))
+        os.wait()
+    """)
+    assert printed.startswith("True\n")
+    assert "only its own user can open" in printed
+
+
 @as_a_program()
 def test_forks_while_other_threads_share():
     is_done, held = threading.Event(), db.share(batch(0))
@@ -302,6 +329,22 @@ def test_a_killed_process_group_leaves_nothing():
     assert nameless_files() == []  # so the wrapper's check is of that group's file
 
 
+class Packets:
+    """Like a `Connection`, but a killed process cannot leave half a message behind."""
+
+    def __init__(self, end):
+        self.end, self.fileno = end, end.fileno
+
+    def poll(self, timeout=0):
+        return bool(wait([self], timeout))
+
+    def send(self, tree):
+        self.end.send(message_for(tree))
+
+    def recv(self):
+        return pickle.loads(self.end.recv(4096))
+
+
 SIZES = [KIB, 5 * KIB, 70 * KIB, 300 * KIB]
 
 
@@ -337,7 +380,7 @@ def test_random_kills():
     workers, held, received = {}, [], 0
     for _ in range(int(os.environ.get("DLPACK_BRIDGE_KILLS", 400))):
         while len(workers) < 4:
-            here, there = Pipe()
+            here, there = map(Packets, socket.socketpair(type=socket.SOCK_SEQPACKET))
             workers[here] = started("fork", relay, there, draw.randrange(2**14)), there
         for _ in range(draw.randrange(1, 12)):
             ready = wait(workers, PATIENCE)

@@ -85,19 +85,20 @@ static int give_all_memory(Job *jobs, Py_ssize_t count, uint64_t Py_UNUSED(size)
 #endif
 
 static Job plan_job(Tensor *leaf, const Job *previous) {
-    if (is_postponed(leaf))
+    if (is_postponed(leaf)) {
         return (Job){.result = shallow_copy(leaf), .source = (Tensor *)leaf->context};
+    }
     if (check_readable(leaf) < 0) return (Job){0};
     Tensor *view = as_shared(leaf, previous);
     if (view || PyErr_Occurred()) return (Job){.result = view};
     return (Job){.result = meta_of_replica(leaf), .source = leaf, .is_replica = true};
 }
 
-static int run_job(const Job *job) {
+static int run_job(const Job *job, uint64_t block_size) {
     if (!job->source) return 0;
     job->result->flags &= ~(uint32_t)TENSOR_IS_COPY; /* it will not be private */
     if (!job->is_replica) return fill_copy(job->result, job->source);
-    dlb_relayout_work_alone(bytes_needed(job->result, 0) < ONE_THREAD_BYTES);
+    dlb_relayout_work_alone(block_size < ONE_THREAD_BYTES);
     int outcome = fill_replica(job->result, job->source);
     dlb_relayout_work_alone(false);
     if (outcome < 0 || !is_tracking()) return outcome;
@@ -121,8 +122,9 @@ static Py_ssize_t plan_jobs(Job *jobs, PyObject **leaves, Py_ssize_t count, uint
         *first = at;
         jobs[at] = plan_job((Tensor *)leaves[at], at ? &jobs[at - 1] : NULL);
         if (!jobs[at].result) break;
-        if (jobs[at].source && jobs[at].result->extent.size)
+        if (jobs[at].source && jobs[at].result->extent.size) {
             *size = append_to_block(&jobs[at], *size);
+        }
     }
     free_block(firsts.table);
     return at;
@@ -137,7 +139,7 @@ int share_leaves(const TreeDef *treedef, PyObject **leaves) {
     if (planned < count) {
         locate_leaf(treedef, planned);
     } else if (give_all_memory(jobs, count, size) == 0) {
-        while (done < count && run_job(&jobs[done]) == 0) done++;
+        while (done < count && run_job(&jobs[done], size) == 0) done++;
         if (done < count) locate_leaf(treedef, done);
     }
     for (Py_ssize_t at = 0; at < planned; at++) Py_SETREF(leaves[at], (PyObject *)jobs[at].result);
