@@ -242,7 +242,7 @@ def test_a_daemon_that_closes_its_descriptors_keeps_its_tensors_and_its_files():
 
     def as_a_daemon():
         os.closerange(3, 1000)
-        files = [os.memfd_create("users") for _ in range(20)]
+        files = [os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR) for _ in range(20)]
         for fd in files:
             os.write(fd, b"the user's")
         os.kill(os.getppid(), signal.SIGUSR1)
