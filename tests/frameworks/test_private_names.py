@@ -26,6 +26,8 @@ NO_FRAMEWORKS = {
     "_asdict",
     "_attrs_cached_hash",
     "_backend",
+    "_config",
+    "_current_process",
     "_exit",
     "_fields_",
     "_getframe",
