@@ -26,6 +26,7 @@ linux_only = pytest.mark.skipif(not ON_LINUX, reason="only Linux has shared memo
 _WITH_OWN_SHM = """
 mount -t tmpfs -o size=$0 tmpfs /dev/shm || exit
 "$@" || exit
+rm -f /dev/shm/__KMP_*  # LLVM's OpenMP leaves one for each worker
 is_empty() { [ $(stat -f -c '%b -eq %f' /dev/shm) ] && [ -z "$(ls -A /dev/shm)" ]; }
 for attempt in $(seq 200); do is_empty && exit; sleep 0.05; done
 echo "left behind: $(ls -A /dev/shm; df /dev/shm)"; exit 1
