@@ -44,6 +44,16 @@ def since(module, *first):
         pytest.skip(f"needs {module} {'.'.join(map(str, first))}")
 
 
+def quick_inductor():
+    """Options that skip Inductor's probe of the processor and its precompiled headers.
+
+    Inductor keeps the probe's answer for the whole process. It must be no, since kernels that
+    call Sleef's vector functions do not link beside conda-forge's PyTorch.
+    """
+    quick = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+    return quick if release("torch") >= (2, 9) else {}
+
+
 def run_child(code, *, env=None, timeout=240):
     """Run what may crash in a child process, with np and db imported. Returns what it printed."""
     program = "import numpy as np\nimport dlpack_bridge as db\n" + textwrap.dedent(code)

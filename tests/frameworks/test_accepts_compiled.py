@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import dlpack_bridge as db
-from tests.support import need, run_child, since
+from tests.support import need, quick_inductor, run_child, since
 
 torch = need("torch")
 BACKENDS = pytest.mark.parametrize("backend", ["eager", "aot_eager"])
@@ -62,10 +62,9 @@ def test_a_changed_spec_is_not_served_from_the_disk_caches(tmp_path):
             return x.as_strided((6,), (1,)) + 0
         function = db.accepts(x=db.Spec(ORDER))(in_memory)
         x = torch.arange(12.0).reshape(2, 6)[:, ::2]
-        quick = {"cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
-        options = {"fx_graph_cache": True, **(quick if torch.__version__ >= "2.9" else {})}
-        print(torch.compile(function, fullgraph=True, options=options)(x).int().tolist())
+        print(torch.compile(function, fullgraph=True, options=OPTIONS)(x).int().tolist())
     """
+    code = code.replace("OPTIONS", str(quick_inductor() | {"fx_graph_cache": True}))
     env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "CONDA_PREFIX": sys.prefix}
     assert run_child(code.replace("ORDER", "'C'"), env=env) == "[0, 2, 4, 6, 8, 10]"
     assert run_child(code.replace("ORDER", "'F'"), env=env) == "[0, 6, 2, 8, 4, 10]"

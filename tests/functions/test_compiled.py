@@ -14,7 +14,7 @@ import pytest
 
 import dlpack_bridge as db
 from tests.functions.sides import VALUES, jax, jnp, torch, ways
-from tests.support import need, release, run_child, since
+from tests.support import need, quick_inductor, release, run_child, since
 
 BOTH = ways("func", "func of jitted")
 BACKENDS = pytest.mark.parametrize("backend", ["eager", "aot_eager"])
@@ -374,7 +374,5 @@ def test_inductor_from_a_cold_start():
         torch.compile(f, fullgraph=True, options=OPTIONS)(x).sum().backward()
         print(torch.allclose(x.grad, 8 * x * torch.cos(2 * x), atol=1e-5))
     """
-    # Probing the processor and precompiling headers would take longer than the compilation.
-    quick = {"cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
-    code = code.replace("OPTIONS", str(quick if release("torch") >= (2, 9) else {}))
+    code = code.replace("OPTIONS", str(quick_inductor()))
     assert run_child(code, env={"CONDA_PREFIX": sys.prefix}) == "True"  # conda's build needs it

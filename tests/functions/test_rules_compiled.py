@@ -13,7 +13,7 @@ import pytest
 import dlpack_bridge as db
 from tests.functions.sides import VALUES, jax, jnp, torch
 from tests.functions.test_options import sine_and_cosine
-from tests.support import need, release, run_child, since
+from tests.support import need, quick_inductor, run_child, since
 
 BACKENDS = pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 X = torch.tensor(VALUES)
@@ -119,8 +119,7 @@ def test_writes_under_inductor():
         step(inputs={"out": db.Spec(writable=True)})(x, out)
         print(out.tolist())
     """
-    quick = {"cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
-    code = code.replace("OPTIONS", str(quick if release("torch") >= (2, 9) else {}))
+    code = code.replace("OPTIONS", str(quick_inductor()))
     assert run_child(code, env={"CONDA_PREFIX": sys.prefix}).split("\n") == [
         "True",
         "[2.0, 2.0]",

@@ -9,7 +9,7 @@ import pytest
 import dlpack_bridge as db
 from dlpack_bridge.integrations.torch import enforce
 from tests.integrations.carriers import CARRIERS
-from tests.support import need, run_child
+from tests.support import need, quick_inductor, run_child
 
 torch = need("torch")
 Tensor = torch.Tensor
@@ -293,9 +293,7 @@ def test_under_torch_compile(dynamic):
 
 
 def test_under_inductor():
-    # Probing the processor and precompiling headers would take longer than the compilation.
-    options = {"cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
-    check_compiled("inductor", False, options | {"fx_graph_cache": False})
+    check_compiled("inductor", False, quick_inductor() | {"fx_graph_cache": False})
 
 
 def test_importing_the_integrations_imports_no_framework():
