@@ -5,6 +5,7 @@ import functools
 import importlib
 import multiprocessing
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -108,6 +109,10 @@ def message_for(tree):
     return bytes(ForkingPickler.dumps(tree))
 
 
+def sent(tree):
+    return pickle.loads(message_for(tree))
+
+
 def batch(number, nbytes=MIB):
     """No two numbers give the same word at the same place."""
     return {"number": number, "x": np.arange(nbytes // 8, dtype=np.int64) + (number << 32)}
@@ -122,6 +127,11 @@ def churn(nbytes=MIB, count=8):
     """Overwrites every block of that size which nobody holds."""
     held = [db.share(batch(-1, nbytes)) for _ in range(count)]
     held.clear()
+
+
+def send_batches(connection, numbers, nbytes=MIB):
+    for number in numbers:
+        connection.send(db.share(batch(number, nbytes)))
 
 
 def receive(connection):

@@ -1,5 +1,6 @@
 """From and to every framework, and through PyTorch's DataLoader."""
 
+import functools
 import gc
 import itertools
 import multiprocessing
@@ -21,7 +22,7 @@ from tests.sharing.programs import (
     churn,
     is_intact,
     linux_only,
-    message_for,
+    sent,
     set_grace,
 )
 from tests.support import need
@@ -72,7 +73,7 @@ def test_any_frameworks_view_is_not_copied_again_and_keeps_the_block(name):
     address, view = shared.data_ptr, db.convert(shared, name, copy=False)
     del shared
     churn(KIB)
-    assert pickle.loads(message_for(db.share(view))).data_ptr == address
+    assert sent(db.share(view)).data_ptr == address
     assert_holds(name, view, values)
 
 
@@ -90,7 +91,7 @@ def test_empty_is_in_shared_memory_or_is_refused(name):
 def test_an_immutable_frameworks_view_travels_as_read_only():
     need("jax")
     array = db.convert(db.share(np.ones(4, "float32")), "jax", assume_no_writes=True)
-    assert pickle.loads(message_for(db.share(array))).readonly
+    assert sent(db.share(array)).readonly
 
 
 def test_jax_gets_a_copy_of_memory_that_another_process_could_change():
@@ -132,13 +133,13 @@ def test_under_torch_compile():
     assert compiled(torch.zeros(2))["x"].tolist() == [1, 1]
 
 
-def collate(numbers):
-    return db.share(batch(numbers[0]))
+def collate(nbytes, numbers):
+    return db.share(batch(numbers[0], nbytes))
 
 
-def loader_for(method, count, **keywords):
-    loader = need("torch").utils.data.DataLoader
-    return loader(range(count), collate_fn=collate, multiprocessing_context=method, **keywords)
+def loader_for(method, count, nbytes=MIB, **keywords):
+    loader, collate_fn = need("torch").utils.data.DataLoader, functools.partial(collate, nbytes)
+    return loader(range(count), collate_fn=collate_fn, multiprocessing_context=method, **keywords)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -151,14 +152,9 @@ def test_a_data_loader_in_docker(method):
     assert bytes_in_use() < 8 * MIB
 
 
-def collate_large(numbers):
-    return db.share(batch(numbers[0], 10 * MIB))
-
-
 @as_a_program(shm=64 * MIB)
 def test_a_data_loader_that_needs_more_names_the_cure():
-    loader = loader_for("fork", 100, num_workers=1)
-    loader.collate_fn = collate_large
+    loader = loader_for("fork", 100, 10 * MIB, num_workers=1)
     with pytest.raises(db.BridgeError, match="--shm-size"):
         list(loader)
 

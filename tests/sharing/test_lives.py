@@ -34,6 +34,8 @@ from tests.sharing.programs import (
     nameless_files,
     receive,
     run_program,
+    send_batches,
+    sent,
     set_grace,
     set_limit,
     started,
@@ -44,8 +46,7 @@ pytestmark = linux_only
 
 
 def send_and_end(connection, is_killed):
-    for number in range(3):
-        connection.send(db.share(batch(number)))
+    send_batches(connection, range(3))
     if is_killed:
         die()
 
@@ -154,8 +155,7 @@ def test_a_killed_receivers_blocks_are_used_again():
     for _ in range(10):
         here, there = Pipe()
         receiver = started("fork", hold_and_wait, there)
-        for number in range(8):
-            here.send(db.share(batch(number)))
+        send_batches(here, range(8))
         assert receive(here)
         receiver.kill()
         assert ended(receiver) == -9
@@ -247,9 +247,7 @@ def test_a_daemon_that_closes_its_descriptors_keeps_its_tensors_and_its_files():
             os.write(fd, b"the user's")
         os.kill(os.getppid(), signal.SIGUSR1)
         signal.sigwait([signal.SIGUSR1])
-        is_right = is_intact(held.pop()) and is_intact(
-            pickle.loads(message_for(db.share(batch(2))))
-        )
+        is_right = is_intact(held.pop()) and is_intact(sent(db.share(batch(2))))
         return is_right and all(os.pread(fd, 99, 0) == b"the user's" for fd in files)
 
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
@@ -266,7 +264,7 @@ def test_another_user_cannot_open_it_and_gets_memory_of_its_own():
     if os.geteuid() != 0:
         pytest.skip("only root can become another user")
     printed = run_child("""
-        import os, pickle
+        import os
         from tests.sharing.programs import *
 
         from dlpack_bridge._sharing import arenas, share  # the other user may not read the source
@@ -274,7 +272,7 @@ def test_another_user_cannot_open_it_and_gets_memory_of_its_own():
         here, there = multiprocessing.Pipe()
         if os.fork() == 0:
             os.setuid(65534)
-            print(is_intact(pickle.loads(message_for(db.share(batch(1))))))
+            print(is_intact(sent(db.share(batch(1)))))
             try:
                 receive(there)
             except db.BridgeError as error:
@@ -293,7 +291,7 @@ def test_forks_while_other_threads_share():
 
     def share_for_ever():
         while not is_done.is_set():
-            pickle.loads(message_for(db.share(batch(1, 128 * KIB))))
+            sent(db.share(batch(1, 128 * KIB)))
 
     threads = [threading.Thread(target=share_for_ever) for _ in range(2)]
     for thread in threads:

@@ -24,6 +24,8 @@ from tests.sharing.programs import (
     linux_only,
     message_for,
     receive,
+    send_batches,
+    sent,
     set_grace,
     set_limit,
     shared_mappings,
@@ -54,7 +56,7 @@ def test_a_steady_pipeline_allocates_and_maps_nothing(nbytes):
 
     def send(count):
         for number in range(count):
-            pickle.loads(message_for(db.share(source[: nbytes - number * KIB])))
+            sent(db.share(source[: nbytes - number * KIB]))
 
     send(3)
     before, faults = (bytes_in_use(), shared_mappings()), minor_faults()
@@ -145,7 +147,7 @@ def test_the_limit_of_the_table_names_the_cure():
         db.share(batch(2))
     for handle in handles:
         arenas.receive(handle)
-    assert is_intact(pickle.loads(message_for(db.share(batch(2)))))
+    assert is_intact(sent(db.share(batch(2))))
 
 
 @contextlib.contextmanager
@@ -187,15 +189,10 @@ def test_in_docker_a_pipeline_works_or_names_the_cure(in_flight):
         assert "--shm-size" in error
 
 
-def strand(connection, numbers, nbytes):
-    for number in numbers:
-        connection.send(db.share(batch(number, nbytes)))
-
-
 def stranded(numbers, nbytes):
     """The messages of a sender that has ended."""
     here, there = Pipe()
-    assert ended(started("fork", strand, there, numbers, nbytes)) == 0
+    assert ended(started("fork", send_batches, there, numbers, nbytes)) == 0
     return [here.recv_bytes() for _ in numbers]
 
 

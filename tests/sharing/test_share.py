@@ -10,13 +10,9 @@ import pytest
 from hypothesis import given, settings
 
 import dlpack_bridge as db
-from tests.sharing.programs import KIB, ON_LINUX, batch, is_intact, linux_only, message_for
+from tests.sharing.programs import KIB, ON_LINUX, batch, is_intact, linux_only, message_for, sent
 from tests.storage.samples import DTYPES, bit_patterns, noise, views
 from tests.support import assert_memory_is_flat, element_strides, read_only, run_child
-
-
-def sent(tree):
-    return pickle.loads(message_for(tree))
 
 
 def has_gaps(array):
